@@ -1,0 +1,96 @@
+//! The only use of bincode: control messages and users' values both pass through here, so that bad bytes give an
+//! error and never a huge allocation or a stack overflow.
+
+use bincode::de::read::{Reader, SliceReader};
+use bincode::de::{Decode, Decoder, DecoderImpl};
+use bincode::error::DecodeError;
+use serde::{Serialize, de::DeserializeOwned};
+
+/// bincode's limit is a constant, so all of it but the length of the input is claimed before decoding starts.
+const CLAIMABLE_BYTES: usize = usize::MAX / 2;
+/// Half the stack of a thread that the standard library starts.
+const MAX_STACK_BYTES: usize = 1 << 20;
+
+/// Appends the encoding of `value` to `bytes`.
+pub fn encode_into<T: Serialize + ?Sized>(value: &T, bytes: &mut Vec<u8>) -> Result<(), String> {
+    // With integers of fixed width, no honest input claims more bytes than it has.
+    let config = bincode::config::standard().with_fixed_int_encoding();
+    bincode::serde::encode_into_std_write(value, bytes, config).map(drop).map_err(|error| error.to_string())
+}
+
+/// The encoding of `value`.
+pub fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>, String> {
+    let mut bytes = Vec::new();
+    encode_into(value, &mut bytes).map(|()| bytes)
+}
+
+/// Decodes a value that takes up exactly `bytes`.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+    let config = bincode::config::standard().with_fixed_int_encoding().with_limit::<CLAIMABLE_BYTES>();
+    let reader = ShallowReader { bytes: SliceReader::new(bytes), stack_base: stack_position() };
+    let mut decoder = DecoderImpl::new(reader, config, ());
+    let decoded = decoder
+        .claim_bytes_read(CLAIMABLE_BYTES - bytes.len())
+        .and_then(|()| bincode::serde::Compat::<T>::decode(&mut decoder));
+    match decoded {
+        Ok(_) if decoder.reader().bytes.peek_read(1).is_some() => Err("bytes are left over after the value".into()),
+        Ok(value) => Ok(value.0),
+        Err(DecodeError::LimitExceeded | DecodeError::UnexpectedEnd { .. }) => Err("the bytes end too early".into()),
+        Err(DecodeError::Other(reason)) => Err(reason.into()),
+        Err(DecodeError::OtherString(reason)) => Err(reason),
+        Err(error) => Err(error.to_string()),
+    }
+}
+
+/// Stops a recursive type before its input can exhaust the stack.
+struct ShallowReader<'a> {
+    bytes: SliceReader<'a>,
+    stack_base: usize,
+}
+
+impl Reader for ShallowReader<'_> {
+    #[inline]
+    fn read(&mut self, into: &mut [u8]) -> Result<(), DecodeError> {
+        if self.stack_base.abs_diff(stack_position()) > MAX_STACK_BYTES {
+            return Err(DecodeError::Other("the value is nested too deeply"));
+        }
+        self.bytes.read(into)
+    }
+}
+
+#[inline(always)]
+fn stack_position() -> usize {
+    let marker = 0u8;
+    (&raw const marker).addr()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn honest_values_fit_the_limit_exactly() {
+        let value = (vec!["é".to_string(); 3], Some('\u{10ffff}'), true, vec![1u128, 2], -1.5f32, vec![0u8; 999]);
+        assert_eq!(decode(&encode(&value).unwrap()), Ok(value));
+    }
+
+    #[test]
+    fn a_huge_length_is_an_error() {
+        for length in [1u64 << 40, u64::MAX] {
+            assert!(decode::<String>(&length.to_le_bytes()).is_err());
+            assert!(decode::<Vec<u64>>(&length.to_le_bytes()).is_err());
+        }
+    }
+
+    #[test]
+    fn trailing_bytes_are_an_error() {
+        assert!(decode::<u32>(&[0; 5]).unwrap_err().contains("left over"));
+    }
+
+    #[test]
+    fn endless_nesting_is_an_error() {
+        #[derive(serde::Deserialize, Debug)]
+        struct List(#[allow(dead_code)] Option<Box<List>>);
+        assert!(decode::<List>(&vec![1; 10 << 20]).unwrap_err().contains("nested too deeply"));
+    }
+}

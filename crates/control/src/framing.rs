@@ -1,0 +1,243 @@
+//! Control connections: a magic number and a version, then frames of a 32-bit length and a bincode message. Nothing
+//! here blocks, so one thread serves any number of connections.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use mio::{Interest, Registry, Token, unix::SourceFd};
+use serde::{Serialize, de::DeserializeOwned};
+
+use crate::{codec, system};
+
+/// Room for the largest command line and environment that Linux accepts.
+pub const MAX_FRAME_BYTES: usize = 16 << 20;
+/// How much a login shell may print before the magic number.
+const MAX_BANNER_BYTES: usize = 1 << 20;
+/// Grid Engine's `qrsh` hangs on larger writes.
+const MAX_WRITE_BYTES: usize = 32 << 10;
+
+/// What a connection opens with. It stays outside bincode, so that any two releases can read each other's.
+#[derive(Clone, Copy)]
+pub struct Preamble {
+    /// Says which protocol follows.
+    pub magic: [u8; 8],
+    /// Its version at the sender.
+    pub version: u32,
+}
+
+/// Cuts a stream of bytes into messages. It holds no more than one frame and one read.
+struct Decoder {
+    magic: [u8; 8],
+    version: Option<u32>,
+    bytes: Vec<u8>,
+    start: usize,
+}
+
+impl Decoder {
+    fn new(magic: [u8; 8]) -> Self {
+        Self { magic, version: None, bytes: Vec::new(), start: 0 }
+    }
+
+    fn feed(&mut self, bytes: &[u8]) {
+        self.bytes.drain(..std::mem::take(&mut self.start));
+        self.bytes.extend_from_slice(bytes);
+    }
+
+    fn version(&mut self) -> io::Result<Option<u32>> {
+        if self.version.is_none() {
+            match self.bytes.windows(12).position(|window| window[..8] == self.magic) {
+                Some(at) => {
+                    self.version = self.bytes[at + 8..].first_chunk().copied().map(u32::from_le_bytes);
+                    self.start = at + 12;
+                }
+                None if self.bytes.len() > MAX_BANNER_BYTES => return Err(invalid("it does not speak rmpi".into())),
+                None => {}
+            }
+        }
+        Ok(self.version)
+    }
+
+    fn message<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
+        if self.version()?.is_none() {
+            return Ok(None);
+        }
+        let Some((length, rest)) = self.bytes[self.start..].split_first_chunk() else { return Ok(None) };
+        let length = u32::from_le_bytes(*length) as usize;
+        if length > MAX_FRAME_BYTES {
+            return Err(invalid(format!("a control frame of {length} bytes passes the limit of {MAX_FRAME_BYTES}")));
+        }
+        let Some(body) = rest.get(..length) else { return Ok(None) };
+        self.start += 4 + length;
+        codec::decode(body).map(Some).map_err(|reason| invalid(format!("a bad control frame: {reason}")))
+    }
+}
+
+fn invalid(reason: String) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, reason)
+}
+
+/// One end of a control connection, over a socket or a pair of pipes.
+pub struct Connection {
+    reader: File,
+    /// Absent when `reader` is a socket, which serves both ways.
+    writer: Option<File>,
+    decoder: Decoder,
+    unsent: VecDeque<u8>,
+    held: VecDeque<u8>,
+}
+
+impl Connection {
+    /// Takes over the descriptors. `preamble` goes out with the first flush.
+    pub fn new(reader: OwnedFd, writer: Option<OwnedFd>, preamble: Preamble) -> io::Result<Self> {
+        for descriptor in writer.iter().chain([&reader]) {
+            system::set_nonblocking(descriptor)?;
+        }
+        let unsent = preamble.magic.into_iter().chain(preamble.version.to_le_bytes()).collect();
+        Ok(Self {
+            reader: reader.into(),
+            writer: writer.map(File::from),
+            decoder: Decoder::new(preamble.magic),
+            unsent,
+            held: VecDeque::new(),
+        })
+    }
+
+    /// Reports `token` whenever [`Self::receive`] or [`Self::flush`] may get further.
+    pub fn register(&self, registry: &Registry, token: Token) -> io::Result<()> {
+        let watch = |file: &File, interest| registry.register(&mut SourceFd(&file.as_raw_fd()), token, interest);
+        match &self.writer {
+            Some(writer) => watch(&self.reader, Interest::READABLE).and(watch(writer, Interest::WRITABLE)),
+            None => watch(&self.reader, Interest::READABLE | Interest::WRITABLE),
+        }
+    }
+
+    /// Sends `bytes` first, for something else to read, and holds back the preamble until [`Self::version`] has the peer's.
+    /// Nothing may have been flushed yet.
+    pub fn hold_behind(&mut self, bytes: &[u8]) {
+        self.held = std::mem::replace(&mut self.unsent, bytes.to_vec().into());
+    }
+
+    /// Adds a message to those that the next flush writes.
+    pub fn queue(&mut self, message: &impl Serialize) {
+        let mut body = Vec::new();
+        codec::encode_into(message, &mut body).expect("control messages are plain data");
+        self.unsent.extend(u32::try_from(body.len()).unwrap_or(u32::MAX).to_le_bytes());
+        self.unsent.extend(&body);
+    }
+
+    /// Queues a message and flushes.
+    pub fn send(&mut self, message: &impl Serialize) {
+        self.queue(message);
+        self.flush();
+    }
+
+    /// Writes what the kernel takes. A failure shows at the next [`Self::receive`], after the peer's last words.
+    pub fn flush(&mut self) {
+        while !self.unsent.is_empty() {
+            let bytes = self.unsent.as_slices().0;
+            match self.writer.as_ref().unwrap_or(&self.reader).write(&bytes[..bytes.len().min(MAX_WRITE_BYTES)]) {
+                Ok(written) => drop(self.unsent.drain(..written)),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(_) => self.unsent.clear(),
+            }
+        }
+        self.unsent.shrink_to(MAX_WRITE_BYTES);
+    }
+
+    /// How many bytes wait for a flush.
+    pub fn unsent_bytes(&self) -> usize {
+        self.unsent.len()
+    }
+
+    /// The peer's version, once its preamble has arrived.
+    pub fn version(&mut self) -> io::Result<Option<u32>> {
+        let version = self.read_until(Decoder::version)?;
+        Ok(version.inspect(|_| self.unsent.append(&mut self.held)))
+    }
+
+    /// The next message, if it has arrived. The end of the stream is an error.
+    pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
+        self.read_until(Decoder::message)
+    }
+
+    /// What the peer has printed instead of a preamble.
+    pub fn banner(&self) -> &[u8] {
+        if self.decoder.version.is_none() { &self.decoder.bytes } else { &[] }
+    }
+
+    fn read_until<T>(&mut self, parse: fn(&mut Decoder) -> io::Result<Option<T>>) -> io::Result<Option<T>> {
+        loop {
+            if let Some(parsed) = parse(&mut self.decoder)? {
+                return Ok(Some(parsed));
+            }
+            let mut bytes = [0; 16 << 10];
+            match self.reader.read(&mut bytes) {
+                Ok(0) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection closed")),
+                Ok(count) => self.decoder.feed(&bytes[..count]),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{collection::vec, prelude::*};
+
+    use super::*;
+    use crate::message::{FromRank, PREAMBLE, ToRank};
+
+    fn opening() -> Vec<u8> {
+        [&PREAMBLE.magic[..], &[1, 0, 0, 0]].concat()
+    }
+
+    fn frame(body: &[u8]) -> Vec<u8> {
+        [&(body.len() as u32).to_le_bytes(), body].concat()
+    }
+
+    proptest! {
+        #[test]
+        fn messages_survive_a_banner_and_any_cuts(banner: String, texts: Vec<String>, cut in 1..50usize) {
+            let mut stream = [banner.into_bytes(), opening()].concat();
+            texts.iter().for_each(|text| stream.extend(frame(&codec::encode(text).unwrap())));
+            let (mut decoder, mut got) = (Decoder::new(PREAMBLE.magic), Vec::new());
+            for piece in stream.chunks(cut) {
+                decoder.feed(piece);
+                got.extend(std::iter::from_fn(|| decoder.message::<String>().unwrap()));
+            }
+            prop_assert_eq!(got, texts);
+        }
+
+        #[test]
+        fn any_bytes_are_decoded_or_refused_in_bounded_memory(
+            variant in 0..10u32,
+            body in vec(prop_oneof![3 => Just(0), 1 => any::<u8>()], 0..200),
+            tail: Vec<u8>,
+        ) {
+            let stream = [opening(), frame(&[&variant.to_le_bytes(), &body[..]].concat()), tail].concat();
+            let [mut up, mut down] = [0, 1].map(|_| Decoder::new(PREAMBLE.magic));
+            up.feed(&stream);
+            down.feed(&stream);
+            while let Ok(Some(_)) = up.message::<FromRank>() {}
+            while let Ok(Some(_)) = down.message::<ToRank>() {}
+            prop_assert!(up.start > 12 && down.start > 12, "a whole frame is always dealt with");
+            prop_assert!(up.bytes.capacity() <= 2 * stream.len());
+        }
+    }
+
+    #[test]
+    fn an_oversized_frame_and_an_endless_banner_are_refused() {
+        let mut decoder = Decoder::new(PREAMBLE.magic);
+        decoder.feed(&[opening(), vec![0xff; 4]].concat());
+        assert!(decoder.message::<String>().unwrap_err().to_string().contains("passes the limit"));
+
+        let mut decoder = Decoder::new(PREAMBLE.magic);
+        decoder.feed(&vec![b'x'; MAX_BANNER_BYTES + 1]);
+        assert!(decoder.version().is_err());
+    }
+}

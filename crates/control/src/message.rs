@@ -1,0 +1,179 @@
+//! What a rank and its agent say to each other.
+//!
+//! Programs outlive their launcher, so these encodings never change: a release may only append variants, and must
+//! then raise [`PREAMBLE`]'s version and send no new variant to a rank that announced an older one.
+
+use std::borrow::Cow;
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::census::Tally;
+use crate::framing::Preamble;
+use crate::gate::Secret;
+
+/// Opens the connection between a rank and its agent.
+pub const PREAMBLE: Preamble = Preamble { magic: *b"\0rmpi-rk", version: 1 };
+/// The variable that names a rank's end of that connection, as `DESCRIPTOR:INODE`.
+pub const LINK_VARIABLE: &str = "RMPI_LINK";
+
+/// A rank and its card: whatever other ranks need to reach it. Only ranks look inside.
+pub type RankCard = (usize, Vec<u8>);
+
+/// From the agent to a rank.
+#[derive(Serialize, Deserialize, Debug)]
+pub enum ToRank {
+    /// Answers [`FromRank::Join`].
+    Welcome(Welcome),
+    /// Some of the cards of the current exchange. Each comes once, and all before any of the next exchange.
+    Cards(Vec<RankCard>),
+    /// Asks for a [`FromRank::Waiting`] as soon as the rank can do nothing but wait.
+    Query(Query),
+    /// Every rank is finalizing and no frame is under way.
+    Release,
+    /// The job has failed, for this reason.
+    Stop(String),
+}
+
+/// From a rank to its agent.
+#[derive(Serialize, Deserialize, Debug)]
+pub enum FromRank {
+    /// The program has called `run` or `MPI_Init`.
+    Join,
+    /// This rank's card.
+    Card(Vec<u8>),
+    /// Answers the query of this number.
+    Waiting(u64, Box<Waiting>),
+    /// The rank has entered the closing barrier.
+    Finalizing,
+    /// The rank has left the closing barrier.
+    Finished(Summary),
+    /// The job must end.
+    Failed(Failure),
+    /// Something that the user should hear once, however many ranks say it.
+    Warning(String),
+    /// What this rank's messages travel over, in words.
+    Attached(String),
+    /// Part of the rank's timeline.
+    Trace(Vec<TraceEvent>),
+}
+
+/// A rank's place in its job.
+#[derive(Serialize, Deserialize, Debug, Clone)]
+pub struct Welcome {
+    /// Its rank in the world.
+    pub rank: usize,
+    /// The number of ranks.
+    pub size: usize,
+    /// Equal for exactly those ranks that can share memory.
+    pub node: u64,
+    /// The node's name, as the user knows it.
+    pub host: String,
+    /// An address of the node that another node is known to reach.
+    pub address: Option<IpAddr>,
+    /// Whether to send [`FromRank::Trace`].
+    pub traced: bool,
+    /// The job's secret.
+    pub secret: Secret,
+}
+
+/// See [`ToRank::Query`].
+#[derive(Serialize, Deserialize, Debug, Clone, Copy)]
+pub struct Query {
+    /// Rises with each query, so that an old answer is not taken for a new one.
+    pub number: u64,
+    /// Whether to fill in [`Waiting::traffic`], which grows with the number of nodes.
+    pub traffic: bool,
+}
+
+/// What a blocked rank waits for.
+#[derive(Serialize, Deserialize, Debug, Clone, Default)]
+pub struct Waiting {
+    /// The rank's part of the census.
+    pub tally: Tally,
+    /// The words before the peer: "recv from".
+    pub call: String,
+    /// The world rank that is waited for, if the words name one.
+    pub peer: Option<usize>,
+    /// The words after the peer: ", tag 7".
+    pub detail: String,
+    /// The program's source file and line, or nothing.
+    pub site: String,
+    /// The world ranks that could end the wait; a few of them, if there are many.
+    pub needs: Vec<usize>,
+    /// The collective that the rank is in.
+    pub collective: Option<CollectiveCall>,
+    /// Likely reasons for the wait.
+    pub hints: Vec<String>,
+    /// Frames exchanged with other nodes.
+    pub traffic: Vec<Traffic>,
+}
+
+/// Identifies one collective call across ranks, and says what a rank passed to it.
+#[derive(Serialize, Deserialize, Debug, Clone)]
+pub struct CollectiveCall {
+    /// The communicator's context and its lowest world rank, and the number of the call on it.
+    pub id: (u64, usize, u32),
+    /// Equal on ranks whose calls agree.
+    pub fingerprint: [u64; 2],
+    /// The call and its arguments, in words.
+    pub words: String,
+}
+
+/// Frames between one rank and the ranks of a node.
+#[derive(Serialize, Deserialize, Debug, Clone)]
+pub struct Traffic {
+    /// The node's name.
+    pub host: String,
+    /// Frames sent to it or waiting to be.
+    pub sent: u64,
+    /// Frames received from it.
+    pub received: u64,
+}
+
+/// Why a rank ends the job.
+#[derive(Serialize, Deserialize, Debug, Clone)]
+pub struct Failure {
+    /// Reads on from "rank 3 on node7": "panicked: ...", or ": ..." for a sentence of its own.
+    pub words: String,
+    /// Set when this may only be an echo of another rank's death, as a broken connection is.
+    pub is_echo: bool,
+}
+
+/// What a rank did, told as it leaves.
+#[derive(Serialize, Deserialize, Debug, Clone, Default)]
+pub struct Summary {
+    /// What it sent, by transport.
+    pub sent: Vec<(String, Volume)>,
+    /// RC connections that it made.
+    pub connections: u64,
+    /// Datagrams that it sent again.
+    pub resends: u64,
+    /// The time from start-up to the end of the closing barrier.
+    pub elapsed_ns: u64,
+    /// The part of that time in which it only waited.
+    pub waited_ns: u64,
+    /// How many messages came to it and were never received, and one of them in words.
+    pub unreceived: Option<(u64, String)>,
+}
+
+/// An amount of traffic.
+#[derive(Serialize, Deserialize, Debug, Clone, Copy, Default)]
+pub struct Volume {
+    /// Messages, those inside collectives too.
+    pub messages: u64,
+    /// Their payload.
+    pub bytes: u64,
+}
+
+/// One entry of a rank's timeline. Times are the node's monotonic clock.
+#[derive(Serialize, Deserialize, Debug, Clone)]
+#[allow(missing_docs, reason = "the fields' names say it all")]
+pub enum TraceEvent {
+    /// A call of the API, and where the program made it.
+    Call { name: Cow<'static, str>, site: String, start_ns: u64, end_ns: u64 },
+    /// The `ordinal`th message to `peer` was handed over.
+    Sent { peer: usize, ordinal: u64, bytes: u64, at_ns: u64 },
+    /// The `ordinal`th message from `peer` met its receive.
+    Matched { peer: usize, ordinal: u64, at_ns: u64 },
+}

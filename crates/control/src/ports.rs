@@ -1,0 +1,207 @@
+//! A node's RDMA ports, as sysfs shows them. Reading them needs no verbs library, so a program built without the
+//! `verbs` feature, and `rmpirun --check`, still know what the node has.
+
+use std::path::{Path, PathBuf};
+use std::{fmt, fs, net::Ipv6Addr, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+
+/// The most memory that a rank locks before its first large transfer.
+pub const LOCKED_BYTES: usize = 4 << 20;
+
+/// One port of an adapter.
+#[derive(Serialize, Deserialize, Debug, Clone, Default)]
+pub struct Port {
+    /// "mlx5_0".
+    pub device: String,
+    /// Counted from 1.
+    pub number: u8,
+    /// "ACTIVE", "INIT" or "DOWN".
+    pub state: String,
+    /// InfiniBand, or else RoCE.
+    pub is_infiniband: bool,
+    /// The rated speed.
+    pub gbit_per_s: f64,
+    /// Whether the adapter is an SR-IOV virtual function.
+    pub is_virtual_function: bool,
+    /// The CPUs on the adapter's NUMA node, as ranges.
+    pub near_cpus: Vec<(usize, usize)>,
+    /// Zero without a subnet manager, and on RoCE.
+    pub lid: u16,
+    /// Its folder in sysfs.
+    pub folder: PathBuf,
+}
+
+/// One used entry of a port's GID table.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Gid {
+    /// Its place in the table.
+    pub index: u8,
+    /// Its value.
+    pub address: Ipv6Addr,
+    /// Whether it is for RoCE v2, which routes.
+    pub is_v2: bool,
+}
+
+/// This node's ports, in order of name.
+pub fn discover() -> Vec<Port> {
+    discover_in(Path::new("/sys/class/infiniband"))
+}
+
+fn discover_in(root: &Path) -> Vec<Port> {
+    // iWARP and EFA adapters are listed here too, but do not have both RC and UD.
+    let adapters = entries(root).into_iter().filter(|(_, adapter)| read(adapter.join("node_type")).ends_with(": CA"));
+    let ports = adapters.flat_map(|(device, adapter)| {
+        entries(&adapter.join("ports")).into_iter().filter_map(move |(number, folder)| {
+            Some(Port {
+                device: device.clone(),
+                number: number.parse().ok()?,
+                state: read(folder.join("state")).rsplit(' ').next()?.into(),
+                is_infiniband: read(folder.join("link_layer")) == "InfiniBand",
+                gbit_per_s: read(folder.join("rate")).split(' ').next()?.parse().unwrap_or(0.0),
+                is_virtual_function: is_virtual_function(&adapter.join("device")),
+                near_cpus: cpu_ranges(&read(adapter.join("device/local_cpulist"))),
+                lid: hexadecimal(&read(folder.join("lid"))).unwrap_or(0),
+                folder,
+            })
+        })
+    });
+    ports.collect()
+}
+
+/// A guest sees no physical function to link to, so there the PCI ids of ConnectX virtual functions tell.
+fn is_virtual_function(device: &Path) -> bool {
+    let id = |file: &str| hexadecimal(&read(device.join(file)));
+    device.join("physfn").exists()
+        || id("vendor") == Some(0x15b3)
+            && matches!(id("device"), Some(0x1004 | 0x1012 | 0x1014 | 0x1016 | 0x1018 | 0x101a | 0x101c | 0x101e))
+}
+
+impl Port {
+    /// Whether it can carry traffic.
+    pub fn is_active(&self) -> bool {
+        self.state.starts_with("ACTIVE") && !(self.is_infiniband && self.lid == 0)
+    }
+
+    /// Why it cannot, and what to do.
+    pub fn trouble(&self) -> Option<String> {
+        (!self.is_active()).then(|| match self.state.as_str() {
+            "DOWN" => format!("{self} is down: check its cable, switch port and driver"),
+            _ => format!("{self} has a link but no address: start a subnet manager, such as opensm"),
+        })
+    }
+
+    /// "InfiniBand" or "RoCE".
+    pub fn link_layer(&self) -> &'static str {
+        if self.is_infiniband { "InfiniBand" } else { "RoCE" }
+    }
+
+    /// The GID table without its holes.
+    pub fn gids(&self) -> Vec<Gid> {
+        let gid = |(index, file): (String, PathBuf)| {
+            let address: Ipv6Addr = read(file).parse().ok()?;
+            let is_v2 = || read(self.folder.join("gid_attrs/types").join(&index)) == "RoCE v2";
+            (address.to_bits() as u64 != 0).then_some(Gid { index: index.parse().ok()?, address, is_v2: is_v2() })
+        };
+        let mut gids: Vec<Gid> = entries(&self.folder.join("gids")).into_iter().filter_map(gid).collect();
+        gids.sort_by_key(|gid| gid.index);
+        gids
+    }
+
+    /// The P_Key table.
+    pub fn pkeys(&self) -> Vec<u16> {
+        (0..).map_while(|index: u16| hexadecimal(&read(self.folder.join(format!("pkeys/{index}"))))).collect()
+    }
+}
+
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.device, self.number)
+    }
+}
+
+/// The value of `--device`: an adapter, and perhaps one of its ports.
+#[derive(Debug, Clone)]
+pub struct DeviceChoice(String, Option<u8>);
+
+impl DeviceChoice {
+    /// Whether the choice includes `port`.
+    pub fn includes(&self, port: &Port) -> bool {
+        port.device == self.0 && self.1.is_none_or(|number| number == port.number)
+    }
+}
+
+impl FromStr for DeviceChoice {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.split_once(':').map(|(device, port)| (device, port.parse())) {
+            None if !text.is_empty() => Ok(Self(text.into(), None)),
+            Some((device, Ok(port @ 1..))) if !device.is_empty() => Ok(Self(device.into(), Some(port))),
+            _ => Err("give an adapter and perhaps a port, such as mlx5_0 or mlx5_0:1".into()),
+        }
+    }
+}
+
+impl fmt::Display for DeviceChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.0, self.1.map_or(String::new(), |port| format!(":{port}")))
+    }
+}
+
+fn read(file: PathBuf) -> String {
+    fs::read_to_string(file).unwrap_or_default().trim().into()
+}
+
+fn entries(folder: &Path) -> Vec<(String, PathBuf)> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut named: Vec<_> = entries.map(|entry| (entry.file_name().to_string_lossy().into(), entry.path())).collect();
+    named.sort();
+    named
+}
+
+fn hexadecimal(text: &str) -> Option<u16> {
+    u16::from_str_radix(text.strip_prefix("0x")?, 16).ok()
+}
+
+fn cpu_ranges(list: &str) -> Vec<(usize, usize)> {
+    let ranges = list.split(',').map(|range| range.split_once('-').unwrap_or((range, range)));
+    ranges.filter_map(|(first, last)| first.parse().ok().zip(last.parse().ok())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_a_virtual_function_and_skips_iwarp() {
+        let root = tempfile::tempdir().unwrap();
+        for (file, text) in [
+            ("iwarp0/node_type", "4: RNIC"),
+            ("iwarp0/ports/1/state", "4: ACTIVE"),
+            ("mlx5_0/node_type", "1: CA"),
+            ("mlx5_0/device/vendor", "0x15b3"),
+            ("mlx5_0/device/device", "0x101c"),
+            ("mlx5_0/device/local_cpulist", "0-3,8"),
+            ("mlx5_0/ports/1/state", "4: ACTIVE"),
+            ("mlx5_0/ports/1/link_layer", "InfiniBand"),
+            ("mlx5_0/ports/1/rate", "200 Gb/sec (4X HDR)"),
+            ("mlx5_0/ports/1/lid", "0x2a"),
+            ("mlx5_0/ports/1/gids/0", "fe80:0000:0000:0000:0015:5dff:fd33:ff0b"),
+            ("mlx5_0/ports/1/gids/1", "fe80:0000:0000:0000:0000:0000:0000:0000"),
+            ("mlx5_0/ports/1/pkeys/0", "0x7fff"),
+            ("mlx5_0/ports/1/pkeys/1", "0x800b"),
+            ("mlx5_0/ports/2/state", "2: INIT"),
+        ] {
+            let file = root.path().join(file);
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, format!("{text}\n")).unwrap();
+        }
+        let [first, second] = &discover_in(root.path())[..] else { panic!("expected two ports") };
+        assert!(first.is_active() && first.is_infiniband && first.is_virtual_function);
+        assert_eq!((first.to_string(), first.lid, first.gbit_per_s), ("mlx5_0:1".into(), 42, 200.0));
+        assert_eq!(first.near_cpus, [(0, 3), (8, 8)]);
+        assert_eq!((first.gids().len(), first.pkeys()), (1, vec![0x7fff, 0x800b]));
+        assert!(second.trouble().unwrap().contains("subnet manager"));
+    }
+}

@@ -1,0 +1,207 @@
+//! The `RMPI_*` variables. Ranks read them, so that they work under any launcher; `rmpirun` sets some from its
+//! options, and checks all of them before it starts anything.
+
+use std::{fmt, str::FromStr};
+
+use crate::network::{NetworkChoice, PortRange};
+use crate::ports::DeviceChoice;
+
+/// All that a user can set in a rank.
+#[derive(Debug, Clone)]
+pub struct Settings {
+    /// `RMPI_TRANSPORT`.
+    pub transports: Option<Transports>,
+    /// `RMPI_DEVICE`.
+    pub device: Option<DeviceChoice>,
+    /// `RMPI_DATA_NET`.
+    pub data_net: Option<NetworkChoice>,
+    /// `RMPI_PORT_RANGE`.
+    pub port_range: Option<PortRange>,
+    /// `RMPI_GID_INDEX`.
+    pub gid_index: Option<u8>,
+    /// `RMPI_PKEY`.
+    pub pkey: Option<u16>,
+    /// `RMPI_MTU`.
+    pub mtu: Option<usize>,
+    /// `RMPI_SERVICE_LEVEL`.
+    pub service_level: u8,
+    /// `RMPI_TRAFFIC_CLASS`.
+    pub traffic_class: u8,
+    /// `RMPI_RC_LIMIT`: the most RC connections of a rank.
+    pub rc_limit: usize,
+    /// `RMPI_UNMATCHED_BUDGET`: the bytes of unmatched messages past which a rank throttles its senders.
+    pub unmatched_budget: usize,
+    /// `RMPI_SYNC_SENDS`.
+    pub sync_sends: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            transports: None,
+            device: None,
+            data_net: None,
+            port_range: None,
+            gid_index: None,
+            pkey: None,
+            mtu: None,
+            service_level: 0,
+            traffic_class: 0,
+            rc_limit: 64,
+            unmatched_budget: 64 << 20,
+            sync_sends: false,
+        }
+    }
+}
+
+impl Settings {
+    /// Reads this process's environment.
+    pub fn from_environment() -> Result<Self, String> {
+        Self::read(&environment)
+    }
+
+    /// Reads the variables that `lookup` gives.
+    pub fn read(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Self, String> {
+        let default = Self::default();
+        let up_to = |name: &str, most: usize| parse(lookup, name, |text| number(text, most));
+        Ok(Self {
+            transports: parse(lookup, "RMPI_TRANSPORT", str::parse)?,
+            device: parse(lookup, "RMPI_DEVICE", str::parse)?,
+            data_net: parse(lookup, "RMPI_DATA_NET", str::parse)?,
+            port_range: parse(lookup, "RMPI_PORT_RANGE", str::parse)?,
+            gid_index: up_to("RMPI_GID_INDEX", 255)?.map(|index| index as u8),
+            pkey: up_to("RMPI_PKEY", 0xffff)?.map(|key| key as u16),
+            mtu: parse(lookup, "RMPI_MTU", mtu)?,
+            service_level: up_to("RMPI_SERVICE_LEVEL", 15)?.map_or(default.service_level, |level| level as u8),
+            traffic_class: up_to("RMPI_TRAFFIC_CLASS", 255)?.map_or(default.traffic_class, |class| class as u8),
+            rc_limit: up_to("RMPI_RC_LIMIT", crate::MAX_RANKS)?.unwrap_or(default.rc_limit),
+            unmatched_budget: parse(lookup, "RMPI_UNMATCHED_BUDGET", size)?.unwrap_or(default.unmatched_budget),
+            sync_sends: up_to("RMPI_SYNC_SENDS", 1)? == Some(1),
+        })
+    }
+}
+
+/// The value of one variable of this process. An empty one counts as unset.
+pub fn variable<T: FromStr<Err: fmt::Display>>(name: &str) -> Result<Option<T>, String> {
+    parse(&environment, name, |text| text.parse().map_err(|error: T::Err| error.to_string()))
+}
+
+fn environment(name: &str) -> Option<String> {
+    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+}
+
+fn parse<T>(
+    lookup: &dyn Fn(&str) -> Option<String>,
+    name: &str,
+    convert: impl Fn(&str) -> Result<T, String>,
+) -> Result<Option<T>, String> {
+    let text = lookup(name).filter(|text| !text.is_empty());
+    text.map(|text| convert(text.trim()).map_err(|advice| format!("{name}={text:?}: {advice}"))).transpose()
+}
+
+fn number(text: &str, most: usize) -> Result<usize, String> {
+    let parsed = text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| usize::from_str_radix(digits, 16));
+    parsed.ok().filter(|&value| value <= most).ok_or_else(|| format!("give a number from 0 to {most}"))
+}
+
+fn mtu(text: &str) -> Result<usize, String> {
+    let valid = text.parse().ok().filter(|mtu| [256, 512, 1024, 2048, 4096].contains(mtu));
+    valid.ok_or_else(|| "give 256, 512, 1024, 2048 or 4096".into())
+}
+
+/// Reads "4096", "64K" or "2 MiB" as bytes.
+pub fn size(text: &str) -> Result<usize, String> {
+    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let unit = unit.trim().to_ascii_lowercase();
+    let power =
+        ["", "k", "m", "g", "t"].iter().position(|name| *name == unit.trim_end_matches('b').trim_end_matches('i'));
+    let bytes = digits.parse::<usize>().ok().zip(power).and_then(|(count, power)| count.checked_mul(1 << (10 * power)));
+    bytes.ok_or_else(|| "give a number of bytes, such as 4096, 64K or 2G".into())
+}
+
+/// Which queue pairs verbs may use.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum VerbsMode {
+    /// UD, with RC for busy peers.
+    Hybrid,
+    /// RC alone.
+    Rc,
+    /// UD alone.
+    Ud,
+}
+
+impl VerbsMode {
+    /// Its name in `--transport`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Hybrid => "verbs",
+            Self::Rc => "rc",
+            Self::Ud => "ud",
+        }
+    }
+}
+
+/// The value of `--transport`: what may be used.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Transports {
+    /// Shared memory.
+    pub shm: bool,
+    /// Verbs.
+    pub verbs: Option<VerbsMode>,
+    /// TCP.
+    pub tcp: bool,
+}
+
+impl Transports {
+    /// What may be used when the user does not say.
+    pub const ALL: Self = Self { shm: true, verbs: Some(VerbsMode::Hybrid), tcp: true };
+}
+
+impl FromStr for Transports {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut allowed = Self::default();
+        for name in text.split(',').map(str::trim) {
+            let mode = [VerbsMode::Hybrid, VerbsMode::Rc, VerbsMode::Ud].into_iter().find(|mode| mode.name() == name);
+            match (name, mode) {
+                ("shm", _) => allowed.shm = true,
+                ("tcp", _) => allowed.tcp = true,
+                (_, Some(_)) if allowed.verbs.is_none_or(|earlier| Some(earlier) == mode) => allowed.verbs = mode,
+                (_, Some(_)) => allowed.verbs = Some(VerbsMode::Hybrid),
+                _ => return Err(format!("{name:?} is no transport: choose among shm, verbs, rc, ud and tcp")),
+            }
+        }
+        Ok(allowed)
+    }
+}
+
+impl fmt::Display for Transports {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let names = [self.shm.then_some("shm"), self.verbs.map(VerbsMode::name), self.tcp.then_some("tcp")];
+        f.write_str(&names.into_iter().flatten().collect::<Vec<_>>().join(","))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(name: &str, value: &str) -> Result<Settings, String> {
+        Settings::read(&|asked| (asked == name).then(|| value.into()))
+    }
+
+    #[test]
+    fn values_are_read_as_people_write_them() {
+        assert_eq!(with("RMPI_PKEY", "0x800b").unwrap().pkey, Some(0x800b));
+        assert_eq!(with("RMPI_UNMATCHED_BUDGET", "2 MiB").unwrap().unmatched_budget, 2 << 20);
+        assert_eq!(with("RMPI_TRANSPORT", "ud, shm,rc").unwrap().transports.unwrap().to_string(), "shm,verbs");
+    }
+
+    #[test]
+    fn a_bad_value_is_named() {
+        for (name, value) in [("RMPI_MTU", "1500"), ("RMPI_SERVICE_LEVEL", "16"), ("RMPI_UNMATCHED_BUDGET", "1.5G")] {
+            assert!(with(name, value).unwrap_err().starts_with(&format!("{name}=\"{value}\": give")));
+        }
+    }
+}

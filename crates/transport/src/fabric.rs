@@ -1,0 +1,223 @@
+//! One rank's way to all the others.
+
+use std::time::Duration;
+
+use rmpi_control::message::{Summary, Traffic};
+
+use crate::network::Tended;
+use crate::shm::Shm;
+use crate::tuning::{ALWAYS_EAGER_BYTES, SHM_EAGER_BYTES, SHM_MIN_PIECE_BYTES};
+use crate::{Event, Fault, Header, Put, Span, SpanMut, Window};
+
+/// What frames travel over.
+#[derive(Clone, Debug, Default)]
+pub struct Route {
+    /// Its name in `--transport`.
+    pub transport: &'static str,
+    /// The RDMA port or the network interface.
+    pub device: Option<String>,
+    /// The port's rated speed.
+    pub gbit_per_s: Option<f64>,
+}
+
+/// Where a rank is.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    pub node: u32,
+    /// Its index in shared memory, if that is the way to it.
+    pub shm_index: Option<u16>,
+}
+
+/// The transport contract. Frames to one rank arrive once, and in order.
+pub struct Fabric {
+    pub(crate) shm: Shm,
+    pub(crate) network: Option<(Tended, Route)>,
+    pub(crate) places: Vec<Place>,
+    /// For each node: its name, and the frames that went to it and came from it over the network.
+    pub(crate) nodes: Vec<Traffic>,
+    pub(crate) is_crowded: bool,
+    pub(crate) frames_sent: u64,
+    pub(crate) frames_received: u64,
+}
+
+impl Fabric {
+    /// Sends a frame with as much of `payload` as fits, and says how much that was. `None` means full: poll, and try
+    /// again. What was taken arrives without any further call.
+    #[inline(always)]
+    pub fn try_send(&mut self, peer: usize, header: &Header, payload: Span) -> Result<Option<usize>, Fault> {
+        let taken = match self.places[peer].shm_index {
+            Some(index) => self.shm.try_send(index.into(), header, payload),
+            None => self.send_far(peer, header, payload)?,
+        };
+        self.frames_sent += u64::from(taken.is_some());
+        Ok(taken)
+    }
+
+    fn send_far(&mut self, peer: usize, header: &Header, payload: Span) -> Result<Option<usize>, Fault> {
+        let Some(network) = self.network() else { return Ok(None) };
+        let taken = network.with(|network, clock| network.try_send(peer, header, payload, clock))?;
+        self.nodes[self.places[peer].node as usize].sent += u64::from(taken.is_some());
+        Ok(taken)
+    }
+
+    /// Hands over some of what has happened, and says whether anything had.
+    #[inline]
+    pub fn poll(&mut self, mut sink: impl FnMut(Event)) -> Result<bool, Fault> {
+        let (before, mut put_ended) = (self.frames_received, false);
+        self.shm.poll(|from, header, payload| {
+            self.frames_received += 1;
+            sink(Event::Frame(from, header, payload));
+        });
+        if let Some((network, _)) = &self.network {
+            network.poll(&mut |event| {
+                match event {
+                    Event::Frame(from, ..) => {
+                        self.frames_received += 1;
+                        self.nodes[self.places[from].node as usize].received += 1;
+                    }
+                    Event::PutDone(_) => put_ended = true,
+                }
+                sink(event);
+            })?;
+        }
+        Ok(put_ended || self.frames_received != before)
+    }
+
+    /// A short cut past [`Self::poll`]: shows the next frame from `peer` to `take`, and removes it if that returns
+    /// true. `None` means that no frame has come, and `Some(false)` that only a poll will do.
+    #[inline(always)]
+    pub fn poll_from(&mut self, peer: usize, take: impl FnOnce(&Header, &[u8]) -> bool) -> Option<bool> {
+        let Some(index) = self.places[peer].shm_index else { return Some(false) };
+        let is_taken = self.shm.poll_from(index.into(), take)?;
+        self.frames_received += u64::from(is_taken);
+        Some(is_taken)
+    }
+
+    /// How much of a message is worth sending before its receive is known to be posted.
+    #[inline]
+    pub fn eager_bytes(&self, peer: usize, data: Span) -> usize {
+        match self.network() {
+            Some(network) if data.len() > ALWAYS_EAGER_BYTES && !self.shares_memory(peer) => {
+                let (whole, prefix) = network.with(|network, _| network.eager_bytes(data));
+                if data.len() <= whole { data.len() } else { prefix }
+            }
+            _ => data.len().min(SHM_EAGER_BYTES),
+        }
+    }
+
+    /// The most that one frame of a message of `bytes` should carry.
+    #[inline]
+    pub fn piece_bytes(&self, peer: usize, bytes: usize) -> usize {
+        // In quarters, so that the receiver starts while the sender is still copying.
+        if self.shares_memory(peer) {
+            (bytes / 4).next_multiple_of(SHM_MIN_PIECE_BYTES).max(SHM_MIN_PIECE_BYTES)
+        } else {
+            bytes
+        }
+    }
+
+    /// Lets `peer` write to the start of `target`, as far as the window says, until [`Self::withdraw`].
+    pub fn expose(&mut self, peer: usize, target: SpanMut) -> Option<Window> {
+        self.network().filter(|_| !self.shares_memory(peer))?.with(|network, _| network.expose(peer, target))
+    }
+
+    /// Closes the window of this id.
+    pub fn withdraw(&mut self, window: u32) {
+        self.network().inspect(|network| network.with(|network, _| network.withdraw(window)));
+    }
+
+    /// Starts writing `data` to a window of `peer`, at `offset`. [`Event::PutDone`] brings `token` back.
+    pub fn put(&mut self, peer: usize, data: Span, window: Window, offset: usize, token: usize) -> Result<Put, Fault> {
+        let window = Window { address: window.address.wrapping_add(offset as u64), ..window };
+        let put = |network: &Tended| network.with(|network, clock| network.put(peer, data, window, token, clock));
+        self.network().map_or(Ok(Put::Unavailable), put)
+    }
+
+    /// Registers `memory` until [`Self::forget_registered`], so that bulk transfers need not.
+    pub fn keep_registered(&mut self, memory: SpanMut) -> Result<(), Fault> {
+        self.network().map_or(Ok(()), |network| network.with(|network, _| network.keep_registered(memory)))
+    }
+
+    /// Undoes [`Self::keep_registered`].
+    pub fn forget_registered(&mut self, memory: SpanMut) {
+        self.network().inspect(|network| network.with(|network, _| network.forget_registered(memory)));
+    }
+
+    /// Shuts the network for good. No device reads or writes lent memory after this.
+    pub fn fence(&mut self) {
+        self.network = None;
+    }
+
+    /// Makes a new frame, or room at one of the ranks in `full`, end the link's sleep. The caller must then poll once
+    /// more, and [`Self::disarm`] when it wakes.
+    pub fn arm(&mut self, full: &[usize]) -> Result<(), Fault> {
+        self.shm.arm(full.iter().filter_map(|&peer| self.places[peer].shm_index).map(usize::from));
+        self.network().map_or(Ok(()), Tended::arm)
+    }
+
+    /// How long the rank may sleep.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.network()?.with(|network, clock| network.timeout(clock))
+    }
+
+    /// Undoes [`Self::arm`].
+    pub fn disarm(&mut self) {
+        self.shm.disarm();
+        self.network().inspect(|network| network.disarm());
+    }
+
+    #[inline]
+    fn network(&self) -> Option<&Tended> {
+        self.network.as_ref().map(|(network, _)| network)
+    }
+
+    /// Whether frames to `peer` go through shared memory.
+    #[inline]
+    pub fn shares_memory(&self, peer: usize) -> bool {
+        self.places[peer].shm_index.is_some()
+    }
+
+    /// Whether ranks outnumber cores on this node. All its ranks agree.
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.is_crowded
+    }
+
+    /// The index of a rank's node.
+    pub fn node(&self, rank: usize) -> usize {
+        self.places[rank].node as usize
+    }
+
+    /// The name of a rank's node.
+    pub fn host(&self, rank: usize) -> &str {
+        &self.nodes[self.node(rank)].host
+    }
+
+    /// What frames to `peer` travel over.
+    pub fn route(&self, peer: usize) -> Route {
+        match &self.network {
+            Some((_, route)) if !self.shares_memory(peer) => route.clone(),
+            _ => Route { transport: "shm", ..Route::default() },
+        }
+    }
+
+    /// Frames sent and frames received.
+    pub fn frames(&self) -> (u64, u64) {
+        (self.frames_sent, self.frames_received)
+    }
+
+    /// The same for each node that the network leads to, counting a frame more for each rank in `full`.
+    pub fn traffic(&self, full: &[usize]) -> Vec<Traffic> {
+        let mut nodes = self.nodes.clone();
+        full.iter().filter(|&&peer| !self.shares_memory(peer)).for_each(|&peer| nodes[self.node(peer)].sent += 1);
+        nodes.retain(|node| node.sent + node.received > 0);
+        nodes
+    }
+
+    /// The transports' part of a rank's summary.
+    pub fn summary(&self) -> Summary {
+        let mut summary = Summary { sent: vec![("shm".into(), self.shm.volume)], ..Summary::default() };
+        self.network().inspect(|network| network.with(|network, _| network.summarize(&mut summary)));
+        summary
+    }
+}

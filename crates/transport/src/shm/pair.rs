@@ -1,0 +1,182 @@
+//! The private channel of two ranks: a queue each way, and one cache line that both write, for frames of a number or
+//! less.
+//!
+//! Tiny frames mostly answer one another. In the shared line, the rank that has just read already holds the line that
+//! it writes next, which saves about a quarter of the latency. Such an express frame has no room for a header, so it
+//! names one of the last few that went through the queue. Every frame says how many went the other way before it,
+//! which keeps the two ways in one order.
+
+use super::queue::{Body, Outgoing, Padded, Queue, Reader, Writer};
+use super::sync::{AtomicU64, Ordering};
+use crate::{Header, Span};
+
+pub const EXPRESS_BYTES: usize = 8;
+/// Express frames that may be unacknowledged. Two let both ranks send at once, as in a barrier.
+const EXPRESS_SLOTS: usize = 2;
+const KNOWN_HEADERS: usize = 4;
+
+#[repr(C)]
+pub struct Pair {
+    express: Padded<[[Express; EXPRESS_SLOTS]; 2]>,
+    queues: [Queue; 2],
+}
+
+#[derive(Default)]
+#[repr(C)]
+struct Express {
+    /// From the low end: a [`Note`], the queue's position (8 bits), the payload's length (8), and the label (32).
+    control: AtomicU64,
+    payload: AtomicU64,
+}
+
+/// What both kinds of frame carry. Counts of express frames wrap at 16.
+#[derive(Clone, Copy)]
+struct Note(u16);
+
+impl Note {
+    #[inline]
+    fn new(sent: u8, received: u8, known_header: usize) -> Self {
+        Self(u16::from(sent & 15) | u16::from(received & 15) << 4 | (known_header as u16) << 8)
+    }
+
+    /// Express frames sent so far, this one included.
+    #[inline]
+    fn has_sent(self, count: u8) -> bool {
+        self.0 as u8 & 15 == count & 15
+    }
+
+    /// Express frames that the sender has received.
+    #[inline]
+    fn received(self) -> u8 {
+        self.0 as u8 >> 4
+    }
+
+    /// The entry that has, or from now on is to have, this frame's header. None, if out of range.
+    #[inline]
+    fn known_header(self) -> usize {
+        usize::from(self.0 >> 8)
+    }
+}
+
+/// A frame that has arrived.
+pub enum Incoming<'a> {
+    Express(&'a Header, &'a [u8]),
+    Queued(&'a Body),
+}
+
+/// One rank's end.
+pub struct End<'a> {
+    pub writer: Writer<'a>,
+    reader: Reader<'a>,
+    outgoing: &'a [Express; EXPRESS_SLOTS],
+    incoming: &'a [Express; EXPRESS_SLOTS],
+    sent: u8,
+    acknowledged: u8,
+    received: u8,
+    headers_learned: usize,
+    sent_headers: [Header; KNOWN_HEADERS],
+    received_headers: [Header; KNOWN_HEADERS],
+}
+
+impl Pair {
+    #[cfg(test)]
+    #[allow(dead_code, reason = "only the model makes pairs outside shared memory")]
+    pub fn new() -> Self {
+        Self { express: Padded::default(), queues: [Queue::new(), Queue::new()] }
+    }
+
+    /// The end of side 0 or 1. Each may be made once.
+    pub fn end(&self, side: usize) -> End<'_> {
+        End {
+            writer: self.queues[side].writer(true),
+            reader: self.queues[1 - side].reader(),
+            outgoing: &self.express.0[side],
+            incoming: &self.express.0[1 - side],
+            sent: 0,
+            acknowledged: 0,
+            received: 0,
+            headers_learned: 0,
+            sent_headers: Default::default(),
+            received_headers: Default::default(),
+        }
+    }
+}
+
+impl End<'_> {
+    #[inline]
+    fn find_header(&self, header: &Header) -> Option<usize> {
+        let differs = |known: &Header| {
+            let [a, b, c] = [0, 1, 2].map(|index| known.words[index] ^ header.words[index]);
+            a | b | c | u64::from(known.detail ^ header.detail)
+        };
+        self.sent_headers.iter().position(|known| differs(known) == 0)
+    }
+
+    /// Sends through the shared line, if the frame fits, its header is known and a slot is free.
+    #[inline(always)]
+    pub fn try_express(&mut self, header: &Header, payload: Span) -> bool {
+        if payload.len() > EXPRESS_BYTES || usize::from(self.sent.wrapping_sub(self.acknowledged) & 15) >= EXPRESS_SLOTS
+        {
+            return false;
+        }
+        let Some(known_header) = self.find_header(header) else { return false };
+        let mut bytes = [0; EXPRESS_BYTES];
+        payload.copy_into(&mut bytes);
+        let slot = &self.outgoing[usize::from(self.sent) % EXPRESS_SLOTS];
+        self.sent = self.sent.wrapping_add(1);
+        let control = u64::from(Note::new(self.sent, self.received, known_header).0)
+            | (self.writer.position() & 0xff) << 16
+            | (payload.len() as u64) << 24
+            | u64::from(header.label) << 32;
+        // Relaxed: published by the next store.
+        slot.payload.store(u64::from_ne_bytes(bytes), Ordering::Relaxed);
+        // Release: pairs with the Acquire in `pop`. It also orders our reads of the slots that this acknowledges.
+        slot.control.store(control, Ordering::Release);
+        true
+    }
+
+    /// Sends through the queue, with a ticket from [`Self::writer`].
+    #[inline]
+    pub fn publish(&mut self, ticket: u64, frame: &Outgoing) {
+        let mut entry = KNOWN_HEADERS;
+        if frame.payload.len() <= EXPRESS_BYTES && self.find_header(frame.header).is_none() {
+            entry = self.headers_learned % KNOWN_HEADERS;
+            self.headers_learned += 1;
+            self.sent_headers[entry] = *frame.header;
+        }
+        self.writer.publish(ticket, frame, Note::new(self.sent, self.received, entry).0);
+    }
+
+    /// Shows the next frame, if there is one, to `take`, and removes it if that returns true.
+    #[inline(always)]
+    pub fn pop(&mut self, take: impl FnOnce(Incoming) -> bool) -> Option<bool> {
+        let slot = &self.incoming[usize::from(self.received) % EXPRESS_SLOTS];
+        // Acquire: pairs with the Release in `try_express`.
+        let control = slot.control.load(Ordering::Acquire);
+        let note = Note(control as u16);
+        if note.has_sent(self.received.wrapping_add(1)) && (control >> 16) as u8 == self.reader.position() as u8 {
+            // Relaxed: ordered by the load above.
+            let bytes = slot.payload.load(Ordering::Relaxed).to_ne_bytes();
+            let known = self.received_headers[note.known_header() % KNOWN_HEADERS];
+            let len = usize::from((control >> 24) as u8).min(EXPRESS_BYTES);
+            let is_taken = take(Incoming::Express(&Header { label: (control >> 32) as u32, ..known }, &bytes[..len]));
+            self.acknowledged = note.received();
+            self.received = self.received.wrapping_add(u8::from(is_taken));
+            return Some(is_taken);
+        }
+        let mut is_next = true;
+        let popped = self.reader.pop(|body| {
+            let note = Note(body.note);
+            // An express frame that was sent earlier has become visible since the load above.
+            is_next = note.has_sent(self.received);
+            if is_next {
+                self.acknowledged = note.received();
+                if let Some(entry) = self.received_headers.get_mut(note.known_header()) {
+                    *entry = body.header;
+                }
+            }
+            is_next && take(Incoming::Queued(body))
+        });
+        popped.filter(|_| is_next)
+    }
+}

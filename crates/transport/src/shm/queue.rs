@@ -1,0 +1,166 @@
+//! A bounded queue of frames in shared memory, with one reader and one or many writers.
+//!
+//! A slot's stamp shares a cache line with the header and the start of the payload, so the reader's poll fetches the
+//! frame too. A writer looks at the reader's position only when the queue seems full. All zeros is an empty queue.
+
+use super::sync::{AtomicU64, Ordering, SLOTS, UnsafeCell};
+use crate::{Header, Span};
+
+/// The payload that fits in a slot.
+pub const INLINE_BYTES: usize = 80;
+
+/// Keeps a value clear of its neighbours' cache lines, which processors fetch in pairs.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub struct Padded<T>(pub T);
+
+#[repr(C)]
+pub struct Queue {
+    /// Tickets given out. Only a queue with many writers uses it.
+    claimed: Padded<AtomicU64>,
+    /// Frames that the reader is done with.
+    consumed: Padded<AtomicU64>,
+    slots: [Padded<Slot>; SLOTS],
+}
+
+#[repr(C)]
+struct Slot {
+    /// One more than the ticket of the frame in `body`.
+    stamp: AtomicU64,
+    body: UnsafeCell<Body>,
+}
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Body {
+    pub len: u32,
+    /// Where in the writer's arena the payload is, if it is too long for `inline`.
+    pub place: u16,
+    /// The writer's index in a queue with many; otherwise the pair's own bookkeeping.
+    pub note: u16,
+    pub header: Header,
+    pub inline: [u8; INLINE_BYTES],
+}
+
+// SAFETY: a slot's body is written only by the holder of its ticket, and read only between that writer's stamp and
+// the reader's advance of `consumed`.
+unsafe impl Sync for Queue {}
+
+/// A frame about to be written.
+pub struct Outgoing<'a> {
+    pub header: &'a Header,
+    pub payload: Span,
+    pub place: u16,
+}
+
+/// One writer's end.
+pub struct Writer<'a> {
+    queue: &'a Queue,
+    /// The next ticket, if this is the only writer.
+    next: Option<u64>,
+    known_consumed: u64,
+}
+
+/// The reader's end.
+pub struct Reader<'a> {
+    queue: &'a Queue,
+    next: u64,
+}
+
+impl Queue {
+    #[cfg(test)]
+    #[allow(dead_code, reason = "only the model makes queues outside shared memory")]
+    pub fn new() -> Self {
+        let slot = |_| Padded(Slot { stamp: AtomicU64::new(0), body: UnsafeCell::new(bytemuck::Zeroable::zeroed()) });
+        Self { claimed: Padded::default(), consumed: Padded::default(), slots: std::array::from_fn(slot) }
+    }
+
+    /// The end of the queue's only writer, or of one of many.
+    pub fn writer(&self, is_only: bool) -> Writer<'_> {
+        Writer { queue: self, next: is_only.then_some(0), known_consumed: 0 }
+    }
+
+    /// The reading end. There may be only one.
+    pub fn reader(&self) -> Reader<'_> {
+        Reader { queue: self, next: 0 }
+    }
+}
+
+impl Writer<'_> {
+    /// Whether the reader is done with the frame of `ticket`.
+    #[inline]
+    pub fn is_consumed(&mut self, ticket: u64) -> bool {
+        if ticket >= self.known_consumed {
+            // Acquire: pairs with the Release in `Reader::pop`, so its reads are over before the memory is reused.
+            self.known_consumed = self.queue.consumed.0.load(Ordering::Acquire);
+        }
+        ticket < self.known_consumed
+    }
+
+    /// Takes a ticket, which must then be given to [`Self::publish`], unless the queue is full.
+    #[inline]
+    pub fn claim(&mut self) -> Option<u64> {
+        loop {
+            // Relaxed, here and below: tickets pair with nothing. The stamp and `consumed` order the memory.
+            let ticket = self.next.unwrap_or_else(|| self.queue.claimed.0.load(Ordering::Relaxed));
+            if ticket.checked_sub(SLOTS as u64).is_some_and(|previous| !self.is_consumed(previous)) {
+                return None;
+            }
+            if let Some(next) = &mut self.next {
+                *next += 1;
+                return Some(ticket);
+            }
+            if self.queue.claimed.0.compare_exchange(ticket, ticket + 1, Ordering::Relaxed, Ordering::Relaxed).is_ok() {
+                return Some(ticket);
+            }
+        }
+    }
+
+    /// How many tickets the only writer has taken.
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.next.unwrap_or(0)
+    }
+
+    #[inline]
+    pub fn publish(&self, ticket: u64, frame: &Outgoing, note: u16) {
+        let slot = &self.queue.slots[ticket as usize % SLOTS].0;
+        slot.body.with_mut(|body| {
+            // SAFETY: the ticket makes this the slot's only user until the stamp is stored.
+            let body = unsafe { &mut *body };
+            if frame.payload.len() <= INLINE_BYTES {
+                frame.payload.copy_into(&mut body.inline);
+            }
+            (body.len, body.place, body.note) = (frame.payload.len() as u32, frame.place, note);
+            body.header = *frame.header;
+        });
+        // Release: pairs with the Acquire in `Reader::pop`, and publishes the body and the arena's bytes.
+        slot.stamp.store(ticket + 1, Ordering::Release);
+    }
+}
+
+impl Reader<'_> {
+    /// How many frames have been taken.
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.next
+    }
+
+    /// Shows the next frame, if there is one, to `take`, and removes it if that returns true.
+    #[inline(always)]
+    pub fn pop(&mut self, take: impl FnOnce(&Body) -> bool) -> Option<bool> {
+        let slot = &self.queue.slots[self.next as usize % SLOTS].0;
+        // Acquire: pairs with the Release in `Writer::publish`.
+        if slot.stamp.load(Ordering::Acquire) != self.next + 1 {
+            return None;
+        }
+        // SAFETY: the stamp says that the body is complete, and no writer touches it until `consumed` passes it.
+        let is_taken = slot.body.with(|body| take(unsafe { &*body }));
+        if is_taken {
+            self.next += 1;
+            // Release: pairs with the Acquire in `Writer::is_consumed`.
+            self.queue.consumed.0.store(self.next, Ordering::Release);
+        }
+        Some(is_taken)
+    }
+}

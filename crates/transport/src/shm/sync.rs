@@ -1,0 +1,63 @@
+//! The primitives under the queues and the bell. The model check compiles those files again on loom's.
+
+pub use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
+use std::sync::atomic::{compiler_fence, fence};
+
+use nix::libc;
+
+pub use crate::tuning::SHM_SLOTS as SLOTS;
+
+/// A cell with loom's interface.
+#[repr(transparent)]
+pub struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
+
+impl<T> UnsafeCell<T> {
+    #[cfg(test)]
+    pub fn new(value: T) -> Self {
+        Self(value.into())
+    }
+
+    #[inline(always)]
+    pub fn with<R>(&self, read: impl FnOnce(*const T) -> R) -> R {
+        read(self.0.get())
+    }
+
+    #[inline(always)]
+    pub fn with_mut<R>(&self, write: impl FnOnce(*mut T) -> R) -> R {
+        write(self.0.get())
+    }
+}
+
+/// A light and a heavy fence that together order like two SeqCst ones.
+#[derive(Clone, Copy)]
+pub struct Fences {
+    /// Set only if [`Self::register`] succeeded in every rank of the node.
+    pub has_membarrier: bool,
+}
+
+impl Fences {
+    /// Lets other processes fence this one. It is slow once there are threads.
+    pub fn register() -> bool {
+        membarrier(libc::MEMBARRIER_CMD_REGISTER_GLOBAL_EXPEDITED)
+    }
+
+    #[inline]
+    pub fn light(self) {
+        // SeqCst: pairs with `heavy`, whose system call turns a compiler fence into a real one.
+        if self.has_membarrier { compiler_fence(Ordering::SeqCst) } else { fence(Ordering::SeqCst) }
+    }
+
+    pub fn heavy(self) {
+        // SeqCst: pairs with `light`.
+        fence(Ordering::SeqCst);
+        // After a registration it can fail only for want of kernel memory, which passes.
+        while self.has_membarrier && !membarrier(libc::MEMBARRIER_CMD_GLOBAL_EXPEDITED) {
+            std::thread::yield_now();
+        }
+    }
+}
+
+fn membarrier(command: libc::c_int) -> bool {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}

@@ -1,0 +1,68 @@
+//! The sizes and times that decide the transports' speed, each with its reason.
+
+use std::time::Duration;
+
+/// A transport that takes only part of a payload takes a multiple of this, so that no number is cut in two.
+pub const GRAIN_BYTES: usize = 16;
+/// Any transport sends this much without waiting for the receiver.
+pub const ALWAYS_EAGER_BYTES: usize = 8 << 10;
+
+/// Slots in a shared-memory queue: a burst of small messages fits, and a queue still takes only four pages.
+pub const SHM_SLOTS: usize = 128;
+/// Ranks in one aligned group of this size all have private queues to each other. Eight cores share a cache on
+/// most server processors, and an idle poll of that many queues costs less than one cache miss.
+pub const SHM_GROUP: usize = 8;
+/// A rank's staging area for payloads. Half of a 1 MiB level-2 cache: deep enough that a sender seldom waits, and
+/// small enough to stay in cache beside the program's data.
+pub const SHM_ARENA_BYTES: usize = 512 << 10;
+/// Pieces below a page cost more in flags than they gain in overlap.
+pub const SHM_MIN_PIECE_BYTES: usize = 8 << 10;
+/// A piece that fits the level-1 cache, and leaves the arena many pieces deep.
+pub const SHM_MAX_PIECE_BYTES: usize = 32 << 10;
+/// Copying this much takes longer than a round trip, so the receiver's go-ahead for the rest costs no time.
+pub const SHM_EAGER_BYTES: usize = 128 << 10;
+
+/// Below this, two copies cost less than a round trip and two registrations (about 16 µs + 63 µs a MiB each).
+pub const VERBS_EAGER_BYTES: usize = 128 << 10;
+/// The payload of one RC frame.
+pub const RC_FRAME_BYTES: usize = 8 << 10;
+/// Receives posted to the queue that all RC connections share. With the next four, this keeps a rank under
+/// [`rmpi_control::ports::LOCKED_BYTES`], the adapter's own queues included.
+pub const RC_RECEIVES: usize = 128;
+/// Receives posted for datagrams.
+pub const UD_RECEIVES: usize = 256;
+/// Registered slots for outgoing frames, for RC and again for UD.
+pub const SEND_SLOTS: usize = 64;
+/// Sends that one RC connection may have outstanding: half the slots, so that one stalled peer leaves some.
+pub const RC_SEND_DEPTH: usize = 32;
+/// The inline size asked for: a header and a payload of up to three cache lines.
+pub const INLINE_BYTES: usize = 224;
+/// A peer earns an RC connection with this much traffic, counting a frame as at least [`PROMOTION_FRAME_BYTES`].
+pub const PROMOTION_BYTES: usize = 64 << 10;
+/// So 64 small frames earn a connection, and a few collectives at start-up do not.
+pub const PROMOTION_FRAME_BYTES: usize = 1 << 10;
+/// Users' memory that a rank registers at once in each direction, in four chunks so that registering overlaps the wire.
+pub const BULK_BUDGET_BYTES: usize = 8 << 20;
+/// The most for one RDMA write, so that even a slow link shows progress well within the peer timeout.
+pub const MAX_PUT_BYTES: usize = 64 << 20;
+
+/// Datagrams that may be under way to one peer: with three of a handshake, they fit a 32-bit acknowledgement mask.
+pub const UD_MAX_WINDOW: usize = 28;
+/// The window at first. Thirty such senders fit one receiver's queue.
+pub const UD_FIRST_WINDOW: usize = 8;
+/// How long an acknowledgement waits for a reply to ride on.
+pub const UD_ACK_DELAY: Duration = Duration::from_millis(2);
+/// The shortest wait before a resend: longer than a delayed acknowledgement and a scheduler tick.
+pub const UD_MIN_TIMEOUT: Duration = Duration::from_millis(10);
+/// The longest, since a silent peer may only be stopped.
+pub const UD_MAX_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The payload of one TCP frame: few system calls, and still in the level-2 cache for the copy that follows.
+pub const TCP_FRAME_BYTES: usize = 128 << 10;
+/// About what a socket's buffers hold anyway.
+pub const TCP_EAGER_BYTES: usize = 512 << 10;
+
+/// How often the timer thread looks in while something is unacknowledged.
+pub const BUSY_TICK: Duration = Duration::from_millis(5);
+/// How often it does otherwise, to answer peers while the rank computes.
+pub const IDLE_TICK: Duration = Duration::from_millis(200);

@@ -1,0 +1,156 @@
+//! Chooses a port, a GID, a P_Key and an MTU by what they are, since their positions differ from node to node.
+
+use rmpi_control::ports::{Gid, Port};
+use rmpi_control::settings::Settings;
+use serde::{Deserialize, Serialize};
+
+use super::device::{Facts, GlobalRoute, Path};
+
+const FULL_MEMBER: u16 = 0x8000;
+
+/// The fastest active port, and of those one near `cpus`.
+pub fn choose_port<'a>(ports: &'a [Port], settings: &Settings, cpus: &[usize]) -> Result<&'a Port, String> {
+    let named: Vec<&Port> =
+        ports.iter().filter(|port| settings.device.as_ref().is_none_or(|it| it.includes(port))).collect();
+    let is_near =
+        |port: &Port| cpus.iter().all(|cpu| port.near_cpus.iter().any(|(first, last)| (first..=last).contains(&cpu)));
+    // In a cloud guest, an Ethernet adapter of the same speed may stand beside the InfiniBand one.
+    let merit = |port: &&&Port| (port.gbit_per_s as u64, port.is_infiniband, is_near(port));
+    let best = named.iter().rev().filter(|port| port.is_active()).max_by_key(merit);
+    best.copied().ok_or_else(|| {
+        let known: Vec<String> = ports.iter().map(Port::to_string).collect();
+        let device = settings.device.as_ref().map(ToString::to_string).unwrap_or_default();
+        let missing = || format!("there is no RDMA port {device}\n  Pass --device one of: {}.", known.join(", "));
+        named.iter().find_map(|port| port.trouble()).unwrap_or_else(missing)
+    })
+}
+
+/// What another rank needs to reach this one.
+#[derive(Serialize, Deserialize, Clone, Copy, Debug)]
+pub struct Address {
+    pub is_infiniband: bool,
+    pub needs_global_route: bool,
+    pub lid: u16,
+    pub gid: [u8; 16],
+    pub mtu: u16,
+    /// The UD queue pair's number.
+    pub queue_number: u32,
+}
+
+/// This rank's side of every path.
+#[derive(Clone, Copy, Debug)]
+pub struct Local {
+    pub address: Address,
+    pub pkey_index: u16,
+    gid_index: u8,
+    service_level: u8,
+    traffic_class: u8,
+}
+
+impl Local {
+    pub fn choose(port: &Port, gids: &[Gid], pkeys: &[u16], facts: Facts, settings: &Settings) -> Result<Self, String> {
+        let gid = match settings.gid_index {
+            Some(index) => gids.iter().find(|gid| gid.index == index),
+            None if port.is_infiniband => gids.first(),
+            None => gids.iter().min_by_key(|gid| {
+                (!gid.is_v2, gid.address.to_ipv4_mapped().is_none(), gid.address.is_unicast_link_local())
+            }),
+        };
+        let gid = gid.ok_or_else(|| {
+            let known: Vec<String> = gids.iter().map(|gid| format!("{} is {}", gid.index, gid.address)).collect();
+            format!(
+                "{port} has no such GID ({})\n  Give its interface an address, or correct RMPI_GID_INDEX.",
+                known.join(", ")
+            )
+        })?;
+        // Two limited members of a partition cannot talk to each other.
+        let is_wanted = |key: &u16| match settings.pkey {
+            Some(wanted) => key | FULL_MEMBER == wanted | FULL_MEMBER,
+            None => *key > FULL_MEMBER,
+        };
+        let wanted = (0..).zip(pkeys).filter(|(_, key)| is_wanted(key));
+        let (pkey_index, _) = wanted.min_by_key(|(_, key)| **key < FULL_MEMBER).ok_or_else(|| {
+            let known: Vec<String> = pkeys.iter().filter(|key| **key != 0).map(|key| format!("{key:#06x}")).collect();
+            format!(
+                "{port} has no usable P_Key among {}\n  Ask for full membership of a partition, or set RMPI_PKEY.",
+                known.join(", ")
+            )
+        })?;
+        let address = Address {
+            is_infiniband: port.is_infiniband,
+            needs_global_route: !port.is_infiniband || facts.needs_global_route,
+            lid: port.lid,
+            gid: gid.address.octets(),
+            mtu: facts.mtu.min(settings.mtu.unwrap_or(usize::MAX)) as u16,
+            queue_number: 0,
+        };
+        let Settings { service_level, traffic_class, .. } = *settings;
+        Ok(Self { address, pkey_index, gid_index: gid.index, service_level, traffic_class })
+    }
+
+    pub fn path_to(&self, remote: &Address) -> Path {
+        let crosses_subnets = self.address.gid[..8] != remote.gid[..8];
+        let is_global = self.address.needs_global_route || remote.needs_global_route || crosses_subnets;
+        let route = GlobalRoute {
+            gid: remote.gid,
+            source_gid_index: self.gid_index,
+            hop_limit: 64,
+            traffic_class: self.traffic_class,
+        };
+        Path { lid: remote.lid, service_level: self.service_level, global: is_global.then_some(route) }
+    }
+
+    pub fn mtu_to(&self, remote: &Address) -> usize {
+        self.address.mtu.min(remote.mtu).max(256).into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn port(device: &str, state: &str, gbit_per_s: f64, near: (usize, usize)) -> Port {
+        Port {
+            device: device.into(),
+            number: 1,
+            state: state.into(),
+            gbit_per_s,
+            near_cpus: vec![near],
+            ..Port::default()
+        }
+    }
+
+    #[test]
+    fn the_fastest_active_port_wins_and_then_the_nearest() {
+        let ports = [
+            port("slow", "ACTIVE", 25.0, (0, 7)),
+            port("left", "ACTIVE", 100.0, (0, 3)),
+            port("right", "ACTIVE", 100.0, (4, 7)),
+            port("dead", "DOWN", 200.0, (0, 7)),
+        ];
+        let chosen = |device: Option<&str>, cpus: &[usize]| {
+            let settings = Settings { device: device.map(|name| name.parse().unwrap()), ..Settings::default() };
+            choose_port(&ports, &settings, cpus).map(|port| port.device.as_str())
+        };
+        assert_eq!([chosen(None, &[1]), chosen(None, &[5]), chosen(None, &[1, 5])], ["left", "right", "left"].map(Ok));
+        assert_eq!(chosen(Some("slow:1"), &[1]), Ok("slow"));
+        assert!(chosen(Some("dead"), &[1]).unwrap_err().contains("dead:1 is down"));
+        assert!(chosen(Some("left:2"), &[1]).unwrap_err().contains("one of: slow:1, left:1"));
+    }
+
+    #[test]
+    fn overrides_win_and_are_checked() {
+        let gid = |index, address: &str, is_v2| Gid { index, address: address.parse().unwrap(), is_v2 };
+        let gids = [gid(0, "::ffff:10.0.0.1", false), gid(1, "fe80::1", true), gid(5, "::ffff:10.0.0.1", true)];
+        let facts = Facts { mtu: 4096, needs_global_route: false, max_message_bytes: 1 << 30, lock_limit: None };
+        let chosen = |gid_index, pkey, mtu| {
+            let settings = Settings { gid_index, pkey, mtu, ..Settings::default() };
+            let local = Local::choose(&Port::default(), &gids, &[0x7fff, 0x8000, 0x800b, 0x8002], facts, &settings)?;
+            Ok::<_, String>((local.gid_index, local.pkey_index, local.address.mtu))
+        };
+        assert_eq!(chosen(None, None, None), Ok((5, 2, 4096)));
+        assert_eq!(chosen(Some(1), Some(2), Some(1024)), Ok((1, 3, 1024)));
+        assert!(chosen(Some(2), None, None).unwrap_err().contains("RMPI_GID_INDEX"));
+        assert!(chosen(None, Some(9), None).unwrap_err().contains("RMPI_PKEY"));
+    }
+}

@@ -1,0 +1,239 @@
+//! Turns datagrams into an ordered, reliable stream: sequence numbers, selective acknowledgements, a window that backs
+//! off, and resends. It does no I/O and reads no clock.
+//!
+//! It never gives up. A silent peer may only be stopped, and only the control plane can tell.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::tuning::{UD_ACK_DELAY, UD_FIRST_WINDOW, UD_MAX_TIMEOUT, UD_MAX_WINDOW, UD_MIN_TIMEOUT};
+
+/// What a receiver has.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Receipt {
+    /// Everything before this number.
+    next: u32,
+    /// And for each bit set, the datagram that many after it.
+    mask: u32,
+}
+
+/// A datagram that is kept until its receipt comes.
+pub struct Kept {
+    pub kind: u16,
+    pub body: Vec<u8>,
+    /// Absent while it waits to be sent, or sent again.
+    sent_at: Option<Duration>,
+    transmissions: u32,
+    has_arrived: bool,
+}
+
+pub struct Sender {
+    /// The number of the first one kept.
+    first: u32,
+    kept: VecDeque<Kept>,
+    window: usize,
+    /// Receipts since the window last grew.
+    growth: usize,
+    /// Losses before this number have already shrunk the window.
+    recovery_end: u32,
+    round_trip: Duration,
+    timeout: Duration,
+    pub resends: u64,
+}
+
+impl Sender {
+    pub fn new(first: u32) -> Self {
+        let (kept, round_trip) = (VecDeque::new(), Duration::ZERO);
+        Self {
+            first,
+            kept,
+            window: UD_FIRST_WINDOW,
+            growth: 0,
+            recovery_end: first,
+            round_trip,
+            timeout: UD_MIN_TIMEOUT,
+            resends: 0,
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.kept.is_empty()
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.kept.len() < self.window
+    }
+
+    /// Adds a datagram for [`Self::transmit`]. The few of a handshake may pass the window.
+    pub fn push(&mut self, kind: u16, body: Vec<u8>) {
+        self.kept.push_back(Kept { kind, body, sent_at: None, transmissions: 0, has_arrived: false });
+    }
+
+    /// Offers `send` each datagram that is due, with its number and whether its receipt is urgent, until it declines.
+    pub fn transmit<E>(
+        &mut self,
+        now: Duration,
+        mut send: impl FnMut(u32, &Kept, bool) -> Result<bool, E>,
+    ) -> Result<(), E> {
+        if self.oldest_sent().is_some_and(|sent_at| now >= sent_at + self.timeout) {
+            self.timeout = (2 * self.timeout).min(UD_MAX_TIMEOUT);
+            self.shrink(2);
+            // The oldest go again. Their receipt shows what else is missing.
+            self.kept.iter_mut().filter(|kept| !kept.has_arrived).take(2).for_each(|kept| kept.sent_at = None);
+        }
+        for (index, kept) in self.kept.iter_mut().enumerate().filter(|(_, kept)| kept.sent_at.is_none()) {
+            let is_resend = kept.transmissions > 0;
+            let is_urgent = is_resend || index + 1 >= self.window || index > 0 && index + 1 == self.window / 2;
+            if !send(self.first.wrapping_add(index as u32), kept, is_urgent)? {
+                break;
+            }
+            (kept.sent_at, kept.transmissions) = (Some(now), kept.transmissions.saturating_add(1));
+            self.resends += u64::from(is_resend);
+        }
+        Ok(())
+    }
+
+    fn oldest_sent(&self) -> Option<Duration> {
+        self.kept.front()?.sent_at
+    }
+
+    /// When [`Self::transmit`] next has something to do.
+    pub fn deadline(&self) -> Option<Duration> {
+        match self.kept.iter().any(|kept| kept.sent_at.is_none()) {
+            true => Some(Duration::ZERO),
+            false => self.oldest_sent().map(|sent_at| sent_at + self.timeout),
+        }
+    }
+
+    /// Takes a receipt, and puts the bodies that are no longer needed in `spare`.
+    pub fn acknowledge(&mut self, receipt: Receipt, now: Duration, spare: &mut Vec<Vec<u8>>) {
+        let count = receipt.next.wrapping_sub(self.first) as usize;
+        if count > self.kept.len() {
+            return; // It was overtaken by a newer one.
+        }
+        let mut newest_arrival = None;
+        for (index, kept) in self.kept.iter_mut().enumerate() {
+            let has_arrived = index < count || receipt.mask.checked_shr((index - count) as u32).unwrap_or(0) & 1 == 1;
+            if has_arrived && !kept.has_arrived {
+                if let (1, Some(sent_at)) = (kept.transmissions, kept.sent_at) {
+                    self.round_trip = (7 * self.round_trip + now.saturating_sub(sent_at)) / 8;
+                }
+                (kept.has_arrived, kept.sent_at) = (true, kept.sent_at.or(Some(now)));
+                newest_arrival = newest_arrival.max(kept.sent_at.map(|sent_at| (sent_at, index)));
+            }
+        }
+        // Fabrics seldom reorder, so what was sent before something that has arrived is taken for lost.
+        let mut has_lost = false;
+        for (index, kept) in self.kept.iter_mut().enumerate().filter(|(_, kept)| !kept.has_arrived) {
+            has_lost |= kept.sent_at.take_if(|sent_at| Some((*sent_at, index)) < newest_arrival).is_some();
+        }
+        let has_recovered = self.recovery_end.wrapping_sub(self.first) as i32 <= 0;
+        if has_lost && has_recovered {
+            self.shrink(self.window / 2);
+        }
+        if count > 0 {
+            spare.extend(self.kept.drain(..count).map(|kept| kept.body));
+            self.first = receipt.next;
+            self.timeout = (3 * self.round_trip).clamp(UD_MIN_TIMEOUT, UD_MAX_TIMEOUT);
+            self.growth += count;
+            if has_recovered && !has_lost {
+                self.recovery_end = self.first;
+                if self.growth >= self.window {
+                    (self.window, self.growth) = ((self.window + 1).min(UD_MAX_WINDOW), 0);
+                }
+            }
+        }
+    }
+
+    fn shrink(&mut self, window: usize) {
+        (self.window, self.growth) = (window.max(2), 0);
+        self.recovery_end = self.first.wrapping_add(self.kept.len() as u32);
+    }
+}
+
+/// Puts datagrams, here known as `T`, back in order.
+pub struct Receiver<T> {
+    next: u32,
+    /// Those from `next` on.
+    waiting: VecDeque<Option<T>>,
+    /// When the sender must have a receipt.
+    pub receipt_due: Option<Duration>,
+}
+
+impl<T> Receiver<T> {
+    pub fn new(first: u32) -> Self {
+        Self { next: first, waiting: VecDeque::new(), receipt_due: None }
+    }
+
+    pub fn is_next(&self, number: u32) -> bool {
+        number == self.next
+    }
+
+    /// Takes a datagram, and says whether it was new. Then [`Self::pop`] may have more.
+    pub fn accept(&mut self, number: u32, datagram: T, is_urgent: bool, now: Duration) -> bool {
+        let ahead = number.wrapping_sub(self.next) as usize;
+        // A gap or a repeat means a loss, which the sender should hear of at once.
+        let due = if is_urgent || ahead != 0 { Duration::ZERO } else { now + UD_ACK_DELAY };
+        self.receipt_due = Some(self.receipt_due.map_or(due, |earlier| earlier.min(due)));
+        if ahead >= u32::BITS as usize {
+            return false;
+        }
+        self.waiting.resize_with(self.waiting.len().max(ahead + 1), || None);
+        let is_new = self.waiting[ahead].is_none();
+        self.waiting[ahead].get_or_insert(datagram);
+        is_new
+    }
+
+    /// The next datagram in order.
+    pub fn pop(&mut self) -> Option<T> {
+        let datagram = self.waiting.front_mut()?.take()?;
+        self.waiting.pop_front();
+        self.next = self.next.wrapping_add(1);
+        Some(datagram)
+    }
+
+    pub fn receipt(&self) -> Receipt {
+        Receipt {
+            next: self.next,
+            mask: self.waiting.iter().rev().fold(0, |mask, slot| mask << 1 | u32::from(slot.is_some())),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Fills the window and delivers all but the datagram at index `lost`. Returns how many were sent.
+    fn round(sender: &mut Sender, receiver: &mut Receiver<()>, lost: Option<usize>) -> usize {
+        while sender.has_room() {
+            sender.push(0, Vec::new());
+        }
+        let mut sent = 0;
+        let deliver = |number, _: &Kept, is_urgent| {
+            if lost != Some(sent) {
+                receiver.accept(number, (), is_urgent, Duration::ZERO);
+            }
+            sent += 1;
+            Ok::<_, ()>(true)
+        };
+        sender.transmit(Duration::ZERO, deliver).unwrap();
+        while receiver.pop().is_some() {}
+        sender.acknowledge(receiver.receipt(), Duration::ZERO, &mut Vec::new());
+        sent
+    }
+
+    #[test]
+    fn the_window_grows_across_a_wrap_and_halves_on_a_loss() {
+        let (mut sender, mut receiver) = (Sender::new(u32::MAX - 20), Receiver::new(u32::MAX - 20));
+        let sizes: Vec<usize> = (0..30).map(|_| round(&mut sender, &mut receiver, None)).collect();
+        assert_eq!((sizes[0], sizes[29]), (UD_FIRST_WINDOW, UD_MAX_WINDOW));
+        round(&mut sender, &mut receiver, Some(3));
+        assert_eq!(round(&mut sender, &mut receiver, None), 1, "only the lost one goes again");
+        assert_eq!(round(&mut sender, &mut receiver, None), UD_MAX_WINDOW / 2);
+        assert_eq!(sender.resends, 1);
+    }
+}

@@ -1,0 +1,65 @@
+//! Allgather. A few close ranks send to each other. Among more, short parts use Bruck's doubling, and long ones go
+//! round a ring, which leaves each node only once.
+
+use super::{Collective, Parts, Run, Signature, Steps, distances};
+use crate::tuning::SMALL_BYTES;
+use crate::{Communicator, Element, Engine, Result, Span, SpanMut};
+
+impl Engine {
+    /// Puts each rank's `mine` in its part of every rank's `all`, where it may lie already.
+    pub fn allgather(
+        &mut self,
+        comm: &Communicator,
+        element: Element,
+        mine: Span,
+        all: SpanMut,
+        parts: &Parts,
+    ) -> Result<()> {
+        all.part(parts.of(comm.rank())).copy_from(mine);
+        let (collective, run) = parts.call(Collective::Allgather, Collective::Allgatherv, element);
+        self.gather_all(comm, collective, run, all, parts)
+    }
+
+    pub(crate) fn gather_all(
+        &mut self,
+        comm: &Communicator,
+        collective: Collective,
+        run: Run,
+        all: SpanMut,
+        parts: &Parts,
+    ) -> Result<()> {
+        let digest = if matches!(parts, Parts::Varying(_)) { parts.digest(comm.size()) } else { 0 };
+        self.run(comm, Signature::new(collective, digest, run), |steps| {
+            let ((me, size), part) = (steps.place(), |rank: usize| all.part(parts.of(rank % comm.size())));
+            if steps.is_close_knit() {
+                steps.others().try_for_each(|peer| steps.send(peer, part(me).span()))?;
+                return steps.others().rev().try_for_each(|peer| steps.recv(peer, part(peer)));
+            }
+            let total: usize = (0..size).map(|rank| part(rank).len()).sum();
+            if total <= size * SMALL_BYTES / 4 {
+                return bruck(steps, total, &part);
+            }
+            for turn in 0..size - 1 {
+                steps.send((me + 1) % size, part(me + size - turn).span())?;
+                steps.recv((me + size - 1) % size, part(me + size - turn - 1))?;
+                steps.wait()?;
+            }
+            Ok(())
+        })
+    }
+}
+
+/// Each rank collects the parts from its own onwards, twice as many in each step.
+fn bruck(steps: &mut Steps, total: usize, part: &dyn Fn(usize) -> SpanMut) -> Result<()> {
+    let ((me, size), collected) = (steps.place(), steps.scratch(total));
+    let order = Parts::packed((me..me + size).map(|rank| part(rank).len()));
+    let stretch = |first: usize, count: usize| collected.part(order.of(first).start..order.of(first + count - 1).end);
+    steps.copy(collected, part(me).span())?;
+    for distance in distances(size) {
+        let count = distance.min(size - distance);
+        steps.send((me + size - distance) % size, stretch(0, count).span())?;
+        steps.recv((me + distance) % size, stretch(distance, count))?;
+        steps.wait()?;
+    }
+    (1..size).try_for_each(|index| steps.copy(part(me + index), stretch(index, 1).span()))
+}

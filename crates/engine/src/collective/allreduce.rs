@@ -1,0 +1,136 @@
+//! Allreduce. Short data: one exchange of all with all, or recursive doubling. Long data: halving, then doubling.
+
+use std::rc::Rc;
+
+use super::halving::{self, Blocks};
+use super::{Collective, Signature, Steps, distances, reach};
+use crate::tuning::{DIRECT_RANKS, DIRECT_REDUCE_BYTES, SMALL_BYTES};
+use crate::{Communicator, Engine, Reducer, Request, Result, Span, SpanMut};
+
+impl Engine {
+    /// Leaves the reduction of every rank's `input` in `out`, which has the same length and may be the same memory.
+    pub fn allreduce(&mut self, comm: &Communicator, input: Span, out: SpanMut, reducer: Reducer) -> Result<()> {
+        self.run(comm, Signature::reducing(Collective::Allreduce, 0, out.len(), reducer), |steps| {
+            allreduce(steps, input, out)
+        })
+    }
+
+    /// Starts an [`Self::allreduce`].
+    pub fn iallreduce(
+        &mut self,
+        comm: &Rc<Communicator>,
+        input: Span,
+        out: SpanMut,
+        reducer: Reducer,
+    ) -> Result<Request> {
+        self.schedule(comm, Signature::reducing(Collective::Allreduce, 0, out.len(), reducer), |steps| {
+            allreduce(steps, input, out)
+        })
+    }
+}
+
+#[inline(always)]
+pub(super) fn allreduce(steps: &mut Steps, input: Span, out: SpanMut) -> Result<()> {
+    match steps.place() {
+        (me, 2) if out.len() <= rmpi_transport::tuning::SHM_EAGER_BYTES => steps.trade(1 - me, out, input),
+        _ => among_many(steps, input, out),
+    }
+}
+
+fn among_many(steps: &mut Steps, input: Span, out: SpanMut) -> Result<()> {
+    let (me, size) = steps.place();
+    if size == 1 {
+        steps.copy(out, input)
+    } else if steps.is_close_knit() && out.len() * (size - 1) <= DIRECT_REDUCE_BYTES {
+        for peer in steps.others() {
+            steps.send(peer, input)?;
+        }
+        reduce_from_all(steps, input, out)
+    } else if out.len() <= SMALL_BYTES {
+        doubling(steps, input, out)
+    } else {
+        halving::in_segments(steps, out.len(), |steps, segment| {
+            let (input, out, blocks) =
+                (input.part(segment.clone()), out.part(segment.clone()), Blocks::new(steps, segment.len()));
+            blocks.reduce(steps, input, out)?;
+            blocks.spread(steps, me, out)
+        })
+    }
+}
+
+/// Receives a contribution from every other rank, and evaluates the whole tree here.
+fn reduce_from_all(steps: &mut Steps, mine: Span, out: SpanMut) -> Result<()> {
+    let ((me, size), bytes) = (steps.place(), out.len());
+    let all = steps.scratch(size * bytes);
+    let part = |rank: usize| all.part(rank * bytes..(rank + 1) * bytes);
+    for peer in steps.others().rev() {
+        steps.recv(peer, part(peer))?;
+    }
+    steps.copy(part(me), mine)?;
+    steps.wait()?;
+    for distance in distances(size) {
+        for left in (0..size - distance).step_by(2 * distance) {
+            steps.combine(
+                if 2 * distance >= size { out } else { part(left) },
+                part(left).span(),
+                part(left + distance).span(),
+            )?;
+        }
+    }
+    Ok(())
+}
+
+/// Recursive doubling among the leaders of aligned blocks of ranks. A block lies on one node and is a whole subtree,
+/// so it can be reduced first, and only its leader uses the network.
+pub(super) fn doubling(steps: &mut Steps, mut mine: Span, out: SpanMut) -> Result<()> {
+    let (me, size) = steps.place();
+    let block = match steps.comm.nodes {
+        1 if steps.is_crowded() => DIRECT_RANKS,
+        1 => 1,
+        _ => steps.comm.local_block,
+    };
+    let own_reach = reach(me % block, block);
+    let children = distances(own_reach).map(|distance| me + distance).filter(|&child| child < size);
+    for child in children.clone() {
+        steps.recv_combined(child, out, mine)?;
+        steps.wait()?;
+        mine = out.span();
+    }
+    if me % block == 0 {
+        among_leaders(steps, block, mine, out)?;
+    } else {
+        steps.send(me - own_reach, mine)?;
+        steps.wait()?;
+        steps.recv(me - own_reach, out)?;
+        steps.wait()?;
+    }
+    children.rev().try_for_each(|child| steps.send(child, out.span()))
+}
+
+fn among_leaders(steps: &mut Steps, block: usize, mut mine: Span, out: SpanMut) -> Result<()> {
+    let (me, leaders) = (steps.place().0 / block, steps.place().1.div_ceil(block));
+    for distance in distances(leaders) {
+        let (group, offset) = (me & !(2 * distance - 1), me % distance);
+        // The last group's right half may be short, or missing.
+        let paired = leaders.saturating_sub(group + distance).min(distance);
+        if paired == 0 {
+            continue;
+        }
+        if offset < paired {
+            steps.trade((me ^ distance) * block, out, mine)?;
+        }
+        // Those on the left who had no partner get the result from those who had, doubling each time.
+        let mut informed = paired;
+        while informed < distance && me < group + distance {
+            if offset < informed && offset + informed < distance {
+                steps.send((me + informed) * block, out.span())?;
+            } else if (informed..2 * informed).contains(&offset) {
+                steps.recv((me - informed) * block, out)?;
+            }
+            steps.wait()?;
+            informed *= 2;
+        }
+        mine = out.span();
+    }
+    steps.copy(out, mine)
+}

@@ -1,0 +1,92 @@
+//! Broadcast, first to one rank of each node and then within the nodes. Short data goes down a binomial tree. Long
+//! data is scattered and then passed round a ring, so that no link carries it more than twice.
+
+use std::rc::Rc;
+
+use super::{Collective, Run, Signature, Steps, distances, reach};
+use crate::tuning::{DIRECT_RANKS, SMALL_BYTES};
+use crate::{Communicator, Element, Engine, Request, Result, SpanMut};
+
+impl Engine {
+    /// Copies the root's `data` to every rank's. The root's is only read.
+    pub fn broadcast(&mut self, comm: &Communicator, root: usize, element: Element, data: SpanMut) -> Result<()> {
+        self.run(comm, Signature::new(Collective::Broadcast, root, Run::new(element, data.len())), |steps| {
+            broadcast(steps, root, data)
+        })
+    }
+
+    /// Starts a [`Self::broadcast`].
+    pub fn ibroadcast(
+        &mut self,
+        comm: &Rc<Communicator>,
+        root: usize,
+        element: Element,
+        data: SpanMut,
+    ) -> Result<Request> {
+        self.schedule(comm, Signature::new(Collective::Broadcast, root, Run::new(element, data.len())), |steps| {
+            broadcast(steps, root, data)
+        })
+    }
+}
+
+#[inline(always)]
+fn broadcast(steps: &mut Steps, root: usize, data: SpanMut) -> Result<()> {
+    let (me, size) = steps.place();
+    if !(size == 2 || steps.is_close_knit() && (data.len() <= SMALL_BYTES / DIRECT_RANKS || steps.is_crowded())) {
+        by_node(steps, root, data)
+    } else if me == root {
+        steps.others().try_for_each(|peer| steps.send(peer, data.span()))
+    } else {
+        steps.recv(root, data)
+    }
+}
+
+fn by_node(steps: &mut Steps, root: usize, data: SpanMut) -> Result<()> {
+    let (me, nodes) = (steps.place().0, steps.comm.ranks_by_node(&steps.engine.fabric));
+    let find =
+        |rank: usize| nodes.iter().enumerate().find_map(|(node, ranks)| Some((node, ranks.binary_search(&rank).ok()?)));
+    let ((root_node, root_index), (my_node, my_index)) = (find(root).unwrap_or_default(), find(me).unwrap_or_default());
+    let leader_index = |node: usize| if node == root_node { root_index } else { 0 };
+    if my_index == leader_index(my_node) {
+        within(steps, nodes.len(), root_node, my_node, &|node| nodes[node][leader_index(node)], data)?;
+    }
+    within(steps, nodes[my_node].len(), leader_index(my_node), my_index, &|index| nodes[my_node][index], data)
+}
+
+/// Broadcasts in a team of `size`, whose member of each index is `rank_of` that.
+fn within(
+    steps: &mut Steps,
+    size: usize,
+    root: usize,
+    me: usize,
+    rank_of: &dyn Fn(usize) -> usize,
+    data: SpanMut,
+) -> Result<()> {
+    // From here on, members are counted from the root.
+    let (me, rank_of) = ((me + size - root) % size, |member: usize| rank_of((member + root) % size));
+    let is_long = size > 2 && data.len() > SMALL_BYTES * size;
+    let share = data.len().div_ceil(size);
+    let shares = |first: usize, count: usize| match is_long {
+        true => data.part(data.len().min(first * share)..data.len().min((first + count) * share)),
+        false => data,
+    };
+    let own_reach = reach(me, size);
+    if me > 0 {
+        steps.recv(rank_of(me - own_reach), shares(me, own_reach))?;
+        steps.wait()?;
+    }
+    for distance in distances(own_reach).rev().filter(|distance| me + distance < size) {
+        steps.send(rank_of(me + distance), shares(me + distance, distance).span())?;
+    }
+    for turn in (1..size).filter(|_| is_long) {
+        // The root has everything, and its memory may be read-only.
+        steps.wait()?;
+        if me + 1 < size {
+            steps.send(rank_of(me + 1), shares((me + size + 1 - turn) % size, 1).span())?;
+        }
+        if me > 0 {
+            steps.recv(rank_of(me - 1), shares((me + size - turn) % size, 1))?;
+        }
+    }
+    if is_long { steps.wait() } else { Ok(()) }
+}

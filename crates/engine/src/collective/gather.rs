@@ -1,0 +1,46 @@
+//! Gather. Short, even parts go up a binomial tree. Others go straight to the root, which alone knows their lengths.
+
+use super::{Collective, Parts, Signature, Steps, distances, reach};
+use crate::{Communicator, Element, Engine, Result, Span, SpanMut};
+
+impl Engine {
+    /// Puts each rank's `mine` in its part of the root's `all`, where the root's own may lie already. Elsewhere `all`
+    /// and any varying parts are not looked at.
+    pub fn gather(
+        &mut self,
+        comm: &Communicator,
+        root: usize,
+        element: Element,
+        mine: Span,
+        all: SpanMut,
+        parts: &Parts,
+    ) -> Result<()> {
+        let (collective, run) = parts.call(Collective::Gather, Collective::Gatherv, element);
+        self.run(comm, Signature::new(collective, root, run), |steps| {
+            if steps.should_forward(parts) {
+                up_the_tree(steps, root, mine, all)
+            } else if comm.rank() == root {
+                steps.others().try_for_each(|peer| steps.recv(peer, all.part(parts.of(peer))))?;
+                steps.copy(all.part(parts.of(root)), mine)
+            } else {
+                steps.send(root, mine)
+            }
+        })
+    }
+}
+
+fn up_the_tree(steps: &mut Steps, root: usize, mine: Span, all: SpanMut) -> Result<()> {
+    let ((rank, size), bytes) = (steps.place(), mine.len());
+    let me = (rank + size - root) % size;
+    let (own_reach, held) = (reach(me, size), reach(me, size).min(size - me));
+    let subtree = steps.scratch(held * bytes);
+    steps.copy(subtree, mine)?;
+    for distance in distances(held) {
+        steps.recv((rank + distance) % size, subtree.part(distance * bytes..held.min(2 * distance) * bytes))?;
+    }
+    steps.wait()?;
+    match me {
+        0 => steps.copy_rotated(all, subtree.span(), (size - root) * bytes),
+        _ => steps.send((rank + size - own_reach) % size, subtree.span()),
+    }
+}

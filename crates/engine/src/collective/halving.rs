@@ -1,0 +1,138 @@
+//! The bandwidth-optimal core of long reductions: recursive halving in binary blocks.
+//!
+//! The ranks form blocks of falling powers of two, as 13 = 8 + 4 + 1. Each block halves nearest first, which evaluates
+//! its subtree and keeps the large early steps on one node. Then each hands its pieces to the next larger block, on
+//! the right. That leaves the result in pieces on the ranks of the largest.
+
+use std::ops::Range;
+
+use super::{Steps, distances};
+use crate::tuning::{FAR_SEGMENT_BYTES_PER_RANK, MAX_SEGMENT_BYTES, SEGMENT_BYTES_PER_RANK};
+use crate::{Result, Span, SpanMut};
+
+/// Does `each` for one stretch of whole elements after another. There is one even for no bytes, so that the ranks
+/// still compare their arguments.
+pub fn in_segments(
+    steps: &mut Steps,
+    bytes: usize,
+    mut each: impl FnMut(&mut Steps, Range<usize>) -> Result<()>,
+) -> Result<()> {
+    let per_rank = if steps.comm.nodes == 1 { SEGMENT_BYTES_PER_RANK } else { FAR_SEGMENT_BYTES_PER_RANK };
+    let length = (per_rank * steps.place().1).min(MAX_SEGMENT_BYTES).next_multiple_of(steps.element_bytes());
+    (0..bytes.max(1))
+        .step_by(length)
+        .try_for_each(|start| steps.reusing_scratch(|steps| each(steps, start..bytes.min(start + length))))
+}
+
+pub struct Blocks {
+    ranks: usize,
+    elements: usize,
+    element_bytes: usize,
+}
+
+impl Blocks {
+    pub fn new(steps: &Steps, bytes: usize) -> Self {
+        Self { ranks: steps.place().1, elements: bytes / steps.element_bytes(), element_bytes: steps.element_bytes() }
+    }
+
+    /// The block that `rank` is in.
+    fn around(&self, rank: usize) -> Range<usize> {
+        let length = 1 << (rank ^ self.ranks).ilog2();
+        rank / length * length..(rank / length + 1) * length
+    }
+
+    /// The bytes that `rank` holds once it has halved among `among` ranks.
+    fn piece(&self, rank: usize, among: usize) -> Range<usize> {
+        let elements = distances(among).fold(0..self.elements, |range, distance| {
+            let middle = range.start + range.len() / 2;
+            if rank & distance == 0 { range.start..middle } else { middle..range.end }
+        });
+        elements.start * self.element_bytes..elements.end * self.element_bytes
+    }
+
+    /// The rank of the next smaller block whose piece contains that of `rank`.
+    fn smaller_partner(&self, rank: usize) -> Option<usize> {
+        let next = Some(self.around(rank).end).filter(|&next| next < self.ranks)?;
+        Some(next + rank % self.around(next).len())
+    }
+
+    /// The ranks of the next larger block whose pieces lie in that of `rank`, and those pieces.
+    fn larger_partners(&self, rank: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let own = self.around(rank);
+        let larger = own.start.checked_sub(1).map_or(0..0, |last| self.around(last));
+        larger
+            .clone()
+            .skip(rank - own.start)
+            .step_by(own.len())
+            .map(move |partner| (partner, self.piece(partner, larger.len())))
+    }
+
+    /// Who holds which bytes of the result after [`Self::reduce`].
+    pub fn holders(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let largest = self.around(0);
+        largest.clone().map(move |rank| (rank, self.piece(rank, largest.len())))
+    }
+
+    /// Leaves each holder's piece of the result in its `work`, which may be `mine` itself. There must be two ranks.
+    pub fn reduce(&self, steps: &mut Steps, mut mine: Span, work: SpanMut) -> Result<()> {
+        let me = steps.place().0;
+        let among = self.around(me).len();
+        for distance in distances(among) {
+            let (partner, kept) = (me ^ distance, self.piece(me, 2 * distance));
+            steps.send(partner, mine.part(self.piece(partner, 2 * distance)))?;
+            steps.recv_combined(partner, work.part(kept.clone()), mine.part(kept))?;
+            steps.wait()?;
+            mine = work.span();
+        }
+        if let Some(partner) = self.smaller_partner(me) {
+            steps.recv_combined(partner, work.part(self.piece(me, among)), mine.part(self.piece(me, among)))?;
+            steps.wait()?;
+        }
+        for (partner, piece) in self.larger_partners(me) {
+            steps.send(partner, mine.part(piece))?;
+        }
+        steps.wait()
+    }
+
+    /// The same way back, which gives every rank all the pieces.
+    pub fn spread(&self, steps: &mut Steps, me: usize, work: SpanMut) -> Result<()> {
+        let among = self.around(me).len();
+        for (partner, piece) in self.larger_partners(me) {
+            steps.recv(partner, work.part(piece))?;
+        }
+        steps.wait()?;
+        if let Some(partner) = self.smaller_partner(me) {
+            steps.send(partner, work.span().part(self.piece(me, among)))?;
+        }
+        for distance in distances(among).rev() {
+            steps.send(me ^ distance, work.span().part(self.piece(me, 2 * distance)))?;
+            steps.recv(me ^ distance, work.part(self.piece(me ^ distance, 2 * distance)))?;
+            steps.wait()?;
+        }
+        Ok(())
+    }
+}
+
+/// Reduces `input`, and gives each rank of `wishes` the bytes that it wants. This rank's go to `out`.
+pub fn reduce_to(steps: &mut Steps, input: Span, out: SpanMut, wishes: &[(usize, Range<usize>)]) -> Result<()> {
+    let me = steps.place().0;
+    let own_wish = wishes.iter().find(|(rank, _)| *rank == me).map(|(_, wish)| wish.clone());
+    in_segments(steps, input.len(), |steps, segment| {
+        let (blocks, work) = (Blocks::new(steps, segment.len()), steps.scratch(segment.len()));
+        blocks.reduce(steps, input.part(segment.clone()), work)?;
+        let common = |piece: &Range<usize>, wish: &Range<usize>| {
+            Some(wish.start.max(segment.start + piece.start)..wish.end.min(segment.start + piece.end))
+                .filter(|it| !it.is_empty())
+        };
+        if let Some((_, piece)) = blocks.holders().find(|(holder, _)| *holder == me) {
+            for (rank, part) in wishes.iter().filter_map(|(rank, wish)| Some((*rank, common(&piece, wish)?))) {
+                steps.send(rank, work.span().part(part.start - segment.start..part.end - segment.start))?;
+            }
+        }
+        let Some(wish) = &own_wish else { return Ok(()) };
+        for (holder, part) in blocks.holders().filter_map(|(holder, piece)| Some((holder, common(&piece, wish)?))) {
+            steps.recv(holder, out.part(part.start - wish.start..part.end - wish.start))?;
+        }
+        Ok(())
+    })
+}

@@ -1,0 +1,259 @@
+//! The verbs that algorithms are written in. A blocking call takes each step at once; a non-blocking one records them
+//! as a [`super::Schedule`]. No algorithm looks at data, so the same code serves both.
+
+use std::panic::{self, AssertUnwindSafe};
+
+use rmpi_transport::tuning::VERBS_EAGER_BYTES;
+
+use crate::envelope::Envelope;
+use crate::matching::Pattern;
+use crate::reduction::{Function, Kernel};
+use crate::tuning::{DIRECT_RANKS, KEPT_SCRATCH_BYTES, SMALL_PART_BYTES};
+use crate::{Communicator, Destination, Engine, Parts, Reducer, Request, Result, Span, SpanMut, panic_words};
+
+/// Peers here are world ranks.
+#[derive(Clone, Copy)]
+pub enum Step {
+    Send(usize, Span),
+    Receive(usize, SpanMut, Option<(Kernel, Span)>),
+    Wait,
+    Copy(SpanMut, Span),
+    Combine(SpanMut, Span, Span),
+}
+
+/// What a collective needs while it runs.
+#[derive(Default)]
+pub struct Workspace {
+    pub(super) pending: Vec<Request>,
+    /// Combinations that follow the next wait.
+    deferred: Vec<(SpanMut, Span, Span)>,
+    /// Scratch memory is handed out from the last block. Blocks never move.
+    blocks: Vec<Vec<u8>>,
+    used: usize,
+}
+
+impl Workspace {
+    fn scratch(&mut self, bytes: usize) -> SpanMut {
+        const LINE_BYTES: usize = 64;
+        let (needed, last) = (bytes.next_multiple_of(LINE_BYTES), self.blocks.last().map_or(0, Vec::len));
+        if self.used + needed + LINE_BYTES > last {
+            self.blocks.push(vec![0; (needed + LINE_BYTES).max((2 * last).min(KEPT_SCRATCH_BYTES))]);
+            self.used = 0;
+        }
+        let block = self.blocks.last_mut().map_or(std::ptr::null_mut(), Vec::as_mut_ptr);
+        let start = block.wrapping_add(block.align_offset(LINE_BYTES) + self.used);
+        self.used += needed;
+        // SAFETY: the block has this room, and stays until `reset`, which follows the collective's last wait.
+        unsafe { SpanMut::new(start, bytes) }
+    }
+
+    #[inline]
+    pub fn reset(&mut self) {
+        if std::mem::take(&mut self.used) > 0 {
+            let kept = self.blocks.pop().filter(|block| block.len() <= KEPT_SCRATCH_BYTES);
+            self.blocks.clear();
+            self.blocks.extend(kept);
+        }
+    }
+}
+
+pub struct Steps<'a> {
+    pub(super) engine: &'a mut Engine,
+    pub comm: &'a Communicator,
+    pub(super) envelope: Envelope,
+    pub(super) reducer: Option<Reducer>,
+    pub(super) recording: Option<&'a mut (Vec<Step>, Workspace)>,
+}
+
+impl Steps<'_> {
+    /// This rank, and the number of ranks.
+    #[inline]
+    pub fn place(&self) -> (usize, usize) {
+        (self.comm.rank(), self.comm.size())
+    }
+
+    /// The other ranks, starting after this one, so that not all turn to the same rank first.
+    #[inline]
+    pub fn others(&self) -> impl DoubleEndedIterator<Item = usize> + use<> {
+        let (me, size) = self.place();
+        (me + 1..me + size).map(move |rank| if rank < size { rank } else { rank - size })
+    }
+
+    /// Whether the ranks are so few and so close that each should talk to all.
+    #[inline]
+    pub fn is_close_knit(&self) -> bool {
+        self.comm.size() <= 2 || self.comm.nodes == 1 && self.comm.size() <= DIRECT_RANKS
+    }
+
+    /// Whether the ranks are all on one node, and take turns on its cores.
+    #[inline]
+    pub fn is_crowded(&self) -> bool {
+        self.comm.nodes == 1 && self.engine.fabric.is_crowded()
+    }
+
+    /// Whether parts are so short, and ranks so many, that passing on others' parts beats a message to each rank.
+    #[inline]
+    pub fn should_forward(&self, parts: &Parts) -> bool {
+        self.comm.size() > DIRECT_RANKS && matches!(parts, Parts::Even(..=SMALL_PART_BYTES))
+    }
+
+    pub fn element_bytes(&self) -> usize {
+        self.reducer.map_or(1, |reducer| reducer.element_bytes)
+    }
+
+    #[inline]
+    fn workspace(&mut self) -> &mut Workspace {
+        self.recording.as_mut().map_or(&mut self.engine.workspace, |(_, workspace)| workspace)
+    }
+
+    /// Memory that lasts until the collective ends.
+    pub fn scratch(&mut self, bytes: usize) -> SpanMut {
+        self.workspace().scratch(bytes)
+    }
+
+    /// Runs `part`, and lets later steps use its scratch memory again.
+    pub fn reusing_scratch(&mut self, part: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let (blocks, used) = (self.workspace().blocks.len(), self.workspace().used);
+        part(self)?;
+        self.wait()?;
+        // The mark stays above zero, so that `reset` sees that there was any.
+        self.workspace().used = if self.workspace().blocks.len() == blocks { used } else { 64 };
+        Ok(())
+    }
+
+    /// Starts a send. `data` must stay as it is until the next wait.
+    #[inline(always)]
+    pub fn send(&mut self, to: usize, data: Span) -> Result<()> {
+        self.take(Step::Send(self.comm.members()[to] as usize, data))
+    }
+
+    /// Starts a receive, which the next wait ends.
+    #[inline(always)]
+    pub fn recv(&mut self, from: usize, buffer: SpanMut) -> Result<()> {
+        self.take(Step::Receive(self.comm.members()[from] as usize, buffer, None))
+    }
+
+    /// Starts a receive that leaves in `out` the message combined with `mine`, the lower rank's on the left.
+    #[inline(always)]
+    pub fn recv_combined(&mut self, from: usize, out: SpanMut, mine: Span) -> Result<()> {
+        let peer = self.comm.members()[from] as usize;
+        match self.reducer.map(|reducer| reducer.function) {
+            // A long message from another node is better written by RDMA first.
+            Some(Function::BuiltIn(kernel))
+                if out.len() <= VERBS_EAGER_BYTES || self.engine.fabric.shares_memory(peer) =>
+            {
+                self.take(Step::Receive(peer, out, Some((kernel, mine))))
+            }
+            _ => self.recv_then_combine(from, out, mine),
+        }
+    }
+
+    /// The same, but `out` is left alone until the wait.
+    fn recv_then_combine(&mut self, from: usize, out: SpanMut, mine: Span) -> Result<()> {
+        let theirs = self.scratch(out.len());
+        let (left, right) = if from < self.comm.rank() { (theirs.span(), mine) } else { (mine, theirs.span()) };
+        self.workspace().deferred.push((out, left, right));
+        self.recv(from, theirs)
+    }
+
+    /// Trades `mine` with `partner`, and leaves their combination in `out`, which may be `mine` itself.
+    #[inline(always)]
+    pub fn trade(&mut self, partner: usize, out: SpanMut, mine: Span) -> Result<()> {
+        self.send(partner, mine)?;
+        let may_be_sending = self.recording.is_some() || !self.engine.workspace.pending.is_empty();
+        match may_be_sending && out.span().as_ptr() == mine.as_ptr() {
+            true => self.recv_then_combine(partner, out, mine)?,
+            false => self.recv_combined(partner, out, mine)?,
+        }
+        self.wait()
+    }
+
+    /// Ends every send and receive so far.
+    #[inline(always)]
+    pub fn wait(&mut self) -> Result<()> {
+        self.take(Step::Wait)?;
+        while let Some((out, left, right)) = self.workspace().deferred.pop() {
+            self.combine(out, left, right)?;
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub fn copy(&mut self, target: SpanMut, source: Span) -> Result<()> {
+        self.take(Step::Copy(target, source))
+    }
+
+    /// Copies `source` from `start` to its end, and then the rest.
+    pub fn copy_rotated(&mut self, target: SpanMut, source: Span, start: usize) -> Result<()> {
+        self.copy(target, source.part(start..source.len()))?;
+        self.copy(target.part(source.len() - start..source.len()), source.first(start))
+    }
+
+    #[inline]
+    pub fn combine(&mut self, out: SpanMut, left: Span, right: Span) -> Result<()> {
+        self.take(Step::Combine(out, left, right))
+    }
+
+    #[inline(always)]
+    fn take(&mut self, step: Step) -> Result<()> {
+        if let Some((steps, _)) = &mut self.recording {
+            steps.push(step);
+            return Ok(());
+        }
+        match self.engine.take_step(step, &self.envelope, &self.reducer, true)? {
+            Request::Done => {}
+            request => self.engine.workspace.pending.push(request),
+        }
+        Ok(())
+    }
+}
+
+impl Engine {
+    /// Takes one step, and returns the request that it leaves pending. Only a blocking collective waits here.
+    #[inline(always)]
+    pub(super) fn take_step(
+        &mut self,
+        step: Step,
+        envelope: &Envelope,
+        reducer: &Option<Reducer>,
+        is_blocking: bool,
+    ) -> Result<Request> {
+        match step {
+            Step::Send(peer, data) => return self.post_send(peer, &envelope.with_bytes(data.len()), data, false),
+            Step::Receive(peer, buffer, fold) => {
+                let pattern =
+                    Pattern { context: envelope.context(), source: Some(peer as u32), tag: Some(envelope.tag()) };
+                let destination =
+                    Destination { buffer, expected: envelope.with_bytes(buffer.len()), element_bytes: 1, fold };
+                if !is_blocking || self.receive_directly(&pattern, &destination).is_none() {
+                    return self.post_receive(None, pattern, destination);
+                }
+            }
+            Step::Wait if self.workspace.pending.is_empty() => {}
+            Step::Wait => self.wait_for_pending()?,
+            Step::Copy(target, source) => target.copy_from(source),
+            Step::Combine(out, left, right) => match reducer.map(|reducer| reducer.function) {
+                Some(Function::BuiltIn(kernel)) => kernel(out, left, right),
+                Some(Function::Lent(combine)) if !out.is_empty() => self.guard(|| combine(out, left, right))?,
+                _ => {}
+            },
+        }
+        Ok(Request::Done)
+    }
+
+    fn wait_for_pending(&mut self) -> Result<()> {
+        while let Some(request) = self.workspace.pending.pop() {
+            self.wait(request)?;
+        }
+        Ok(())
+    }
+
+    /// Runs the user's code. A panic must not unwind past operations that are still under way.
+    fn guard(&mut self, code: impl FnOnce()) -> Result<()> {
+        if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(code)) {
+            self.abort(format!(" panicked in a reduction: {}", panic_words(&*payload)), 101);
+            self.panic = Some(payload);
+        }
+        self.check_alive()
+    }
+}

@@ -1,0 +1,77 @@
+//! Errors, as both faces see them.
+
+use std::any::Any;
+
+use crate::Status;
+
+/// What kind of thing went wrong.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A rank, root, length or count is wrong. The call did nothing.
+    InvalidArgument,
+    /// A message was longer than the buffer. It is consumed, and the communicator stays usable.
+    Truncated,
+    /// A message held another type. It is consumed, and the communicator stays usable.
+    TypeMismatch,
+    /// A value could not be decoded. It is consumed, and the communicator stays usable.
+    Decode,
+    /// Ranks disagreed about a collective call. The job has ended.
+    CollectiveMismatch,
+    /// Every rank was waiting. The job has ended.
+    Deadlock,
+    /// The job has ended, because a rank failed or gave up an operation.
+    Aborted,
+    /// The rank could not join its job.
+    Startup,
+    /// The network or its adapter failed.
+    Transport,
+    /// The rank has already left its job.
+    Finalized,
+    /// The program's own error.
+    Other,
+}
+
+/// One pointer wide, so that results on the fast path stay in registers.
+#[derive(Debug, Clone)]
+pub struct Error(Box<(ErrorKind, String, Option<Status>)>);
+
+/// The engine's results.
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    /// An error that says `words`.
+    #[cold]
+    pub fn new(kind: ErrorKind, words: impl Into<String>) -> Self {
+        Self(Box::new((kind, words.into(), None)))
+    }
+
+    pub(crate) fn with_status(mut self, status: Status) -> Self {
+        self.0.2 = Some(status);
+        self
+    }
+
+    /// Its kind.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.0
+    }
+
+    /// What happened, where, and what to do.
+    pub fn words(&self) -> &str {
+        &self.0.1
+    }
+
+    /// The message that a failed receive consumed.
+    pub fn status(&self) -> Option<Status> {
+        self.0.2
+    }
+}
+
+/// The text of a panic.
+pub fn panic_words(payload: &(dyn Any + Send)) -> &str {
+    payload
+        .downcast_ref::<&str>()
+        .copied()
+        .or(payload.downcast_ref::<String>().map(String::as_str))
+        .unwrap_or("no message")
+}

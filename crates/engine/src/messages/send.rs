@@ -1,0 +1,212 @@
+//! The sender's side of a message.
+
+use std::ops::Range;
+
+use rmpi_transport::{Fabric, Fault, Header, Put, Window};
+
+use super::{Backlog, Messages};
+use crate::Span;
+use crate::envelope::{Envelope, Offer, header, kind};
+use crate::tuning::UNMATCHED_OVERHEAD_BYTES;
+
+/// A send that could not finish at once.
+pub struct Send {
+    pub call: &'static str,
+    pub peer: usize,
+    pub envelope: Envelope,
+    data: Span,
+    /// How much goes unasked, once the first frame has said so.
+    eager_bytes: Option<usize>,
+    pushed: usize,
+    is_sync: bool,
+    /// Bytes that the receiver has yet to clear. Absent until it has cleared some, or need not.
+    uncleared: Option<usize>,
+    /// Entries in the backlog, and puts, that still need the data.
+    holds: usize,
+}
+
+impl Send {
+    #[inline]
+    pub fn is_done(&self) -> bool {
+        self.holds == 0 && self.uncleared == Some(0)
+    }
+
+    /// Whether only the receiver's say is missing.
+    pub fn is_unmatched(&self) -> bool {
+        self.uncleared.is_none()
+    }
+}
+
+/// A part of a message that the receiver has cleared.
+pub struct Chunk {
+    send: usize,
+    receive: usize,
+    start: usize,
+    unsent: Range<usize>,
+    window: Option<Window>,
+    /// Bytes that went into the window, and not as frames.
+    placed: usize,
+}
+
+impl Messages {
+    /// Starts a send, and returns its id unless it has finished already.
+    #[inline(always)]
+    pub fn post_send(
+        &mut self,
+        fabric: &mut Fabric,
+        call: &'static str,
+        peer: usize,
+        envelope: &Envelope,
+        data: Span,
+        is_sync: bool,
+    ) -> Result<Option<usize>, Fault> {
+        if let Some(trace) = &mut self.trace {
+            trace.sent(peer, data.len());
+        }
+        let state = &mut self.peers[peer];
+        state.unheard_bytes = state.unheard_bytes.saturating_add(data.len() + UNMATCHED_OVERHEAD_BYTES);
+        let is_sync = is_sync | self.sync_sends;
+        let mut pushed = None;
+        if !(is_sync | state.throttles_us | state.is_backlogged) && fabric.eager_bytes(peer, data) == data.len() {
+            pushed = fabric.try_send(peer, &envelope.0, data.first(fabric.piece_bytes(peer, data.len())))?;
+            if pushed == Some(data.len()) {
+                return Ok(None);
+            }
+        }
+        let (eager_bytes, uncleared) = pushed.map(|_| (data.len(), 0)).unzip();
+        let pushed = pushed.unwrap_or(0);
+        self.queue_send(
+            fabric,
+            Send { call, peer, envelope: *envelope, data, eager_bytes, pushed, is_sync, uncleared, holds: 1 },
+        )
+    }
+
+    fn queue_send(&mut self, fabric: &mut Fabric, send: Send) -> Result<Option<usize>, Fault> {
+        let (peer, was_backlogged) = (send.peer, self.peers[send.peer].is_backlogged);
+        let id = self.sends.insert(send);
+        self.backlog(peer).openings.push_back(id);
+        if !was_backlogged {
+            self.flush(fabric)?;
+        }
+        if self.sends[id].is_done() {
+            self.sends.remove(id);
+            return Ok(None);
+        }
+        Ok(Some(id))
+    }
+
+    /// Sends from one backlog until the fabric is full, and says whether it is empty now.
+    pub(super) fn drain(&mut self, peer: usize, backlog: &mut Backlog, fabric: &mut Fabric) -> Result<bool, Fault> {
+        while let Some((header, window)) = backlog.control.front() {
+            if !send_whole(fabric, peer, header, window.as_ref().map_or(&[], bytemuck::bytes_of))? {
+                return Ok(false);
+            }
+            backlog.control.pop_front();
+        }
+        while let Some(&id) = backlog.openings.front() {
+            if !self.push_opening(id, fabric)? {
+                return Ok(false);
+            }
+            self.sends[id].holds -= 1;
+            backlog.openings.pop_front();
+        }
+        while let Some(chunk) = backlog.chunks.front_mut() {
+            if !self.push_chunk(chunk, fabric)? {
+                return Ok(false);
+            }
+            self.sends[chunk.send].holds -= 1;
+            backlog.chunks.pop_front();
+        }
+        Ok(true)
+    }
+
+    fn push_opening(&mut self, id: usize, fabric: &mut Fabric) -> Result<bool, Fault> {
+        let send = &mut self.sends[id];
+        let (peer, data, piece) = (send.peer, send.data, fabric.piece_bytes(send.peer, send.data.len()));
+        if send.eager_bytes.is_none() {
+            // This is decided only now, so that a throttle also holds for what is in the backlog.
+            let is_throttled = self.peers[peer].throttles_us;
+            let eager_bytes = if is_throttled { 0 } else { fabric.eager_bytes(peer, data) };
+            if send.is_sync || is_throttled || eager_bytes < data.len() {
+                let offer = Offer { send: id as u64, eager_bytes: eager_bytes as u64 };
+                if !send_whole(fabric, peer, &send.envelope.with_kind(kind::OFFER).0, bytemuck::bytes_of(&offer))? {
+                    return Ok(false);
+                }
+            } else {
+                let Some(taken) = fabric.try_send(peer, &send.envelope.0, data.first(piece))? else { return Ok(false) };
+                (send.pushed, send.uncleared) = (taken, Some(0));
+            }
+            send.eager_bytes = Some(eager_bytes);
+        }
+        let (more, end) = (header(kind::MORE, 0, [0; 3]), send.eager_bytes.unwrap_or(0));
+        while send.pushed < end {
+            let Some(taken) = fabric.try_send(peer, &more, data.part(send.pushed..end).first(piece))? else {
+                return Ok(false);
+            };
+            send.pushed += taken;
+        }
+        Ok(true)
+    }
+
+    fn push_chunk(&mut self, chunk: &mut Chunk, fabric: &mut Fabric) -> Result<bool, Fault> {
+        let send = &mut self.sends[chunk.send];
+        let mut window = chunk.window;
+        while !chunk.unsent.is_empty() {
+            let (offset, rest) = (chunk.unsent.start, send.data.part(chunk.unsent.clone()));
+            if let Some(open) = window {
+                match fabric.put(send.peer, rest, open, offset - chunk.start, chunk.send)? {
+                    Put::Started(bytes) => {
+                        (chunk.unsent.start, chunk.placed) = (offset + bytes, chunk.placed + bytes);
+                        (send.holds, self.puts) = (send.holds + 1, self.puts + 1);
+                    }
+                    Put::Full => return Ok(false),
+                    Put::Unavailable => window = None,
+                }
+                continue;
+            }
+            let piece = rest.first(fabric.piece_bytes(send.peer, send.data.len()));
+            let Some(taken) = fabric.try_send(send.peer, &header(kind::DATA, chunk.receive, [offset, 0, 0]), piece)?
+            else {
+                return Ok(false);
+            };
+            chunk.unsent.start += taken;
+        }
+        let placed = |window: Window| header(kind::PLACED, chunk.receive, [window.id as usize, chunk.placed, 0]);
+        chunk.window.map_or(Ok(true), |window| send_whole(fabric, send.peer, &placed(window), &[]))
+    }
+
+    pub(super) fn on_clear(
+        &mut self,
+        peer: usize,
+        id: usize,
+        receive: usize,
+        range: Range<usize>,
+        window: &[u8],
+    ) -> Option<()> {
+        let send = self.sends.get_mut(id).filter(|send| send.peer == peer && range.end <= send.data.len())?;
+        send.uncleared = Some(send.uncleared.unwrap_or(send.data.len() - send.eager_bytes?).checked_sub(range.len())?);
+        if !range.is_empty() {
+            send.holds += 1;
+            let window = bytemuck::try_pod_read_unaligned(window).ok();
+            self.backlog(peer).chunks.push_back(Chunk {
+                send: id,
+                receive,
+                start: range.start,
+                unsent: range,
+                window,
+                placed: 0,
+            });
+        }
+        Some(())
+    }
+
+    pub(super) fn on_put_done(&mut self, send: usize) {
+        self.sends[send].holds -= 1;
+        self.puts -= 1;
+    }
+}
+
+/// Sends a frame whose payload is so short that no transport cuts it.
+fn send_whole(fabric: &mut Fabric, peer: usize, header: &Header, payload: &[u8]) -> Result<bool, Fault> {
+    Span::during(payload, |payload| fabric.try_send(peer, header, payload)).map(|taken| taken.is_some())
+}

@@ -1,0 +1,222 @@
+//! The arithmetic of reductions, compiled for each vector width and chosen at run time.
+
+use bytemuck::Pod;
+
+use crate::{Element, Span, SpanMut};
+
+/// What a reduction does, as far as ranks can compare it.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+#[allow(missing_docs)]
+pub enum Operation {
+    Sum,
+    Prod,
+    Min,
+    Max,
+    BitAnd,
+    BitOr,
+    BitXor,
+    And,
+    Or,
+    Xor,
+    MinLoc,
+    MaxLoc,
+    Custom,
+}
+
+impl Operation {
+    pub(crate) const NAMES: [&str; 13] = [
+        "Sum",
+        "Prod",
+        "Min",
+        "Max",
+        "BitAnd",
+        "BitOr",
+        "BitXor",
+        "logical And",
+        "logical Or",
+        "logical Xor",
+        "MinLoc",
+        "MaxLoc",
+        "a custom operation",
+    ];
+}
+
+/// A type with built-in operations, each of which gives the same bits with its operands swapped.
+pub trait Number: Pod {
+    /// One step. Floats have only the first four operations.
+    fn apply(operation: Operation, left: Self, right: Self) -> Self;
+}
+
+macro_rules! integers {
+    ($($name:ty)*) => {$(
+        impl Number for $name {
+            #[inline(always)]
+            fn apply(operation: Operation, left: Self, right: Self) -> Self {
+                match operation {
+                    Operation::Sum => left.wrapping_add(right),
+                    Operation::Prod => left.wrapping_mul(right),
+                    Operation::Min => left.min(right),
+                    Operation::BitAnd => left & right,
+                    Operation::BitOr => left | right,
+                    Operation::BitXor => left ^ right,
+                    Operation::And => ((left != 0) & (right != 0)).into(),
+                    Operation::Or => ((left != 0) | (right != 0)).into(),
+                    Operation::Xor => ((left != 0) ^ (right != 0)).into(),
+                    _ => left.max(right),
+                }
+            }
+        }
+    )*};
+}
+
+macro_rules! floats {
+    ($($name:ty)*) => {$(
+        impl Number for $name {
+            #[inline(always)]
+            fn apply(operation: Operation, left: Self, right: Self) -> Self {
+                // Taking the lesser both ways round gives one value twice, or both zeros, or a NaN and the other
+                // operand. Their bits together are then that value, -0.0, or a NaN.
+                let min = |a: Self, b: Self| Self::from_bits((if a < b { a } else { b }).to_bits() | (if b < a { b } else { a }).to_bits());
+                match operation {
+                    Operation::Sum => left + right,
+                    Operation::Prod => left * right,
+                    Operation::Min => min(left, right),
+                    _ => -min(-left, -right),
+                }
+            }
+        }
+    )*};
+}
+
+integers!(u8 i8 u16 i16 u32 i32 u64 i64 u128 i128 usize isize);
+floats!(f32 f64);
+
+/// Sets the first span to the second combined with the third. All have one length; the first may be one of the others.
+pub type Combine<'a> = dyn Fn(SpanMut, Span, Span) + 'a;
+pub(crate) type Kernel = fn(SpanMut, Span, Span);
+
+/// How to reduce a run of bytes.
+#[derive(Clone, Copy)]
+pub struct Reducer {
+    pub(crate) operation: Operation,
+    pub(crate) element: Element,
+    pub(crate) element_bytes: usize,
+    pub(crate) function: Function,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Function {
+    /// Commutes and cannot fail, so it may run on each piece as it arrives.
+    BuiltIn(Kernel),
+    Lent(&'static Combine<'static>),
+}
+
+impl Reducer {
+    /// One of the operations up to [`Operation::Xor`].
+    #[inline(always)]
+    pub fn built_in<T: Number>(operation: Operation) -> Self {
+        macro_rules! dispatch {
+            ($($name:ident)*) => {
+                match operation {
+                    $(Operation::$name => |out, left, right| vectorised(out, left, right, |a, b| T::apply(Operation::$name, a, b)),)*
+                    _ => |out, left, right| vectorised(out, left, right, |a, b| T::apply(Operation::Max, a, b)),
+                }
+            };
+        }
+        let kernel: Kernel = dispatch!(Sum Prod Min BitAnd BitOr BitXor And Or Xor);
+        Self {
+            operation,
+            element: Element::of::<T>(),
+            element_bytes: size_of::<T>(),
+            function: Function::BuiltIn(kernel),
+        }
+    }
+
+    /// Any associative function of whole elements.
+    ///
+    /// # Safety
+    /// `combine` must live until every operation that was given the reducer has finished, or the job has ended.
+    pub unsafe fn lent(operation: Operation, element: Element, element_bytes: usize, combine: &Combine) -> Self {
+        // SAFETY: only the lifetime changes, and the caller vouches for that.
+        let combine = unsafe { std::mem::transmute::<&Combine, &'static Combine<'static>>(combine) };
+        Self { operation, element, element_bytes: element_bytes.max(1), function: Function::Lent(combine) }
+    }
+
+    /// See [`Combine`].
+    #[inline]
+    pub fn combine(&self, out: SpanMut, left: Span, right: Span) {
+        match self.function {
+            Function::BuiltIn(kernel) => kernel(out, left, right),
+            Function::Lent(combine) => combine(out, left, right),
+        }
+    }
+}
+
+/// A [`Combine`] that takes one element at a time.
+#[inline(always)]
+pub fn zip<T: Pod>(out: SpanMut, left: Span, right: Span, apply: impl Fn(T, T) -> T) {
+    for index in 0..out.len().checked_div(size_of::<T>()).unwrap_or(0) {
+        let offset = index * size_of::<T>();
+        out.write(offset, apply(left.read(offset), right.read(offset)));
+    }
+}
+
+/// Reading a whole block before writing it lets the compiler use vectors although the spans may be the same.
+#[inline(always)]
+fn blocks<T: Pod>(out: SpanMut, left: Span, right: Span, apply: impl Fn(T, T) -> T) {
+    const LANES: usize = 32;
+    zip(out, left, right, |mut block: [T; LANES], other: [T; LANES]| {
+        for lane in 0..LANES {
+            block[lane] = apply(block[lane], other[lane]);
+        }
+        block
+    });
+    let rest = out.len() - out.len() % size_of::<[T; LANES]>()..out.len();
+    zip(out.part(rest.clone()), left.part(rest.clone()), right.part(rest), apply);
+}
+
+#[inline(always)]
+fn vectorised<T: Pod>(out: SpanMut, left: Span, right: Span, apply: impl Fn(T, T) -> T) {
+    if out.len() == size_of::<T>() {
+        return out.write(0, apply(left.read(0), right.read(0)));
+    }
+    #[cfg(target_arch = "x86_64")]
+    {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        fn avx512<T: Pod>(out: SpanMut, left: Span, right: Span, apply: impl Fn(T, T) -> T) {
+            blocks(out, left, right, apply);
+        }
+        #[target_feature(enable = "avx2")]
+        fn avx2<T: Pod>(out: SpanMut, left: Span, right: Span, apply: impl Fn(T, T) -> T) {
+            blocks(out, left, right, apply);
+        }
+        use std::arch::is_x86_feature_detected as has;
+        if has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl") {
+            // SAFETY: the processor has those features.
+            return unsafe { avx512(out, left, right, apply) };
+        } else if has!("avx2") {
+            // SAFETY: the processor has that feature.
+            return unsafe { avx2(out, left, right, apply) };
+        }
+    }
+    blocks(out, left, right, apply);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn min_and_max_define_nan_and_zeros_in_either_order() {
+        let rising = [f64::NEG_INFINITY, -1.0, -0.0, 0.0, 2.5, f64::INFINITY];
+        for (i, &a) in rising.iter().enumerate() {
+            for (j, &b) in rising.iter().enumerate() {
+                assert_eq!(f64::apply(Operation::Min, a, b).to_bits(), rising[i.min(j)].to_bits());
+                assert_eq!(f64::apply(Operation::Max, a, b).to_bits(), rising[i.max(j)].to_bits());
+            }
+            for operation in [Operation::Min, Operation::Max] {
+                assert!(f64::apply(operation, a, f64::NAN).is_nan() && f64::apply(operation, f64::NAN, a).is_nan());
+            }
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! The sizes and times that decide the engine's speed, each with its reason. The transports have their own.
+//!
+//! Every rank must pick the same algorithm, so nothing here may depend on the node that a rank runs on.
+
+use std::time::Duration;
+
+/// Polls of one sender's queue before a blocking receive becomes a request: a few round trips across sockets.
+pub const DIRECT_POLLS: u32 = 256;
+/// Idle polls between looks at the clock.
+pub const POLLS_PER_CLOCK: u32 = 32;
+/// How long a rank with a core of its own spins before it yields: several times what a context switch costs.
+pub const SPIN: Duration = Duration::from_micros(20);
+/// How long it yields before it sleeps. Waking takes about 50 µs, which is then a few percent of the wait.
+pub const YIELD: Duration = Duration::from_millis(2);
+/// Non-blocking calls between looks at the link, which cost a system call.
+pub const POLLS_PER_CHECK: u32 = 4096;
+
+/// Waiting receives, or unmatched messages, that are searched in order before an index pays.
+pub const MATCH_SCAN: usize = 16;
+/// What an unmatched message costs besides its payload, with its place in the indices.
+pub const UNMATCHED_OVERHEAD_BYTES: usize = 320;
+/// What a rank may send to a peer without reading anything from it, and so without noticing that it is throttled.
+pub const UNHEARD_BYTES: usize = 512 << 10;
+
+/// Ranks of one node that exchange small data all to all in one step, instead of along a tree. Up to here they have
+/// private queues, and when they share cores each is scheduled once instead of once a step.
+pub const DIRECT_RANKS: usize = rmpi_transport::tuning::SHM_GROUP;
+/// What a rank may receive in such a step when reducing: about what two more steps would cost.
+pub const DIRECT_REDUCE_BYTES: usize = 16 << 10;
+/// Below this, latency matters more than bandwidth: it crosses a link in about a round trip.
+pub const SMALL_BYTES: usize = 16 << 10;
+/// Below this for each rank, forwarding other ranks' data costs less than a message to each.
+pub const SMALL_PART_BYTES: usize = 256;
+/// A long reduction goes in segments of this much for each rank, so that a rank's share stays in its level-2 cache
+/// between being reduced and being sent on.
+pub const SEGMENT_BYTES_PER_RANK: usize = 128 << 10;
+/// Between nodes a share must be large enough for RDMA instead.
+pub const FAR_SEGMENT_BYTES_PER_RANK: usize = 4 << 20;
+/// The longest segment, which bounds a reduction's scratch memory.
+pub const MAX_SEGMENT_BYTES: usize = 32 << 20;
+/// Peers that a rank exchanges with at once in an alltoall, to keep links busy without an incast.
+pub const EXCHANGE_WINDOW: usize = 16;
+/// Scratch memory that is kept for the next collective.
+pub const KEPT_SCRATCH_BYTES: usize = 64 << 20;
+
+/// Collective calls that a rank remembers, to say what it passed when a stray message shows a mismatch.
+pub const REMEMBERED_CALLS: usize = 128;
+/// Events of a timeline that a rank holds before it hands them to its agent.
+pub const TRACE_EVENTS: usize = 4096;

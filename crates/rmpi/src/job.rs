@@ -1,0 +1,101 @@
+//! The two ways to become a rank.
+
+use std::fmt::Display;
+use std::io::Write;
+use std::panic::{self, AssertUnwindSafe, Location};
+use std::thread;
+
+use rmpi_engine::supervisor::{Ending, Supervisor};
+use rmpi_engine::{Call, Engine, Link, Settings, panic_words};
+
+use crate::{Comm, Error, ErrorKind, Result};
+
+/// Each rank is a thread with four descriptors.
+const MAX_LOCAL_RANKS: usize = 4096;
+/// What a program's main thread usually has.
+const STACK_BYTES: usize = 8 << 20;
+
+/// Joins the job that this process was started in, and runs `body` as its rank. With no launcher, that is rank 0 of 1.
+///
+/// When `body` returns `Ok`, this waits until every rank's has. An `Err` or a panic ends the whole job, is named by
+/// the launcher as the cause, and is passed on to the caller. A process can call this once.
+///
+/// ```
+/// fn main() -> rmpi::Result<()> {
+///     rmpi::run(|world| {
+///         println!("rank {} of {}", world.rank(), world.size());
+///         Ok(())
+///     })
+/// }
+/// ```
+#[track_caller]
+pub fn run<R, E: From<Error> + Display>(body: impl FnOnce(&Comm) -> Result<R, E>) -> Result<R, E> {
+    as_rank(Engine::join().map_err(Error::from_engine)?, Location::caller(), body)
+}
+
+fn as_rank<R, E: From<Error> + Display>(
+    engine: Engine,
+    site: &'static Location,
+    body: impl FnOnce(&Comm) -> Result<R, E>,
+) -> Result<R, E> {
+    let world = Comm::world(engine);
+    match panic::catch_unwind(AssertUnwindSafe(|| body(&world))) {
+        Ok(Ok(value)) => Ok(world
+            .serve(Call { name: "finalize", site: Some(site) }, |engine, _| engine.finalize())
+            .map(|()| value)?),
+        Ok(Err(error)) => {
+            world.abort(format!(" returned an error: {error}"), 1);
+            Err(error)
+        }
+        Err(payload) => {
+            world.abort(format!(" panicked: {}", panic_words(&*payload)), 101);
+            panic::resume_unwind(payload)
+        }
+    }
+}
+
+/// Runs `body` on `ranks` threads of this process, and returns each one's result in rank order.
+///
+/// It is for tests, which may call it any number of times, and at once. If a rank fails, the others' calls fail too,
+/// and this returns the first error or resumes the first panic. A deadlock is an error.
+///
+/// ```
+/// let error = rmpi::local(2, |world| world.recv(1 - world.rank(), rmpi::Tag(7), &mut [0u8])).unwrap_err();
+/// assert_eq!(error.kind(), rmpi::ErrorKind::Deadlock);
+/// assert!(error.to_string().contains("recv from rank 1, tag 7"));
+/// ```
+#[track_caller]
+pub fn local<R: Send>(ranks: usize, body: impl Fn(&Comm) -> Result<R> + Sync) -> Result<Vec<R>> {
+    if !(1..=MAX_LOCAL_RANKS).contains(&ranks) {
+        return Err(Error::new(
+            ErrorKind::InvalidArgument,
+            format!("local: ask for 1 to {MAX_LOCAL_RANKS} ranks, not {ranks}"),
+        ));
+    }
+    let failed =
+        |error: std::io::Error| Error::new(ErrorKind::Startup, format!("local: cannot run {ranks} ranks: {error}"));
+    let (site, body) = (Location::caller(), &body);
+    let rank = move |link: Link| {
+        let settings = Settings::from_environment().map(|settings| Settings { transports: None, ..settings });
+        as_rank(Engine::start(link, settings).map_err(Error::from_engine)?, site, body)
+    };
+    thread::scope(|scope| {
+        let (supervisor, links) = Supervisor::new(ranks).map_err(failed)?;
+        let spawn = |(index, link): (usize, Link)| {
+            thread::Builder::new()
+                .name(format!("rank {index}"))
+                .stack_size(STACK_BYTES)
+                .spawn_scoped(scope, move || rank(link))
+        };
+        let threads: Vec<_> = links.into_iter().enumerate().map(spawn).collect::<Result<_, _>>().map_err(failed)?;
+        let ending = supervisor.run();
+        let mut outcomes: Vec<_> = threads.into_iter().map(|thread| thread.join()).collect();
+        match ending.map_err(failed)? {
+            Ending::Finished(None) => {}
+            Ending::Finished(Some(warning)) => drop(writeln!(std::io::stderr(), "rmpi: warning: {warning}")),
+            Ending::Failed(first) => outcomes.swap(0, first),
+            Ending::Deadlock(report) => return Err(Error::new(ErrorKind::Deadlock, report)),
+        }
+        outcomes.into_iter().map(|outcome| outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))).collect()
+    })
+}

@@ -1,0 +1,42 @@
+//! Message passing between the ranks of a parallel job, in the manner of MPI.
+//!
+//! A program calls [`run`], and is started once for each rank by `rmpirun`. Tests use [`local`], which runs the ranks
+//! as threads. Either way each rank gets a [`Comm`], and that has all the calls.
+//!
+//! ```
+//! use rmpi::{Tag, op::Sum};
+//!
+//! let totals = rmpi::local(4, |world| {
+//!     let (next, previous) = ((world.rank() + 1) % 4, (world.rank() + 3) % 4);
+//!     let mut got = [0];
+//!     world.sendrecv(next, &[world.rank()], previous, &mut got, Tag(0))?;
+//!     world.allreduce_one(got[0], Sum)
+//! })?;
+//! assert_eq!(totals, [6; 4]);
+//! # Ok::<(), rmpi::Error>(())
+//! ```
+//!
+//! Slices hold any [`Pod`] type and are sent as they lie in memory. Values are anything that serde can encode.
+
+mod buffer;
+mod collective;
+mod comm;
+mod error;
+mod grid;
+mod job;
+pub mod op;
+mod point;
+mod scope;
+mod value;
+
+pub use buffer::Buffer;
+#[doc(no_inline)]
+pub use bytemuck::Pod;
+pub use comm::{Comm, Route};
+pub use error::{Error, Result};
+pub use grid::Grid;
+pub use job::{local, run};
+pub use point::{Any, Source, Status, Tag, TagFilter};
+#[doc(inline)]
+pub use rmpi_engine::ErrorKind;
+pub use scope::{Pending, Request, Scope};

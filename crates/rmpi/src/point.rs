@@ -1,0 +1,192 @@
+//! Blocking sends and receives of slices.
+
+use rmpi_engine::{Destination, Element, Selector, Span, SpanMut};
+
+use crate::{Comm, Error, ErrorKind, Pod, Result};
+
+/// Tells a rank's messages apart. Any number will do.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Tag(pub u32);
+
+/// In a receive or a probe: any rank, or any tag.
+#[derive(Clone, Copy, Debug)]
+pub struct Any;
+
+mod sealed {
+    pub trait Wanted<T> {
+        fn wanted(self) -> Option<T>;
+    }
+}
+
+/// Whom to receive from: a rank, or [`Any`].
+pub trait Source: sealed::Wanted<usize> {}
+/// Which tag to receive: a [`Tag`], or [`Any`].
+pub trait TagFilter: sealed::Wanted<u32> {}
+
+impl Source for usize {}
+impl Source for Any {}
+impl TagFilter for Tag {}
+impl TagFilter for Any {}
+
+impl sealed::Wanted<usize> for usize {
+    #[inline]
+    fn wanted(self) -> Option<usize> {
+        Some(self)
+    }
+}
+
+impl sealed::Wanted<u32> for Tag {
+    #[inline]
+    fn wanted(self) -> Option<u32> {
+        Some(self.0)
+    }
+}
+
+impl<T> sealed::Wanted<T> for Any {
+    #[inline]
+    fn wanted(self) -> Option<T> {
+        None
+    }
+}
+
+#[inline]
+pub(crate) fn selector(from: impl Source, tag: impl TagFilter) -> Selector {
+    Selector { source: from.wanted(), tag: tag.wanted() }
+}
+
+/// Lends `buffer` to a receive.
+///
+/// # Safety
+/// As for [`SpanMut::of`].
+#[inline]
+pub(crate) unsafe fn destination<T: Pod>(buffer: &mut [T]) -> Destination {
+    // SAFETY: the caller's.
+    Destination::new(unsafe { SpanMut::of(buffer) }, Element::of::<T>(), size_of::<T>())
+}
+
+/// What a receive got, or a probe found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The sender's rank.
+    pub source: usize,
+    /// The message's tag.
+    pub tag: Tag,
+    /// The message's length.
+    pub bytes: usize,
+}
+
+impl Status {
+    /// The message's length in elements.
+    pub fn count<T>(&self) -> usize {
+        self.bytes.checked_div(size_of::<T>()).unwrap_or(0)
+    }
+
+    #[inline]
+    pub(crate) fn new(status: rmpi_engine::Status) -> Self {
+        Self { source: status.source, tag: Tag(status.tag), bytes: status.bytes }
+    }
+}
+
+/// Messages from one sender never overtake each other, and receives match in the order they were posted.
+///
+/// A message of one primitive number type cannot be received as another. `u8` and users' own types match by length.
+impl Comm {
+    /// Sends `data`, and returns when it may be changed. That can be at once, or only when the receive is posted.
+    #[track_caller]
+    #[inline]
+    pub fn send<T: Pod>(&self, to: usize, tag: Tag, data: &[T]) -> Result<()> {
+        // SAFETY: the borrow outlasts the call.
+        self.call("send", |engine, comm| {
+            engine.send(comm, to, tag.0, Element::of::<T>(), unsafe { Span::of(data) }, false)
+        })
+    }
+
+    /// A synchronous send: it returns only when its receive has been posted.
+    #[track_caller]
+    pub fn ssend<T: Pod>(&self, to: usize, tag: Tag, data: &[T]) -> Result<()> {
+        // SAFETY: the borrow outlasts the call.
+        self.call("ssend", |engine, comm| {
+            engine.send(comm, to, tag.0, Element::of::<T>(), unsafe { Span::of(data) }, true)
+        })
+    }
+
+    /// Receives a message into the start of `buffer`. A longer one is [`ErrorKind::Truncated`].
+    ///
+    /// ```
+    /// use rmpi::{Any, Tag};
+    ///
+    /// rmpi::local(2, |world| {
+    ///     if world.rank() == 0 {
+    ///         return world.send(1, Tag(7), &[1.5, 2.5]);
+    ///     }
+    ///     let mut buffer = [0.0; 4];
+    ///     let status = world.recv(Any, Any, &mut buffer)?;
+    ///     assert_eq!((status.source, status.tag), (0, Tag(7)));
+    ///     assert_eq!(buffer[..status.count::<f64>()], [1.5, 2.5]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), rmpi::Error>(())
+    /// ```
+    #[track_caller]
+    #[inline]
+    pub fn recv<T: Pod>(&self, from: impl Source, tag: impl TagFilter, buffer: &mut [T]) -> Result<Status> {
+        // SAFETY: the borrow outlasts the call.
+        self.call("recv", |engine, comm| engine.recv(comm, selector(from, tag), unsafe { destination(buffer) }))
+            .map(Status::new)
+    }
+
+    /// Receives a message of any length.
+    #[track_caller]
+    pub fn recv_vec<T: Pod>(&self, from: impl Source, tag: impl TagFilter) -> Result<(Vec<T>, Status)> {
+        self.recv_sized("recv_vec", selector(from, tag), Element::of::<T>())
+    }
+
+    #[track_caller]
+    pub(crate) fn recv_sized<T: Pod>(
+        &self,
+        name: &'static str,
+        from: Selector,
+        element: Element,
+    ) -> Result<(Vec<T>, Status)> {
+        let found = Status::new(self.call(name, |engine, comm| engine.probe(comm, from))?);
+        let from = selector(found.source, found.tag);
+        let mut items = bytemuck::try_zeroed_vec(found.count::<T>()).map_err(|()| {
+            Error::new(ErrorKind::Other, format!("{name} from {from}: no memory for {} bytes", found.bytes))
+        })?;
+        // SAFETY: the vector outlasts the call.
+        let buffer = Destination::new(unsafe { SpanMut::of(&mut items) }, element, size_of::<T>());
+        self.call(name, |engine, comm| engine.recv(comm, from, buffer)).map(|_| (items, found))
+    }
+
+    /// Sends and receives at once, so that ranks can do it to each other without a deadlock.
+    #[track_caller]
+    #[inline]
+    pub fn sendrecv<T: Pod>(
+        &self,
+        to: usize,
+        data: &[T],
+        from: impl Source,
+        buffer: &mut [T],
+        tag: Tag,
+    ) -> Result<Status> {
+        // SAFETY: the borrows outlast the call.
+        let (data, buffer) = unsafe { (Span::of(data), destination(buffer)) };
+        let outgoing = (to, tag.0, Element::of::<T>(), data);
+        self.call("sendrecv", |engine, comm| engine.sendrecv(comm, outgoing, selector(from, tag), buffer))
+            .map(Status::new)
+    }
+
+    /// Waits for a message, and leaves it to be received.
+    #[track_caller]
+    pub fn probe(&self, from: impl Source, tag: impl TagFilter) -> Result<Status> {
+        self.call("probe", |engine, comm| engine.probe(comm, selector(from, tag))).map(Status::new)
+    }
+
+    /// Like [`probe`](Self::probe), but does not wait.
+    #[track_caller]
+    pub fn try_probe(&self, from: impl Source, tag: impl TagFilter) -> Result<Option<Status>> {
+        self.call("try_probe", |engine, comm| engine.try_probe(comm, selector(from, tag)))
+            .map(|found| found.map(Status::new))
+    }
+}

@@ -1,0 +1,434 @@
+//! Non-blocking operations. The scope owns each one, so it does not matter what becomes of its request.
+
+use std::cell::RefCell;
+use std::marker::PhantomData;
+use std::panic::{self, AssertUnwindSafe};
+use std::ptr::NonNull;
+use std::rc::Rc;
+
+use rmpi_engine::{Combine, Communicator, Element, Engine, Request as Handle, Span, SpanMut, panic_words};
+use slab::Slab;
+
+use crate::op::{self, Op};
+use crate::point::{destination, selector};
+use crate::{Comm, Error, ErrorKind, Pod, Result, Source, Status, Tag, TagFilter};
+
+/// Operations of dropped requests that may pile up before the finished ones are cleared away.
+const FIRST_SWEEP: usize = 1024;
+
+/// Starts non-blocking operations. See [`Comm::scope`].
+///
+/// They move along inside any call that the rank makes. A mistake in the arguments shows when one is waited for.
+pub struct Scope<'scope, 'env: 'scope> {
+    comm: &'env Comm,
+    ledger: RefCell<Ledger>,
+    /// Invariant, as in [`std::thread::Scope`].
+    lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
+}
+
+#[derive(Default)]
+struct Ledger {
+    operations: Slab<Operation>,
+    posted: u64,
+    /// The operations whose requests were dropped, and how many of them the last sweep left.
+    orphans: Vec<usize>,
+    survivors: usize,
+    /// The earliest error that nobody collected, and its operation's number.
+    first_error: Option<(u64, Error)>,
+}
+
+struct Operation {
+    number: u64,
+    handle: Result<Handle>,
+    /// A user's reduction, which the engine may call until the operation ends. It really lives for `'scope`.
+    _combine: Option<Rc<Combine<'static>>>,
+}
+
+/// An operation under way. Waiting for it gives `T`, which lends its buffer back.
+///
+/// Dropping or forgetting a request leaves the operation to its scope.
+pub struct Request<'scope, T> {
+    comm: &'scope Comm,
+    ledger: &'scope RefCell<Ledger>,
+    id: usize,
+    buffer: NonNull<[u8]>,
+    /// Makes the result from the lent buffer, once the operation has ended.
+    finish: unsafe fn(NonNull<[u8]>, Status) -> T,
+}
+
+impl Comm {
+    /// Runs `body`, in which operations can be started that borrow buffers from outside it. Then it waits for those
+    /// that remain, and returns the first error that nobody collected.
+    ///
+    /// If `body` fails or panics, receives that have no message yet are withdrawn. If anything else is unfinished, the
+    /// job ends with `body`'s error as its cause. Either way nothing touches the buffers afterwards.
+    ///
+    /// ```
+    /// # use rmpi::Tag;
+    /// rmpi::local(2, |world| {
+    ///     let (peer, edge, mut halo) = (1 - world.rank(), [world.rank(); 4], [0; 4]);
+    ///     world.scope(|s| {
+    ///         let request = s.irecv(peer, Tag(0), &mut halo);
+    ///         s.isend(peer, Tag(0), &edge);
+    ///         let (halo, _status) = request.wait()?;
+    ///         assert_eq!(halo, [peer; 4]);
+    ///         Ok(())
+    ///     })
+    /// })?;
+    /// # Ok::<(), rmpi::Error>(())
+    /// ```
+    ///
+    /// A lent buffer cannot be touched,
+    ///
+    /// ```compile_fail,E0506
+    /// # fn f(world: &rmpi::Comm) -> rmpi::Result<()> {
+    /// let mut data = [0];
+    /// world.scope(|s| {
+    ///     std::mem::forget(s.isend(1, rmpi::Tag(0), &data));
+    ///     data[0] = 1;
+    ///     Ok(())
+    /// })
+    /// # }
+    /// ```
+    ///
+    /// and must outlive the scope.
+    ///
+    /// ```compile_fail,E0597
+    /// # fn f(world: &rmpi::Comm) -> rmpi::Result<()> {
+    /// world.scope(|s| {
+    ///     let mut data = [0];
+    ///     s.irecv(1, rmpi::Tag(0), &mut data);
+    ///     Ok(())
+    /// })
+    /// # }
+    /// ```
+    #[track_caller]
+    pub fn scope<'env, R>(
+        &'env self,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
+    ) -> Result<R> {
+        let scope = Scope { comm: self, ledger: RefCell::default(), lifetimes: PhantomData };
+        // Wherever a panic comes from, the operations must be dealt with before their buffers go.
+        let site = panic::Location::caller();
+        match panic::catch_unwind(AssertUnwindSafe(|| body(&scope).map(|value| (value, scope.finish(site))))) {
+            Ok(Ok((value, finished))) => finished.map(|()| value),
+            Ok(Err(error)) => {
+                scope.abandon(|| format!(" returned an error: {error}"), 1);
+                Err(error)
+            }
+            Err(payload) => {
+                scope.abandon(|| format!(" panicked: {}", panic_words(&*payload)), 101);
+                panic::resume_unwind(payload)
+            }
+        }
+    }
+}
+
+impl<'scope> Scope<'scope, '_> {
+    /// Starts a [`Comm::send`].
+    #[track_caller]
+    #[inline]
+    pub fn isend<T: Pod>(&'scope self, to: usize, tag: Tag, data: &'scope [T]) -> Request<'scope, ()> {
+        // SAFETY: the scope ends or fences the operation before `'scope` ends.
+        let data = unsafe { Span::of(data) };
+        self.post_plain("isend", |engine, comm| engine.isend(comm, to, tag.0, Element::of::<T>(), data, false))
+    }
+
+    /// Starts a [`Comm::ssend`].
+    #[track_caller]
+    pub fn issend<T: Pod>(&'scope self, to: usize, tag: Tag, data: &'scope [T]) -> Request<'scope, ()> {
+        // SAFETY: the scope ends or fences the operation before `'scope` ends.
+        let data = unsafe { Span::of(data) };
+        self.post_plain("issend", |engine, comm| engine.isend(comm, to, tag.0, Element::of::<T>(), data, true))
+    }
+
+    /// Starts a [`Comm::recv`]. Waiting gives the whole buffer back, so a loop can post it again.
+    #[track_caller]
+    #[inline]
+    pub fn irecv<T: Pod>(
+        &'scope self,
+        from: impl Source,
+        tag: impl TagFilter,
+        buffer: &'scope mut [T],
+    ) -> Request<'scope, (&'scope mut [T], Status)> {
+        let (buffer, from) = (erase(buffer), selector(from, tag));
+        // SAFETY: the scope ends or fences the operation before `'scope` ends, and only then is the buffer lent back.
+        let destination = unsafe { destination::<T>(restore(buffer)) };
+        let id = self.post("irecv", None, |engine, comm| engine.irecv(comm, from, destination));
+        // SAFETY: as above.
+        self.request(id, buffer, |buffer, status| (unsafe { restore(buffer) }, status))
+    }
+
+    /// Starts a [`Comm::barrier`].
+    #[track_caller]
+    pub fn ibarrier(&'scope self) -> Request<'scope, ()> {
+        self.post_plain("ibarrier", |engine, comm| engine.ibarrier(comm))
+    }
+
+    /// Starts a [`Comm::broadcast`].
+    #[track_caller]
+    pub fn ibroadcast<T: Pod>(&'scope self, root: usize, data: &'scope mut [T]) -> Request<'scope, &'scope mut [T]> {
+        self.post_in_place("ibroadcast", data, None, |engine, comm, data| {
+            engine.ibroadcast(comm, root, Element::of::<T>(), data)
+        })
+    }
+
+    /// Starts a [`Comm::allreduce`]. `op` may run inside any later call of this rank.
+    #[track_caller]
+    pub fn iallreduce<T: Pod>(
+        &'scope self,
+        data: &'scope mut [T],
+        op: impl Op<T> + Send + 'scope,
+    ) -> Request<'scope, &'scope mut [T]> {
+        let (built_in, combine) = op::combiner(op);
+        let combine: Rc<Combine<'scope>> = Rc::new(combine);
+        // SAFETY: the ledger keeps the function until the operation has ended, and is emptied before `'scope` ends.
+        let (reducer, combine) = unsafe {
+            (
+                op::reducer::<T>(built_in, &*combine),
+                std::mem::transmute::<Rc<Combine<'scope>>, Rc<Combine<'static>>>(combine),
+            )
+        };
+        self.post_in_place("iallreduce", data, Some(combine), |engine, comm, data| {
+            engine.iallreduce(comm, data.span(), data, reducer)
+        })
+    }
+
+    /// Waits until one of `requests` is done, and gives its index. Waiting for that one then returns at once.
+    ///
+    /// ```
+    /// # use rmpi::Tag;
+    /// rmpi::local(1, |world| {
+    ///     let mut never = [0u8];
+    ///     world.scope(|s| {
+    ///         let (receive, barrier) = (s.irecv(0, Tag(0), &mut never), s.ibarrier());
+    ///         assert_eq!(s.wait_any(&[&receive, &barrier])?, 1);
+    ///         assert!(receive.cancel()?.1.is_none());
+    ///         Ok(())
+    ///     })
+    /// })?;
+    /// # Ok::<(), rmpi::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn wait_any(&self, requests: &[&dyn Pending]) -> Result<usize> {
+        if requests.is_empty() {
+            return Err(Error::new(ErrorKind::InvalidArgument, "wait_any: there are no requests"));
+        }
+        let handles: Vec<Handle> = requests.iter().map(|request| request.handle()).collect();
+        self.comm.call("wait_any", |engine, _| engine.wait_any(&handles))
+    }
+
+    #[track_caller]
+    #[inline]
+    fn post(
+        &self,
+        name: &'static str,
+        combine: Option<Rc<Combine<'static>>>,
+        start: impl FnOnce(&mut Engine, &Rc<Communicator>) -> rmpi_engine::Result<Handle>,
+    ) -> usize {
+        if {
+            let ledger = self.ledger.borrow();
+            ledger.orphans.len() >= FIRST_SWEEP + 2 * ledger.survivors
+        } {
+            self.sweep();
+        }
+        let handle = self.comm.call(name, start);
+        let mut ledger = self.ledger.borrow_mut();
+        ledger.posted += 1;
+        let number = ledger.posted;
+        ledger.operations.insert(Operation { number, handle, _combine: combine })
+    }
+
+    #[track_caller]
+    #[inline]
+    fn post_plain(
+        &'scope self,
+        name: &'static str,
+        start: impl FnOnce(&mut Engine, &Rc<Communicator>) -> rmpi_engine::Result<Handle>,
+    ) -> Request<'scope, ()> {
+        self.request(self.post(name, None, start), erase::<u8>(&mut []), |_, _| ())
+    }
+
+    #[track_caller]
+    fn post_in_place<T: Pod>(
+        &'scope self,
+        name: &'static str,
+        data: &'scope mut [T],
+        combine: Option<Rc<Combine<'static>>>,
+        start: impl FnOnce(&mut Engine, &Rc<Communicator>, SpanMut) -> rmpi_engine::Result<Handle>,
+    ) -> Request<'scope, &'scope mut [T]> {
+        let buffer = erase(data);
+        // SAFETY: the scope ends or fences the operation before `'scope` ends, and only then is the buffer lent back.
+        let data = unsafe { SpanMut::of::<T>(restore(buffer)) };
+        let id = self.post(name, combine, |engine, comm| start(engine, comm, data));
+        // SAFETY: as above.
+        self.request(id, buffer, |buffer, _| unsafe { restore(buffer) })
+    }
+
+    #[inline]
+    fn request<T>(
+        &'scope self,
+        id: usize,
+        buffer: NonNull<[u8]>,
+        finish: unsafe fn(NonNull<[u8]>, Status) -> T,
+    ) -> Request<'scope, T> {
+        Request { comm: self.comm, ledger: &self.ledger, id, buffer, finish }
+    }
+
+    /// Waits for an operation that nobody else will, and keeps its error.
+    fn settle(&self, id: usize, call: rmpi_engine::Call) {
+        let number = self.ledger.borrow().operations[id].number;
+        if let Err(error) = wait(self.comm, &self.ledger, id, call) {
+            let earlier = self.ledger.borrow_mut().first_error.take().filter(|(earlier, _)| *earlier < number);
+            self.ledger.borrow_mut().first_error = earlier.or(Some((number, error)));
+        }
+    }
+
+    /// Keeps a long-lived scope from growing with every request that was dropped.
+    #[cold]
+    fn sweep(&self) {
+        let mut orphans = std::mem::take(&mut self.ledger.borrow_mut().orphans);
+        orphans.retain(|&id| {
+            let handle = self.ledger.borrow().handle(id);
+            let is_done = self
+                .comm
+                .engine
+                .try_borrow()
+                .is_ok_and(|engine| engine.check_alive().is_err() || engine.is_done(handle));
+            if is_done {
+                self.settle(id, rmpi_engine::Call { name: "scope", site: None });
+            }
+            !is_done
+        });
+        let mut ledger = self.ledger.borrow_mut();
+        ledger.survivors = orphans.len();
+        ledger.orphans.append(&mut orphans);
+    }
+
+    fn finish(&self, site: &'static panic::Location) -> Result<()> {
+        let slots = self.ledger.borrow().operations.capacity();
+        for id in (0..slots).filter(|&id| self.ledger.borrow().operations.contains(id)) {
+            self.settle(id, rmpi_engine::Call { name: "scope waiting", site: Some(site) });
+        }
+        self.ledger.borrow_mut().first_error.take().map_or(Ok(()), |(_, error)| Err(error))
+    }
+
+    /// Lets go of every operation without waiting. No user code runs until the engine has forgotten the buffers.
+    fn abandon(&self, cause: impl FnOnce() -> String, status: i32) {
+        let operations = std::mem::take(&mut self.ledger.borrow_mut().operations);
+        let mut handles = operations.iter().filter_map(|(_, operation)| operation.handle.as_ref().ok().copied());
+        let is_clean = self.comm.call("scope", |engine, _| {
+            Ok(handles.all(|handle| {
+                engine.cancel(handle)
+                    || engine.is_done(handle) && {
+                        drop(engine.wait(handle));
+                        true
+                    }
+            }))
+        });
+        if matches!(is_clean, Ok(false)) {
+            let words = panic::catch_unwind(AssertUnwindSafe(cause)).unwrap_or_else(|_| " failed".into());
+            self.comm.abort(words, status);
+        }
+    }
+}
+
+impl Ledger {
+    /// An operation that could not start counts as done.
+    #[inline]
+    fn handle(&self, id: usize) -> Handle {
+        *self.operations[id].handle.as_ref().unwrap_or(&Handle::Done)
+    }
+}
+
+/// Ends an operation. If the engine cannot be entered, the operation stays with the scope.
+#[inline]
+fn wait(comm: &Comm, ledger: &RefCell<Ledger>, id: usize, call: rmpi_engine::Call) -> Result<Status> {
+    let (handle, is_busy) = (ledger.borrow().handle(id), comm.engine.try_borrow_mut().is_err());
+    let status = comm.serve(call, |engine, _| engine.wait(handle));
+    if !is_busy || handle == Handle::Done {
+        let operation = ledger.borrow_mut().operations.remove(id);
+        operation.handle?;
+    }
+    status.map(Status::new)
+}
+
+#[inline]
+fn erase<T>(buffer: &mut [T]) -> NonNull<[u8]> {
+    let len = buffer.len();
+    NonNull::slice_from_raw_parts(NonNull::from(buffer).cast(), len)
+}
+
+/// # Safety
+/// `buffer` must come from [`erase`] of a `[T]` that is still borrowed, and that nothing else uses from now on.
+#[inline]
+unsafe fn restore<'a, T>(buffer: NonNull<[u8]>) -> &'a mut [T] {
+    // SAFETY: the caller's. The length was kept in elements.
+    unsafe { NonNull::slice_from_raw_parts(buffer.cast(), buffer.len()).as_mut() }
+}
+
+impl<T> Request<'_, T> {
+    /// Waits for the operation to end.
+    #[track_caller]
+    #[inline]
+    pub fn wait(self) -> Result<T> {
+        let this = std::mem::ManuallyDrop::new(self);
+        let status = wait(
+            this.comm,
+            this.ledger,
+            this.id,
+            rmpi_engine::Call { name: "wait", site: Some(panic::Location::caller()) },
+        )?;
+        // SAFETY: the operation has ended, and this request, the only one for the buffer, is used up.
+        Ok(unsafe { (this.finish)(this.buffer, status) })
+    }
+
+    /// Moves operations along, and says whether [`wait`](Self::wait) would return at once, with a result or an error.
+    #[track_caller]
+    pub fn is_done(&self) -> bool {
+        let handle = self.ledger.borrow().handle(self.id);
+        self.comm.call("is_done", |engine, _| engine.poll_until(|engine| engine.is_done(handle))).unwrap_or(true)
+    }
+}
+
+impl<'scope, T: Pod> Request<'scope, (&'scope mut [T], Status)> {
+    /// Withdraws the receive, and gives its buffer back. If a message has matched it already, this waits for that
+    /// instead, and gives its status too.
+    #[track_caller]
+    pub fn cancel(self) -> Result<(&'scope mut [T], Option<Status>)> {
+        let handle = self.ledger.borrow().handle(self.id);
+        let is_withdrawn = self.comm.call("cancel", |engine, _| Ok(engine.cancel(handle)))?;
+        if is_withdrawn {
+            self.ledger.borrow_mut().operations[self.id].handle = Ok(Handle::Done);
+        }
+        self.wait().map(|(buffer, status)| (buffer, (!is_withdrawn).then_some(status)))
+    }
+}
+
+impl<T> Drop for Request<'_, T> {
+    #[inline]
+    fn drop(&mut self) {
+        let mut ledger = self.ledger.borrow_mut();
+        match ledger.operations.get(self.id) {
+            Some(Operation { handle: Ok(Handle::Done), .. }) => drop(ledger.operations.remove(self.id)),
+            _ => ledger.orphans.push(self.id),
+        }
+    }
+}
+
+mod sealed {
+    pub trait HasHandle {
+        fn handle(&self) -> super::Handle;
+    }
+}
+
+/// A [`Request`] of any kind, for [`Scope::wait_any`].
+pub trait Pending: sealed::HasHandle {}
+
+impl<T> Pending for Request<'_, T> {}
+
+impl<T> sealed::HasHandle for Request<'_, T> {
+    fn handle(&self) -> Handle {
+        self.ledger.borrow().handle(self.id)
+    }
+}

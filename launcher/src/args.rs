@@ -1,0 +1,242 @@
+//! The command line as typed. Help, the man page and the completions all come from here.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{CommandFactory, Parser, ValueEnum, ValueHint};
+use rmpi_control::network::{NetworkChoice, PortRange};
+use rmpi_control::{MAX_RANKS, ports::DeviceChoice, settings::Transports};
+use serde::{Deserialize, Serialize};
+
+const EXAMPLES: &str = "\
+Examples:
+  rmpirun -n 4 ./app                     four ranks on this machine
+  rmpirun -H node1:2,node2:2 ./app       two on each of two hosts, over ssh
+  rmpirun ./app                          inside a Slurm or Grid Engine allocation
+  rmpirun -f hosts --check               are the hosts ready for RDMA?
+  rmpirun -f hosts --report ./app        was RDMA used, and who waited?
+
+Press Ctrl-\\ to see what every rank is doing.
+
+The exit status is that of the first rank to fail (128 + N for signal N), 124 for --timeout, 2 for bad usage or
+input, and 1 for any other failure.";
+
+/// Starts a program as the ranks of a parallel job.
+#[derive(Parser)]
+#[command(name = "rmpirun", version, after_help = EXAMPLES, args_override_self = true)]
+pub struct Args {
+    /// The number of ranks [default: one for each slot, or for each core of this machine]
+    #[arg(short = 'n', long = "np", value_name = "N", value_parser = count, help_heading = "Placement")]
+    pub ranks: Option<usize>,
+    /// Hosts and their slots, such as a:2,b:2 or node[01-16]:4
+    #[arg(short = 'H', long, alias = "hosts", value_name = "LIST", help_heading = "Placement")]
+    pub host: Vec<String>,
+    /// A file of hosts, in the format of Open MPI, MPICH, Grid Engine, PBS or LSF
+    #[arg(
+        short = 'f',
+        long,
+        alias = "machinefile",
+        value_name = "FILE",
+        conflicts_with = "host",
+        help_heading = "Placement"
+    )]
+    pub hostfile: Option<PathBuf>,
+    /// Give every host this many slots
+    #[arg(long, short_alias = 'N', aliases = ["ppn", "npernode", "perhost"], value_name = "N", value_parser = count, help_heading = "Placement")]
+    pub ranks_per_node: Option<usize>,
+    /// Fill each host's slots in turn, or deal ranks round the hosts
+    #[arg(long, value_name = "HOW", default_value = "slot", help_heading = "Placement")]
+    pub map_by: MapBy,
+    /// Which cores a rank may use
+    #[arg(long, value_name = "WHAT", default_value = "auto", help_heading = "Placement")]
+    pub bind_to: BindTo,
+    /// Print each rank's host, and start nothing
+    #[arg(long, help_heading = "Placement")]
+    pub dry_run: bool,
+
+    /// Set a variable in the ranks, or pass on one that would be left behind
+    #[arg(short = 'x', value_name = "NAME[=VALUE]", help_heading = "Starting")]
+    pub export: Vec<OsString>,
+    /// The ranks' working directory [default: this one]
+    #[arg(long, alias = "wd", value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Starting")]
+    pub wdir: Option<PathBuf>,
+    /// Reach hosts with `COMMAND HOST SHELL-LINE` [default: ssh, or the scheduler's own]
+    #[arg(long, value_name = "COMMAND", help_heading = "Starting")]
+    pub rsh: Option<String>,
+    /// Copy rmpirun and the program to the hosts, and remove them afterwards
+    #[arg(long, help_heading = "Starting")]
+    pub stage: bool,
+
+    /// What may carry messages: some of shm, verbs, rc, ud and tcp
+    #[arg(long, value_name = "LIST", help_heading = "Networks")]
+    pub transport: Option<Transports>,
+    /// The RDMA port, such as mlx5_0:1 [default: the fastest active one nearest the rank]
+    #[arg(long, value_name = "NAME[:PORT]", help_heading = "Networks")]
+    pub device: Option<DeviceChoice>,
+    /// The network of the control ring [default: the one that ssh came in on]
+    #[arg(long, value_name = "IFACE|CIDR", help_heading = "Networks")]
+    pub control_net: Option<NetworkChoice>,
+    /// The network of the tcp transport [default: that of the control ring]
+    #[arg(long, value_name = "IFACE|CIDR", help_heading = "Networks")]
+    pub data_net: Option<NetworkChoice>,
+    /// Listen only on these TCP ports
+    #[arg(long, value_name = "A-B", help_heading = "Networks")]
+    pub port_range: Option<PortRange>,
+
+    /// Start each line of output with its rank
+    #[arg(long, short_alias = 'l', alias = "prepend-rank", help_heading = "Input and output")]
+    pub tag_output: bool,
+    /// Write each rank's output to rank-N.out and rank-N.err there instead
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Input and output")]
+    pub output_dir: Option<PathBuf>,
+    /// The rank that reads standard input
+    #[arg(long, value_name = "RANK|none", default_value = "0", value_parser = reader, help_heading = "Input and output")]
+    pub stdin: Reader,
+
+    /// Show what every rank is doing after this long, and end the job
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = "Diagnosis")]
+    pub timeout: Option<Duration>,
+    /// End the job when a host or the fabric has been silent for this long
+    #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds, help_heading = "Diagnosis")]
+    pub peer_timeout: Duration,
+    /// Show where the ranks run, what carried their messages, and how long each waited
+    #[arg(long, help_heading = "Diagnosis")]
+    pub report: bool,
+    /// Write a timeline of all calls and messages, for Perfetto
+    #[arg(long, value_name = "FILE", help_heading = "Diagnosis")]
+    pub trace: Option<PathBuf>,
+    /// Examine the hosts instead of running a program
+    #[arg(long, help_heading = "Diagnosis")]
+    pub check: bool,
+
+    /// Print the man page, or completions for a shell
+    #[arg(long, value_name = "WHAT")]
+    pub generate: Option<Page>,
+    #[arg(long, hide = true, alias = "allow-run-as-root")]
+    oversubscribe: bool,
+    /// The program and its arguments
+    #[arg(value_name = "PROGRAM", required_unless_present_any = ["check", "dry_run", "generate"], trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(ValueEnum, Clone, Copy, PartialEq)]
+pub enum MapBy {
+    #[value(alias = "core")]
+    Slot,
+    Node,
+}
+
+#[derive(ValueEnum, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum BindTo {
+    /// An even share of the node's cores, unless ranks outnumber them
+    Auto,
+    /// One core, likewise
+    Core,
+    /// Any
+    None,
+}
+
+#[derive(Clone, Copy)]
+pub struct Reader(pub Option<usize>);
+
+#[derive(ValueEnum, Clone, Copy)]
+pub enum Page {
+    Man,
+    Bash,
+    Zsh,
+    Fish,
+}
+
+impl Page {
+    pub fn write(self, out: &mut impl Write) -> io::Result<()> {
+        let shell = match self {
+            Self::Man => return clap_mangen::Man::new(Args::command()).render(out),
+            Self::Bash => clap_complete::Shell::Bash,
+            Self::Zsh => clap_complete::Shell::Zsh,
+            Self::Fish => clap_complete::Shell::Fish,
+        };
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut Args::command(), "rmpirun", &mut script);
+        out.write_all(&script)
+    }
+}
+
+fn count(text: &str) -> Result<usize, String> {
+    text.parse()
+        .ok()
+        .filter(|count| (1..=MAX_RANKS).contains(count))
+        .ok_or(format!("give a number from 1 to the limit of {MAX_RANKS} ranks"))
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.001..=1e9).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds above 0")
+}
+
+fn reader(text: &str) -> Result<Reader, &'static str> {
+    if text == "none" {
+        Ok(Reader(None))
+    } else {
+        text.parse().map(|rank| Reader(Some(rank))).map_err(|_| "give a rank, or none")
+    }
+}
+
+impl Args {
+    /// Parses, and exits for `--help` or a mistake that clap finds.
+    pub fn read(arguments: Vec<OsString>) -> Result<Self, String> {
+        respell(arguments).map(Self::parse_from)
+    }
+}
+
+/// Turns other launchers' single-dash options into ours. It stops at the program, whose arguments are its own.
+fn respell(arguments: Vec<OsString>) -> Result<Vec<OsString>, String> {
+    let mut command = Args::command();
+    command.build();
+    let mut rest = arguments.into_iter();
+    let mut respelled: Vec<OsString> = rest.next().into_iter().collect();
+    while let Some(argument) = rest.next() {
+        let Some(name) =
+            argument.to_str().filter(|it| it.starts_with('-') && *it != "--").map(|it| it.trim_start_matches('-'))
+        else {
+            respelled.push(argument);
+            break;
+        };
+        let is_named = |option: &&clap::Arg, name: &str| {
+            let shorts = option.get_short().into_iter().chain(option.get_all_short_aliases().unwrap_or_default());
+            let longs = option.get_long().into_iter().chain(option.get_all_aliases().unwrap_or_default());
+            longs.map(String::from).chain(shorts.map(String::from)).any(|spelling| spelling == name)
+        };
+        let (bare, has_value) = name.split_once('=').map_or((name, false), |(bare, _)| (bare, true));
+        match (name, command.get_arguments().find(|option| is_named(option, bare))) {
+            ("mca" | "gmca", _) => return Err(mca_advice(&rest.next().unwrap_or_default().to_string_lossy())),
+            ("genv" | "env", _) => {
+                let mut setting = rest.next().unwrap_or_default();
+                if !setting.as_encoded_bytes().contains(&b'=') {
+                    setting.push("=");
+                    setting.push(rest.next().ok_or("-genv needs a name and a value")?);
+                }
+                respelled.extend(["-x".into(), setting]);
+            }
+            (_, Some(option)) => {
+                respelled.push(format!("{}{name}", if bare.len() == 1 { "-" } else { "--" }).into());
+                respelled.extend((option.get_action().takes_values() && !has_value).then(|| rest.next()).flatten());
+            }
+            (_, None) => respelled.push(argument),
+        }
+    }
+    Ok(respelled.into_iter().chain(rest).collect())
+}
+
+fn mca_advice(parameter: &str) -> String {
+    let ours = match parameter {
+        "btl_tcp_if_include" | "btl_tcp_if_exclude" => "--data-net",
+        "oob_tcp_if_include" | "oob_tcp_if_exclude" => "--control-net",
+        "btl_openib_if_include" => "--device",
+        "plm_rsh_agent" | "plm_ssh_agent" => "--rsh",
+        "btl" | "pml" | "mtl" => "--transport",
+        _ => "--transport, --device or --data-net",
+    };
+    format!("--mca {parameter} is an option of Open MPI\n  Leave it out, or use {ours}.")
+}

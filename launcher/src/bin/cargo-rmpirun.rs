@@ -1,0 +1,72 @@
+//! `cargo rmpirun`: builds a target, and has cargo run it through `rmpirun`.
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+const HELP: &str = "\
+Builds a program with cargo, and launches it with rmpirun.
+
+Usage: cargo rmpirun [OPTIONS] [-- ARGS]
+
+These options go to `cargo run`, and all others to rmpirun (see `rmpirun --help`):
+  --release  --profile NAME  --bin NAME  --example NAME  -p/--package NAME  -F/--features LIST  --all-features
+  --no-default-features  --manifest-path FILE  --target TRIPLE  --target-dir DIR  --locked  --offline  -q/--quiet
+
+Example:
+  cargo rmpirun -n 4 --release --example heat -- 1000";
+
+const FLAGS: &[&str] = &[
+    "--release",
+    "-r",
+    "--all-features",
+    "--no-default-features",
+    "--locked",
+    "--offline",
+    "--frozen",
+    "-q",
+    "--quiet",
+];
+const WITH_VALUE: &[&str] = &[
+    "--profile",
+    "--bin",
+    "--example",
+    "-p",
+    "--package",
+    "-F",
+    "--features",
+    "--manifest-path",
+    "--target",
+    "--target-dir",
+];
+
+fn main() -> ExitCode {
+    let mut arguments = std::env::args_os().skip(1).peekable();
+    arguments.next_if(|first| first == "rmpirun");
+    let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
+    cargo.arg("run");
+    let beside = std::env::current_exe().map(|own| own.with_file_name("rmpirun")).ok().filter(|path| path.exists());
+    let mut runner: Vec<OsString> = vec![beside.map_or("rmpirun".into(), Into::into)];
+    while let Some(argument) = arguments.next().filter(|argument| argument != "--") {
+        match argument.to_string_lossy().split('=').next().unwrap_or_default() {
+            "-h" | "--help" => {
+                println!("{HELP}");
+                return ExitCode::SUCCESS;
+            }
+            name if WITH_VALUE.contains(&name) && argument == name => drop(cargo.arg(&argument).args(arguments.next())),
+            name if WITH_VALUE.contains(&name) || FLAGS.contains(&name) => drop(cargo.arg(&argument)),
+            _ => runner.push(argument),
+        }
+    }
+    let Some(runner) = runner.iter().map(|word| word.to_str()).collect::<Option<Vec<&str>>>() else {
+        eprintln!(
+            "cargo rmpirun: cargo can pass on only options that are UTF-8\n  Build first, and call rmpirun yourself."
+        );
+        return ExitCode::from(2);
+    };
+    // A JSON array of strings is a TOML one too.
+    let setting = format!("target.'cfg(all())'.runner={}", serde_json::Value::from(runner));
+    let error = cargo.args(["--config", &setting, "--"]).args(arguments).exec();
+    eprintln!("cargo rmpirun: cannot run cargo: {error}");
+    ExitCode::FAILURE
+}

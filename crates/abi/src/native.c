@@ -1,0 +1,57 @@
+/* The predefined reductions on types that Rust lacks: long double, complex numbers, and value and index pairs. They
+ * have the form of a user's operation, and are run like one. */
+#include <complex.h>
+#include <mpi.h>
+#include <stddef.h>
+#include <stdio.h>
+
+#define ELEMENTWISE(name, T, result)                                         \
+    static void name(void *in, void *inout, int *count, MPI_Datatype *type) { \
+        (void)type;                                                          \
+        for (int i = 0; i < *count; i++) {                                   \
+            T a = ((T *)in)[i], b = ((T *)inout)[i];                         \
+            ((T *)inout)[i] = result;                                        \
+        }                                                                    \
+    }
+#define ARITHMETIC(name, T) ELEMENTWISE(name##_sum, T, a + b) ELEMENTWISE(name##_prod, T, a * b)
+#define LOCATING(name, T)                                                                                  \
+    typedef struct { T value; int index; } name;                                                           \
+    ELEMENTWISE(name##_min, name, (a.value < b.value || (a.value == b.value && a.index < b.index) ? a : b)) \
+    ELEMENTWISE(name##_max, name, (a.value > b.value || (a.value == b.value && a.index < b.index) ? a : b))
+
+ARITHMETIC(wide, long double)
+ELEMENTWISE(wide_min, long double, a < b || a != a ? a : b)
+ELEMENTWISE(wide_max, long double, a > b || a != a ? a : b)
+ARITHMETIC(float_complex, float complex)
+ARITHMETIC(double_complex, double complex)
+ARITHMETIC(wide_complex, long double complex)
+LOCATING(float_int, float)
+LOCATING(double_int, double)
+LOCATING(long_int, long)
+LOCATING(int_int, int)
+LOCATING(short_int, short)
+LOCATING(wide_int, long double)
+
+MPI_User_function *rmpi_native_reduction(MPI_Op op, MPI_Datatype type) {
+#define SUMS(name) (op == MPI_SUM ? name##_sum : op == MPI_PROD ? name##_prod : NULL)
+#define LOCATES(name) (op == MPI_MINLOC ? name##_min : op == MPI_MAXLOC ? name##_max : NULL)
+    if (type == MPI_LONG_DOUBLE) return op == MPI_MIN ? wide_min : op == MPI_MAX ? wide_max : SUMS(wide);
+    if (type == MPI_C_FLOAT_COMPLEX || type == MPI_CXX_FLOAT_COMPLEX) return SUMS(float_complex);
+    if (type == MPI_C_DOUBLE_COMPLEX || type == MPI_CXX_DOUBLE_COMPLEX) return SUMS(double_complex);
+    if (type == MPI_C_LONG_DOUBLE_COMPLEX || type == MPI_CXX_LONG_DOUBLE_COMPLEX) return SUMS(wide_complex);
+    if (type == MPI_FLOAT_INT) return LOCATES(float_int);
+    if (type == MPI_DOUBLE_INT) return LOCATES(double_int);
+    if (type == MPI_LONG_INT) return LOCATES(long_int);
+    if (type == MPI_2INT) return LOCATES(int_int);
+    if (type == MPI_SHORT_INT) return LOCATES(short_int);
+    if (type == MPI_LONG_DOUBLE_INT) return LOCATES(wide_int);
+    return NULL;
+}
+
+/* A rank's output is a pipe, where the C library would hold lines back until the program ends. */
+void rmpi_buffer_lines(void) {
+    fflush(stdout);
+    setvbuf(stdout, NULL, _IOLBF, BUFSIZ);
+}
+
+_Static_assert(sizeof(long double) == 16 && sizeof(long) == 8, "the table of predefined types assumes these sizes");

@@ -1,0 +1,69 @@
+//! Pointers from C. Only a C caller can make one, and the standard obliges it to pass either null or memory of the
+//! length that the other arguments imply. So using one takes only a check for null.
+
+use std::ffi::{CStr, c_char, c_int};
+
+use crate::failure::{Class, Outcome};
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Pointer<T: Copy>(*mut T);
+
+impl<T: Copy> Pointer<T> {
+    pub const NULL: Self = Self(std::ptr::null_mut());
+
+    #[inline]
+    pub fn is_null(self) -> bool {
+        self.0.is_null()
+    }
+
+    #[inline]
+    fn checked(self) -> Outcome<*mut T> {
+        if self.is_null() { Err(Class::Arg.because("an argument is a null pointer")) } else { Ok(self.0) }
+    }
+
+    /// An element of the array that this points to. Null stays null.
+    #[inline]
+    pub fn at(self, index: usize) -> Self {
+        if self.is_null() { self } else { Self(self.0.wrapping_add(index)) }
+    }
+
+    #[inline]
+    pub fn get(self) -> Outcome<T> {
+        // SAFETY: see the module's comment.
+        self.checked().map(|pointer| unsafe { pointer.read() })
+    }
+
+    #[inline]
+    pub fn set(self, value: T) -> Outcome {
+        // SAFETY: see the module's comment.
+        self.checked().map(|pointer| unsafe { pointer.write(value) })
+    }
+
+    /// A field that starts `bytes` into the value.
+    #[inline]
+    pub fn field<F: Copy>(self, bytes: usize) -> Pointer<F> {
+        Pointer(Pointer(self.0.cast::<u8>()).at(bytes).0.cast())
+    }
+
+    pub fn get_all(self, count: usize) -> Outcome<Vec<T>> {
+        (0..count).map(|index| self.at(index).get()).collect()
+    }
+
+    pub fn set_all(self, values: impl IntoIterator<Item = T>) -> Outcome {
+        values.into_iter().enumerate().try_for_each(|(index, value)| self.at(index).set(value))
+    }
+}
+
+impl Pointer<c_char> {
+    pub fn get_text(self) -> Outcome<String> {
+        // SAFETY: see the module's comment. A string ends with a zero.
+        self.checked().map(|pointer| unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into())
+    }
+
+    /// Stores as much of `text` as fits in `room` with its zero, and its length.
+    pub fn set_text(self, text: &str, room: usize, length: Pointer<c_int>) -> Outcome {
+        self.set_all(text.bytes().take(room - 1).chain([0]).map(|byte| byte as c_char))?;
+        length.set(text.len().min(room - 1) as c_int)
+    }
+}

@@ -177,6 +177,8 @@ fn wait(mpi: Mpi, request: Pointer<usize>, status: Pointer<Status>) -> Outcome {
     if handle == REQUEST_NULL {
         return Status::EMPTY.store(status);
     }
+    // If the engine cannot be entered, the request must keep its buffers.
+    drop(mpi.engine()?);
     let pending = mpi.requests.remove(handle).ok_or_else(|| bad(handle))?;
     request.set(REQUEST_NULL)?;
     pending.finish(mpi, status)

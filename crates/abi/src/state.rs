@@ -1,6 +1,6 @@
 //! What the library keeps between calls, and the way into every function.
 
-use std::cell::RefCell;
+use std::cell::{RefCell, RefMut};
 use std::ffi::c_int;
 use std::io::Write;
 use std::rc::Rc;
@@ -93,12 +93,15 @@ impl std::ops::Deref for Mpi {
 }
 
 impl Mpi {
+    #[inline(always)]
+    pub fn engine(self) -> Outcome<RefMut<'static, Engine>> {
+        self.state.engine.try_borrow_mut().map_err(|_| Class::Other.because("an operation may not communicate"))
+    }
+
     /// Calls the engine.
     #[inline(always)]
     pub fn call<R>(self, body: impl FnOnce(&mut Engine) -> rmpi_engine::Result<R>) -> Outcome<R> {
-        let mut engine =
-            self.state.engine.try_borrow_mut().map_err(|_| Class::Other.because("an operation may not communicate"))?;
-        Ok(engine.serve(Call { name: self.name, site: None }, body)?)
+        Ok(self.engine()?.serve(Call { name: self.name, site: None }, body)?)
     }
 }
 

@@ -14,7 +14,8 @@ use crate::{Error, ErrorKind, Result};
 /// rank. One that outlives [`run`](crate::run) returns errors.
 ///
 /// Every rank of a communicator must make the same collective calls on it, in the same order and with the same root,
-/// length, element type and operation. If not, the job ends and says who passed what.
+/// length, element type and operation. If not, the job ends and says who passed what. A call that fails with
+/// [`ErrorKind::InvalidArgument`] has not taken part, and must be made again.
 pub struct Comm {
     pub(crate) engine: Rc<RefCell<Engine>>,
     pub(crate) inner: Rc<Communicator>,

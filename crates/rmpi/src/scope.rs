@@ -211,10 +211,10 @@ impl<'scope> Scope<'scope, '_> {
     /// ```
     #[track_caller]
     pub fn wait_any(&self, requests: &[&dyn Pending]) -> Result<usize> {
-        if requests.is_empty() {
-            return Err(Error::new(ErrorKind::InvalidArgument, "wait_any: there are no requests"));
-        }
-        let handles: Vec<Handle> = requests.iter().map(|request| request.handle()).collect();
+        let handles: Option<Vec<Handle>> = requests.iter().map(|request| request.handle_in(self.comm)).collect();
+        let Some(handles) = handles.filter(|handles| !handles.is_empty()) else {
+            return Err(Error::new(ErrorKind::InvalidArgument, "wait_any: give one request or more, all of this rank"));
+        };
         self.comm.call("wait_any", |engine, _| engine.wait_any(&handles))
     }
 
@@ -418,7 +418,7 @@ impl<T> Drop for Request<'_, T> {
 
 mod sealed {
     pub trait HasHandle {
-        fn handle(&self) -> super::Handle;
+        fn handle_in(&self, comm: &super::Comm) -> Option<super::Handle>;
     }
 }
 
@@ -428,7 +428,7 @@ pub trait Pending: sealed::HasHandle {}
 impl<T> Pending for Request<'_, T> {}
 
 impl<T> sealed::HasHandle for Request<'_, T> {
-    fn handle(&self) -> Handle {
-        self.ledger.borrow().handle(self.id)
+    fn handle_in(&self, comm: &Comm) -> Option<Handle> {
+        Rc::ptr_eq(&self.comm.engine, &comm.engine).then(|| self.ledger.borrow().handle(self.id))
     }
 }

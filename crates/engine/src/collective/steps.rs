@@ -27,32 +27,36 @@ pub struct Workspace {
     pub(super) pending: Vec<Request>,
     /// Combinations that follow the next wait.
     deferred: Vec<(SpanMut, Span, Span)>,
-    /// Scratch memory is handed out from the last block. Blocks never move.
+    /// Scratch memory. Blocks never move.
     blocks: Vec<Vec<u8>>,
-    used: usize,
+    /// The block that is being handed out, and how much of it has been.
+    mark: (usize, usize),
 }
 
 impl Workspace {
     fn scratch(&mut self, bytes: usize) -> SpanMut {
         const LINE_BYTES: usize = 64;
-        let (needed, last) = (bytes.next_multiple_of(LINE_BYTES), self.blocks.last().map_or(0, Vec::len));
-        if self.used + needed + LINE_BYTES > last {
-            self.blocks.push(vec![0; (needed + LINE_BYTES).max((2 * last).min(KEPT_SCRATCH_BYTES))]);
-            self.used = 0;
+        let needed = bytes.next_multiple_of(LINE_BYTES);
+        while self.blocks.get(self.mark.0).is_some_and(|block| self.mark.1 + needed + LINE_BYTES > block.len()) {
+            self.mark = (self.mark.0 + 1, 0);
         }
-        let block = self.blocks.last_mut().map_or(std::ptr::null_mut(), Vec::as_mut_ptr);
-        let start = block.wrapping_add(block.align_offset(LINE_BYTES) + self.used);
-        self.used += needed;
+        if self.mark.0 == self.blocks.len() {
+            let doubled = self.blocks.last().map_or(0, |last| (2 * last.len()).min(KEPT_SCRATCH_BYTES));
+            self.blocks.push(vec![0; doubled.max(needed + LINE_BYTES)]);
+        }
+        let block = self.blocks[self.mark.0].as_mut_ptr();
+        let start = block.wrapping_add(block.align_offset(LINE_BYTES) + self.mark.1);
+        self.mark.1 += needed;
         // SAFETY: the block has this room, and stays until `reset`, which follows the collective's last wait.
         unsafe { SpanMut::new(start, bytes) }
     }
 
+    /// Keeps the last block, which is the largest, unless it is very large.
     #[inline]
     pub fn reset(&mut self) {
-        if std::mem::take(&mut self.used) > 0 {
-            let kept = self.blocks.pop().filter(|block| block.len() <= KEPT_SCRATCH_BYTES);
-            self.blocks.clear();
-            self.blocks.extend(kept);
+        self.mark = (0, 0);
+        if self.blocks.len() > 1 || self.blocks.first().is_some_and(|block| block.len() > KEPT_SCRATCH_BYTES) {
+            self.blocks = self.blocks.pop().filter(|block| block.len() <= KEPT_SCRATCH_BYTES).into_iter().collect();
         }
     }
 }
@@ -113,11 +117,10 @@ impl Steps<'_> {
 
     /// Runs `part`, and lets later steps use its scratch memory again.
     pub fn reusing_scratch(&mut self, part: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let (blocks, used) = (self.workspace().blocks.len(), self.workspace().used);
+        let mark = self.workspace().mark;
         part(self)?;
         self.wait()?;
-        // The mark stays above zero, so that `reset` sees that there was any.
-        self.workspace().used = if self.workspace().blocks.len() == blocks { used } else { 64 };
+        self.workspace().mark = mark;
         Ok(())
     }
 

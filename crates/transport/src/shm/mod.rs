@@ -147,7 +147,7 @@ impl Shm {
         if payload.len() > INLINE_BYTES {
             let is_consumed = |peer: usize, ticket: u64| self.peers[peer].way.writer().is_consumed(ticket);
             match self.arena.find(frame.payload.len(), to, is_consumed) {
-                Room::At(place) => (frame.place, self.failed_tries) = (place, 0),
+                Room::At(place) => frame.place = place,
                 Room::HeldByOthers if self.failed_tries >= PATIENT_TRIES => frame.payload = payload.first(INLINE_BYTES),
                 Room::HeldByOthers => {
                     self.failed_tries += 1;
@@ -160,6 +160,7 @@ impl Shm {
         if len > INLINE_BYTES {
             staged(self.peers[self.me].arena, frame.place, len).copy_from(frame.payload);
             self.arena.lease(len, to, ticket);
+            self.failed_tries = 0;
         }
         match &mut self.peers[to].way {
             Way::Pair(end) => end.publish(ticket, &frame),

@@ -7,7 +7,7 @@ use rmpi_control::ports::LOCKED_BYTES;
 use rmpi_control::text;
 
 use super::device::{Access, Action, Device, QueuePair, Region, Service, Shape, Work};
-use crate::tuning::{INLINE_BYTES, RC_FRAME_BYTES, RC_RECEIVES, RC_SEND_DEPTH, SEND_SLOTS, UD_RECEIVES};
+use crate::tuning::{GRAIN_BYTES, INLINE_BYTES, RC_FRAME_BYTES, RC_RECEIVES, RC_SEND_DEPTH, SEND_SLOTS, UD_RECEIVES};
 use crate::{Header, Span, SpanMut};
 
 pub const PAGE_BYTES: usize = 4096;
@@ -170,6 +170,13 @@ impl<D: Device> Endpoint<D> {
     pub fn has_room(&self, queue: usize) -> bool {
         let queue = &self.queues[queue];
         queue.posted.wrapping_sub(queue.completed) < queue.depth
+    }
+
+    /// The longest message to try on an RC queue. When stalled peers hold every slot, the others go on inline.
+    pub fn room_bytes(&self, queue: usize) -> usize {
+        let SendQueue { inline_bytes, ref held, .. } = self.queues[queue];
+        let is_starved = self.free_slots[0].is_empty() && held.is_empty() && inline_bytes >= 2 * size_of::<Header>();
+        if is_starved { inline_bytes / GRAIN_BYTES * GRAIN_BYTES } else { size_of::<Header>() + RC_FRAME_BYTES }
     }
 
     /// Sends `head` and `tail` as one message, unless the queue or the pool is full.

@@ -37,7 +37,7 @@ use self::endpoint::{Endpoint, Request, Slot, Write};
 use self::registry::Registry;
 use self::reliable::{Receiver, Sender};
 use crate::network::{Clock, Network};
-use crate::tuning::{ALWAYS_EAGER_BYTES, PROMOTION_BYTES, RC_FRAME_BYTES, RC_RECEIVES, UD_RECEIVES, VERBS_EAGER_BYTES};
+use crate::tuning::{ALWAYS_EAGER_BYTES, PROMOTION_BYTES, RC_RECEIVES, UD_RECEIVES, VERBS_EAGER_BYTES};
 use crate::{Event, Fault, Header, Put, Route, Span, SpanMut, Window};
 
 #[cfg(not(feature = "verbs"))]
@@ -249,7 +249,7 @@ impl<D: Device> Network for Verbs<D> {
     fn try_send(&mut self, rank: usize, header: &Header, payload: Span, clock: Clock) -> Result<Option<usize>, Fault> {
         match self.lane(rank, payload.len(), clock)? {
             Lane::Rc(queue) => {
-                let payload = payload.first(RC_FRAME_BYTES);
+                let payload = payload.first(self.endpoint.room_bytes(queue) - size_of::<Header>());
                 let is_sent = self.endpoint.try_send(queue, Action::Send, bytemuck::bytes_of(header), payload)?;
                 Ok(is_sent.then_some(payload.len()).inspect(|&bytes| header.count(bytes, &mut self.rc_volume)))
             }

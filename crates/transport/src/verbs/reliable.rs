@@ -81,8 +81,8 @@ impl Sender {
         if self.oldest_sent().is_some_and(|sent_at| now >= sent_at + self.timeout) {
             self.timeout = (2 * self.timeout).min(UD_MAX_TIMEOUT);
             self.shrink(2);
-            // The oldest go again. Their receipt shows what else is missing.
-            self.kept.iter_mut().filter(|kept| !kept.has_arrived).take(2).for_each(|kept| kept.sent_at = None);
+            // The oldest go again, even if they have arrived: the receipt that they draw shows what else is missing.
+            self.kept.iter_mut().take(2).for_each(|kept| kept.sent_at = None);
         }
         for (index, kept) in self.kept.iter_mut().enumerate().filter(|(_, kept)| kept.sent_at.is_none()) {
             let is_resend = kept.transmissions > 0;

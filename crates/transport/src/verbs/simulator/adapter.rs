@@ -1,0 +1,374 @@
+//! A simulated fabric whose adapters are as strict as hardware, and stricter than Soft-RoCE. A breach of the verbs
+//! contract is a panic.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::io;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use slab::Slab;
+
+use crate::verbs::device::{Access, Action, Completion, Device, Facts, Path, QueuePair, Region, Service, Shape, Work};
+use crate::verbs::endpoint::{GRH_BYTES, PAGE_BYTES};
+use crate::{Span, SpanMut};
+
+/// What mlx5 locks for an entry of a send queue and of a completion queue.
+const SEND_ENTRY_BYTES: usize = 256;
+const COMPLETION_BYTES: usize = 64;
+
+#[derive(Clone)]
+pub struct Model {
+    pub is_infiniband: bool,
+    pub lid: u16,
+    pub gid: [u8; 16],
+    /// The only entries of its tables that work.
+    pub gid_index: u8,
+    pub pkey_index: u16,
+    pub max_inline_bytes: usize,
+    pub facts: Facts,
+}
+
+struct Request {
+    id: u64,
+    action: Action,
+    /// Data that is not inline is read only when the request is carried out.
+    data: Result<(Span, u32), Vec<u8>>,
+    is_signalled: bool,
+}
+
+struct Queue {
+    number: u32,
+    shape: Shape,
+    service: Option<Service>,
+    receives: VecDeque<(u64, Span)>,
+    requests: VecDeque<Request>,
+    /// Entries in use, and how many of them are done but not yet covered by a signalled completion.
+    used: usize,
+    unsignalled: usize,
+}
+
+#[derive(Default)]
+pub struct Node {
+    queues: Slab<Queue>,
+    shared_receives: VecDeque<(u64, Span)>,
+    /// Each with its queue and the entries that polling it frees.
+    completions: VecDeque<(Completion, usize, usize)>,
+    capacity: usize,
+    regions: HashMap<u32, (Span, Access)>,
+    paths: Vec<Path>,
+    made: u32,
+    pub locked_bytes: usize,
+    pub most_connections: usize,
+}
+
+pub struct Fabric {
+    pub now: Duration,
+    pub random: fastrand::Rng,
+    /// The chance that a datagram is lost, and that it is doubled or delayed.
+    pub loss: f64,
+    pub models: Vec<Model>,
+    pub nodes: Vec<Node>,
+    transmitted: u64,
+    /// By when they arrive.
+    wire: BTreeMap<(Duration, u64), Datagram>,
+}
+
+/// The node, queue pair and Q_Key that it is for, and its bytes.
+type Datagram = (usize, u32, u32, Vec<u8>);
+
+fn locked_size(memory: Span) -> usize {
+    (memory.as_ptr().addr() % PAGE_BYTES + memory.len()).next_multiple_of(PAGE_BYTES)
+}
+
+impl Node {
+    fn check_key(&self, key: u32, address: usize, len: usize, allowed: &[Access]) {
+        let (region, access) = self.regions.get(&key).expect("the key is registered");
+        assert!(
+            region.as_ptr().addr() <= address && address + len <= region.as_ptr().addr() + region.len(),
+            "out of bounds"
+        );
+        assert!(allowed.contains(access), "{access:?} does not allow this");
+    }
+
+    fn complete(&mut self, id: u64, queue: usize, bytes: usize, frees: usize) {
+        assert!(self.completions.len() < self.capacity, "the completion queue overran");
+        self.completions.push_back((
+            Completion { id, queue_number: self.queues[queue].number, outcome: Ok(bytes) },
+            queue,
+            frees,
+        ));
+    }
+
+    fn queue_numbered(&self, number: u32) -> Option<usize> {
+        self.queues.iter().find(|(_, queue)| queue.number == number).map(|(handle, _)| handle)
+    }
+}
+
+fn land(slot: Span, bytes: &[u8]) {
+    assert!(bytes.len() <= slot.len(), "the receive is too short");
+    // SAFETY: the memory is registered for writing, and belongs to the device until its completion.
+    Span::during(bytes, |bytes| unsafe { SpanMut::new(slot.as_ptr().cast_mut(), slot.len()) }.copy_from(bytes));
+}
+
+impl Fabric {
+    pub fn new(seed: u64, loss: f64, models: Vec<Model>) -> Arc<Mutex<Self>> {
+        let nodes = models.iter().map(|_| Node::default()).collect();
+        Arc::new(Mutex::new(Self {
+            now: Duration::ZERO,
+            random: fastrand::Rng::with_seed(seed),
+            loss,
+            models,
+            nodes,
+            transmitted: 0,
+            wire: BTreeMap::new(),
+        }))
+    }
+
+    fn destination(&self, from: usize, path: &Path) -> usize {
+        let own = &self.models[from];
+        let to = if own.is_infiniband {
+            usize::from(path.lid) - 1
+        } else {
+            u16::from_be_bytes([0, 1].map(|i| path.global.expect("RoCE needs a route").gid[14 + i])).into()
+        };
+        let other = &self.models[to];
+        match path.global {
+            Some(route) => {
+                assert!(route.gid == other.gid && route.source_gid_index == own.gid_index && route.hop_limit > 1)
+            }
+            None => assert!(
+                !own.facts.needs_global_route && !other.facts.needs_global_route && own.gid[..8] == other.gid[..8]
+            ),
+        }
+        to
+    }
+
+    /// Puts a datagram on the wire, where anything may happen to it.
+    pub fn transmit(&mut self, to: usize, number: u32, qkey: u32, bytes: Vec<u8>) {
+        let copies = usize::from(self.random.f64() >= self.loss) + usize::from(self.random.f64() < self.loss / 4.0);
+        for _ in 0..copies {
+            let delay = if self.random.f64() < self.loss / 2.0 { self.random.u64(..30_000) } else { 1 };
+            self.transmitted += 1;
+            let key = (self.now + Duration::from_micros(delay), self.transmitted);
+            self.wire.insert(key, (to, number, qkey, bytes.clone()));
+        }
+    }
+
+    /// Lets time pass, and the adapters work.
+    pub fn advance(&mut self, time: Duration) {
+        self.now += time;
+        while let Some(entry) = self.wire.first_entry().filter(|entry| entry.key().0 <= self.now) {
+            let (to, number, qkey, bytes) = entry.remove();
+            let node = &mut self.nodes[to];
+            let Some(queue) = node.queue_numbered(number) else { continue };
+            if matches!(node.queues[queue].service, Some(Service::Ud { qkey: own }) if own == qkey)
+                && let Some((id, slot)) = node.queues[queue].receives.pop_front()
+            {
+                land(slot, &[&[0xa5; GRH_BYTES], &bytes[..]].concat());
+                node.complete(id, queue, GRH_BYTES + bytes.len(), 0);
+            }
+        }
+        for from in 0..self.nodes.len() {
+            let busy: Vec<usize> = self.nodes[from]
+                .queues
+                .iter()
+                .filter(|(_, it)| !it.requests.is_empty())
+                .map(|(handle, _)| handle)
+                .collect();
+            for queue in busy {
+                (0..self.random.usize(..40)).all(|_| self.carry_out(from, queue).is_some());
+            }
+        }
+    }
+
+    /// Carries out the oldest request of a queue, unless its receiver is not ready.
+    fn carry_out(&mut self, from: usize, handle: usize) -> Option<()> {
+        let queue = &self.nodes[from].queues[handle];
+        let (request, number, service) =
+            (queue.requests.front()?, queue.number, queue.service.expect("it has been started"));
+        let action = request.action;
+        let bytes = request.data.as_ref().map_or_else(Vec::clone, |(data, key)| {
+            self.nodes[from].check_key(
+                *key,
+                data.as_ptr().addr(),
+                data.len(),
+                &[Access::Read, Access::LocalWrite, Access::RemoteWrite],
+            );
+            data.inspect(<[u8]>::to_vec)
+        });
+        match (service, action) {
+            (Service::Ud { .. }, Action::SendDatagram { address_handle, remote_number, qkey }) => {
+                let to = self.destination(from, &self.nodes[from].paths[address_handle]);
+                assert!(
+                    bytes.len() <= self.models[from].facts.mtu.min(self.models[to].facts.mtu),
+                    "the datagram is too long"
+                );
+                self.transmit(to, remote_number, qkey, bytes);
+            }
+            (Service::Rc { path, mtu, remote_number, psn, .. }, _) => {
+                let to = self.destination(from, &path);
+                assert!(mtu <= self.models[from].facts.mtu && bytes.len() <= self.models[from].facts.max_message_bytes);
+                let node = &mut self.nodes[to];
+                let other = node.queue_numbered(remote_number).expect("the peer's queue pair exists");
+                let Some(Service::Rc { mtu: their_mtu, remote_number: back, remote_psn, .. }) =
+                    node.queues[other].service
+                else {
+                    panic!("the peer cannot receive yet");
+                };
+                assert_eq!((their_mtu, back, remote_psn), (mtu, number, psn));
+                if let Action::Write { address, remote_key } = action {
+                    node.check_key(remote_key, address as usize, bytes.len(), &[Access::RemoteWrite]);
+                    let region = node.regions[&remote_key].0;
+                    land(region.part(address as usize - region.as_ptr().addr()..region.len()), &bytes);
+                } else {
+                    let (id, slot) = node.shared_receives.pop_front()?;
+                    land(slot, &bytes);
+                    node.complete(id, other, bytes.len(), 0);
+                }
+            }
+            _ => panic!("a UD queue pair can only send datagrams"),
+        }
+        let queue = &mut self.nodes[from].queues[handle];
+        let request = queue.requests.pop_front()?;
+        queue.unsignalled += 1;
+        if request.is_signalled {
+            let frees = std::mem::take(&mut queue.unsignalled);
+            self.nodes[from].complete(request.id, handle, 0, frees);
+        }
+        Some(())
+    }
+}
+
+pub struct Adapter {
+    pub fabric: Arc<Mutex<Fabric>>,
+    pub index: usize,
+}
+
+impl Adapter {
+    fn with<R>(&self, act: impl FnOnce(&mut Node, &Model) -> R) -> R {
+        let fabric = &mut *self.fabric.lock().unwrap();
+        act(&mut fabric.nodes[self.index], &fabric.models[self.index])
+    }
+
+    fn lock(&self, bytes: usize) -> io::Result<()> {
+        self.with(|node, model| {
+            if model.facts.lock_limit.is_some_and(|limit| node.locked_bytes + bytes > limit) {
+                return Err(io::ErrorKind::OutOfMemory.into());
+            }
+            node.locked_bytes += bytes;
+            Ok(())
+        })
+    }
+}
+
+impl Device for Adapter {
+    fn facts(&self) -> Facts {
+        self.with(|_, model| model.facts)
+    }
+
+    fn create_queues(&mut self, completions: usize, _: usize) -> io::Result<()> {
+        self.with(|node, _| node.capacity = completions);
+        self.lock((completions + 1).next_power_of_two() * COMPLETION_BYTES)
+    }
+
+    fn register(&mut self, memory: Span, access: Access) -> io::Result<Region> {
+        assert!(!memory.is_empty());
+        self.lock(locked_size(memory))?;
+        Ok(self.with(|node, _| {
+            node.made += 1;
+            node.regions.insert(node.made, (memory, access));
+            Region { handle: node.made as usize, local_key: node.made, remote_key: node.made }
+        }))
+    }
+
+    fn deregister(&mut self, region: Region) {
+        self.with(|node, _| node.locked_bytes -= locked_size(node.regions.remove(&region.local_key).unwrap().0));
+    }
+
+    fn create_address_handle(&mut self, path: &Path) -> io::Result<usize> {
+        self.with(|node, _| node.paths.push(*path));
+        Ok(self.with(|node, _| node.paths.len() - 1))
+    }
+
+    fn create_queue_pair(&mut self, shape: Shape) -> io::Result<QueuePair> {
+        // Too much inline data gives the same error as too little memory.
+        if shape.inline_bytes > self.with(|_, model| model.max_inline_bytes) {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        self.lock(shape.sends * SEND_ENTRY_BYTES)?;
+        Ok(self.with(|node, _| {
+            // Numbers repeat across hosts.
+            node.made += 1;
+            let (number, receives, requests) = (node.made, VecDeque::new(), VecDeque::new());
+            let handle =
+                node.queues.insert(Queue { number, shape, service: None, receives, requests, used: 0, unsignalled: 0 });
+            node.most_connections = node.most_connections.max(node.queues.len() - 1);
+            QueuePair { handle, number, inline_bytes: shape.inline_bytes }
+        }))
+    }
+
+    fn start(&mut self, queue_pair: usize, pkey_index: u16, service: Service) -> io::Result<()> {
+        match service {
+            Service::Ud { qkey } => assert!(qkey >> 31 == 0, "that Q_Key needs privilege"),
+            Service::Rc { psn, remote_psn, .. } => assert!((psn | remote_psn) >> 24 == 0, "a PSN has 24 bits"),
+        }
+        self.with(|node, model| {
+            assert_eq!(pkey_index, model.pkey_index, "only that P_Key is a full member");
+            assert!(node.queues[queue_pair].service.replace(service).is_none(), "it was started before");
+        });
+        Ok(())
+    }
+
+    fn destroy_queue_pair(&mut self, queue_pair: usize) {
+        self.with(|node, _| node.locked_bytes -= node.queues.remove(queue_pair).shape.sends * SEND_ENTRY_BYTES);
+    }
+
+    fn post_receive(&mut self, queue_pair: Option<usize>, id: u64, slot: Span, local_key: u32) -> io::Result<()> {
+        self.with(|node, _| {
+            node.check_key(local_key, slot.as_ptr().addr(), slot.len(), &[Access::LocalWrite]);
+            let receives = queue_pair.map_or(&mut node.shared_receives, |handle| &mut node.queues[handle].receives);
+            debug_assert!(receives.back().is_none_or(|(other, _)| *other != id), "the slot is posted twice");
+            receives.push_back((id, slot));
+        });
+        Ok(())
+    }
+
+    fn post_send(&mut self, queue_pair: usize, work: &Work) -> io::Result<()> {
+        self.with(|node, _| {
+            let queue = &mut node.queues[queue_pair];
+            queue.used += 1;
+            assert!(queue.used <= queue.shape.sends, "the send queue overran");
+            assert!(work.local_key.is_some() || work.data.len() <= queue.shape.inline_bytes, "too long to go inline");
+            let data = work.local_key.map(|key| (work.data, key)).ok_or_else(|| work.data.inspect(<[u8]>::to_vec));
+            queue.requests.push_back(Request {
+                id: work.id,
+                action: work.action,
+                data,
+                is_signalled: work.is_signalled,
+            });
+        });
+        Ok(())
+    }
+
+    fn poll(&mut self, completions: &mut Vec<Completion>) -> io::Result<()> {
+        self.with(|node, _| {
+            for (completion, queue, frees) in node.completions.drain(..node.completions.len().min(16)) {
+                node.queues[queue].used -= frees;
+                completions.push(completion);
+            }
+        });
+        Ok(())
+    }
+
+    fn arm(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn check_events(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn descriptors(&self) -> Vec<std::os::fd::RawFd> {
+        Vec::new()
+    }
+}

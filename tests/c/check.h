@@ -1,0 +1,34 @@
+/* What the C tests share. Each rank keeps a log, and rank 0 prints them all at the end, so that the output of a run on
+ * one library can be compared with that on another. They need four ranks or more. */
+#include <mpi.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define WORLD MPI_COMM_WORLD
+enum { LOG_BYTES = 1 << 15, MAX_RANKS = 16 };
+
+static int rank, size, logged;
+static char logs[MAX_RANKS][LOG_BYTES];
+
+/* Logs a value, and fails unless it is the expected one. */
+#define EXPECT(value, expected) expect(#value, (double)(value), (double)(expected), __LINE__)
+
+static void expect(const char *words, double value, double expected, int line) {
+    logged += snprintf(logs[rank] + logged, LOG_BYTES - logged, "%d: %.60s is %g\n", rank, words, value);
+    if (value != expected || logged >= LOG_BYTES) {
+        fprintf(stderr, "line %d, rank %d: %s is %g, not %g\n", line, rank, words, value, expected);
+        exit(1);
+    }
+}
+
+static void begin(void) {
+    MPI_Comm_rank(WORLD, &rank);
+    MPI_Comm_size(WORLD, &size);
+}
+
+static int end(void) {
+    MPI_Gather(rank ? logs[rank] : MPI_IN_PLACE, LOG_BYTES, MPI_CHAR, logs, LOG_BYTES, MPI_CHAR, 0, WORLD);
+    for (int i = 0; rank == 0 && i < size; i++) fputs(logs[i], stdout);
+    return MPI_Finalize();
+}

@@ -1,0 +1,11 @@
+//! Whole jobs. The tests that need a rig are marked as ignored, and `tests/run` runs them.
+
+mod api;
+mod c;
+mod diagnosis;
+mod guests;
+mod harness;
+mod hosts;
+mod launch;
+mod programs;
+mod schedulers;

@@ -1,0 +1,125 @@
+//! The conformance suite, the examples, the benchmarks and the README, on one machine.
+
+use crate::harness::{ROOT, run};
+
+#[test]
+fn conforms_over_shared_memory_and_tcp() {
+    for (options, transport) in [
+        ("-n 2", "shm"),
+        ("-n 19", "shm"),
+        ("-n 3 --transport tcp", "tcp"),
+        ("-n 6 -x RMPI_SYNC_SENDS=1", "shm"),
+        ("-n 5 -x RMPI_UNMATCHED_BUDGET=1K", "shm"),
+    ] {
+        let ranks = options.split(' ').nth(1).unwrap();
+        let job =
+            run(&format!("rmpirun {options} conformance {ranks} {}", if ranks == "19" { 1 << 20 } else { 16 << 20 }));
+        assert_eq!(job.printed(&[&format!("{ranks} ranks conform over {transport} with seed {ranks}")]).err, "");
+    }
+}
+
+#[test]
+#[ignore = "needs 9 GiB of memory; tests/run runs it"]
+fn a_message_may_be_longer_than_4_gib() {
+    run("rmpirun -n 2 scenario transfer 4294971392").printed(&["4294971392 bytes are intact"]);
+}
+
+#[test]
+fn memory_stays_small() {
+    assert!(run("rmpirun -n 128 scenario alltoall-memory 4096").number() <= 4096);
+    assert!(run("rmpirun -n 2 scenario churn 100000").number() < 500, "communicators leak");
+}
+
+#[test]
+fn the_examples_check_themselves() {
+    for ranks in [1, 4, 6] {
+        for (example, words) in [
+            ("hello", "hello from rank 0"),
+            ("ring", "visited [0"),
+            ("pi", "3.141592654"),
+            ("heat", "50.2228, as in a serial run"),
+            ("cg", "converged"),
+            ("sort", "sorted"),
+            ("workers", "5133 primes"),
+        ] {
+            assert!(
+                run(&format!("rmpirun -n {ranks} {example}")).succeeded().out.contains(words),
+                "{example} on {ranks}"
+            );
+        }
+    }
+}
+
+#[test]
+fn every_benchmark_checks_its_data_in_every_format() {
+    let all = "pingpong bandwidth message-rate barrier broadcast reduce allreduce reduce-scatter scan gather scatter allgather alltoall";
+    let job = run(&format!(
+        "rmpirun -n 5 rmpi-bench {all} --sizes 0,8,200K --seconds 0 --json | tee 'a<b.json' && rmpi-bench --runs 'a<b.json' --plot p.svg && cat p.svg >&2"
+    ));
+    let job = job.exited(0, &["<svg", "a&lt;b", "reduce-scatter", "</svg>"]);
+    let rows: Vec<serde_json::Value> = job.out.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(
+        rows.len() == 37
+            && rows.iter().all(|row| row["transport"] == "shm" && row["median_us"].as_f64() <= row["p99_us"].as_f64())
+    );
+    let csv = run("rmpirun -n 2 rmpi-bench pingpong --sizes 8 --seconds 0 --csv --registered").succeeded().out;
+    assert!(csv.starts_with("benchmark,ranks,hosts,transport,bytes,") && csv.contains("\n\"pingpong\",2,"), "{csv}");
+    run("rmpi-bench pingpong").exited(1, &["needs two ranks"]);
+}
+
+/// The README's blocks of one language.
+pub fn readme_blocks(language: &str) -> Vec<String> {
+    let readme = std::fs::read_to_string(ROOT.join("README.md")).unwrap();
+    readme
+        .split("```")
+        .skip(1)
+        .step_by(2)
+        .filter_map(|block| block.strip_prefix(language)?.strip_prefix('\n'))
+        .map(String::from)
+        .collect()
+}
+
+/// The README's command that starts with `words`, without its comment.
+pub fn readme_command(words: &str) -> String {
+    let blocks = readme_blocks("sh").concat();
+    blocks.lines().find(|line| line.starts_with(words)).unwrap().split(" #").next().unwrap().trim().into()
+}
+
+/// Builds a project of its own from the README's program and manifest lines, as a user would.
+#[test]
+#[ignore = "builds for a minute, and needs the verbs libraries; tests/run runs it"]
+fn the_readme_works_in_a_new_project() {
+    let project = tempfile::tempdir().unwrap();
+    let by_path = |line: &str| match line.split_once(" = { git = \"URL\"") {
+        Some((name, rest)) => format!("{name} = {{ path = \"{}/crates/{name}\"{rest}\n", ROOT.display()),
+        None => format!("{line}\n"),
+    };
+    let manifest: String = readme_blocks("toml").concat().lines().map(by_path).collect();
+    std::fs::write(
+        project.path().join("Cargo.toml"),
+        format!("[package]\nname = \"app\"\nedition = \"2024\"\n{manifest}"),
+    )
+    .unwrap();
+    std::fs::create_dir(project.path().join("src")).unwrap();
+    std::fs::write(project.path().join("src/main.rs"), &readme_blocks("rust")[0]).unwrap();
+    let command = readme_command("cargo rmpirun").replace(" --release", "");
+    let job = run(&format!(
+        "cd '{}' && cp $ROOT/Cargo.lock . && CARGO_TARGET_DIR=$BIN/../readme {command}",
+        project.path().display()
+    ));
+    job.printed(&[
+        "rank 0 of 4: the sum is 6",
+        "rank 1 of 4: the sum is 6",
+        "rank 2 of 4: the sum is 6",
+        "rank 3 of 4: the sum is 6",
+    ]);
+}
+
+#[test]
+#[ignore = "makes a release build; tests/run runs it"]
+fn the_readme_benchmark_runs_from_one_cargo_command() {
+    let job = run(&format!("cd $ROOT && {} --seconds 0", readme_command("cargo rmpi-bench"))).succeeded();
+    assert!(
+        job.out.starts_with("# pingpong: 2 ranks on ") && job.out.contains("over shm") && job.out.contains("16777216")
+    );
+}

@@ -1,0 +1,168 @@
+//! Programs that misbehave, or that show something about themselves: `scenario NAME [NUMBERS...]`.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use nix::sys::resource::{UsageWho, getrusage};
+use nix::sys::signal::{Signal, raise};
+use rmpi::op::{Max, Sum};
+use rmpi::{Any, Comm, Error, Result, Tag};
+use rmpi_tests::{numbers, random_program};
+
+fn main() -> Result<()> {
+    let mut arguments = std::env::args().skip(1);
+    let name = arguments.next().unwrap_or_default();
+    let numbers: Vec<usize> = arguments.map(|text| text.parse().unwrap()).collect();
+    rmpi::run(|world| mistake(world, &name).unwrap_or_else(|| behaviour(world, &name, &numbers)))
+}
+
+/// The last rank is the odd one out.
+fn mistake(world: &Comm, name: &str) -> Option<Result<()>> {
+    let (me, last) = (world.rank(), world.size() - 1);
+    let (is_odd, next) = (me == last, (me + 1) % world.size());
+    Some(match name {
+        "receive-first" => world.recv(next, Tag(7), &mut [0u8]).map(drop),
+        "send-first" => world.send(next, Tag(7), &[0u8]).and_then(|()| world.recv(Any, Tag(7), &mut [0u8]).map(drop)),
+        "wrong-tag" if is_odd => world.send(0, Tag(8), &[1u8]).and_then(|()| world.barrier()),
+        "wrong-tag" | "finalize-early" if me == 0 => world.recv(last, Tag(7), &mut [0u8]).map(drop),
+        "wrong-call" if is_odd => world.broadcast(0, &mut [0u8]),
+        "wrong-op" if is_odd => world.allreduce(&mut [1.0; 4], Max),
+        "wrong-type" if is_odd => world.allreduce(&mut [1i64; 4], Sum),
+        "wrong-length" if is_odd => world.allreduce(&mut [1.0; 50_000], Sum),
+        "wrong-op" | "wrong-type" | "wrong-length" => {
+            world.allreduce(&mut [1.0; 4], Sum).map(|()| println!("got a result"))
+        }
+        "two-roots" => world.broadcast(if is_odd { last } else { 0 }, &mut [1u32]),
+        "no-root" => world.broadcast(if is_odd { 0 } else { last }, &mut [1u32]),
+        "extra-call" if is_odd => world.broadcast(last, &mut [1u32]),
+        "unreceived" => world.send(next, Tag(9), &[1.5, 2.5]),
+        "finalize-early" | "extra-call" => Ok(()),
+        "panic" if is_odd => panic!("out of cheese"),
+        "error" if is_odd => Err(Error::other("out of cheese")),
+        "crash" if is_odd => raise(Signal::SIGABRT).map_err(Error::other),
+        "exit" if is_odd => std::process::exit(0),
+        "abandon" if is_odd => {
+            let data = numbers(0, 1 << 20);
+            let _swallowed = world.scope(|s| {
+                Err::<(), _>(Error::other(format!("out of cheese {}", s.isend(0, Tag(0), &data).is_done())))
+            });
+            world.barrier()
+        }
+        "wrong-tag" | "wrong-call" | "panic" | "error" | "crash" | "exit" | "abandon" => world.barrier(),
+        _ => return None,
+    })
+}
+
+/// A line of this process's status or memory summary, in KiB.
+fn kib(file: &str, field: &str) -> usize {
+    let text = std::fs::read_to_string(format!("/proc/self/{file}")).unwrap();
+    text.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim().trim_end_matches(" kB").parse().unwrap()
+}
+
+fn cpu_microseconds() -> i64 {
+    let usage = getrusage(UsageWho::RUSAGE_SELF).unwrap();
+    [usage.user_time(), usage.system_time()].iter().map(|time| time.tv_sec() * 1_000_000 + time.tv_usec()).sum()
+}
+
+fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
+    let (me, size, last) = (world.rank(), world.size(), world.size() - 1);
+    let milliseconds = |index: usize| Duration::from_millis(given[index] as u64);
+    let say = |value: &dyn std::fmt::Display| (me == 0).then(|| println!("{value}"));
+    match name {
+        // The last rank computes for a while, and rank 0 tells how much CPU time its wait took.
+        "straggle" => {
+            world.barrier()?;
+            println!("ready {me} {}", std::process::id());
+            let before = cpu_microseconds();
+            sleep(if me == last { milliseconds(0) } else { Duration::ZERO });
+            world.barrier()?;
+            say(&(cpu_microseconds() - before));
+        }
+        // Reduces until rank 0's standard input ends.
+        "busy" => {
+            let reader = std::thread::spawn(|| std::io::stdin().lines().count());
+            world.barrier()?;
+            println!("ready {me} {}", std::process::id());
+            while world.allreduce_one(usize::from(!reader.is_finished()), Sum)? > 0 {
+                assert_eq!(world.allreduce_one(me, Sum)?, size * last / 2);
+            }
+        }
+        // Rank 0 sends when it reads a line, and then never calls again. The arrival ends the job.
+        "send-and-compute" => {
+            world.barrier()?;
+            if me == 0 {
+                println!("ready");
+                std::io::stdin().lines().next();
+                world.send(last, Tag(0), &[42u8])?;
+                println!("sent");
+                sleep(Duration::from_secs(600));
+            }
+            return Err(Error::other(format!("got {:?}", world.recv_vec::<u8>(0, Tag(0))?.0)));
+        }
+        "flood" if me > 0 => (0..given[0]).try_for_each(|number| world.send(0, Tag(0), &[number; 8]))?,
+        "flood" => {
+            // While this waits for something else, all that comes is stored.
+            let until = std::time::Instant::now() + milliseconds(1);
+            while std::time::Instant::now() < until {
+                world.try_probe(Any, Tag(1))?;
+            }
+            let (mut next, mut message) = (vec![0; size], [0usize; 8]);
+            for _ in 0..given[0] * last {
+                let source = world.recv(Any, Tag(0), &mut message)?.source;
+                assert_eq!(message, [next[source]; 8]);
+                next[source] += 1;
+            }
+            say(&kib("status", "VmHWM:"));
+        }
+        "flood-in-vain" if me > 0 => loop {
+            world.send(0, Tag(0), &[0u8; 64])?;
+        },
+        "flood-in-vain" => drop(world.recv(1, Tag(1), &mut [0u8])?),
+        "run-ahead" => {
+            let until = std::time::Instant::now() + Duration::from_millis(if me == 0 { 500 } else { 0 });
+            while std::time::Instant::now() < until {
+                world.try_probe(Any, Any)?;
+            }
+            let mut data = [0u8; 4096];
+            (0..given[0]).try_for_each(|_| world.broadcast(last, &mut data))?;
+            say(&kib("status", "VmHWM:"));
+        }
+        "churn" => {
+            let churn = |rounds: usize| {
+                (0..rounds)
+                    .try_for_each(|_| world.duplicate()?.split(0, 0)?.barrier())
+                    .map(|()| kib("status", "VmRSS:"))
+            };
+            let before = churn(1000)?;
+            say(&churn(given[0])?.saturating_sub(before));
+        }
+        "alltoall-memory" => {
+            let mut output = vec![0; given[0] / 8 * size];
+            (0..3).try_for_each(|_| world.alltoall(&numbers(me, output.len()), &mut output))?;
+            world.barrier()?;
+            say(&(world.allreduce_one(kib("smaps_rollup", "Pss:"), Sum)? / size));
+        }
+        "locked" => {
+            (0..100).try_for_each(|_| world.alltoall(&vec![0u8; size], &mut vec![0; size]))?;
+            say(&world.allreduce_one(kib("status", "VmPin:") + kib("status", "VmLck:"), Max)?);
+        }
+        "transfer" if me == 0 => world.send(last, Tag(0), &numbers(1, given[0] / 8))?,
+        "transfer" if me == last => {
+            let (got, status) = world.recv_vec::<u64>(0, Tag(0))?;
+            assert!(
+                status.bytes == given[0]
+                    && got
+                        .iter()
+                        .zip(1u64..)
+                        .all(|(&got, index)| got == (index + (1 << 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+            );
+            println!("{} bytes are intact", status.bytes);
+        }
+        "transfer" => {}
+        "nodes" => drop(say(&format!("{:?}", world.allgather_value(&world.split_by_node()?.size())?))),
+        "random" => random_program::run(world, given[0] as u64, milliseconds(1), given.get(2).copied())?,
+        "twice" => drop(say(&rmpi::run(|_| Result::<()>::Ok(())).unwrap_err())),
+        _ => panic!("there is no scenario {name}"),
+    }
+    Ok(())
+}

@@ -1,0 +1,38 @@
+//! Random correct programs, for testing that a deadlock is reported when there is one, and only then.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use rmpi::{Any, Comm, Result, Tag, op::Sum};
+
+/// The number of steps in a program.
+pub const STEPS: usize = 40;
+
+/// Runs the program of `seed`. Now and then one rank pauses for `pause` while the others wait. At step `omitted`, one
+/// rank leaves its call out.
+pub fn run(world: &Comm, seed: u64, pause: Duration, omitted: Option<usize>) -> Result<()> {
+    let (mut random, me, size) = (Rng::with_seed(seed), world.rank(), world.size());
+    for step in 0..STEPS {
+        let (actor, kind, is_long) = (random.usize(..size), random.u8(..7), random.u8(..5) == 0);
+        let (partner, tag) = ((actor + random.usize(1..size)) % size, Tag(step as u32));
+        let (mut data, is_partner_at_fault) = (vec![1u32; if is_long { 50_000 } else { 3 }], random.bool());
+        if step % 16 == 7 && me == actor {
+            std::thread::sleep(pause);
+        }
+        if omitted == Some(step) && me == if is_partner_at_fault { partner } else { actor } {
+            continue;
+        }
+        match kind {
+            0 | 1 if me == actor => world.send(partner, tag, &data)?,
+            2 if me == actor => world.ssend(partner, tag, &data)?,
+            0 | 2 if me == partner => drop(world.recv(actor, tag, &mut data)?),
+            1 if me == partner => drop(world.recv(Any, tag, &mut data)?),
+            3 => world.barrier()?,
+            4 => world.broadcast(actor, &mut data)?,
+            5 => world.scope(|s| s.iallreduce(&mut data[..3], Sum).wait().map(drop))?,
+            6 => drop(world.sendrecv((me + 1) % size, &[me], (me + size - 1) % size, &mut [0], tag)?),
+            _ => {}
+        }
+    }
+    Ok(())
+}

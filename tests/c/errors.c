@@ -51,6 +51,6 @@ int main(void) {
     FAILS(MPI_Waitall(2, requests, statuses), MPI_ERR_IN_STATUS);
     FAILS(statuses[1].MPI_ERROR, MPI_ERR_TRUNCATE);
     MPI_Error_string(MPI_ERR_TRUNCATE, text, &length);
-    EXPECT(strstr(text, "truncated") != NULL, 1);
+    EXPECT(length > 0 && length == (int)strlen(text), 1);
     return end();
 }

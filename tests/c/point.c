@@ -17,6 +17,7 @@ static void blocking(void) {
     EXPECT(in[0] == previous && status.MPI_SOURCE == previous && status.MPI_TAG == 1, 1);
     EXPECT(count_of(&status, MPI_INT), 3);
     EXPECT(count_of(&status, MPI_DOUBLE), MPI_UNDEFINED);
+    MPI_Barrier(WORLD);
     MPI_Sendrecv_replace(out, 3, MPI_INT, previous, 2, next, 2, WORLD, MPI_STATUS_IGNORE);
     EXPECT(out[0], next);
     for (int mode = 0; mode < 3; mode++) {

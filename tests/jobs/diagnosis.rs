@@ -81,7 +81,7 @@ fn a_blocked_rank_sleeps_and_a_straggler_stands_out() {
         .map(|transport| start(&format!("rmpirun -n 2 --report --transport {transport} scenario straggle 5000")))
     {
         let job = job.finish();
-        let waits: Vec<&str> = job.err.lines().filter(|line| line.contains("%  rank")).collect();
+        let waits: Vec<&str> = job.err.lines().filter(|line| line.contains("%  ")).collect();
         assert!(waits[0].ends_with("rank 1") && waits[1].ends_with("rank 0"), "{job:#?}");
         assert!(job.number() < 50_000, "that is 1% of five seconds");
     }

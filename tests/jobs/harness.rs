@@ -242,7 +242,7 @@ pub const DEADLOCKS: [(&str, &[&str]); 5] = [
     ),
     (
         "wrong-tag",
-        &["recv from rank 3, tag 7", "ranks 1-3  barrier", "Rank 0 has an unmatched message from rank 3 with tag 8"],
+        &["recv from rank 3, tag 7", "ranks 1-2  barrier", "Rank 0 has an unmatched message from rank 3 with tag 8"],
     ),
     ("finalize-early", &["deadlock: rank 3 on ", " finalized while rank 0 still needs it"]),
     ("wrong-call", &["mismatched collectives", "called barrier", "rank 3 called broadcast of 1 u8, root 0"]),

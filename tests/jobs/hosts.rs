@@ -65,7 +65,7 @@ fn a_login_that_fails_is_named_with_its_own_words() {
     rig.run("rmpirun -H n1,nowhere true").failed(1, &["nowhere: ", "Could not resolve hostname"]);
     rig.run("rmpirun -H n1,n2 --rsh 'ssh -o UserKnownHostsFile=/dev/null' true")
         .failed(1, &["Host key verification failed"]);
-    rig.run("rmpirun -H n1,nobody@n2 true").failed(1, &["n2: ", "Permission denied"]);
+    rig.run("rmpirun -H n1,stranger@n2 true").failed(1, &["n2: ", "Permission denied"]);
     let (change, undo) = dropping("n2", "tcp dport 22");
     let _firewall = rig.with(&change, &undo);
     rig.run("rmpirun -H n1,n2 --peer-timeout 3 true").failed(1, &["n2: no answer"]);
@@ -141,12 +141,13 @@ fn a_node_that_is_frozen_or_cut_off_is_named_and_cleans_up() {
 fn strangers_at_the_listeners_change_nothing() {
     let rig = Rig::hosts();
     // The last host logs in late, which keeps the others' ring listeners open. The ranks' stay open throughout.
-    let slow_ssh = r#"sh -c 'test $0 != n2 || sleep 2; exec ssh $0 \"\$1\"'"#;
-    let mut job =
-        rig.start(&format!("exec rmpirun -H n1:2,n2 --rsh \"{slow_ssh}\" --port-range 21000-21002 scenario busy"));
+    let slow_ssh = r#"sh -c 'test $0 != n2 || sleep 3; exec ssh $0 "$1"'"#;
+    let line = "exec rmpirun -H n1:2,n2 --rsh \"$SLOW\" --port-range 21000-21002 scenario busy";
+    let mut job = rig.start(&format!("read -r SLOW <<'END'\n{slow_ssh}\nEND\n{line}"));
     let pester = |ports: &str| {
-        let each = "until exec {silent}<>/dev/tcp/n1/$port; do sleep 0.05; done 2>&-; for bytes in 5 36 100000; do head -c $bytes /dev/urandom >/dev/tcp/n1/$port; done";
-        let mut pest = rig.start(&format!("for port in {ports}; do {each}; done; echo done; cat"));
+        let wait = "until (: >/dev/tcp/n1/$port) 2>/dev/null; do sleep 0.05; done; exec {silent}<>/dev/tcp/n1/$port";
+        let garbage = "for bytes in 5 36 100000; do head -c $bytes /dev/urandom >/dev/tcp/n1/$port; done";
+        let mut pest = rig.start(&format!("for port in {ports}; do {wait}; {garbage}; done; echo \"done\"; cat"));
         assert_eq!(pest.line(), "done");
         pest
     };

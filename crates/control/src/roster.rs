@@ -108,6 +108,6 @@ impl Roster {
 
     /// Whether every rank has entered the closing barrier.
     pub fn all_finalizing(&self) -> bool {
-        self.members.iter().all(|member| member.is_finalizing)
+        !self.members.is_empty() && self.members.iter().all(|member| member.is_finalizing)
     }
 }

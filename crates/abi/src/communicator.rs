@@ -47,8 +47,8 @@ impl Comm {
     }
 
     /// Checks a rank, or with [`Class::Root`] a root.
-    #[inline]
-    pub fn rank(&self, rank: c_int, class: Class) -> Outcome<usize> {
+    #[inline(always)]
+pub fn rank(&self, rank: c_int, class: Class) -> Outcome<usize> {
         let size = self.inner.size();
         usize::try_from(rank)
             .ok()
@@ -58,8 +58,8 @@ impl Comm {
 }
 
 impl State {
-    #[inline]
-    pub fn comm(&self, handle: usize) -> Outcome<Rc<Comm>> {
+    #[inline(always)]
+pub fn comm(&self, handle: usize) -> Outcome<Rc<Comm>> {
         match handle {
             COMM_WORLD => Ok(self.world.clone()),
             COMM_SELF => Ok(self.alone.clone()),

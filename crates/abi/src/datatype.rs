@@ -87,8 +87,8 @@ pub fn predefined() -> Vec<Option<Rc<Type>>> {
 }
 
 impl State {
-    #[inline]
-    pub fn datatype(&self, handle: usize) -> Outcome<Rc<Type>> {
+    #[inline(always)]
+pub fn datatype(&self, handle: usize) -> Outcome<Rc<Type>> {
         let found = self
             .predefined_types
             .get(handle.wrapping_sub(DATATYPE_NULL))
@@ -97,8 +97,8 @@ impl State {
     }
 
     /// A type that may be communicated.
-    #[inline]
-    pub fn committed(&self, handle: usize) -> Outcome<Rc<Type>> {
+    #[inline(always)]
+pub fn committed(&self, handle: usize) -> Outcome<Rc<Type>> {
         Some(self.datatype(handle)?)
             .filter(|it| it.is_committed.get())
             .ok_or_else(|| Class::Type.because("the datatype is not committed"))

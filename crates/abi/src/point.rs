@@ -15,20 +15,20 @@ use crate::{PROC_NULL, UNDEFINED};
 pub const ANY_SOURCE: c_int = -1;
 pub const ANY_TAG: c_int = -2;
 
-#[inline]
+#[inline(always)]
 fn checked_tag(tag: c_int) -> Outcome<u32> {
     u32::try_from(tag).map_err(|_| Class::Tag.because(format_args!("the tag is {tag}")))
 }
 
 /// The rank and the tag of a send, unless it goes nowhere.
-#[inline]
+#[inline(always)]
 fn recipient(comm: &Comm, to: c_int, tag: c_int) -> Outcome<Option<(usize, u32)>> {
     let tag = checked_tag(tag)?;
     (to != PROC_NULL).then(|| Ok((comm.rank(to, Class::Rank)?, tag))).transpose()
 }
 
 /// What a receive wants, unless it is from nowhere.
-#[inline]
+#[inline(always)]
 fn selector(comm: &Comm, from: c_int, tag: c_int) -> Outcome<Option<Selector>> {
     let tag = (tag != ANY_TAG).then(|| checked_tag(tag)).transpose()?;
     (from != PROC_NULL)
@@ -37,7 +37,7 @@ fn selector(comm: &Comm, from: c_int, tag: c_int) -> Outcome<Option<Selector>> {
 }
 
 /// C messages are matched by length alone.
-#[inline]
+#[inline(always)]
 fn destination(buffer: &Buffer) -> Destination {
     Destination::new(buffer.bytes, Element::OPAQUE, 1)
 }
@@ -58,7 +58,8 @@ fn start_send(
 fn send(mpi: Mpi, data: Buffer, to: c_int, tag: c_int, comm: usize, is_sync: bool) -> Outcome {
     let comm = mpi.comm(comm)?;
     let Some((to, tag)) = recipient(&comm, to, tag)? else { return Ok(()) };
-    mpi.call(|engine| engine.send(&comm.inner, to, tag, Element::OPAQUE, data.bytes.span(), is_sync))
+    let bytes = data.bytes.span();
+ mpi.call(#[inline(always)] |engine| engine.send(&comm.inner, to, tag, Element::OPAQUE, bytes, is_sync))
 }
 
 #[inline(always)]
@@ -72,15 +73,15 @@ fn isend(
     request: Pointer<usize>,
 ) -> Outcome {
     let comm = mpi.comm(comm)?;
-    let recipient = recipient(&comm, to, tag)?;
-    request::issue(mpi, request, || {
-        mpi.call(|engine| start_send(engine, &comm, recipient, data.bytes.span(), is_sync))
-            .map(|started| Pending::new(started, Role::Send, &comm, data))
-    })
+    let (recipient, bytes) = (recipient(&comm, to, tag)?, data.bytes.span());
+    request.set(request::FINISHED_SEND)?;
+    match mpi.call(#[inline(always)] |engine| start_send(engine, &comm, recipient, bytes, is_sync))? {
+        Request::Done => Ok(()),
+        started => request.set(mpi.requests.add(Pending::new(started, Role::Send, &comm, data))),
+    }
 }
 
 /// Sends `data` to `recipient`, if there is one, while receiving.
-#[inline(always)]
 fn exchange(
     mpi: Mpi,
     comm: &Comm,
@@ -128,14 +129,17 @@ functions! { mpi;
 
     fn MPI_Recv(buffer: Address, count: c_int, datatype: usize, from: c_int, tag: c_int, comm: usize, status: Pointer<Status>) on comm {
         let comm = mpi.comm(comm)?;
-        exchange(mpi, &comm, None, selector(&comm, from, tag)?, &Buffer::new(mpi, buffer, count, datatype)?, status)
+        let buffer = Buffer::new(mpi, buffer, count, datatype)?;
+        let Some(from) = selector(&comm, from, tag)? else { return Status::FROM_NOWHERE.store(status) };
+        let destination = destination(&buffer);
+        request::deliver(mpi.call(#[inline(always)] |engine| Ok(engine.recv(&comm.inner, from, destination)))?, Some(&buffer), status)
     }
 
     fn MPI_Irecv(buffer: Address, count: c_int, datatype: usize, from: c_int, tag: c_int, comm: usize, request: Pointer<usize>) on comm {
         let (comm, buffer) = (mpi.comm(comm)?, Buffer::new(mpi, buffer, count, datatype)?);
         let from = selector(&comm, from, tag)?;
-        request::issue(mpi, request, || match from {
-            Some(from) => Ok(Pending::new(mpi.call(|engine| engine.irecv(&comm.inner, from, destination(&buffer)))?, Role::Receive, &comm, buffer)),
+        request::issue(mpi, request, #[inline(always)] || match from {
+            Some(from) => Ok(Pending::new(mpi.call(#[inline(always)] |engine| engine.irecv(&comm.inner, from, destination(&buffer)))?, Role::Receive, &comm, buffer)),
             None => Ok(Pending::new(Request::Done, Role::FromNowhere, &comm, Buffer::NONE)),
         })
     }

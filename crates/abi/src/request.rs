@@ -15,6 +15,8 @@ use crate::state::{Mpi, Table};
 use crate::{PROC_NULL, UNDEFINED};
 
 const REQUEST_NULL: usize = 0x180;
+/// The one handle of every send that finished as it was posted.
+pub const FINISHED_SEND: usize = 0xff8;
 
 /// `MPI_Status`.
 #[derive(Clone, Copy)]
@@ -106,12 +108,12 @@ impl Pending {
     }
 
     /// Waits, and hands over the data and the status.
-    #[inline]
-    fn finish(self, mpi: Mpi, status: Pointer<Status>) -> Outcome {
+    #[inline(always)]
+ fn finish(self, mpi: Mpi, status: Pointer<Status>) -> Outcome {
         let result = if self.request == Request::Done {
             Ok(Default::default())
         } else {
-            mpi.call(|engine| Ok(engine.wait(self.request)))?
+            mpi.call(#[inline(always)] |engine| Ok(engine.wait(self.request)))?
         };
         let buffer = self.kept.as_ref().map(|kept| &kept.buffer);
         let outcome = match self.role {
@@ -168,15 +170,16 @@ fn bad(handle: usize) -> Failure {
 
 #[inline]
 fn with_pending<R>(mpi: Mpi, handle: usize, look: impl FnOnce(&mut Pending) -> R) -> Outcome<R> {
+    if handle == FINISHED_SEND {
+        return Ok(look(&mut Pending { request: Request::Done, role: Role::Send, handler: 0, kept: None }));
+    }
     mpi.requests.0.borrow_mut().get_mut(Table::<Pending, 5>::index(handle)).map(look).ok_or_else(|| bad(handle))
 }
 
 #[inline]
 fn wait(mpi: Mpi, request: Pointer<usize>, status: Pointer<Status>) -> Outcome {
     let handle = request.get()?;
-    if handle == REQUEST_NULL {
-        return Status::EMPTY.store(status);
-    }
+    if handle == REQUEST_NULL || handle == FINISHED_SEND { return request.set(REQUEST_NULL).and(Status::EMPTY.store(status)); }
     // If the engine cannot be entered, the request must keep its buffers.
     drop(mpi.engine()?);
     let pending = mpi.requests.remove(handle).ok_or_else(|| bad(handle))?;
@@ -325,7 +328,7 @@ functions! { mpi;
         if with_pending(mpi, handle, |it| it.kept.is_some() && matches!(it.role, Role::Receive | Role::Collective))? {
             return Err(Class::Request.because("this request must be waited for, since that is when its data is unpacked"));
         }
-        mpi.detached.borrow_mut().push(mpi.requests.remove(handle).ok_or_else(|| bad(handle))?);
+        mpi.detached.borrow_mut().extend(mpi.requests.remove(handle));
         // Only now and then, so that freeing many costs little for each.
         if mpi.detached.borrow().len().is_power_of_two() {
             mpi.call(|engine| engine.poll_until(|_| false))?;

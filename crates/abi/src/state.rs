@@ -57,8 +57,8 @@ impl<T, const KIND: usize> Table<T, KIND> {
         handle.checked_sub(FIRST_HANDLE + KIND).filter(|offset| offset % 8 == 0).map_or(usize::MAX, |offset| offset / 8)
     }
 
-    #[inline]
-    pub fn add(&self, object: T) -> usize {
+    #[inline(always)]
+pub fn add(&self, object: T) -> usize {
         FIRST_HANDLE + KIND + 8 * self.0.borrow_mut().insert(object)
     }
 
@@ -70,8 +70,8 @@ impl<T, const KIND: usize> Table<T, KIND> {
         self.0.borrow().get(Self::index(handle)).cloned()
     }
 
-    #[inline]
-    pub fn remove(&self, handle: usize) -> Option<T> {
+    #[inline(always)]
+pub fn remove(&self, handle: usize) -> Option<T> {
         self.0.borrow_mut().try_remove(Self::index(handle))
     }
 }

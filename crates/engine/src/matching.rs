@@ -57,16 +57,25 @@ pub struct Queue<const HOLDS_MESSAGES: bool> {
 
 impl<const HOLDS_MESSAGES: bool> Queue<HOLDS_MESSAGES> {
     #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.recent.is_empty() && self.index.is_empty()
-    }
+    pub fn is_empty(&self) -> bool { self.recent.is_empty() && self.index.is_empty() }
 
     #[inline]
-    pub fn push(&mut self, pattern: Pattern, id: usize) -> Entry {
+    pub fn push(&mut self, pattern: Pattern, id: usize) -> u64 {
         self.next_age += 1;
-        let entry = Entry { pattern, age: self.next_age, id };
-        self.recent.push_back(entry);
-        entry
+        self.recent.push_back(Entry { pattern, age: self.next_age, id });
+        self.next_age
+    }
+
+    /// Removes what was pushed with `pattern`, and given `age` then.
+    pub fn withdraw(&mut self, pattern: Pattern, age: u64) {
+        self.remove(&Entry { pattern, age, id: 0 });
+    }
+
+    /// Shows `take` the oldest entry of all, if the queue is short, and removes it if that returns true.
+    #[inline(always)]
+    pub fn take_oldest(&mut self, take: impl FnOnce(&Pattern, usize) -> bool) -> bool {
+        let is_taken = self.index.is_empty() && self.recent.front().is_some_and(|entry| take(&entry.pattern, entry.id));
+        is_taken && self.recent.pop_front().is_some()
     }
 
     /// The oldest entry that matches.
@@ -92,7 +101,7 @@ impl<const HOLDS_MESSAGES: bool> Queue<HOLDS_MESSAGES> {
     }
 
     #[inline]
-    pub fn remove(&mut self, entry: &Entry) {
+    fn remove(&mut self, entry: &Entry) {
         match self.recent.front() {
             Some(first) if first.age == entry.age => drop(self.recent.pop_front()),
             _ => self.remove_within(entry),
@@ -174,11 +183,11 @@ mod tests {
                     let expected = take_first(&mut model_messages, |message| wanted.accepts(message));
                     prop_assert_eq!(messages.take(&wanted), expected);
                     if expected.is_none() {
-                        entries.insert(id, receives.push(wanted, id));
+                        entries.insert(id, (wanted, receives.push(wanted, id)));
                         model_receives.push((wanted, id));
                     }
                 } else if let Some(cancelled) = take_first(&mut model_receives, |receive| receive.tag == tag) {
-                    receives.remove(&entries[&cancelled]);
+                    receives.withdraw(entries[&cancelled].0, entries[&cancelled].1);
                 }
             }
             prop_assert_eq!((receives.is_empty(), messages.is_empty()), (model_receives.is_empty(), model_messages.is_empty()));

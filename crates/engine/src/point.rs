@@ -54,7 +54,7 @@ impl Engine {
     ) -> Result<()> {
         match self.isend(comm, to, tag, element, data, is_sync)? {
             Request::Done => Ok(()),
-            request => self.wait(request).map(drop),
+            request => self.block_on(request).and_then(|()| self.collect(request)).map(drop),
         }
     }
 
@@ -93,6 +93,10 @@ impl Engine {
         if let (Some(source), Some((tag, bytes))) = (from.source, self.receive_directly(&pattern, &destination)) {
             return Ok(Status { source, tag, bytes });
         }
+        self.recv_by_request(comm, from, destination)
+    }
+
+    fn recv_by_request(&mut self, comm: &Rc<Communicator>, from: Selector, destination: Destination) -> Result<Status> {
         let request = self.irecv(comm, from, destination)?;
         self.wait(request)
     }
@@ -112,15 +116,14 @@ impl Engine {
         }
         let (peer, mut got) = (pattern.source? as usize, None);
         for _ in 0..DIRECT_POLLS {
-            let polled = self.fabric.poll_from(peer, |header, payload| {
+            let polled = self.fabric.poll_from(peer, #[inline(always)] |header, payload| {
                 let message = Envelope(*header);
                 let is_wanted = message.kind() == kind::START
                     && message.context() == pattern.context
                     && pattern.tag.is_none_or(|tag| tag == message.tag());
                 if is_wanted
                     && message.bytes() == payload.len()
-                    && payload.len() <= destination.buffer.len()
-                    && destination.suits(&message)
+                    && destination.holds_whole(&message)
                 {
                     Span::during(payload, |payload| destination.store(0, payload));
                     got = Some((message.tag(), payload.len()));
@@ -136,14 +139,14 @@ impl Engine {
     }
 
     /// Posts a receive.
-    #[inline]
-    pub fn irecv(&mut self, comm: &Rc<Communicator>, from: Selector, destination: Destination) -> Result<Request> {
+    #[inline(always)]
+pub fn irecv(&mut self, comm: &Rc<Communicator>, from: Selector, destination: Destination) -> Result<Request> {
         let pattern = self.pattern(comm, from)?;
         self.post_receive(Some(comm.clone()), pattern, destination)
     }
 
-    #[inline]
-    pub(crate) fn post_receive(
+    #[inline(always)]
+pub(crate) fn post_receive(
         &mut self,
         comm: Option<Rc<Communicator>>,
         pattern: Pattern,
@@ -198,8 +201,8 @@ impl Engine {
     }
 
     /// Whether [`Self::wait`] would return at once.
-    #[inline]
-    pub fn is_done(&self, request: Request) -> bool {
+    #[inline(always)]
+pub fn is_done(&self, request: Request) -> bool {
         match request {
             Request::Done => true,
             Request::Send(id) => self.messages.sends[id].is_done(),
@@ -209,12 +212,14 @@ impl Engine {
     }
 
     /// Waits for a request and ends it. Only a receive has a status that means anything.
-    #[inline]
-    pub fn wait(&mut self, request: Request) -> Result<Status> {
-        if !self.is_done(request) {
-            self.block_until(Awaited::Requests(&[request]), |engine| engine.is_done(request))?;
-        }
+    #[inline(always)]
+pub fn wait(&mut self, request: Request) -> Result<Status> {
+        if !self.is_done(request) { self.block_on(request)?; }
         self.collect(request)
+    }
+
+    fn block_on(&mut self, request: Request) -> Result<()> {
+        self.block_until(Awaited::Requests(&[request]), |engine| engine.is_done(request))
     }
 
     /// Waits until one of `requests` is done, and gives its index. There must be at least one.
@@ -230,15 +235,15 @@ impl Engine {
     /// Ends a receive that has no message yet, and says whether it was one.
     pub fn cancel(&mut self, request: Request) -> bool {
         let Request::Receive(id) = request else { return false };
-        let Some(entry) = self.messages.receives[id].posted else { return false };
-        self.messages.posted.remove(&entry);
+        let Receive { pattern, age, message: None, .. } = self.messages.receives[id] else { return false };
+ self.messages.posted.withdraw(pattern, age);
         self.messages.receives.remove(id);
         true
     }
 
     /// Ends a request that is done.
-    #[inline]
-    pub(crate) fn collect(&mut self, request: Request) -> Result<Status> {
+    #[inline(always)]
+pub(crate) fn collect(&mut self, request: Request) -> Result<Status> {
         match request {
             Request::Done => {}
             Request::Send(id) => drop(self.messages.sends.remove(id)),
@@ -269,7 +274,7 @@ impl Engine {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn outcome(receive: &Receive) -> Result<Status> {
     let (Some(comm), Some(message)) = (&receive.origin.comm, &receive.message) else { return Ok(Status::default()) };
     let status = Status {
@@ -277,7 +282,7 @@ fn outcome(receive: &Receive) -> Result<Status> {
         tag: message.envelope.tag(),
         bytes: message.envelope.bytes(),
     };
-    if receive.destination.suits(&message.envelope) && status.bytes <= receive.destination.buffer.len() {
+    if receive.destination.holds_whole(&message.envelope) {
         return Ok(status);
     }
     Err(misfit(receive, &message.envelope, status))

@@ -60,13 +60,13 @@ impl Fabric {
         Ok(taken)
     }
 
-    /// Hands over some of what has happened, and says whether anything had.
+    /// Hands over some of what has happened, and says whether anything had. `sink` says whether it is ready for a burst.
     #[inline]
-    pub fn poll(&mut self, mut sink: impl FnMut(Event)) -> Result<bool, Fault> {
+    pub fn poll(&mut self, mut sink: impl FnMut(Event) -> bool) -> Result<bool, Fault> {
         let (before, mut put_ended) = (self.frames_received, false);
         self.shm.poll(|from, header, payload| {
             self.frames_received += 1;
-            sink(Event::Frame(from, header, payload));
+            sink(Event::Frame(from, header, payload))
         });
         if let Some((network, _)) = &self.network {
             network.poll(&mut |event| {

@@ -17,8 +17,8 @@ pub const SHM_GROUP: usize = 8;
 pub const SHM_ARENA_BYTES: usize = 512 << 10;
 /// Pieces below a page cost more in flags than they gain in overlap.
 pub const SHM_MIN_PIECE_BYTES: usize = 8 << 10;
-/// A piece that fits the level-1 cache, and leaves the arena many pieces deep.
-pub const SHM_MAX_PIECE_BYTES: usize = 32 << 10;
+/// Long enough for the string-copy instruction to reach full speed, and leaves the arena eight pieces deep.
+pub const SHM_MAX_PIECE_BYTES: usize = 64 << 10;
 /// Copying this much takes longer than a round trip, so the receiver's go-ahead for the rest costs no time.
 pub const SHM_EAGER_BYTES: usize = 128 << 10;
 

@@ -1,10 +1,11 @@
-//! Allreduce. Short data: one exchange of all with all, or recursive doubling. Long data: halving, then doubling.
+//! Allreduce. Short data: one exchange of all with all, or through one rank if they share cores, or else recursive
+//! doubling. Long data: halving, then doubling.
 
 use std::rc::Rc;
 
 use super::halving::{self, Blocks};
 use super::{Collective, Signature, Steps, distances, reach};
-use crate::tuning::{DIRECT_RANKS, DIRECT_REDUCE_BYTES, SMALL_BYTES};
+use crate::tuning::{ DIRECT_RANKS, DIRECT_REDUCE_BYTES, SMALL_BYTES};
 use crate::{Communicator, Engine, Reducer, Request, Result, Span, SpanMut};
 
 impl Engine {
@@ -41,10 +42,10 @@ fn among_many(steps: &mut Steps, input: Span, out: SpanMut) -> Result<()> {
     let (me, size) = steps.place();
     if size == 1 {
         steps.copy(out, input)
+    } else if steps.is_close_knit() && steps.is_crowded() && out.len() <= SMALL_BYTES {
+        through_first(steps, input, out)
     } else if steps.is_close_knit() && out.len() * (size - 1) <= DIRECT_REDUCE_BYTES {
-        for peer in steps.others() {
-            steps.send(peer, input)?;
-        }
+        steps.others().try_for_each(|peer| steps.send(peer, input))?;
         reduce_from_all(steps, input, out)
     } else if out.len() <= SMALL_BYTES {
         doubling(steps, input, out)
@@ -58,23 +59,30 @@ fn among_many(steps: &mut Steps, input: Span, out: SpanMut) -> Result<()> {
     }
 }
 
+/// The fewest copies and context switches, which is what counts when ranks share cores.
+fn through_first(steps: &mut Steps, input: Span, out: SpanMut) -> Result<()> {
+    if steps.place().0 == 0 {
+        reduce_from_all(steps, input, out)?;
+        return steps.others().try_for_each(|peer| steps.send(peer, out.span()));
+    }
+    steps.send(0, input)?;
+    steps.wait()?;
+    steps.recv(0, out)
+}
+
 /// Receives a contribution from every other rank, and evaluates the whole tree here.
 fn reduce_from_all(steps: &mut Steps, mine: Span, out: SpanMut) -> Result<()> {
     let ((me, size), bytes) = (steps.place(), out.len());
     let all = steps.scratch(size * bytes);
     let part = |rank: usize| all.part(rank * bytes..(rank + 1) * bytes);
-    for peer in steps.others().rev() {
-        steps.recv(peer, part(peer))?;
-    }
-    steps.copy(part(me), mine)?;
+    steps.others().rev().try_for_each(|peer| steps.recv(peer, part(peer)))?;
     steps.wait()?;
+    let mut values: [Span; DIRECT_RANKS] = std::array::from_fn(|rank| if rank == me || rank >= size { mine } else { part(rank).span() });
     for distance in distances(size) {
         for left in (0..size - distance).step_by(2 * distance) {
-            steps.combine(
-                if 2 * distance >= size { out } else { part(left) },
-                part(left).span(),
-                part(left + distance).span(),
-            )?;
+            let result = if 2 * distance >= size { out } else { part(left) };
+            steps.combine(result, values[left], values[left + distance])?;
+            values[left] = result.span();
         }
     }
     Ok(())

@@ -123,14 +123,23 @@ impl Messages {
         self.peers[peer].backlog.get_or_insert_default()
     }
 
-    /// Deals with one event from the fabric. Any answer waits for [`Self::flush`].
-    #[inline]
-    pub fn on_event(&mut self, event: Event) {
-        let (peer, header, payload) = match event {
-            Event::Frame(peer, header, payload) => (peer, header, payload),
-            Event::PutDone(send) => return self.on_put_done(send),
-        };
-        self.peers[peer].unheard_bytes = 0;
+    /// Deals with one event from the fabric, and says whether a further frame would find its receive and delay no
+    /// answer. Answers wait for [`Self::flush`].
+    #[inline(always)]
+    pub fn on_event(&mut self, event: Event) -> bool {
+        match event {
+            Event::Frame(peer, header, payload) => {
+                self.peers[peer].unheard_bytes = 0;
+                if !self.complete_oldest(peer, &Envelope(*header), payload) {
+                    self.on_frame(peer, header, payload);
+                }
+            }
+            Event::PutDone(send) => self.on_put_done(send),
+        }
+        !self.posted.is_empty() && self.backlogged.is_empty()
+    }
+
+    fn on_frame(&mut self, peer: usize, header: &Header, payload: &[u8]) {
         let understood = match header.detail as u8 {
             kind::START | kind::OFFER => self.on_opening(peer, &Envelope(*header), payload),
             _ => self.on_later_frame(peer, header, payload),

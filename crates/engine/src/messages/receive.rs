@@ -5,7 +5,7 @@ use rmpi_transport::Fabric;
 
 use super::{Backlog, Inflow, Messages, Origin};
 use crate::envelope::{Envelope, Offer, header, kind};
-use crate::matching::{Entry, Pattern};
+use crate::matching::Pattern;
 use crate::reduction::Kernel;
 use crate::{Element, ErrorKind, Span, SpanMut};
 
@@ -48,6 +48,11 @@ impl Destination {
         is_whole && message.element().fits(self.expected.element())
     }
 
+    #[inline(always)]
+    pub(crate) fn holds_whole(&self, message: &Envelope) -> bool {
+        message.bytes() <= self.buffer.len() && self.suits(message)
+    }
+
     /// Stores a piece that lies within the buffer.
     #[inline(always)]
     pub(crate) fn store(&self, offset: usize, piece: Span) {
@@ -82,8 +87,8 @@ pub struct Receive {
     pub origin: Origin,
     pub pattern: Pattern,
     pub destination: Destination,
-    /// Its place among the posted receives, until it is matched.
-    pub posted: Option<Entry>,
+    /// Its age among the posted receives, which counts until it has a message.
+    pub age: u64,
     pub message: Option<Opening>,
     /// How much of the message goes to the buffer. The rest is taken and dropped.
     wanted: usize,
@@ -119,29 +124,36 @@ impl Messages {
         receive.arrived >= message.envelope.bytes() && receive.holds == 0 && (!receive.is_offered || is_told())
     }
 
-    #[inline]
-    pub fn post_receive(&mut self, origin: Origin, pattern: Pattern, destination: Destination) -> usize {
-        let receive = Receive {
-            origin,
-            pattern,
-            destination,
-            posted: None,
-            message: None,
-            wanted: 0,
-            arrived: 0,
-            cleared: 0,
-            holds: 0,
-            is_offered: false,
-        };
-        let id = self.receives.insert(receive);
-        match self.unmatched.take(&pattern) {
-            Some(stored) => {
-                let stored = self.unstore(stored);
-                Span::during(&stored.data, |data| self.join(id, &stored.opening, data));
-            }
-            None => self.receives[id].posted = Some(self.posted.push(pattern, id)),
+    #[inline(always)]
+ pub fn post_receive(&mut self, origin: Origin, pattern: Pattern, destination: Destination) -> usize {
+        let (id, stored) = (self.receives.vacant_key(), if self.unmatched.is_empty() { None } else { self.unmatched.take(&pattern) });
+        let age = if stored.is_none() { self.posted.push(pattern, id) } else { 0 };
+        self.receives.insert(Receive { origin, pattern, destination, age, message: None, wanted: 0, arrived: 0, cleared: 0, holds: 0, is_offered: false });
+        if let Some(stored) = stored {
+            self.join_stored(id, stored);
         }
         id
+    }
+
+    fn join_stored(&mut self, id: usize, stored: usize) {
+        let stored = self.unstore(stored);
+        Span::during(&stored.data, |data| self.join(id, &stored.opening, data));
+    }
+
+    /// The commonest frame: a whole message that suits the oldest receive. Says whether this was one.
+    #[inline(always)]
+    pub(super) fn complete_oldest(&mut self, peer: usize, envelope: &Envelope, payload: &[u8]) -> bool {
+        let is_whole = envelope.kind() == kind::START && envelope.bytes() == payload.len() && self.trace.is_none();
+        is_whole && self.posted.take_oldest(#[inline(always)] |pattern, id| {
+            let opening = Opening { peer, envelope: *envelope, offered_by: None, eager_bytes: payload.len(), ordinal: 0 };
+            let receive = &mut self.receives[id];
+            let is_match = pattern.accepts(&opening.pattern()) && receive.destination.holds_whole(envelope);
+            if is_match {
+                Span::during(payload, |payload| receive.destination.store(0, payload));
+                (receive.message, receive.arrived) = (Some(opening), payload.len());
+            }
+            is_match
+        })
     }
 
     #[inline]
@@ -167,7 +179,7 @@ impl Messages {
     fn join(&mut self, id: usize, opening: &Opening, data: Span) {
         let receive = &mut self.receives[id];
         let (peer, is_suited) = (opening.peer, receive.destination.suits(&opening.envelope));
-        (receive.posted, receive.message) = (None, Some(*opening));
+        receive.message = Some(*opening);
         receive.wanted = if is_suited { opening.envelope.bytes().min(receive.destination.buffer.len()) } else { 0 };
         receive.accept(0, data);
         if !is_suited && opening.envelope.is_collective() {

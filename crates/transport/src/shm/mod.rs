@@ -26,7 +26,7 @@ use self::pair::{End, Incoming};
 use self::queue::{Body, INLINE_BYTES, Outgoing, Reader, Writer};
 use self::segment::Segment;
 pub use self::sync::Fences;
-use crate::tuning::SHM_MAX_PIECE_BYTES;
+use crate::tuning::{SHM_MAX_PIECE_BYTES, SHM_SLOTS};
 use crate::{Header, Span, SpanMut};
 
 /// Failures to find room after which payloads squeeze through the slots instead. That is slow, but a message must
@@ -183,21 +183,27 @@ impl Shm {
         Some(is_taken)
     }
 
-    /// Takes at most one frame from each queue.
+    /// Takes a frame from each queue, and more from a pair while `sink` asks for them.
     #[inline]
-    pub fn poll(&mut self, mut sink: impl FnMut(usize, &Header, &[u8])) {
-        let mut take = |rank: usize, header: &Header, payload: &[u8]| {
-            sink(rank, header, payload);
-            true
-        };
+    pub fn poll(&mut self, mut sink: impl FnMut(usize, &Header, &[u8]) -> bool) {
         for index in 0..self.paired.len() {
             let from = self.paired[index];
-            let rank = self.peers[from].rank;
-            self.poll_from(from, |header, payload| take(rank, header, payload));
+            let (rank, mut left) = (self.peers[from].rank, SHM_SLOTS);
+            while left > 0 {
+                let take = |header: &Header, payload: &[u8]| {
+                    left = if sink(rank, header, payload) { left - 1 } else { 0 };
+                    true
+                };
+                if self.poll_from(from, take).is_none() {
+                    break;
+                }
+            }
         }
         let popped = self.inbox.pop(|body| {
             let peer = &self.peers[usize::from(body.note)];
-            with_payload(body, peer.arena, |header, payload| take(peer.rank, header, payload))
+            with_payload(body, peer.arena, |header, payload| {
+ sink(peer.rank, header, payload);
+ true })
         });
         if popped.is_some() {
             self.offer_room();

@@ -9,6 +9,15 @@ use crate::{Header, Span};
 /// The payload that fits in a slot.
 pub const INLINE_BYTES: usize = 80;
 
+const PREFETCH_SLOTS: usize = 2;
+
+#[inline(always)]
+fn prefetch<T>(_place: &T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has this instruction, and it changes nothing.
+    unsafe { std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(std::ptr::from_ref(_place).cast()) };
+}
+
 /// Keeps a value clear of its neighbours' cache lines, which processors fetch in pairs.
 #[derive(Default)]
 #[repr(C, align(128))]
@@ -160,6 +169,8 @@ impl Reader<'_> {
             self.next += 1;
             // Release: pairs with the Acquire in `Writer::is_consumed`.
             self.queue.consumed.0.store(self.next, Ordering::Release);
+            // In a burst the frames that follow are written already, and their cache misses can overlap.
+            prefetch(&self.queue.slots[(self.next as usize + PREFETCH_SLOTS) % SLOTS]);
         }
         Some(is_taken)
     }

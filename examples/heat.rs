@@ -102,7 +102,8 @@ fn main() -> Result<()> {
             (tile, next, serial, serial_next) = (next, tile, serial_next, serial);
         }
         assert!(tile.places().all(|place| tile.cells[tile.index(place)] == serial.cells[serial.index(place)]));
-        let hottest = world.allreduce_one(tile.places().map(|place| tile.cells[tile.index(place)]).fold(0.0, f64::max), Max)?;
+        let hottest =
+            world.allreduce_one(tile.places().map(|place| tile.cells[tile.index(place)]).fold(0.0, f64::max), Max)?;
         if world.rank() == 0 {
             println!("after {steps} steps the hottest cell has {hottest:.4}, as in a serial run");
         }

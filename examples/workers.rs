@@ -15,7 +15,9 @@ enum Task {
 }
 
 fn primes(numbers: Range<u32>) -> Vec<u32> {
-    numbers.filter(|&number| number > 1 && (2..=number.isqrt()).all(|divisor| number % divisor != 0)).collect()
+    numbers
+        .filter(|&number| number > 1 && (2..=number.isqrt()).all(|divisor| !number.is_multiple_of(divisor)))
+        .collect()
 }
 
 /// An answer, even an empty one, is also the request for the next task.

@@ -124,7 +124,7 @@ fn environment(args: &Args, scheduler: Option<Scheduler>) -> Result<BTreeMap<OsS
     let stays = |name: &OsStr| {
         let fits =
             |entry: &&str| name == *entry || entry.ends_with('_') && name.as_bytes().starts_with(entry.as_bytes());
-        name == "_" || left_behind.clone().any(|entry| fits(entry))
+        name == "_" || left_behind.clone().any(fits)
     };
     let mut environment: BTreeMap<_, _> = std::env::vars_os().filter(|(name, _)| !stays(name)).collect();
     for setting in &args.export {

@@ -48,7 +48,7 @@ impl Comm {
 
     /// Checks a rank, or with [`Class::Root`] a root.
     #[inline(always)]
-pub fn rank(&self, rank: c_int, class: Class) -> Outcome<usize> {
+    pub fn rank(&self, rank: c_int, class: Class) -> Outcome<usize> {
         let size = self.inner.size();
         usize::try_from(rank)
             .ok()
@@ -59,7 +59,7 @@ pub fn rank(&self, rank: c_int, class: Class) -> Outcome<usize> {
 
 impl State {
     #[inline(always)]
-pub fn comm(&self, handle: usize) -> Outcome<Rc<Comm>> {
+    pub fn comm(&self, handle: usize) -> Outcome<Rc<Comm>> {
         match handle {
             COMM_WORLD => Ok(self.world.clone()),
             COMM_SELF => Ok(self.alone.clone()),

@@ -15,6 +15,8 @@ const DATATYPE_NULL: usize = 0x200;
 /// The most separate stretches in one type, which take 16 bytes each.
 const MAX_STRETCHES: usize = 1 << 26;
 
+type BuiltIn = fn(Operation) -> Reducer;
+
 #[derive(Clone, Default)]
 pub struct Type {
     pub size: usize,
@@ -27,7 +29,7 @@ pub struct Type {
     /// What it is made of, if that is all one primitive type.
     pub element: Option<Element>,
     /// The vectorised reductions of a predefined type, and those that the standard allows on it.
-    pub arithmetic: Option<(fn(Operation) -> Reducer, &'static [Operation])>,
+    pub arithmetic: Option<(BuiltIn, &'static [Operation])>,
     alignment: usize,
     /// Whether its bounds were set, and so override those of the data in any type made from it.
     is_resized: bool,
@@ -88,7 +90,7 @@ pub fn predefined() -> Vec<Option<Rc<Type>>> {
 
 impl State {
     #[inline(always)]
-pub fn datatype(&self, handle: usize) -> Outcome<Rc<Type>> {
+    pub fn datatype(&self, handle: usize) -> Outcome<Rc<Type>> {
         let found = self
             .predefined_types
             .get(handle.wrapping_sub(DATATYPE_NULL))
@@ -98,7 +100,7 @@ pub fn datatype(&self, handle: usize) -> Outcome<Rc<Type>> {
 
     /// A type that may be communicated.
     #[inline(always)]
-pub fn committed(&self, handle: usize) -> Outcome<Rc<Type>> {
+    pub fn committed(&self, handle: usize) -> Outcome<Rc<Type>> {
         Some(self.datatype(handle)?)
             .filter(|it| it.is_committed.get())
             .ok_or_else(|| Class::Type.because("the datatype is not committed"))

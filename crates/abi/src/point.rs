@@ -59,7 +59,10 @@ fn send(mpi: Mpi, data: Buffer, to: c_int, tag: c_int, comm: usize, is_sync: boo
     let comm = mpi.comm(comm)?;
     let Some((to, tag)) = recipient(&comm, to, tag)? else { return Ok(()) };
     let bytes = data.bytes.span();
- mpi.call(#[inline(always)] |engine| engine.send(&comm.inner, to, tag, Element::OPAQUE, bytes, is_sync))
+    mpi.call(
+        #[inline(always)]
+        |engine| engine.send(&comm.inner, to, tag, Element::OPAQUE, bytes, is_sync),
+    )
 }
 
 #[inline(always)]
@@ -75,7 +78,10 @@ fn isend(
     let comm = mpi.comm(comm)?;
     let (recipient, bytes) = (recipient(&comm, to, tag)?, data.bytes.span());
     request.set(request::FINISHED_SEND)?;
-    match mpi.call(#[inline(always)] |engine| start_send(engine, &comm, recipient, bytes, is_sync))? {
+    match mpi.call(
+        #[inline(always)]
+        |engine| start_send(engine, &comm, recipient, bytes, is_sync),
+    )? {
         Request::Done => Ok(()),
         started => request.set(mpi.requests.add(Pending::new(started, Role::Send, &comm, data))),
     }

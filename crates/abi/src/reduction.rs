@@ -121,7 +121,12 @@ fn reduce_all(
     algorithm: impl FnOnce(&mut Engine, &Communicator, Span, SpanMut, Reducer) -> rmpi_engine::Result<()>,
 ) -> Outcome {
     let (comm, (_input, bytes, out)) = (mpi.comm(comm)?, reduction.buffers(input, out, count)?);
-    mpi.call(|engine| algorithm(engine, &comm.inner, bytes, out.bytes, reduction.reducer)).map(|()| out.unpack_all())
+    let (target, reducer) = (out.bytes, reduction.reducer);
+    mpi.call(
+        #[inline(always)]
+        |engine| algorithm(engine, &comm.inner, bytes, target, reducer),
+    )
+    .map(|()| out.unpack_all())
 }
 
 fn reduce_scatter(

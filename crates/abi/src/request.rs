@@ -57,6 +57,7 @@ impl Status {
 }
 
 #[derive(Clone, Copy, PartialEq)]
+#[repr(usize)]
 pub enum Role {
     Send,
     Receive,
@@ -109,11 +110,14 @@ impl Pending {
 
     /// Waits, and hands over the data and the status.
     #[inline(always)]
- fn finish(self, mpi: Mpi, status: Pointer<Status>) -> Outcome {
+    fn finish(self, mpi: Mpi, status: Pointer<Status>) -> Outcome {
         let result = if self.request == Request::Done {
             Ok(Default::default())
         } else {
-            mpi.call(#[inline(always)] |engine| Ok(engine.wait(self.request)))?
+            mpi.call(
+                #[inline(always)]
+                |engine| Ok(engine.wait(self.request)),
+            )?
         };
         let buffer = self.kept.as_ref().map(|kept| &kept.buffer);
         let outcome = match self.role {
@@ -179,7 +183,9 @@ fn with_pending<R>(mpi: Mpi, handle: usize, look: impl FnOnce(&mut Pending) -> R
 #[inline]
 fn wait(mpi: Mpi, request: Pointer<usize>, status: Pointer<Status>) -> Outcome {
     let handle = request.get()?;
-    if handle == REQUEST_NULL || handle == FINISHED_SEND { return request.set(REQUEST_NULL).and(Status::EMPTY.store(status)); }
+    if handle == REQUEST_NULL || handle == FINISHED_SEND {
+        return request.set(REQUEST_NULL).and(Status::EMPTY.store(status));
+    }
     // If the engine cannot be entered, the request must keep its buffers.
     drop(mpi.engine()?);
     let pending = mpi.requests.remove(handle).ok_or_else(|| bad(handle))?;

@@ -58,7 +58,7 @@ impl<T, const KIND: usize> Table<T, KIND> {
     }
 
     #[inline(always)]
-pub fn add(&self, object: T) -> usize {
+    pub fn add(&self, object: T) -> usize {
         FIRST_HANDLE + KIND + 8 * self.0.borrow_mut().insert(object)
     }
 
@@ -71,7 +71,7 @@ pub fn add(&self, object: T) -> usize {
     }
 
     #[inline(always)]
-pub fn remove(&self, handle: usize) -> Option<T> {
+    pub fn remove(&self, handle: usize) -> Option<T> {
         self.0.borrow_mut().try_remove(Self::index(handle))
     }
 }

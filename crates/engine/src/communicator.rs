@@ -52,6 +52,11 @@ impl Communicator {
         if self.members.get(world_rank as usize) == Some(&world_rank) {
             return world_rank as usize;
         }
+        self.look_up(world_rank)
+    }
+
+    #[inline(never)]
+    fn look_up(&self, world_rank: u32) -> usize {
         let ranks = self.ranks_by_world_rank.get_or_init(|| self.members.iter().copied().zip(0..).collect());
         ranks.get(&world_rank).copied().unwrap_or_default()
     }

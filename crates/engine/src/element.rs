@@ -2,9 +2,10 @@
 
 use std::any::TypeId;
 
-/// Travels with every message.
+/// Travels with every message, as a byte. Here it fills a word, since a processor stalls when it copies a struct by
+/// words just after storing one byte of it.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
-pub struct Element(pub(crate) u8);
+pub struct Element(pub(crate) u64);
 
 macro_rules! primitives {
     ($($code:literal $name:ident)*) => {

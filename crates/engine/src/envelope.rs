@@ -88,7 +88,7 @@ pub struct Envelope(pub Header);
 impl Envelope {
     #[inline]
     pub fn new(context: u64, tag: u32, element: Element, bytes: usize) -> Self {
-        let detail = u32::from(kind::START) | u32::from(element.0) << 8;
+        let detail = u32::from(kind::START) | (element.0 as u32) << 8;
         Self(Header { label: tag, detail, words: [context << ROOT_BITS, bytes as u64, 0] })
     }
 
@@ -141,7 +141,7 @@ impl Envelope {
 
     #[inline]
     pub fn element(&self) -> Element {
-        Element((self.0.detail >> 8) as u8)
+        Element(u64::from(self.0.detail >> 8 & 0xff))
     }
 
     /// Equal for calls that agree, the element aside.

@@ -3,7 +3,7 @@
 /// The `count` factors of `ranks` that lie closest together, largest first. None if there are no such factors.
 pub fn balanced(ranks: usize, count: usize) -> Option<Vec<usize>> {
     let divisors: Vec<usize> =
-        (1..=ranks.isqrt()).filter(|low| ranks % low == 0).flat_map(|low| [low, ranks / low]).collect();
+        (1..=ranks.isqrt()).filter(|low| ranks.is_multiple_of(*low)).flat_map(|low| [low, ranks / low]).collect();
     // Beyond this many, all are 1.
     let mut best = closest(ranks, count.min(usize::BITS as usize), ranks, &divisors).filter(|_| ranks > 0)?;
     best.resize(count, 1);
@@ -15,7 +15,7 @@ fn closest(ranks: usize, count: usize, largest: usize, divisors: &[usize]) -> Op
         return (ranks == 1).then(|| vec![1; count]);
     }
     let may_lead = |first: &&usize| {
-        (2..=largest).contains(*first) && ranks % **first == 0 && first.saturating_pow(count as u32) >= ranks
+        (2..=largest).contains(*first) && ranks.is_multiple_of(**first) && first.saturating_pow(count as u32) >= ranks
     };
     let complete = |&first: &usize| Some([vec![first], closest(ranks / first, count - 1, first, divisors)?].concat());
     divisors

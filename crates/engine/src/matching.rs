@@ -57,7 +57,9 @@ pub struct Queue<const HOLDS_MESSAGES: bool> {
 
 impl<const HOLDS_MESSAGES: bool> Queue<HOLDS_MESSAGES> {
     #[inline]
-    pub fn is_empty(&self) -> bool { self.recent.is_empty() && self.index.is_empty() }
+    pub fn is_empty(&self) -> bool {
+        self.recent.is_empty() && self.index.is_empty()
+    }
 
     #[inline]
     pub fn push(&mut self, pattern: Pattern, id: usize) -> u64 {

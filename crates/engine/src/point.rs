@@ -116,20 +116,21 @@ impl Engine {
         }
         let (peer, mut got) = (pattern.source? as usize, None);
         for _ in 0..DIRECT_POLLS {
-            let polled = self.fabric.poll_from(peer, #[inline(always)] |header, payload| {
-                let message = Envelope(*header);
-                let is_wanted = message.kind() == kind::START
-                    && message.context() == pattern.context
-                    && pattern.tag.is_none_or(|tag| tag == message.tag());
-                if is_wanted
-                    && message.bytes() == payload.len()
-                    && destination.holds_whole(&message)
-                {
-                    Span::during(payload, |payload| destination.store(0, payload));
-                    got = Some((message.tag(), payload.len()));
-                }
-                got.is_some()
-            });
+            let polled = self.fabric.poll_from(
+                peer,
+                #[inline(always)]
+                |header, payload| {
+                    let message = Envelope(*header);
+                    let is_wanted = message.kind() == kind::START
+                        && message.context() == pattern.context
+                        && pattern.tag.is_none_or(|tag| tag == message.tag());
+                    if is_wanted && message.bytes() == payload.len() && destination.holds_whole(&message) {
+                        Span::during(payload, |payload| destination.store(0, payload));
+                        got = Some((message.tag(), payload.len()));
+                    }
+                    got.is_some()
+                },
+            );
             if polled.is_some() || self.fabric.is_crowded() {
                 break;
             }
@@ -140,13 +141,13 @@ impl Engine {
 
     /// Posts a receive.
     #[inline(always)]
-pub fn irecv(&mut self, comm: &Rc<Communicator>, from: Selector, destination: Destination) -> Result<Request> {
+    pub fn irecv(&mut self, comm: &Rc<Communicator>, from: Selector, destination: Destination) -> Result<Request> {
         let pattern = self.pattern(comm, from)?;
         self.post_receive(Some(comm.clone()), pattern, destination)
     }
 
     #[inline(always)]
-pub(crate) fn post_receive(
+    pub(crate) fn post_receive(
         &mut self,
         comm: Option<Rc<Communicator>>,
         pattern: Pattern,
@@ -202,7 +203,7 @@ pub(crate) fn post_receive(
 
     /// Whether [`Self::wait`] would return at once.
     #[inline(always)]
-pub fn is_done(&self, request: Request) -> bool {
+    pub fn is_done(&self, request: Request) -> bool {
         match request {
             Request::Done => true,
             Request::Send(id) => self.messages.sends[id].is_done(),
@@ -213,8 +214,10 @@ pub fn is_done(&self, request: Request) -> bool {
 
     /// Waits for a request and ends it. Only a receive has a status that means anything.
     #[inline(always)]
-pub fn wait(&mut self, request: Request) -> Result<Status> {
-        if !self.is_done(request) { self.block_on(request)?; }
+    pub fn wait(&mut self, request: Request) -> Result<Status> {
+        if !self.is_done(request) {
+            self.block_on(request)?;
+        }
         self.collect(request)
     }
 
@@ -236,14 +239,14 @@ pub fn wait(&mut self, request: Request) -> Result<Status> {
     pub fn cancel(&mut self, request: Request) -> bool {
         let Request::Receive(id) = request else { return false };
         let Receive { pattern, age, message: None, .. } = self.messages.receives[id] else { return false };
- self.messages.posted.withdraw(pattern, age);
+        self.messages.posted.withdraw(pattern, age);
         self.messages.receives.remove(id);
         true
     }
 
     /// Ends a request that is done.
     #[inline(always)]
-pub(crate) fn collect(&mut self, request: Request) -> Result<Status> {
+    pub(crate) fn collect(&mut self, request: Request) -> Result<Status> {
         match request {
             Request::Done => {}
             Request::Send(id) => drop(self.messages.sends.remove(id)),

@@ -7,6 +7,7 @@ use crate::{Element, Span, SpanMut};
 /// What a reduction does, as far as ranks can compare it.
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 #[allow(missing_docs)]
+#[repr(u64)]
 pub enum Operation {
     Sum,
     Prod,

@@ -67,9 +67,8 @@ impl Comm {
     #[inline]
     pub fn broadcast<T: Pod>(&self, root: usize, data: &mut [T]) -> Result<()> {
         // SAFETY: the borrow outlasts the call.
-        self.call("broadcast", |engine, comm| {
-            engine.broadcast(comm, root, Element::of::<T>(), unsafe { SpanMut::of(data) })
-        })
+        let span = unsafe { SpanMut::of(data) };
+        self.call("broadcast", |engine, comm| engine.broadcast(comm, root, Element::of::<T>(), span))
     }
 
     #[track_caller]

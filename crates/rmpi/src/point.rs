@@ -97,18 +97,16 @@ impl Comm {
     #[inline]
     pub fn send<T: Pod>(&self, to: usize, tag: Tag, data: &[T]) -> Result<()> {
         // SAFETY: the borrow outlasts the call.
-        self.call("send", |engine, comm| {
-            engine.send(comm, to, tag.0, Element::of::<T>(), unsafe { Span::of(data) }, false)
-        })
+        let span = unsafe { Span::of(data) };
+        self.call("send", |engine, comm| engine.send(comm, to, tag.0, Element::of::<T>(), span, false))
     }
 
     /// A synchronous send: it returns only when its receive has been posted.
     #[track_caller]
     pub fn ssend<T: Pod>(&self, to: usize, tag: Tag, data: &[T]) -> Result<()> {
         // SAFETY: the borrow outlasts the call.
-        self.call("ssend", |engine, comm| {
-            engine.send(comm, to, tag.0, Element::of::<T>(), unsafe { Span::of(data) }, true)
-        })
+        let span = unsafe { Span::of(data) };
+        self.call("ssend", |engine, comm| engine.send(comm, to, tag.0, Element::of::<T>(), span, true))
     }
 
     /// Receives a message into the start of `buffer`. A longer one is [`ErrorKind::Truncated`].

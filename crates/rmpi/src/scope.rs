@@ -226,10 +226,7 @@ impl<'scope> Scope<'scope, '_> {
         combine: Option<Rc<Combine<'static>>>,
         start: impl FnOnce(&mut Engine, &Rc<Communicator>) -> rmpi_engine::Result<Handle>,
     ) -> usize {
-        if {
-            let ledger = self.ledger.borrow();
-            ledger.orphans.len() >= FIRST_SWEEP + 2 * ledger.survivors
-        } {
+        if self.ledger.borrow().is_cluttered() {
             self.sweep();
         }
         let handle = self.comm.call(name, start);
@@ -334,6 +331,11 @@ impl<'scope> Scope<'scope, '_> {
 }
 
 impl Ledger {
+    #[inline]
+    fn is_cluttered(&self) -> bool {
+        self.orphans.len() >= FIRST_SWEEP + 2 * self.survivors
+    }
+
     /// An operation that could not start counts as done.
     #[inline]
     fn handle(&self, id: usize) -> Handle {

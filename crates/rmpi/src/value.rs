@@ -44,9 +44,8 @@ impl Comm {
     pub fn send_value<V: Serialize + ?Sized>(&self, to: usize, tag: Tag, value: &V) -> Result<()> {
         let bytes = encode(value, format_args!("send_value to rank {to}, tag {}", tag.0))?;
         // SAFETY: the vector outlasts the call.
-        self.call("send_value", |engine, comm| {
-            engine.send(comm, to, tag.0, Element::VALUE, unsafe { Span::of(&bytes) }, false)
-        })
+        let span = unsafe { Span::of(&bytes) };
+        self.call("send_value", |engine, comm| engine.send(comm, to, tag.0, Element::VALUE, span, false))
     }
 
     /// Receives one value.
@@ -63,14 +62,12 @@ impl Comm {
         let mut bytes = if self.rank() == root { encode(value, format_args!("{NAME}"))? } else { Vec::new() };
         let mut length = [bytes.len()];
         // SAFETY: the array outlasts the call.
-        self.call(NAME, |engine, comm| {
-            engine.broadcast(comm, root, Element::VALUE, unsafe { SpanMut::of(&mut length) })
-        })?;
+        let span = unsafe { SpanMut::of(&mut length) };
+        self.call(NAME, |engine, comm| engine.broadcast(comm, root, Element::VALUE, span))?;
         bytes.resize(length[0], 0);
         // SAFETY: the vector outlasts the call.
-        self.call(NAME, |engine, comm| {
-            engine.broadcast(comm, root, Element::VALUE, unsafe { SpanMut::of(&mut bytes) })
-        })?;
+        let span = unsafe { SpanMut::of(&mut bytes) };
+        self.call(NAME, |engine, comm| engine.broadcast(comm, root, Element::VALUE, span))?;
         if self.rank() != root {
             *value = decode(&bytes, format_args!("{NAME} from rank {root}"))?;
         }

@@ -15,7 +15,7 @@ pub const SHM_GROUP: usize = 8;
 /// A rank's staging area for payloads. Half of a 1 MiB level-2 cache: deep enough that a sender seldom waits, and
 /// small enough to stay in cache beside the program's data.
 pub const SHM_ARENA_BYTES: usize = 512 << 10;
-/// Pieces below a page cost more in flags than they gain in overlap.
+/// Smaller pieces cost more in flags than they gain in overlap.
 pub const SHM_MIN_PIECE_BYTES: usize = 8 << 10;
 /// Long enough for the string-copy instruction to reach full speed, and leaves the arena eight pieces deep.
 pub const SHM_MAX_PIECE_BYTES: usize = 64 << 10;

@@ -5,15 +5,19 @@ use std::rc::Rc;
 
 use super::halving::{self, Blocks};
 use super::{Collective, Signature, Steps, distances, reach};
-use crate::tuning::{ DIRECT_RANKS, DIRECT_REDUCE_BYTES, SMALL_BYTES};
+use crate::tuning::{DIRECT_RANKS, DIRECT_REDUCE_BYTES, SMALL_BYTES};
 use crate::{Communicator, Engine, Reducer, Request, Result, Span, SpanMut};
 
 impl Engine {
     /// Leaves the reduction of every rank's `input` in `out`, which has the same length and may be the same memory.
+    #[inline]
     pub fn allreduce(&mut self, comm: &Communicator, input: Span, out: SpanMut, reducer: Reducer) -> Result<()> {
-        self.run(comm, Signature::reducing(Collective::Allreduce, 0, out.len(), reducer), |steps| {
-            allreduce(steps, input, out)
-        })
+        self.run(
+            comm,
+            Signature::reducing(Collective::Allreduce, 0, out.len(), reducer),
+            #[inline(always)]
+            |steps| allreduce(steps, input, out),
+        )
     }
 
     /// Starts an [`Self::allreduce`].
@@ -38,6 +42,7 @@ pub(super) fn allreduce(steps: &mut Steps, input: Span, out: SpanMut) -> Result<
     }
 }
 
+#[inline(never)]
 fn among_many(steps: &mut Steps, input: Span, out: SpanMut) -> Result<()> {
     let (me, size) = steps.place();
     if size == 1 {
@@ -77,7 +82,8 @@ fn reduce_from_all(steps: &mut Steps, mine: Span, out: SpanMut) -> Result<()> {
     let part = |rank: usize| all.part(rank * bytes..(rank + 1) * bytes);
     steps.others().rev().try_for_each(|peer| steps.recv(peer, part(peer)))?;
     steps.wait()?;
-    let mut values: [Span; DIRECT_RANKS] = std::array::from_fn(|rank| if rank == me || rank >= size { mine } else { part(rank).span() });
+    let mut values: [Span; DIRECT_RANKS] =
+        std::array::from_fn(|rank| if rank == me || rank >= size { mine } else { part(rank).span() });
     for distance in distances(size) {
         for left in (0..size - distance).step_by(2 * distance) {
             let result = if 2 * distance >= size { out } else { part(left) };

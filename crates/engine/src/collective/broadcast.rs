@@ -10,9 +10,12 @@ use crate::{Communicator, Element, Engine, Request, Result, SpanMut};
 impl Engine {
     /// Copies the root's `data` to every rank's. The root's is only read.
     pub fn broadcast(&mut self, comm: &Communicator, root: usize, element: Element, data: SpanMut) -> Result<()> {
-        self.run(comm, Signature::new(Collective::Broadcast, root, Run::new(element, data.len())), |steps| {
-            broadcast(steps, root, data)
-        })
+        self.run(
+            comm,
+            Signature::new(Collective::Broadcast, root, Run::new(element, data.len())),
+            #[inline(always)]
+            |steps| broadcast(steps, root, data),
+        )
     }
 
     /// Starts a [`Self::broadcast`].
@@ -41,6 +44,7 @@ fn broadcast(steps: &mut Steps, root: usize, data: SpanMut) -> Result<()> {
     }
 }
 
+#[inline(never)]
 fn by_node(steps: &mut Steps, root: usize, data: SpanMut) -> Result<()> {
     let (me, nodes) = (steps.place().0, steps.comm.ranks_by_node(&steps.engine.fabric));
     let find =

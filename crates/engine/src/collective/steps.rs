@@ -152,6 +152,7 @@ impl Steps<'_> {
     }
 
     /// The same, but `out` is left alone until the wait.
+    #[inline(never)]
     fn recv_then_combine(&mut self, from: usize, out: SpanMut, mine: Span) -> Result<()> {
         let theirs = self.scratch(out.len());
         let (left, right) = if from < self.comm.rank() { (theirs.span(), mine) } else { (mine, theirs.span()) };
@@ -229,7 +230,7 @@ impl Engine {
                 let destination =
                     Destination { buffer, expected: envelope.with_bytes(buffer.len()), element_bytes: 1, fold };
                 if !is_blocking || self.receive_directly(&pattern, &destination).is_none() {
-                    return self.post_receive(None, pattern, destination);
+                    return self.post_step(pattern, destination);
                 }
             }
             Step::Wait if self.workspace.pending.is_empty() => {}
@@ -244,6 +245,12 @@ impl Engine {
         Ok(Request::Done)
     }
 
+    #[inline(never)]
+    fn post_step(&mut self, pattern: Pattern, destination: Destination) -> Result<Request> {
+        self.post_receive(None, pattern, destination)
+    }
+
+    #[inline(never)]
     fn wait_for_pending(&mut self) -> Result<()> {
         while let Some(request) = self.workspace.pending.pop() {
             self.wait(request)?;

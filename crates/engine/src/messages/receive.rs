@@ -125,10 +125,22 @@ impl Messages {
     }
 
     #[inline(always)]
- pub fn post_receive(&mut self, origin: Origin, pattern: Pattern, destination: Destination) -> usize {
-        let (id, stored) = (self.receives.vacant_key(), if self.unmatched.is_empty() { None } else { self.unmatched.take(&pattern) });
+    pub fn post_receive(&mut self, origin: Origin, pattern: Pattern, destination: Destination) -> usize {
+        let (id, stored) =
+            (self.receives.vacant_key(), if self.unmatched.is_empty() { None } else { self.unmatched.take(&pattern) });
         let age = if stored.is_none() { self.posted.push(pattern, id) } else { 0 };
-        self.receives.insert(Receive { origin, pattern, destination, age, message: None, wanted: 0, arrived: 0, cleared: 0, holds: 0, is_offered: false });
+        self.receives.insert(Receive {
+            origin,
+            pattern,
+            destination,
+            age,
+            message: None,
+            wanted: 0,
+            arrived: 0,
+            cleared: 0,
+            holds: 0,
+            is_offered: false,
+        });
         if let Some(stored) = stored {
             self.join_stored(id, stored);
         }
@@ -144,16 +156,21 @@ impl Messages {
     #[inline(always)]
     pub(super) fn complete_oldest(&mut self, peer: usize, envelope: &Envelope, payload: &[u8]) -> bool {
         let is_whole = envelope.kind() == kind::START && envelope.bytes() == payload.len() && self.trace.is_none();
-        is_whole && self.posted.take_oldest(#[inline(always)] |pattern, id| {
-            let opening = Opening { peer, envelope: *envelope, offered_by: None, eager_bytes: payload.len(), ordinal: 0 };
-            let receive = &mut self.receives[id];
-            let is_match = pattern.accepts(&opening.pattern()) && receive.destination.holds_whole(envelope);
-            if is_match {
-                Span::during(payload, |payload| receive.destination.store(0, payload));
-                (receive.message, receive.arrived) = (Some(opening), payload.len());
-            }
-            is_match
-        })
+        is_whole
+            && self.posted.take_oldest(
+                #[inline(always)]
+                |pattern, id| {
+                    let opening =
+                        Opening { peer, envelope: *envelope, offered_by: None, eager_bytes: payload.len(), ordinal: 0 };
+                    let receive = &mut self.receives[id];
+                    let is_match = pattern.accepts(&opening.pattern()) && receive.destination.holds_whole(envelope);
+                    if is_match {
+                        Span::during(payload, |payload| receive.destination.store(0, payload));
+                        (receive.message, receive.arrived) = (Some(opening), payload.len());
+                    }
+                    is_match
+                },
+            )
     }
 
     #[inline]

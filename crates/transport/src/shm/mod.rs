@@ -202,8 +202,9 @@ impl Shm {
         let popped = self.inbox.pop(|body| {
             let peer = &self.peers[usize::from(body.note)];
             with_payload(body, peer.arena, |header, payload| {
- sink(peer.rank, header, payload);
- true })
+                sink(peer.rank, header, payload);
+                true
+            })
         });
         if popped.is_some() {
             self.offer_room();

@@ -12,10 +12,15 @@ pub const INLINE_BYTES: usize = 80;
 const PREFETCH_SLOTS: usize = 2;
 
 #[inline(always)]
-fn prefetch<T>(_place: &T) {
+fn prefetch<const TO_WRITE: bool, T>(_place: &T) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has this instruction, and it changes nothing.
-    unsafe { std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(std::ptr::from_ref(_place).cast()) };
+    // SAFETY: these instructions change nothing but the caches.
+    unsafe {
+        match TO_WRITE {
+            true => std::arch::asm!("prefetchw [{}]", in(reg) _place, options(nostack, readonly, preserves_flags)),
+            false => std::arch::asm!("prefetcht0 [{}]", in(reg) _place, options(nostack, readonly, preserves_flags)),
+        }
+    }
 }
 
 /// Keeps a value clear of its neighbours' cache lines, which processors fetch in pairs.
@@ -145,6 +150,8 @@ impl Writer<'_> {
         });
         // Release: pairs with the Acquire in `Reader::pop`, and publishes the body and the arena's bytes.
         slot.stamp.store(ticket + 1, Ordering::Release);
+        // Stores retire in order, so in a burst each would otherwise wait for the last one's cache miss.
+        prefetch::<true, _>(&self.queue.slots[(ticket as usize + 2 * PREFETCH_SLOTS) % SLOTS]);
     }
 }
 
@@ -170,7 +177,7 @@ impl Reader<'_> {
             // Release: pairs with the Acquire in `Writer::is_consumed`.
             self.queue.consumed.0.store(self.next, Ordering::Release);
             // In a burst the frames that follow are written already, and their cache misses can overlap.
-            prefetch(&self.queue.slots[(self.next as usize + PREFETCH_SLOTS) % SLOTS]);
+            prefetch::<false, _>(&self.queue.slots[(self.next as usize + PREFETCH_SLOTS) % SLOTS]);
         }
         Some(is_taken)
     }

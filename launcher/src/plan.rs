@@ -75,6 +75,12 @@ impl Plan {
             ));
         }
         let remote = Remote::choose(args.rsh.as_deref(), scheduler)?;
+        if args.stage && matches!(remote, Remote::GridEngine) {
+            return Err(
+                "--stage: Grid Engine's qrsh cannot carry a whole program\n  Add --rsh ssh, or use a shared folder."
+                    .into(),
+            );
+        }
         let environment = environment(args, scheduler)?;
         let settings =
             Settings::read(&|name| environment.get(OsStr::new(name)).map(|value| value.to_string_lossy().into()))?;

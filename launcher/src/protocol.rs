@@ -147,6 +147,8 @@ pub enum FromAgent {
         is_error: bool,
         bytes: Vec<u8>,
     },
+    /// The agent has read this many more bytes of its connection.
+    Read(usize),
     /// One more chunk of input may be sent.
     StdinTaken,
     Exited {

@@ -30,9 +30,9 @@ fn srun_works_with_pmi_and_is_refused_without() {
 #[test]
 #[ignore = "needs the hosts of tests/run"]
 fn grid_engine_allocations_need_no_options() {
-    let script = "export LONG=$(printf %0120000d 1); rmpirun conformance 1 1000000 && rmpirun --stage scenario nodes";
+    let script = "export LONG=$(printf %0120000d 1); rmpirun conformance 1 1000000 && head -c 5000000 /dev/zero | rmpirun --stdin 3 sh -c \"sleep 1; wc -c\"";
     let line = format!(
         "{NO_SSH} printf '%s\\n' \"PATH=$PATH\" '{script}' >job; qsub -sync y -cwd -j y -o out -pe mpi 4 job >&2; cat out"
     );
-    Rig::hosts().run(&line).printed(&[CONFORMS, "[2, 2, 2, 2]"]);
+    Rig::hosts().run(&line).printed(&[CONFORMS, "0", "0", "0", "5000000"]);
 }

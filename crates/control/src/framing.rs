@@ -15,8 +15,8 @@ use crate::{codec, system};
 pub const MAX_FRAME_BYTES: usize = 16 << 20;
 /// How much a login shell may print before the magic number.
 const MAX_BANNER_BYTES: usize = 1 << 20;
-/// Grid Engine's `qrsh` hangs on larger writes.
-const MAX_WRITE_BYTES: usize = 32 << 10;
+/// The buffer for writing that an idle connection keeps.
+const KEPT_BYTES: usize = 32 << 10;
 
 /// What a connection opens with. It stays outside bincode, so that any two releases can read each other's.
 #[derive(Clone, Copy)]
@@ -86,6 +86,10 @@ pub struct Connection {
     decoder: Decoder,
     unsent: VecDeque<u8>,
     held: VecDeque<u8>,
+    /// How many more bytes may be written. It starts out endless.
+    pub allowance: usize,
+    /// Bytes read since whoever counts them last set this to zero.
+    pub bytes_read: usize,
 }
 
 impl Connection {
@@ -101,6 +105,8 @@ impl Connection {
             decoder: Decoder::new(preamble.magic),
             unsent,
             held: VecDeque::new(),
+            allowance: usize::MAX,
+            bytes_read: 0,
         })
     }
 
@@ -135,16 +141,19 @@ impl Connection {
 
     /// Writes what the kernel takes. A failure shows at the next [`Self::receive`], after the peer's last words.
     pub fn flush(&mut self) {
-        while !self.unsent.is_empty() {
+        while !self.unsent.is_empty() && self.allowance > 0 {
             let bytes = self.unsent.as_slices().0;
-            match self.writer.as_ref().unwrap_or(&self.reader).write(&bytes[..bytes.len().min(MAX_WRITE_BYTES)]) {
-                Ok(written) => drop(self.unsent.drain(..written)),
+            match self.writer.as_ref().unwrap_or(&self.reader).write(&bytes[..bytes.len().min(self.allowance)]) {
+                Ok(written) => {
+                    self.unsent.drain(..written);
+                    self.allowance -= written;
+                }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(_) => self.unsent.clear(),
             }
         }
-        self.unsent.shrink_to(MAX_WRITE_BYTES);
+        self.unsent.shrink_to(KEPT_BYTES.max(2 * self.unsent.len()));
     }
 
     /// How many bytes wait for a flush.
@@ -176,7 +185,10 @@ impl Connection {
             let mut bytes = [0; 16 << 10];
             match self.reader.read(&mut bytes) {
                 Ok(0) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection closed")),
-                Ok(count) => self.decoder.feed(&bytes[..count]),
+                Ok(count) => {
+                    self.decoder.feed(&bytes[..count]);
+                    self.bytes_read += count;
+                }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) => return Err(error),

@@ -28,7 +28,7 @@ use rmpi_control::{network, system};
 
 use self::node::Node;
 use self::ring::{Ring, RingMessage};
-use crate::protocol::{FromAgent, PREAMBLE, Patience, Setup, ToAgent};
+use crate::protocol::{CHUNK_BYTES, FromAgent, PREAMBLE, Patience, Setup, ToAgent};
 use crate::signals::{self, Signals};
 
 /// Until the setup says otherwise.
@@ -141,6 +141,10 @@ impl<'a> Agent<'a> {
                 Ok(None) => break,
                 Err(_) => return false,
             }
+        }
+        if self.launcher.bytes_read >= CHUNK_BYTES / 2 {
+            let bytes = std::mem::take(&mut self.launcher.bytes_read);
+            self.launcher.queue(&FromAgent::Read(bytes));
         }
         let setup = self.node.as_ref().map(|node| &node.setup).or(self.setup.as_ref().map(|(setup, _)| setup));
         let (now, patience) = (Instant::now(), setup.map_or(FIRST_PATIENCE, |setup| setup.patience));

@@ -18,7 +18,7 @@ use crate::args::Args;
 use crate::hosts::Host;
 use crate::plan::{Plan, about};
 use crate::protocol::{CHUNK_BYTES, FromAgent, Hello, PREAMBLE, Patience, Setup, ToAgent, release};
-use crate::remote::NOT_FOUND;
+use crate::remote::{NOT_FOUND, Remote};
 use crate::signals::{self, Signals};
 
 /// Logins under way at once. More would only compete for this machine's cores.
@@ -220,6 +220,10 @@ impl<'a> Fleet<'a> {
         self.poll.registry().register(&mut SourceFd(&stderr.as_raw_fd()), Token(index), Interest::READABLE)?;
         let connection = node.connection.insert(Connection::new(stdout.into(), Some(stdin.into()), PREAMBLE)?);
         connection.register(self.poll.registry(), Token(index))?;
+        if matches!(self.plan.remote, Remote::GridEngine) {
+            // qrsh hangs for good once its far end has more input than a pipe holds.
+            connection.allowance = CHUNK_BYTES;
+        }
         if let Some(own_bytes) = own_bytes {
             connection.hold_behind(own_bytes);
         }
@@ -300,7 +304,12 @@ impl<'a> Fleet<'a> {
             _ => {}
         }
         match version.and_then(|_| connection.receive()) {
-            Ok(message) => return message.inspect(|_| node.last_heard = Instant::now()),
+            Ok(message) => {
+                if let Some(FromAgent::Read(bytes)) = message {
+                    connection.allowance = connection.allowance.saturating_add(bytes);
+                }
+                return message.inspect(|_| node.last_heard = Instant::now());
+            }
             Err(error) => match node.status_by(Instant::now() + A_MOMENT / 2) {
                 status if node.hello.is_some() => node.lose(
                     &format!("its agent is gone ({})", status.map_or(error.to_string(), |it| it.to_string())),

@@ -239,7 +239,7 @@ impl<'a> Job<'a> {
                 }
             }
             FromAgent::Done => _ = self.busy.remove(&node),
-            FromAgent::Hello(_) | FromAgent::Heartbeat => {}
+            FromAgent::Hello(_) | FromAgent::Read(_) | FromAgent::Heartbeat => {}
         }
     }
 

@@ -108,9 +108,9 @@ impl Fabric {
     /// The most that one frame of a message of `bytes` should carry.
     #[inline]
     pub fn piece_bytes(&self, peer: usize, bytes: usize) -> usize {
-        // In quarters, so that the receiver starts while the sender is still copying.
+        // In eighths, so that the receiver starts while the sender is still copying.
         if self.shares_memory(peer) {
-            (bytes / 4).next_multiple_of(SHM_MIN_PIECE_BYTES).max(SHM_MIN_PIECE_BYTES)
+            (bytes / 8).next_multiple_of(SHM_MIN_PIECE_BYTES).max(SHM_MIN_PIECE_BYTES)
         } else {
             bytes
         }

@@ -1,10 +1,10 @@
 //! Frames over TCP, for nodes without RDMA: a length, a header and a payload.
 //!
-//! A connection is made at the first send and then serves both ways. If two ranks call each other at once, each sends
-//! on its own connection, so there is nothing to settle.
+//! A connection is made at the first send and then serves both ways, so that acknowledgements ride on replies. If two
+//! ranks call each other at once, the higher closes its own and moves over, with a mark that keeps the order.
 
 use std::io::{self, ErrorKind, IoSlice, Read};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr};
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
@@ -19,12 +19,16 @@ use rmpi_control::message::{Summary, Volume};
 use rmpi_control::settings::Settings;
 use rmpi_control::{network, system};
 
+use rustc_hash::FxHashSet;
+
 use crate::network::{Clock, Network};
 use crate::tuning::{TCP_EAGER_BYTES, TCP_FRAME_BYTES};
 use crate::{Event, Fault, Header, Route, Span, setup};
 
 const GATE: Token = Token(usize::MAX);
 const PREFIX_BYTES: usize = 4 + size_of::<Header>();
+/// In place of a length: what follows comes after all that was sent on the peer's other connection.
+const MOVED: [u8; 4] = [0xff; 4];
 /// What a connection reads at once until a long frame comes.
 const MIN_READ_BYTES: usize = 16 << 10;
 /// Polls in a row that try only the connection that last had data, which saves a system call for each message.
@@ -40,6 +44,8 @@ struct Tcp {
     connections: Vec<Connection>,
     /// The connection that frames to each rank take.
     outlets: Vec<Option<u32>>,
+    /// The ranks whose own connection to this one has been read to its end.
+    ended: FxHashSet<usize>,
     /// Connections with bytes that the kernel has not taken yet.
     clogged: Vec<usize>,
     /// Connections that may have bytes to read.
@@ -92,6 +98,7 @@ pub fn open(link: &mut Link, settings: &Settings) -> Result<(Box<dyn Network>, R
         addresses,
         connections: Vec::new(),
         outlets: vec![None; me.size],
+        ended: FxHashSet::default(),
         clogged: Vec::new(),
         readable: Vec::new(),
         last_read: None,
@@ -147,21 +154,36 @@ impl Tcp {
                 if peer < self.outlets.len() {
                     let index = self.add(stream, peer, Vec::new())?;
                     self.readable.push(index);
+                    self.move_over(peer, index);
                 }
             }
         }
         Ok(())
     }
 
+    /// Sends to `peer` on its connection from now on, if this rank has one too and is the one to give way.
+    fn move_over(&mut self, peer: usize, theirs: usize) {
+        let own = self.outlets[peer].map(|own| own as usize).filter(|&own| own != theirs && self.rank > peer);
+        if let Some(own) = own.map(|own| &self.connections[own]).filter(|own| own.unsent.is_empty())
+            && own.stream.shutdown(Shutdown::Write).is_ok()
+        {
+            self.outlets[peer] = Some(theirs as u32);
+            self.connections[theirs].unsent.extend(MOVED);
+            self.clogged.push(theirs);
+        }
+    }
+
     /// Reads once, and says whether there was anything.
     fn read(&mut self, index: usize, sink: &mut dyn FnMut(Event)) -> Result<bool, Fault> {
-        let connection = &mut self.connections[index];
-        let peer = connection.peer;
-        let found = connection.read(sink).map_err(|error| self.fault(peer, error))?;
-        if found {
-            self.last_read = Some(index);
+        let peer = self.connections[index].peer;
+        match self.connections[index].read(self.ended.contains(&peer), sink).map_err(|error| self.fault(peer, error))? {
+            Some(true) => self.last_read = Some(index),
+            Some(false) => return Ok(false),
+            // If the peer has not moved over it has left, which is the control plane's business.
+            None if self.ended.insert(peer) => self.readable.extend(self.outlets[peer].map(|outlet| outlet as usize)),
+            None => return Ok(false),
         }
-        Ok(found)
+        Ok(true)
     }
 }
 
@@ -189,20 +211,26 @@ impl Connection {
         }
     }
 
-    fn read(&mut self, sink: &mut dyn FnMut(Event)) -> io::Result<bool> {
-        // Stopping just after a long frame leaves little to move to the front.
-        let wanted = MIN_READ_BYTES.max(self.frame_bytes(0)?.unwrap_or(0) + PREFIX_BYTES);
-        self.inbox.resize(wanted.max(self.inbox.len()), 0);
-        match self.stream.read(&mut self.inbox[self.filled..wanted]) {
-            // A peer that has left is the control plane's business.
-            Ok(0) => return Ok(false),
-            Ok(count) => self.filled += count,
-            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::ConnectionReset) => {
-                return Ok(false);
+    /// Says whether there was anything, or `None` at the end. `may_follow` lets it go past a [`MOVED`].
+    fn read(&mut self, may_follow: bool, sink: &mut dyn FnMut(Event)) -> io::Result<Option<bool>> {
+        if !self.inbox[..self.filled].starts_with(&MOVED) {
+            // Stopping just after a long frame leaves little to move to the front.
+            let wanted = MIN_READ_BYTES.max(self.frame_bytes(0)?.unwrap_or(0) + PREFIX_BYTES);
+            self.inbox.resize(wanted.max(self.inbox.len()), 0);
+            match self.stream.read(&mut self.inbox[self.filled..wanted]) {
+                Ok(0) => return Ok(None),
+                Ok(count) => self.filled += count,
+                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::ConnectionReset) => {
+                    return Ok(Some(false));
+                }
+                Err(error) => return Err(error),
             }
-            Err(error) => return Err(error),
         }
-        let mut offset = 0;
+        let mut offset = match self.inbox[..self.filled].starts_with(&MOVED) {
+            true if !may_follow => return Ok(Some(false)),
+            true => MOVED.len(),
+            false => 0,
+        };
         while let Some(bytes) = self.frame_bytes(offset)?.filter(|bytes| offset + bytes <= self.filled) {
             let (header, payload) = self.inbox[offset + 4..offset + bytes].split_at(size_of::<Header>());
             sink(Event::Frame(self.peer, &bytemuck::pod_read_unaligned(header), payload));
@@ -212,7 +240,7 @@ impl Connection {
             self.inbox.copy_within(offset..self.filled, 0);
             self.filled -= offset;
         }
-        Ok(true)
+        Ok(Some(true))
     }
 }
 

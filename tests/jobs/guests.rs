@@ -128,6 +128,19 @@ fn unusable_rdma_is_an_error_and_never_a_fallback() {
 
 #[test]
 #[ignore = "needs the guests of tests/run"]
+fn with_no_rdma_anywhere_only_a_dead_infiniband_port_draws_a_warning() {
+    let rig = Rig::guests();
+    let on_both =
+        |line: &str| format!("for node in node1 node2; do ssh root@$node {line} /sys/class/infiniband || exit; done");
+    let _hidden = rig.with(&on_both("mount -t tmpfs none"), &on_both("umount"));
+    assert_eq!(rig.run("rmpirun -H node1,node2 pi").succeeded().err, "");
+    let files = "echo 1: CA >a/node_type; echo 2: INIT >a/ports/1/state; echo InfiniBand >a/ports/1/link_layer";
+    rig.run(&format!("ssh root@node2 'cd /sys/class/infiniband; mkdir -p a/ports/1; {files}'")).succeeded();
+    rig.run("rmpirun -H node1,node2 pi").failed(0, &["warning: using TCP", "no subnet manager, on node2"]);
+}
+
+#[test]
+#[ignore = "needs the guests of tests/run"]
 fn ranks_lock_little_sleep_soundly_and_ignore_other_jobs() {
     let rig = Rig::guests();
     assert!((1000..=4096).contains(&rig.run("rmpirun -H node1:2,node2:2 scenario locked").number()));

@@ -87,6 +87,11 @@ impl Plan {
         let own_path = std::env::current_exe().map_err(|error| format!("cannot find rmpirun itself: {error}"))?;
         let here = std::env::current_dir().map_err(|error| format!("cannot tell the working directory: {error}"))?;
 
+        if args.command.windows(2).any(|words| words[0] == ":" && (words[1] == "-n" || words[1] == "-np")) {
+            return Err(
+                "a job has one program, so `: -n` does not work\n  Start a script that chooses by $RMPI_RANK.".into()
+            );
+        }
         let mut command = args.command.iter().cloned();
         let name = PathBuf::from(command.next().unwrap_or_default());
         // A path that leads somewhere from here means that file, whatever --wdir says.

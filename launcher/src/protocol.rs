@@ -91,6 +91,8 @@ pub struct Setup {
     pub listens: bool,
     pub port_range: Option<PortRange>,
     pub control_net: Option<NetworkChoice>,
+    /// Only for `--check` to try.
+    pub data_net: Option<NetworkChoice>,
     /// Whether to fill in what only `--check` needs.
     pub examines: bool,
 }

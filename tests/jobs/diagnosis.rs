@@ -166,5 +166,8 @@ fn a_trace_joins_each_send_to_its_receive() {
         run("rmpirun -n 2 --trace /dev/null scenario churn 100000").number() < 2000,
         "a long trace does not pile up in a rank"
     );
+    run("cp $BIN/examples/ring app; rmpirun --trace ./app 1000; ./app").exited(0, &["this is a program"]);
+    run("echo old >t; rmpirun --trace t ./missing; cat t").printed(&["old"]);
+    check_trace(&run("seq 99999 >t; rmpirun -n 2 --trace t ring >/dev/null && cat t").succeeded().out, 2);
     run("rmpirun --trace /nowhere/t.json true").failed(2, &["--trace /nowhere/t.json"]);
 }

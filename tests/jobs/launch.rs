@@ -40,6 +40,10 @@ fn bad_usage_is_one_clear_error() {
     run("rmpirun --transport carrier-pigeon true").exited(2, &["choose among shm, verbs, rc, ud and tcp"]);
     run("rmpirun -n 1000001 true").exited(2, &["limit of 1000000"]);
     run("rmpirun -H 'n[1-99999][1-99999]' true").failed(2, &["limit of 1000000 ranks"]);
+    run("rmpirun -n 65536 true").failed(2, &["limit is 65535"]);
+    run("rmpirun -n 1 echo a : -n 1 echo b").failed(2, &["one program"]);
+    run("cargo-rmpirun -n 2 stray").exited(2, &["after `--`"]);
+    assert!(run("rmpirun --check --data-net eth9").exited(1, &[]).out.contains("no address is on eth9"));
     run("rmpirun --mca btl tcp true").failed(2, &["--transport"]);
     run("RMPI_MTU=7 rmpirun true").failed(2, &["RMPI_MTU"]);
     run("printf 'a\\n-oProxyCommand=x' >hosts; rmpirun -f hosts --rsh 'touch reached' true || { test ! -e reached && exit 2; }").failed(2, &["hosts:2: "]);
@@ -50,6 +54,7 @@ fn bad_usage_is_one_clear_error() {
 #[test]
 fn the_status_is_that_of_the_first_rank_to_fail() {
     run("rmpirun -n 3 sh -c 'test $RMPI_RANK = 1 && exit 7; sleep 600'").failed(7, &["rank 1 on "]);
+    run("rmpirun -n 1 sh -c 'kill -40 $$'").failed(168, &["killed by signal 40"]);
 }
 
 #[test]

@@ -19,3 +19,5 @@ pub mod text;
 
 /// The most ranks in a job. It bounds what a host list may expand to, and a rank fits in 20 bits.
 pub const MAX_RANKS: usize = 1_000_000;
+/// The most ranks on a node, where a rank is known by 16 bits.
+pub const MAX_LOCAL_RANKS: usize = u16::MAX as usize;

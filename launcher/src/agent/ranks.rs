@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::{UnixDatagram, UnixStream};
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -14,13 +15,13 @@ use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{Signal, killpg};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+
 use nix::unistd::{Pid, setpgid};
 use rmpi_control::message::LINK_VARIABLE;
 use rmpi_control::roster::Roster;
 use rmpi_control::system;
 
-use super::{Source, binding};
+use super::{Source, binding, warden};
 use crate::protocol::{CHUNK_BYTES, Exit, FromAgent, Program, Start, find_program};
 use crate::signals;
 
@@ -64,7 +65,7 @@ fn locate(program: &Program, staged: Option<&Path>) -> Result<(PathBuf, PathBuf,
         staged.map(PathBuf::from).or_else(|| find_program(program.path.as_ref(), search_path.as_deref(), &wdir));
     let missing = || {
         format!(
-            "cannot find the program {}\n  Check the path. If it is only on this machine, pass --stage.",
+            "cannot find the program {}\n  Check the path. For a host that lacks it, pass --stage.",
             program.path.display()
         )
     };
@@ -100,7 +101,14 @@ impl Ranks {
             let link = roster.enrol(registry, Source::Link(index).token());
             let spawned = link.and_then(|link| self.spawn(command, link, &cpus, descriptor_limits, registry));
             let pid = spawned.map_err(|error| {
-                io::Error::other(format!("cannot start {} as rank {rank}: {error}", file.display()))
+                let advice = match error.kind() {
+                    ErrorKind::NotFound => {
+                        "\n  The file exists, but the interpreter on its #! line does not. Has it Windows line ends?"
+                    }
+                    ErrorKind::PermissionDenied => "\n  It must be an executable file.",
+                    _ => "",
+                };
+                io::Error::other(format!("cannot start {} as rank {rank}: {error}{advice}", file.display()))
             })?;
             tell(FromAgent::Started(rank, pid, cpus));
         }
@@ -151,11 +159,8 @@ impl Ranks {
     /// The index of a rank that has ended, and how.
     pub fn reap(&mut self) -> Option<(usize, Exit)> {
         loop {
-            let (pid, exit) = match waitpid(None, Some(WaitPidFlag::WNOHANG)).ok()? {
-                WaitStatus::Exited(pid, status) => (pid, Exit::Status(status as u8)),
-                WaitStatus::Signaled(pid, signal, _) => (pid, Exit::Signal(signal as i32)),
-                _ => return None,
-            };
+            let (pid, status) = warden::reap(false).ok()??;
+            let exit = status.signal().map_or(Exit::Status(status.code().unwrap_or(1) as u8), Exit::Signal);
             if let Some(index) = self.pids.iter().position(|known| *known == Some(pid)) {
                 self.pids[index] = None;
                 return Some((index, exit));

@@ -15,6 +15,7 @@ const ROCE_HEADER_BYTES: usize = 96;
 pub fn hello(setup: &Setup, port: u16) -> Result<Hello, String> {
     let interfaces =
         network::interfaces(setup.control_net.as_ref()).map_err(|error| format!("--control-net: {error}"))?;
+    network::interfaces(setup.data_net.as_ref()).map_err(|error| format!("--data-net: {error}"))?;
     let examined = |port: Port| {
         let (mtu, may_open) = (mtu(&port), may_open(&port));
         (port, mtu, may_open)

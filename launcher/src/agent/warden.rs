@@ -4,11 +4,13 @@
 //! ancestor of all that the ranks started, and kills it.
 
 use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 
 use nix::errno::Errno;
+use nix::libc;
 use nix::sys::prctl::{set_child_subreaper, set_pdeathsig};
 use nix::sys::signal::{SigSet, Signal, kill};
-use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork, getpid};
 
 use crate::signals;
@@ -25,16 +27,26 @@ pub fn split() -> io::Result<Option<u8>> {
         set_pdeathsig(Signal::SIGTERM)?;
         return Ok(None);
     };
+    let awaited = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
     loop {
-        if signals::is_request_to_end(SigSet::all().wait()?) {
+        if signals::is_request_to_end(awaited.wait()?) {
             kill(child, Signal::SIGKILL)?;
         }
-        match waitpid(child, Some(WaitPidFlag::WNOHANG))? {
-            WaitStatus::Exited(_, status) => return Ok(Some(status as u8)),
-            WaitStatus::Signaled(_, signal, _) => return Ok(Some(128 + signal as u8)),
-            _ => {}
+        while let Some((pid, status)) = reap(false)? {
+            if pid == child {
+                return Ok(Some(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8));
+            }
         }
     }
+}
+
+/// A child that has ended, if there is one. Having no children is an error. nix's own call would lose a child that a
+/// real-time signal has killed.
+pub fn reap(should_wait: bool) -> nix::Result<Option<(Pid, ExitStatus)>> {
+    let mut status = 0;
+    // SAFETY: the pointer is to a live integer.
+    let pid = Errno::result(unsafe { libc::waitpid(-1, &mut status, if should_wait { 0 } else { libc::WNOHANG }) })?;
+    Ok((pid > 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status))))
 }
 
 /// Sends SIGKILL to each child of this process. Their own children then become its children.
@@ -54,14 +66,10 @@ pub fn kill_children() {
 
 /// Kills and reaps every descendant.
 pub fn kill_descendants() {
-    loop {
-        match waitpid(None, Some(WaitPidFlag::WNOHANG)) {
-            Ok(WaitStatus::StillAlive) => {
-                kill_children();
-                let _ = waitpid(None, None);
-            }
-            Err(Errno::ECHILD) => return,
-            _ => {}
+    while let Ok(ended) = reap(false) {
+        if ended.is_none() {
+            kill_children();
+            let _ = reap(true);
         }
     }
 }

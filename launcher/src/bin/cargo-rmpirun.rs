@@ -11,7 +11,7 @@ Usage: cargo rmpirun [OPTIONS] [-- ARGS]
 
 These options go to `cargo run`, and all others to rmpirun (see `rmpirun --help`):
   --release  --profile NAME  --bin NAME  --example NAME  -p/--package NAME  -F/--features LIST  --all-features
-  --no-default-features  --manifest-path FILE  --target TRIPLE  --target-dir DIR  --locked  --offline  -q/--quiet
+  --no-default-features  --manifest-path FILE  --target TRIPLE  --target-dir DIR  --locked  --offline  -q  -v  -j N
 
 Example:
   cargo rmpirun -n 4 --release --example heat -- 1000";
@@ -26,8 +26,12 @@ const FLAGS: &[&str] = &[
     "--frozen",
     "-q",
     "--quiet",
+    "-v",
+    "--verbose",
 ];
 const WITH_VALUE: &[&str] = &[
+    "-j",
+    "--jobs",
     "--profile",
     "--bin",
     "--example",
@@ -39,6 +43,15 @@ const WITH_VALUE: &[&str] = &[
     "--target",
     "--target-dir",
 ];
+
+/// Whether the next word can be the value of one of rmpirun's options. If not, rmpirun would take it for the program.
+fn expects_value(words: &[OsString]) -> bool {
+    match words {
+        [.., option, _] if option == "-genv" || option == "-env" => true,
+        [_, .., last] => last.as_encoded_bytes().starts_with(b"-"),
+        _ => false,
+    }
+}
 
 fn main() -> ExitCode {
     let mut arguments = std::env::args_os().skip(1).peekable();
@@ -55,6 +68,13 @@ fn main() -> ExitCode {
             }
             name if WITH_VALUE.contains(&name) && argument == name => drop(cargo.arg(&argument).args(arguments.next())),
             name if WITH_VALUE.contains(&name) || FLAGS.contains(&name) => drop(cargo.arg(&argument)),
+            name if !name.starts_with('-') && !expects_value(&runner) => {
+                eprintln!(
+                    "cargo rmpirun: unexpected argument {}\n  Put the program's arguments after `--`.",
+                    argument.display()
+                );
+                return ExitCode::from(2);
+            }
             _ => runner.push(argument),
         }
     }

@@ -12,7 +12,7 @@ use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::{Pid, setsid};
 use rmpi_control::framing::Connection;
-use rmpi_control::{gate::Secret, system, text};
+use rmpi_control::{MAX_LOCAL_RANKS, gate::Secret, system, text};
 
 use crate::args::Args;
 use crate::hosts::Host;
@@ -123,12 +123,21 @@ impl<'a> Fleet<'a> {
             last_heard: now,
         };
         let nodes: Vec<Node> = used.map(node).collect();
+        if let Some(node) = nodes.iter().find(|node| node.ranks.len() > MAX_LOCAL_RANKS) {
+            let words = format!(
+                "{} would get {} ranks, but a node's limit is {MAX_LOCAL_RANKS}",
+                node.host.name,
+                node.ranks.len()
+            );
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, words));
+        }
         let setup = Setup {
             secret: Secret::generate()?,
             patience: Patience(args.peer_timeout),
             listens: nodes.len() > 1,
             port_range: plan.settings.port_range,
             control_net: args.control_net.clone(),
+            data_net: plan.settings.data_net.clone().filter(|_| args.check),
             examines: args.check,
         };
         let read = |path: &std::path::Path| std::fs::read(path).map_err(about("--stage", path));

@@ -2,8 +2,9 @@
 //! for each rank, a slice for each call and an arrow for each message.
 
 use std::collections::HashSet;
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Seek, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use rmpi_control::message::TraceEvent;
@@ -14,6 +15,8 @@ use crate::plan::about;
 
 /// Round trips to each node. The shortest gives its clock's offset, to within half its length.
 const PINGS: usize = 16;
+
+const OPENING: &str = r#"{"displayTimeUnit":"ns","traceEvents":["#;
 
 pub struct Timeline {
     path: PathBuf,
@@ -32,8 +35,15 @@ struct Clock {
 
 impl Timeline {
     pub fn create(path: &Path, nodes: usize) -> io::Result<Self> {
-        let mut file = BufWriter::new(File::create(path).map_err(about("--trace", path))?);
-        write!(file, r#"{{"displayTimeUnit":"ns","traceEvents":["#)?;
+        if fs::metadata(path).is_ok_and(|it| it.is_file() && it.permissions().mode() & 0o100 != 0) {
+            return Err(about("--trace", path)(io::Error::other(
+                "this is a program\n  Name the trace's file first: --trace FILE PROGRAM.",
+            )));
+        }
+        // An older trace stays until there is something to replace it with.
+        let file = BufWriter::new(
+            File::options().write(true).create(true).truncate(false).open(path).map_err(about("--trace", path))?,
+        );
         Ok(Self {
             path: path.into(),
             file: Ok(file),
@@ -63,7 +73,7 @@ impl Timeline {
         let time = |ns: u64| ns.wrapping_sub(origin_ns) as i64 as f64 / 1000.0;
         // Perfetto treats process and thread 0 as the kernel's.
         let (pid, tid) = (node + 1, rank + 1);
-        let mut separator = if self.named_ranks.is_empty() { "" } else { "," };
+        let mut separator = if self.named_ranks.is_empty() { OPENING } else { "," };
         let names = self.named_ranks.insert(rank).then(|| {
             [("process_name", host.to_owned()), ("thread_name", format!("rank {rank}"))]
                 .map(|(kind, name)| json!({"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}}))
@@ -90,8 +100,15 @@ impl Timeline {
     }
 
     pub fn finish(self) -> io::Result<()> {
-        self.file
-            .and_then(|mut file| writeln!(file, "\n]}}").and_then(|()| file.flush()))
-            .map_err(about("--trace", &self.path))
+        let close = |mut file: BufWriter<File>| {
+            let (is_empty, older) = (self.named_ranks.is_empty(), file.get_ref().metadata()?);
+            if is_empty && older.len() > 0 {
+                return Ok(());
+            }
+            writeln!(file, "{}\n]}}", if is_empty { OPENING } else { "" })?;
+            file.flush()?;
+            if older.is_file() { file.get_ref().set_len(file.get_ref().stream_position()?) } else { Ok(()) }
+        };
+        self.file.and_then(close).map_err(about("--trace", &self.path))
     }
 }

@@ -16,6 +16,7 @@ mod sync;
 
 use std::io;
 
+use rmpi_control::MAX_LOCAL_RANKS;
 use rmpi_control::link::Link;
 use rmpi_control::message::Volume;
 
@@ -83,8 +84,8 @@ impl Shm {
         me: usize,
         fences: Fences,
     ) -> io::Result<Self> {
-        if members.len() > usize::from(u16::MAX) {
-            return Err(io::Error::other(format!("a node can have at most {} ranks", u16::MAX)));
+        if members.len() > MAX_LOCAL_RANKS {
+            return Err(io::Error::other(format!("a node can have at most {MAX_LOCAL_RANKS} ranks")));
         }
         let secret = link.welcome().secret;
         link.watch(doorbell.descriptor())?;

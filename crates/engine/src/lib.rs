@@ -51,6 +51,8 @@ pub struct Engine {
     call: Call,
     /// Once set, every call fails with it.
     ended: Option<Error>,
+    /// Whether the job has ended or is traced, so that the fast path tests one flag.
+    is_unusual: bool,
     /// What a user's reduction panicked with.
     panic: Option<Box<dyn Any + Send>>,
     /// Polls since the last look at the link by a rank that never blocks.
@@ -73,11 +75,11 @@ impl Engine {
     #[inline(always)]
     pub fn serve<R>(&mut self, call: Call, body: impl FnOnce(&mut Self) -> Result<R>) -> Result<R> {
         self.call = call;
-        if self.ended.is_some() || self.messages.trace.is_some() {
+        if self.is_unusual {
             self.begin_unusual_call()?;
         }
         let result = body(self);
-        if self.messages.trace.is_some() {
+        if self.is_unusual {
             self.end_traced_call();
         }
         result

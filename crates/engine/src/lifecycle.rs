@@ -29,6 +29,7 @@ impl Engine {
         let me = link.welcome();
         Ok(Self {
             fabric,
+            is_unusual: me.traced,
             messages: Messages::new(me.rank, me.size, &settings, me.traced.then(|| Trace::new(me.size))),
             link,
             schedules: Default::default(),
@@ -106,6 +107,7 @@ impl Engine {
     /// Every error after which an operation may still be under way comes through here.
     fn end(&mut self, error: Error) -> Error {
         self.fabric.fence();
+        self.is_unusual = true;
         self.ended.get_or_insert(error).clone()
     }
 

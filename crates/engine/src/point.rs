@@ -3,11 +3,12 @@
 use std::rc::Rc;
 
 use rmpi_control::text;
+use rmpi_transport::tuning::SHM_EAGER_BYTES;
 
 use crate::envelope::{Envelope, kind};
 use crate::matching::Pattern;
 use crate::messages::{Origin, Receive};
-use crate::tuning::{DIRECT_POLLS, UNHEARD_BYTES};
+use crate::tuning::{DIRECT_POLLS, UNHEARD_BYTES, UNMATCHED_OVERHEAD_BYTES};
 use crate::waiting::Awaited;
 use crate::{Communicator, Destination, Element, Engine, Error, ErrorKind, Result, Span, Status};
 
@@ -77,13 +78,15 @@ impl Engine {
 
     #[inline(always)]
     pub(crate) fn post_send(&mut self, peer: usize, envelope: &Envelope, data: Span, is_sync: bool) -> Result<Request> {
-        if self.messages.peers[peer].unheard_bytes > UNHEARD_BYTES {
+        let posted = self.messages.post_send(&mut self.fabric, self.call.name, peer, envelope, data, is_sync);
+        let request = posted.map_err(|fault| self.fault(fault))?.map_or(Request::Done, Request::Send);
+        // This comes last, when the message is already on its way.
+        let unheard_bytes = &mut self.messages.peers[peer].unheard_bytes;
+        *unheard_bytes += data.len().min(SHM_EAGER_BYTES) + UNMATCHED_OVERHEAD_BYTES;
+        if *unheard_bytes > UNHEARD_BYTES {
             self.listen_for_throttle(peer)?;
         }
-        match self.messages.post_send(&mut self.fabric, self.call.name, peer, envelope, data, is_sync) {
-            Ok(id) => Ok(id.map_or(Request::Done, Request::Send)),
-            Err(fault) => Err(self.fault(fault)),
-        }
+        Ok(request)
     }
 
     /// Receives.

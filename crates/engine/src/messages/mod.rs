@@ -41,6 +41,8 @@ pub struct Messages {
     /// Something found while polling that ends the job.
     pub fatal: Option<(ErrorKind, String)>,
     pub sync_sends: bool,
+    /// Whether every send must go by the backlog, to be traced or made synchronous.
+    are_sends_watched: bool,
     pub budget: usize,
     /// The peers that this rank has throttled.
     pub throttled: Vec<usize>,
@@ -92,6 +94,7 @@ struct Backlog {
 impl Messages {
     pub fn new(rank: usize, size: usize, settings: &Settings, trace: Option<Trace>) -> Self {
         Self {
+            are_sends_watched: settings.sync_sends || trace.is_some(),
             sends: Slab::new(),
             receives: Slab::new(),
             posted: Queue::default(),

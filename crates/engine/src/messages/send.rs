@@ -7,7 +7,6 @@ use rmpi_transport::{Fabric, Fault, Header, Put, Window};
 use super::{Backlog, Messages};
 use crate::Span;
 use crate::envelope::{Envelope, Offer, header, kind};
-use crate::tuning::UNMATCHED_OVERHEAD_BYTES;
 
 /// A send that could not finish at once.
 pub struct Send {
@@ -60,14 +59,11 @@ impl Messages {
         data: Span,
         is_sync: bool,
     ) -> Result<Option<usize>, Fault> {
-        if let Some(trace) = &mut self.trace {
-            trace.sent(peer, data.len());
-        }
-        let state = &mut self.peers[peer];
-        state.unheard_bytes = state.unheard_bytes.saturating_add(data.len() + UNMATCHED_OVERHEAD_BYTES);
-        let is_sync = is_sync | self.sync_sends;
+        let state = &self.peers[peer];
         let mut pushed = None;
-        if !(is_sync | state.throttles_us | state.is_backlogged) && fabric.eager_bytes(peer, data) == data.len() {
+        if !(is_sync | self.are_sends_watched | state.throttles_us | state.is_backlogged)
+            && fabric.eager_bytes(peer, data) == data.len()
+        {
             pushed = fabric.try_send(peer, &envelope.0, data.first(fabric.piece_bytes(peer, data.len())))?;
             if pushed == Some(data.len()) {
                 return Ok(None);
@@ -81,7 +77,12 @@ impl Messages {
         )
     }
 
-    fn queue_send(&mut self, fabric: &mut Fabric, send: Send) -> Result<Option<usize>, Fault> {
+    #[inline(never)]
+    fn queue_send(&mut self, fabric: &mut Fabric, mut send: Send) -> Result<Option<usize>, Fault> {
+        send.is_sync |= self.sync_sends;
+        if let Some(trace) = &mut self.trace {
+            trace.sent(send.peer, send.data.len());
+        }
         let (peer, was_backlogged) = (send.peer, self.peers[send.peer].is_backlogged);
         let id = self.sends.insert(send);
         self.backlog(peer).openings.push_back(id);

@@ -114,6 +114,22 @@ fn a_dead_fabric_or_a_port_that_goes_down_names_the_hosts() {
 
 #[test]
 #[ignore = "needs the guests of tests/run"]
+fn a_port_may_gain_an_address_but_not_lose_the_one_in_use() {
+    let rig = Rig::guests();
+    let address = |change: &str, host: u8| format!("ssh root@node2 ip address {change} 10.{host}.0.2/24 dev eth1");
+    let mut job = rig.start("rmpirun -H node1,node2 scenario busy");
+    job.ready(2);
+    drop(rig.with(&address("add", 79), &address("delete", 79)));
+    job.finish().succeeded();
+    let mut job = rig.start("rmpirun -H node1,node2 scenario busy");
+    job.ready(2);
+    let _gone = rig.with(&address("delete", 78), &address("add", 78));
+    job.wait().failed(1, &["rank 1 on node2", "GID or P_Key has changed"]);
+    rig.run("rmpirun -H node1,node2 pi").failed(1, &["different kinds of RoCE", "10.78.0.1", "fe80::"]);
+}
+
+#[test]
+#[ignore = "needs the guests of tests/run"]
 fn unusable_rdma_is_an_error_and_never_a_fallback() {
     let rig = Rig::guests();
     rig.run("rmpirun -H node1:2,node2:2 sh -c 'ulimit -l 64; exec pi'")

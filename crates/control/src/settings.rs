@@ -47,7 +47,7 @@ impl Default for Settings {
             mtu: None,
             service_level: 0,
             traffic_class: 0,
-            rc_limit: 64,
+            rc_limit: Self::RC_LIMIT,
             unmatched_budget: 64 << 20,
             sync_sends: false,
         }
@@ -55,6 +55,9 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// The default of `RMPI_RC_LIMIT`.
+    pub const RC_LIMIT: usize = 64;
+
     /// Reads this process's environment.
     pub fn from_environment() -> Result<Self, String> {
         Self::read(&environment)

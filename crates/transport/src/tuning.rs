@@ -28,7 +28,7 @@ pub const VERBS_EAGER_BYTES: usize = 128 << 10;
 pub const RC_FRAME_BYTES: usize = 8 << 10;
 /// Receives posted to the queue that all RC connections share. With the next four, this keeps a rank under
 /// [`rmpi_control::ports::LOCKED_BYTES`], the adapter's own queues included.
-pub const RC_RECEIVES: usize = 128;
+pub const RC_RECEIVES: usize = 96;
 /// Receives posted for datagrams.
 pub const UD_RECEIVES: usize = 256;
 /// Registered slots for outgoing frames, for RC and again for UD.

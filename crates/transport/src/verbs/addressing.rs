@@ -1,5 +1,7 @@
 //! Chooses a port, a GID, a P_Key and an MTU by what they are, since their positions differ from node to node.
 
+use std::net::Ipv6Addr;
+
 use rmpi_control::ports::{Gid, Port};
 use rmpi_control::settings::Settings;
 use serde::{Deserialize, Serialize};
@@ -32,9 +34,33 @@ pub struct Address {
     pub needs_global_route: bool,
     pub lid: u16,
     pub gid: [u8; 16],
+    pub is_roce_v2: bool,
+    pub pkey: u16,
     pub mtu: u16,
     /// The UD queue pair's number.
     pub queue_number: u32,
+}
+
+impl Address {
+    /// Why no packet can go between the two ports, if that is so. The fabric itself would drop them without a word.
+    pub fn obstacle(&self, other: &Self) -> Option<String> {
+        let (ours, theirs) = (Ipv6Addr::from(self.gid).to_canonical(), Ipv6Addr::from(other.gid).to_canonical());
+        let are_both_limited = (self.pkey | other.pkey) & FULL_MEMBER == 0 && ours != theirs;
+        Some(if self.is_infiniband != other.is_infiniband {
+            "are not both InfiniBand or both RoCE\n  Choose ports of one fabric with --device.".into()
+        } else if self.is_infiniband && self.gid[..8] != other.gid[..8] {
+            // A router's LID would have to come from the subnet administrator.
+            format!("are in different subnets ({ours} and {theirs})\n  Choose ports of one subnet with --device.")
+        } else if self.is_roce_v2 != other.is_roce_v2 || ours.is_ipv4() != theirs.is_ipv4() {
+            let advice = "Give both interfaces an IPv4 address, or set RMPI_GID_INDEX.";
+            format!("use different kinds of RoCE ({ours} and {theirs})\n  {advice}")
+        } else if (self.pkey ^ other.pkey) & !FULL_MEMBER != 0 || are_both_limited {
+            let advice = "Set RMPI_PKEY to a partition in which the hosts are full members.";
+            format!("cannot talk with P_Keys {:#06x} and {:#06x}\n  {advice}", self.pkey, other.pkey)
+        } else {
+            return None;
+        })
+    }
 }
 
 /// This rank's side of every path.
@@ -42,7 +68,7 @@ pub struct Address {
 pub struct Local {
     pub address: Address,
     pub pkey_index: u16,
-    gid_index: u8,
+    pub gid_index: u8,
     service_level: u8,
     traffic_class: u8,
 }
@@ -69,7 +95,7 @@ impl Local {
             None => *key > FULL_MEMBER,
         };
         let wanted = (0..).zip(pkeys).filter(|(_, key)| is_wanted(key));
-        let (pkey_index, _) = wanted.min_by_key(|(_, key)| **key < FULL_MEMBER).ok_or_else(|| {
+        let (pkey_index, &pkey) = wanted.min_by_key(|(_, key)| **key < FULL_MEMBER).ok_or_else(|| {
             let known: Vec<String> = pkeys.iter().filter(|key| **key != 0).map(|key| format!("{key:#06x}")).collect();
             format!(
                 "{port} has no usable P_Key among {}\n  Ask for full membership of a partition, or set RMPI_PKEY.",
@@ -81,6 +107,8 @@ impl Local {
             needs_global_route: !port.is_infiniband || facts.needs_global_route,
             lid: port.lid,
             gid: gid.address.octets(),
+            is_roce_v2: gid.is_v2,
+            pkey,
             mtu: facts.mtu.min(settings.mtu.unwrap_or(usize::MAX)) as u16,
             queue_number: 0,
         };
@@ -89,8 +117,7 @@ impl Local {
     }
 
     pub fn path_to(&self, remote: &Address) -> Path {
-        let crosses_subnets = self.address.gid[..8] != remote.gid[..8];
-        let is_global = self.address.needs_global_route || remote.needs_global_route || crosses_subnets;
+        let is_global = self.address.needs_global_route || remote.needs_global_route;
         let route = GlobalRoute {
             gid: remote.gid,
             source_gid_index: self.gid_index,
@@ -136,6 +163,33 @@ mod tests {
         assert_eq!(chosen(Some("slow:1"), &[1]), Ok("slow"));
         assert!(chosen(Some("dead"), &[1]).unwrap_err().contains("dead:1 is down"));
         assert!(chosen(Some("left:2"), &[1]).unwrap_err().contains("one of: slow:1, left:1"));
+    }
+
+    #[test]
+    fn ports_that_cannot_talk_are_named_at_once() {
+        let address = |is_infiniband, gid: &str, pkey| Address {
+            is_infiniband,
+            needs_global_route: false,
+            lid: 1,
+            gid: gid.parse::<Ipv6Addr>().unwrap().octets(),
+            is_roce_v2: !is_infiniband,
+            pkey,
+            mtu: 4096,
+            queue_number: 1,
+        };
+        let (full, limited) = (address(true, "fe80::1", 0x800b), address(true, "fe80::2", 0x000b));
+        let roce = address(false, "::ffff:10.0.0.1", 0xffff);
+        assert_eq!([full.obstacle(&limited), limited.obstacle(&limited), roce.obstacle(&roce)], [None, None, None]);
+        for (one, other, words) in [
+            (full, roce, "not both InfiniBand"),
+            (full, address(true, "fec0::1", 0x800b), "different subnets"),
+            (full, address(true, "fe80::3", 0xffff), "P_Keys 0x800b and 0xffff"),
+            (limited, address(true, "fe80::3", 0x000b), "RMPI_PKEY"),
+            (roce, address(false, "fe80::3", 0xffff), "(10.0.0.1 and fe80::3)"),
+            (roce, Address { is_roce_v2: false, ..roce }, "different kinds of RoCE"),
+        ] {
+            assert!(one.obstacle(&other).unwrap().contains(words), "{words}");
+        }
     }
 
     #[test]

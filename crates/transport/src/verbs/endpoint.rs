@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::io;
 
 use rmpi_control::ports::LOCKED_BYTES;
+use rmpi_control::settings::Settings;
 use rmpi_control::text;
 
 use super::device::{Access, Action, Device, QueuePair, Region, Service, Shape, Work};
@@ -19,6 +20,10 @@ const RC_SLOT_BYTES: usize = (size_of::<Header>() + RC_FRAME_BYTES).next_multipl
 const UD_SLOTS: usize = UD_RECEIVES + SEND_SLOTS;
 const RC_SLOTS: usize = RC_RECEIVES + SEND_SLOTS;
 const POOL_BYTES: usize = (UD_SLOTS * UD_SLOT_BYTES + RC_SLOTS * RC_SLOT_BYTES).next_multiple_of(PAGE_BYTES);
+/// What an mlx5 adapter locks for its queues, worked out from its provider: at first, and for each connection.
+const QUEUE_BYTES: usize = 128 << 10;
+const CONNECTION_BYTES: usize = 20 << 10;
+const _: () = assert!(locked_bytes(Settings::RC_LIMIT) == LOCKED_BYTES, "that is what the manual promises");
 /// A failed completion tells only its id, so the id says what it was: a receive's slot, or this bit and a send's
 /// queue and number.
 const SEND_BIT: u64 = 1 << 63;
@@ -83,9 +88,16 @@ pub struct Endpoint<D> {
     _memory: Vec<u8>,
 }
 
+/// What to leave of the lock limit for an endpoint that may have this many connections.
+pub const fn locked_bytes(connections: usize) -> usize {
+    let bytes = POOL_BYTES + QUEUE_BYTES + connections * CONNECTION_BYTES;
+    if bytes > LOCKED_BYTES { bytes } else { LOCKED_BYTES }
+}
+
 /// Says why a registration failed, and what to do.
 pub fn lock_failure(needed: usize, limit: Option<usize>, error: io::Error) -> io::Error {
-    let Some(limit) = limit else { return error };
+    let is_refusal = matches!(error.kind(), io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied);
+    let Some(limit) = limit.filter(|_| is_refusal) else { return error };
     io::Error::other(format!(
         "cannot lock {}: the limit is {}\n  Raise `ulimit -l` for ssh sessions and batch jobs on this node \
          (/etc/security/limits.conf), or pass --transport shm,tcp.",
@@ -106,7 +118,7 @@ impl<D: Device> Endpoint<D> {
         let limit = device.facts().lock_limit;
         let region = device
             .register(pool.span(), Access::LocalWrite)
-            .map_err(|error| lock_failure(LOCKED_BYTES, limit, error))?;
+            .map_err(|error| lock_failure(locked_bytes(connections), limit, error))?;
         let slots = |first: usize| (first..first + SEND_SLOTS).map(|index| Slot(index as u16)).collect();
         let mut endpoint = Self {
             device,

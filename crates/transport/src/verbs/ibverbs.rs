@@ -35,7 +35,12 @@ pub struct Adapter {
     address_handles: Vec<*mut ibv_ah>,
     port: u8,
     facts: Facts,
+    /// The indices of the GID and the P_Key in use, and what peers have been told of the port.
+    watched: Option<((u8, u16), PortAddress)>,
 }
+
+/// A LID, a GID and a P_Key.
+type PortAddress = (u16, [u8; 16], u16);
 
 // SAFETY: libibverbs objects belong to no thread.
 unsafe impl Send for Adapter {}
@@ -78,19 +83,17 @@ impl Adapter {
             address_handles: Vec::new(),
             port: port.number,
             facts: Facts { mtu: 0, needs_global_route: false, max_message_bytes: 0, lock_limit: None },
+            watched: None,
         };
-        // SAFETY: the context is open, zeros are a valid `ibv_port_attr`, and the descriptors are the objects' own.
-        let attributes = unsafe {
+        // SAFETY: the context is open, and the descriptors are the objects' own.
+        unsafe {
             adapter.domain = made("ibv_alloc_pd", ibv_alloc_pd(adapter.context))?;
             adapter.channel = made("ibv_create_comp_channel", ibv_create_comp_channel(adapter.context))?;
-            adapter
-                .descriptors()
-                .into_iter()
-                .try_for_each(|it| system::set_nonblocking(&BorrowedFd::borrow_raw(it)))?;
-            let mut attributes: ibv_port_attr = zeroed();
-            done("ibv_query_port", ___ibv_query_port(adapter.context, port.number, &mut attributes))?;
-            attributes
-        };
+            for descriptor in adapter.descriptors() {
+                system::set_nonblocking(&BorrowedFd::borrow_raw(descriptor))?;
+            }
+        }
+        let attributes = adapter.port_attributes()?;
         adapter.facts = Facts {
             mtu: 128 << attributes.active_mtu.clamp(ibv_mtu::IBV_MTU_256, ibv_mtu::IBV_MTU_4096),
             needs_global_route: attributes.flags & GRH_REQUIRED != 0,
@@ -98,6 +101,30 @@ impl Adapter {
             lock_limit: system::memory_lock_limit(),
         };
         Ok(adapter)
+    }
+
+    fn port_attributes(&self) -> io::Result<ibv_port_attr> {
+        // SAFETY: the context is open, and zeros are a valid `ibv_port_attr`.
+        unsafe {
+            let mut attributes: ibv_port_attr = zeroed();
+            done("ibv_query_port", ___ibv_query_port(self.context, self.port, &mut attributes)).map(|()| attributes)
+        }
+    }
+
+    fn port_address(&self, (gid_index, pkey_index): (u8, u16)) -> Option<PortAddress> {
+        let (lid, mut gid, mut pkey) = (self.port_attributes().ok()?.lid, ibv_gid { raw: [0; 16] }, 0);
+        // SAFETY: the context is open, and any bytes are a valid GID.
+        unsafe {
+            let has_gid = ibv_query_gid(self.context, self.port, gid_index.into(), &mut gid) == 0;
+            (has_gid && ibv_query_pkey(self.context, self.port, pkey_index.into(), &mut pkey) == 0)
+                .then_some((lid, gid.raw, pkey))
+        }
+    }
+
+    /// Makes it a failure if the LID or one of these entries changes. Other entries may come and go.
+    pub fn watch_address(&mut self, gid_index: u8, pkey_index: u16) {
+        let indices = (gid_index, pkey_index);
+        self.watched = self.port_address(indices).map(|address| (indices, address));
     }
 
     fn address_attributes(&self, path: &Path) -> ibv_ah_attr {
@@ -121,9 +148,10 @@ impl Adapter {
 fn open_context(name: &str) -> io::Result<*mut ibv_context> {
     // SAFETY: the list has `count` valid entries with valid names, and an open device outlives its list.
     unsafe {
-        // Before Linux 5.12, a fork could otherwise move registered pages to the child.
-        if ibv_is_fork_initialized() == IBV_FORK_DISABLED {
-            done("ibv_fork_init", ibv_fork_init())?;
+        // Before Linux 5.12, a fork could otherwise move registered pages to the child. If another library has
+        // registered memory already it is too late, and the program lives with that library's choice.
+        if ibv_is_fork_initialized() == IBV_FORK_DISABLED && ibv_fork_init() != 0 {
+            tracing::warn!("ibv_fork_init failed, so a rank must not fork");
         }
         let mut count = 0;
         let list = made("ibv_get_device_list", ibv_get_device_list(&mut count))?;
@@ -161,9 +189,13 @@ impl Device for Adapter {
             Access::LocalWrite => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE,
             Access::RemoteWrite => ibv_access_flags::IBV_ACCESS_LOCAL_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE,
         };
+        // Data is read only after a completion, so it may land in any order. Many hosts need that for full bandwidth.
+        let flags = (flags | ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING).0;
+        let start = memory.as_ptr().cast_mut();
         // SAFETY: the span's maker vouches for the memory until its operation ends, which deregisters it.
         unsafe {
-            let region = ibv_reg_mr(self.domain, memory.as_ptr().cast_mut().cast(), memory.len(), flags.0 as c_int);
+            // Only this form takes an optional flag, and drops it on a kernel that would refuse it.
+            let region = ibv_reg_mr_iova2(self.domain, start.cast(), memory.len(), start.addr() as u64, flags);
             let region = made("ibv_reg_mr", region)?;
             Ok(Region { handle: self.regions.insert(region), local_key: (*region).lkey, remote_key: (*region).rkey })
         }
@@ -342,7 +374,13 @@ impl Device for Adapter {
             if is(IBV_EVENT_PORT_ERR) && port == self.port.into() {
                 return Err(io::Error::other("the port went down\n  Check its cable, switch port and driver."));
             }
-            // A queue pair's failure shows in its completions too, which say whose it was.
+            if (is(IBV_EVENT_LID_CHANGE) || is(IBV_EVENT_GID_CHANGE) || is(IBV_EVENT_PKEY_CHANGE))
+                && self.watched.is_some_and(|(indices, address)| self.port_address(indices) != Some(address))
+            {
+                let advice = "Start the job again when the subnet manager or the interface has settled.";
+                return Err(io::Error::other(format!("the port's LID, GID or P_Key has changed\n  {advice}")));
+            }
+            // A queue pair's failure shows in the completions of the next send from either end, which say whose it was.
             if is(IBV_EVENT_DEVICE_FATAL) || is(IBV_EVENT_CQ_ERR) || is(IBV_EVENT_SRQ_ERR) {
                 return Err(io::Error::other(format!(
                     "the adapter failed (event {kind})\n  See this node's kernel log."

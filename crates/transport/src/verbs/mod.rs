@@ -56,10 +56,11 @@ pub fn open(
     port: &Port,
 ) -> Result<(Box<dyn Network>, Route), Fault> {
     let rmpi_control::message::Welcome { rank, size, secret, .. } = *link.welcome();
-    let device = ibverbs::Adapter::open(port).map_err(|error| {
+    let mut device = ibverbs::Adapter::open(port).map_err(|error| {
         format!("{port}: {error}\n  Install its provider (ibverbs-providers) and allow access to /dev/infiniband, or pass --transport shm,tcp.")
     })?;
     let local = Local::choose(port, &port.gids(), &port.pkeys(), device.facts(), settings)?;
+    device.watch_address(local.gid_index, local.pkey_index);
     tracing::debug!(rank, %port, ?local, "chose an RDMA port");
     let mut verbs = Verbs::new(
         device,
@@ -156,7 +157,7 @@ impl<D: Device> Verbs<D> {
         let endpoint = endpoint.map_err(|error| format!("{}: {error}", job.port))?;
         local.address.queue_number = endpoint.ud.number;
         Ok(Self {
-            registry: Registry::new(&endpoint.device),
+            registry: Registry::new(&endpoint.device, job.max_connections()),
             endpoint,
             local,
             addresses: Vec::new(),
@@ -178,13 +179,10 @@ impl<D: Device> Verbs<D> {
 
     /// Takes every rank's address.
     fn meet(&mut self, addresses: Vec<Address>) -> Result<(), Fault> {
-        if let Some(rank) = addresses.iter().position(|it| it.is_infiniband != self.local.address.is_infiniband) {
-            let advice = "Choose ports of one fabric with --device.";
-            return Err(format!(
-                "{} and the port of rank {rank} are not both InfiniBand or both RoCE\n  {advice}",
-                self.job.port
-            )
-            .into());
+        for (rank, address) in addresses.iter().enumerate() {
+            if let Some(words) = self.local.address.obstacle(address) {
+                return Err(format!("{} and the port of rank {rank} {words}", self.job.port).into());
+            }
         }
         self.addresses = addresses;
         Ok(())

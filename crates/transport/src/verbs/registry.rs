@@ -6,10 +6,8 @@
 use std::collections::BTreeMap;
 use std::io;
 
-use rmpi_control::ports::LOCKED_BYTES;
-
 use super::device::{Access, Device, Region};
-use super::endpoint::{PAGE_BYTES, lock_failure};
+use super::endpoint::{PAGE_BYTES, lock_failure, locked_bytes};
 use crate::tuning::{BULK_BUDGET_BYTES, MAX_PUT_BYTES};
 use crate::{Put, Span};
 
@@ -24,7 +22,8 @@ pub struct Chunk {
 pub struct Registry {
     /// By address, with their lengths.
     kept: BTreeMap<usize, (usize, Region)>,
-    kept_bytes: usize,
+    /// Those, and what the endpoint needs.
+    locked_bytes: usize,
     /// Bytes leased for receiving and for sending. Each has its own budget, so that neither waits for the other.
     leased: [usize; 2],
     lock_limit: Option<usize>,
@@ -32,10 +31,16 @@ pub struct Registry {
 }
 
 impl Registry {
-    pub fn new(device: &impl Device) -> Self {
+    pub fn new(device: &impl Device, connections: usize) -> Self {
         let facts = device.facts();
         let max_message_bytes = facts.max_message_bytes.min(MAX_PUT_BYTES);
-        Self { kept: BTreeMap::new(), kept_bytes: 0, leased: [0; 2], lock_limit: facts.lock_limit, max_message_bytes }
+        Self {
+            kept: BTreeMap::new(),
+            locked_bytes: locked_bytes(connections),
+            leased: [0; 2],
+            lock_limit: facts.lock_limit,
+            max_message_bytes,
+        }
     }
 
     pub fn kept_region(&self, data: Span) -> Option<Region> {
@@ -50,7 +55,7 @@ impl Registry {
         if let Some(region) = self.kept_region(data) {
             return Ok(Chunk { data, region, lease: None });
         }
-        let spare = self.lock_limit.map_or(usize::MAX, |limit| limit.saturating_sub(LOCKED_BYTES + self.kept_bytes));
+        let spare = self.lock_limit.map_or(usize::MAX, |limit| limit.saturating_sub(self.locked_bytes));
         let budget = BULK_BUDGET_BYTES.min(spare / 2);
         let data = data.first(budget / 4 / PAGE_BYTES * PAGE_BYTES);
         // The kernel counts whole pages.
@@ -71,19 +76,19 @@ impl Registry {
     }
 
     pub fn keep(&mut self, device: &mut impl Device, memory: Span) -> io::Result<()> {
-        let needed = LOCKED_BYTES + self.kept_bytes + memory.len();
+        let needed = self.locked_bytes + memory.len();
         let region = device
             .register(memory, Access::RemoteWrite)
             .map_err(|error| lock_failure(needed, self.lock_limit, error))?;
         self.kept.insert(memory.as_ptr().addr(), (memory.len(), region));
-        self.kept_bytes += memory.len();
+        self.locked_bytes += memory.len();
         Ok(())
     }
 
     pub fn forget(&mut self, device: &mut impl Device, memory: Span) {
         if let Some((bytes, region)) = self.kept.remove(&memory.as_ptr().addr()) {
             device.deregister(region);
-            self.kept_bytes -= bytes;
+            self.locked_bytes -= bytes;
         }
     }
 }

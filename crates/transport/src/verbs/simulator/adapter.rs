@@ -136,9 +136,7 @@ impl Fabric {
             Some(route) => {
                 assert!(route.gid == other.gid && route.source_gid_index == own.gid_index && route.hop_limit > 1)
             }
-            None => assert!(
-                !own.facts.needs_global_route && !other.facts.needs_global_route && own.gid[..8] == other.gid[..8]
-            ),
+            None => assert!(!own.facts.needs_global_route && !other.facts.needs_global_route),
         }
         to
     }

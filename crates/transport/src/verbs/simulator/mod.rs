@@ -48,10 +48,9 @@ struct Message {
 
 fn model(setup: Setup, index: usize, random: &mut Rng) -> (Model, Vec<Gid>, Vec<u16>) {
     let is_guest = setup == Setup::VirtualFunctions;
-    let subnet = if setup == Setup::Infiniband && random.u8(..4) == 0 { 0xfec0 } else { 0xfe80 };
     let gid = |index, address: Ipv6Addr, is_v2| Gid { index, address, is_v2 };
     let (link_local, ipv4) = (
-        Ipv6Addr::new(subnet, 0, 0, 0, 1, 1, 1, index as u16),
+        Ipv6Addr::new(0xfe80, 0, 0, 0, 1, 1, 1, index as u16),
         Ipv6Addr::new(0, 0, 0, 0, 0, 0xffff, 0xa00, index as u16),
     );
     let gids = match setup {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use rmpi_engine::{Element, Parts, Span, SpanMut};
 
-use crate::datatype::Type;
+use crate::datatype::{DATATYPE_NULL, Type};
 use crate::failure::{self, Class, Outcome};
 use crate::pointer::Pointer;
 use crate::state::Mpi;
@@ -18,7 +18,7 @@ use crate::state::Mpi;
 pub struct Address(*mut u8);
 
 impl Address {
-    #[inline]
+    #[inline(always)]
     pub fn is_in_place(self) -> bool {
         self.0.addr() == 1
     }
@@ -35,7 +35,7 @@ impl Address {
         self.0
     }
 
-    #[inline]
+    #[inline(always)]
     fn span(self, offset: isize, bytes: usize) -> SpanMut {
         // Offsets from MPI_BOTTOM are addresses.
         let start = if self.0.is_null() {
@@ -93,11 +93,28 @@ impl Buffer {
     /// `count` elements at `address`.
     #[inline(always)]
     pub fn new(mpi: Mpi, address: Address, count: c_int, datatype: usize) -> Outcome<Self> {
-        Self::of(mpi.committed(datatype)?, address, failure::count(count)?)
+        Self::counted(mpi, address, failure::count(count)?, datatype)
     }
 
     #[inline(always)]
-    pub fn of(kind: Rc<Type>, address: Address, count: usize) -> Outcome<Self> {
+    pub fn counted(mpi: Mpi, address: Address, count: usize, datatype: usize) -> Outcome<Self> {
+        match mpi.dense_types.get(datatype.wrapping_sub(DATATYPE_NULL)) {
+            // A count is at most an int for each rank, so this cannot overflow.
+            Some(&(size @ 1.., element)) if count > 0 && address.0.addr() > 1 => {
+                Ok(Self { bytes: address.span(0, size * count), element, copy: None })
+            }
+            _ => Self::of_any_type(mpi, address, count, datatype).map(|Self { bytes, element, copy }| Self {
+                bytes,
+                element,
+                copy,
+            }),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn of_any_type(mpi: Mpi, address: Address, count: usize, datatype: usize) -> Outcome<Self> {
+        let kind = mpi.committed(datatype)?;
         let bytes = checked_bytes(&kind, address, count)?;
         // No elements have no type.
         let element = kind.element.filter(|_| bytes > 0).unwrap_or(Element::OPAQUE);
@@ -109,9 +126,9 @@ impl Buffer {
     }
 
     /// The same number of elements for each of `ranks`.
-    #[inline]
+    #[inline(always)]
     pub fn even(mpi: Mpi, address: Address, count: c_int, datatype: usize, ranks: usize) -> Outcome<(Self, Parts)> {
-        let buffer = Self::of(mpi.committed(datatype)?, address, failure::count(count)? * ranks)?;
+        let buffer = Self::counted(mpi, address, failure::count(count)? * ranks, datatype)?;
         let parts = Parts::Even(buffer.bytes.len() / ranks);
         Ok((buffer, parts))
     }
@@ -169,18 +186,19 @@ impl Buffer {
     }
 
     /// Gives the program the first `bytes` that the engine has written.
-    #[inline]
+    #[inline(always)]
     pub fn unpack(&self, bytes: usize) {
         if self.copy.is_some() {
             self.transfer(bytes, Direction::Unpack);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn unpack_all(&self) {
         self.unpack(usize::MAX);
     }
 
+    #[cold]
     fn transfer(&self, bytes: usize, direction: Direction) {
         let (Some(copy), mut rest) = (&self.copy, self.bytes.part(0..bytes.min(self.bytes.len()))) else { return };
         for &run in &copy.runs {
@@ -190,7 +208,7 @@ impl Buffer {
     }
 
     /// Whether it must be kept until its operation has ended.
-    #[inline]
+    #[inline(always)]
     pub fn is_copy(&self) -> bool {
         self.copy.is_some()
     }

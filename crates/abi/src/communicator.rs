@@ -36,7 +36,7 @@ impl Comm {
         Rc::new(Self { inner, handler: handler.into(), cart })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn handler(&self) -> usize {
         self.handler.get().unwrap_or(ERRORS_ARE_FATAL)
     }

@@ -11,11 +11,11 @@ use crate::failure::{self, Class, Outcome};
 use crate::pointer::Pointer;
 use crate::state::{Mpi, State};
 
-const DATATYPE_NULL: usize = 0x200;
+pub const DATATYPE_NULL: usize = 0x200;
+/// Their handles start at that one.
+pub const PREDEFINED_TYPES: usize = 0x60;
 /// The most separate stretches in one type, which take 16 bytes each.
 const MAX_STRETCHES: usize = 1 << 26;
-
-type BuiltIn = fn(Operation) -> Reducer;
 
 #[derive(Clone, Default)]
 pub struct Type {
@@ -28,8 +28,8 @@ pub struct Type {
     pub is_dense: bool,
     /// What it is made of, if that is all one primitive type.
     pub element: Option<Element>,
-    /// The vectorised reductions of a predefined type, and those that the standard allows on it.
-    pub arithmetic: Option<(BuiltIn, &'static [Operation])>,
+    /// The vectorised reductions that the standard allows on a predefined type, by operation.
+    pub reducers: Vec<Option<Reducer>>,
     alignment: usize,
     /// Whether its bounds were set, and so override those of the data in any type made from it.
     is_resized: bool,
@@ -40,14 +40,15 @@ pub struct Type {
 /// The predefined types, by the low byte of their handles.
 pub fn predefined() -> Vec<Option<Rc<Type>>> {
     use Operation::*;
+    // In the order of their numbers.
     const ALL: &[Operation] = &[Sum, Prod, Min, Max, BitAnd, BitOr, BitXor, And, Or, Xor];
     fn plain(size: usize, alignment: usize) -> Type {
         Type { size, extent: size as isize, stretches: vec![(0, size)], is_dense: true, alignment, ..Type::default() }
     }
-    fn number<T: Number>(allowed: &'static [Operation]) -> Type {
+    fn number<T: Number>(allowed: &[Operation]) -> Type {
         Type {
             element: Some(Element::of::<T>()),
-            arithmetic: Some((Reducer::built_in::<T>, allowed)),
+            reducers: ALL.iter().map(|it| allowed.contains(it).then(|| Reducer::built_in::<T>(*it))).collect(),
             ..plain(size_of::<T>(), size_of::<T>())
         }
     }
@@ -81,7 +82,7 @@ pub fn predefined() -> Vec<Option<Rc<Type>>> {
         (0x48, "INT16_T", number::<i16>(ALL)), (0x49, "UINT16_T", number::<u16>(ALL)), (0x50, "INT32_T", number::<i32>(ALL)),
         (0x51, "UINT32_T", number::<u32>(ALL)), (0x58, "INT64_T", number::<i64>(ALL)), (0x59, "UINT64_T", number::<u64>(ALL)),
     ];
-    let mut table = vec![None; 0x60];
+    let mut table = vec![None; PREDEFINED_TYPES];
     for (index, name, kind) in types {
         table[index] = Some(Rc::new(Type { name: format!("MPI_{name}").into(), is_committed: true.into(), ..kind }));
     }
@@ -187,7 +188,7 @@ fn finish(mpi: Mpi, new: Type, made: Pointer<usize>) -> Outcome {
     let is_dense = new.size == 0 || new.stretches == [(0, new.size)] && new.extent == new.size as isize;
     made.set(mpi.types.add(Rc::new(Type {
         is_dense,
-        arithmetic: None,
+        reducers: Vec::new(),
         is_committed: false.into(),
         name: RefCell::default(),
         ..new

@@ -4,7 +4,7 @@ use std::alloc::{self, Layout};
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rmpi_engine::{Engine, SpanMut, system};
+use rmpi_engine::{Element, Engine, SpanMut, system};
 
 use crate::communicator::{COMM_NULL, Comm};
 use crate::datatype;
@@ -25,11 +25,17 @@ fn init(required: c_int) -> Outcome<c_int> {
     let mut engine = Engine::join()?;
     rmpi_buffer_lines();
     let ((rank, size), thread_level) = (engine.place(), required.clamp(0, THREAD_FUNNELED));
+    let predefined_types = datatype::predefined();
+    let dense = |index: usize| match &predefined_types[index] {
+        Some(kind) if kind.is_dense => (kind.size, kind.element.unwrap_or(Element::OPAQUE)),
+        _ => (0, Element::OPAQUE),
+    };
     let state = State {
         world: Comm::new(engine.predefined(0..size), None, None),
         alone: Comm::new(engine.predefined(rank..rank + 1), None, None),
         engine: engine.into(),
-        predefined_types: datatype::predefined(),
+        dense_types: std::array::from_fn(dense),
+        predefined_types,
         thread_level,
         comms: Table::new(),
         groups: Table::new(),

@@ -91,7 +91,7 @@ impl From<rmpi_engine::Error> for Failure {
 }
 
 /// A count, which must not be negative.
-#[inline]
+#[inline(always)]
 pub fn count(count: c_int) -> Outcome<usize> {
     usize::try_from(count).map_err(|_| Class::Count.because(format_args!("the count is {count}")))
 }

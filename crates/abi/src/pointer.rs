@@ -12,36 +12,36 @@ pub struct Pointer<T: Copy>(*mut T);
 impl<T: Copy> Pointer<T> {
     pub const NULL: Self = Self(std::ptr::null_mut());
 
-    #[inline]
+    #[inline(always)]
     pub fn is_null(self) -> bool {
         self.0.is_null()
     }
 
-    #[inline]
+    #[inline(always)]
     fn checked(self) -> Outcome<*mut T> {
         if self.is_null() { Err(Class::Arg.because("an argument is a null pointer")) } else { Ok(self.0) }
     }
 
     /// An element of the array that this points to. Null stays null.
-    #[inline]
+    #[inline(always)]
     pub fn at(self, index: usize) -> Self {
         if self.is_null() { self } else { Self(self.0.wrapping_add(index)) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(self) -> Outcome<T> {
         // SAFETY: see the module's comment.
         self.checked().map(|pointer| unsafe { pointer.read() })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn set(self, value: T) -> Outcome {
         // SAFETY: see the module's comment.
         self.checked().map(|pointer| unsafe { pointer.write(value) })
     }
 
     /// A field that starts `bytes` into the value.
-    #[inline]
+    #[inline(always)]
     pub fn field<F: Copy>(self, bytes: usize) -> Pointer<F> {
         Pointer(Pointer(self.0.cast::<u8>()).at(bytes).0.cast())
     }

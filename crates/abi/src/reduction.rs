@@ -6,7 +6,7 @@ use std::rc::Rc;
 use rmpi_engine::{Combine, Communicator, Element, Engine, Operation, Parts, Reducer, Span, SpanMut};
 
 use crate::buffer::{self, Address, Buffer, Direction};
-use crate::datatype::Type;
+use crate::datatype::{DATATYPE_NULL, Type};
 use crate::failure::{self, Class, Outcome};
 use crate::pointer::Pointer;
 use crate::request::{self, Pending};
@@ -21,16 +21,23 @@ unsafe extern "C" {
     safe fn rmpi_native_reduction(op: usize, datatype: usize) -> Option<UserFunction>;
 }
 
-#[inline]
-fn predefined(op: usize) -> Option<Operation> {
-    use Operation::*;
-    Some(match op {
-        0x21..=0x24 => [Sum, Min, Max, Prod][op - 0x21],
-        0x28..=0x2a => [BitAnd, BitOr, BitXor][op - 0x28],
-        0x30..=0x32 => [And, Or, Xor][op - 0x30],
-        0x38..=0x39 => [MinLoc, MaxLoc][op - 0x38],
-        _ => return None,
-    })
+#[inline(always)]
+fn predefined(op: usize) -> Operation {
+    match op {
+        0x21 => Operation::Sum,
+        0x22 => Operation::Min,
+        0x23 => Operation::Max,
+        0x24 => Operation::Prod,
+        0x28 => Operation::BitAnd,
+        0x29 => Operation::BitOr,
+        0x2a => Operation::BitXor,
+        0x30 => Operation::And,
+        0x31 => Operation::Or,
+        0x32 => Operation::Xor,
+        0x38 => Operation::MinLoc,
+        0x39 => Operation::MaxLoc,
+        _ => Operation::Custom,
+    }
 }
 
 /// One rank's arguments to a reduction.
@@ -38,22 +45,23 @@ struct Reduction {
     reducer: Reducer,
     /// What the reducer calls, unless it is built in.
     combine: Option<Rc<Combine<'static>>>,
-    kind: Rc<Type>,
+    datatype: usize,
 }
 
 impl Reduction {
     #[inline(always)]
     fn new(mpi: Mpi, op: usize, datatype: usize) -> Outcome<Self> {
-        let kind = mpi.committed(datatype)?;
-        match (predefined(op), kind.arithmetic) {
-            (Some(operation), Some((built_in, allowed))) if allowed.contains(&operation) => {
-                Ok(Self { reducer: built_in(operation), combine: None, kind })
-            }
-            (operation, _) => Self::through_c(mpi, operation.unwrap_or(Operation::Custom), op, datatype, kind),
+        let kind = mpi.predefined_types.get(datatype.wrapping_sub(DATATYPE_NULL)).and_then(Option::as_ref);
+        let operation = predefined(op);
+        match kind.and_then(|kind| kind.reducers.get(operation as usize)) {
+            Some(&Some(reducer)) => Ok(Self { reducer, combine: None, datatype }),
+            _ => Self::through_c(mpi, operation, op, datatype),
         }
     }
 
-    fn through_c(mpi: Mpi, operation: Operation, op: usize, datatype: usize, kind: Rc<Type>) -> Outcome<Self> {
+    #[cold]
+    fn through_c(mpi: Mpi, operation: Operation, op: usize, datatype: usize) -> Outcome<Self> {
+        let kind = mpi.committed(datatype)?;
         let function = mpi.ops.get(op).or_else(|| rmpi_native_reduction(op, datatype));
         let function =
             function.ok_or_else(|| Class::Op.because(format_args!("{op:#x} is no operation on this datatype")))?;
@@ -66,20 +74,19 @@ impl Reduction {
         // SAFETY: the function stays beside the reducer, and goes with it into any request.
         let reducer =
             unsafe { Reducer::lent(operation, kind.element.unwrap_or(Element::OPAQUE), kind.size, &*combine) };
-        Ok(Self { reducer, combine: Some(combine), kind })
+        Ok(Self { reducer, combine: Some(combine), datatype })
     }
 
     /// The output, and the input unless that is the output too.
     #[inline(always)]
-    fn buffers(&self, input: Address, out: Address, count: c_int) -> Outcome<(Buffer, Span, Buffer)> {
-        let count = failure::count(count)?;
-        let out = Buffer::of(self.kind.clone(), out, count)?;
+    fn buffers(&self, mpi: Mpi, input: Address, out: Address, count: c_int) -> Outcome<(Buffer, Span, Buffer)> {
+        let out = Buffer::new(mpi, out, count, self.datatype)?;
         if input.is_in_place() {
             return Ok((Buffer::NONE, out.bytes.span(), out));
         }
-        Buffer::of(self.kind.clone(), input, count)
-            .map(|input| (input.bytes.span(), input))
-            .map(|(bytes, input)| (input, bytes, out))
+        let input = Buffer::new(mpi, input, count, self.datatype)?;
+        let bytes = input.bytes.span();
+        Ok((input, bytes, out))
     }
 }
 
@@ -120,7 +127,7 @@ fn reduce_all(
     comm: usize,
     algorithm: impl FnOnce(&mut Engine, &Communicator, Span, SpanMut, Reducer) -> rmpi_engine::Result<()>,
 ) -> Outcome {
-    let (comm, (_input, bytes, out)) = (mpi.comm(comm)?, reduction.buffers(input, out, count)?);
+    let (comm, (_input, bytes, out)) = (mpi.comm(comm)?, reduction.buffers(mpi, input, out, count)?);
     let (target, reducer) = (out.bytes, reduction.reducer);
     mpi.call(
         #[inline(always)]
@@ -137,12 +144,13 @@ fn reduce_scatter(
     reduction: Reduction,
     comm: usize,
 ) -> Outcome {
-    let (comm, kind) = (mpi.comm(comm)?, &reduction.kind);
+    let (comm, kind) = (mpi.comm(comm)?, mpi.committed(reduction.datatype)?);
     let counts = (0..comm.inner.size()).map(|rank| failure::count(count_of(rank)?)).collect::<Outcome<Vec<usize>>>()?;
-    let all = Buffer::of(kind.clone(), if input.is_in_place() { out } else { input }, counts.iter().sum())?;
+    let all =
+        Buffer::counted(mpi, if input.is_in_place() { out } else { input }, counts.iter().sum(), reduction.datatype)?;
     let (_memory, bytes) = if input.is_in_place() { all.snapshot()? } else { (Vec::new(), all.bytes.span()) };
     let (out, parts) = (
-        Buffer::of(kind.clone(), out, counts[comm.inner.rank()])?,
+        Buffer::counted(mpi, out, counts[comm.inner.rank()], reduction.datatype)?,
         Parts::packed(counts.iter().map(|count| count * kind.size)),
     );
     mpi.call(|engine| engine.reduce_scatter(&comm.inner, bytes, &parts, out.bytes, reduction.reducer))
@@ -162,7 +170,7 @@ functions! { mpi;
         // Rank 0 gets nothing, and need not have an output.
         let out = if mpi.comm(comm)?.inner.rank() == 0 && !input.is_in_place() { input } else { out };
         let (reduction, comm) = (Reduction::new(mpi, op, datatype)?, mpi.comm(comm)?);
-        let (_input, bytes, out) = reduction.buffers(input, out, count)?;
+        let (_input, bytes, out) = reduction.buffers(mpi, input, out, count)?;
         mpi.call(|engine| engine.exclusive_scan(&comm.inner, bytes, out.bytes, reduction.reducer))?;
         out.unpack(if comm.inner.rank() == 0 { 0 } else { usize::MAX });
         Ok(())
@@ -170,7 +178,7 @@ functions! { mpi;
 
     fn MPI_Iallreduce(input: Address, out: Address, count: c_int, datatype: usize, op: usize, comm: usize, request: Pointer<usize>) on comm {
         let (reduction, comm) = (Reduction::new(mpi, op, datatype)?, mpi.comm(comm)?);
-        let (input, bytes, out) = reduction.buffers(input, out, count)?;
+        let (input, bytes, out) = reduction.buffers(mpi, input, out, count)?;
         request::issue(mpi, request, || {
             let started = mpi.call(|engine| engine.iallreduce(&comm.inner, bytes, out.bytes, reduction.reducer))?;
             Ok(Pending::reduction(started, &comm, input, out, reduction.combine))
@@ -181,7 +189,7 @@ functions! { mpi;
         let (reduction, comm) = (Reduction::new(mpi, op, datatype)?, mpi.comm(comm)?);
         let root = comm.rank(root, Class::Root)?;
         let (_input, bytes, out) = match root == comm.inner.rank() {
-            true => reduction.buffers(input, out, count)?,
+            true => reduction.buffers(mpi, input, out, count)?,
             false => Buffer::new(mpi, input, count, datatype).map(|input| (input.bytes.span(), input)).map(|(bytes, input)| (input, bytes, Buffer::NONE))?,
         };
         mpi.call(|engine| engine.reduce(&comm.inner, root, bytes, out.bytes, reduction.reducer)).map(|()| out.unpack_all())

@@ -32,7 +32,7 @@ impl Status {
     const EMPTY: Self = Self { from: [ANY_SOURCE, ANY_TAG], error: 0, private: [0; 5] };
     pub const FROM_NOWHERE: Self = Self { from: [PROC_NULL, ANY_TAG], ..Self::EMPTY };
 
-    #[inline]
+    #[inline(always)]
     pub fn of(status: rmpi_engine::Status) -> Self {
         Self {
             from: [status.source as c_int, status.tag as c_int],
@@ -46,7 +46,7 @@ impl Status {
     }
 
     /// Stores all but the error field, which only the calls on several requests may change.
-    #[inline]
+    #[inline(always)]
     pub fn store(self, status: Pointer<Self>) -> Outcome {
         if status.is_null() {
             Ok(())
@@ -83,7 +83,7 @@ struct Kept {
 }
 
 impl Pending {
-    #[inline]
+    #[inline(always)]
     pub fn new(request: Request, role: Role, comm: &Comm, buffer: Buffer) -> Self {
         Self {
             request,
@@ -172,7 +172,7 @@ fn bad(handle: usize) -> Failure {
     Class::Request.because(format_args!("{handle:#x} is no request"))
 }
 
-#[inline]
+#[inline(always)]
 fn with_pending<R>(mpi: Mpi, handle: usize, look: impl FnOnce(&mut Pending) -> R) -> Outcome<R> {
     if handle == FINISHED_SEND {
         return Ok(look(&mut Pending { request: Request::Done, role: Role::Send, handler: 0, kept: None }));
@@ -180,7 +180,7 @@ fn with_pending<R>(mpi: Mpi, handle: usize, look: impl FnOnce(&mut Pending) -> R
     mpi.requests.0.borrow_mut().get_mut(Table::<Pending, 5>::index(handle)).map(look).ok_or_else(|| bad(handle))
 }
 
-#[inline]
+#[inline(always)]
 fn wait(mpi: Mpi, request: Pointer<usize>, status: Pointer<Status>) -> Outcome {
     let handle = request.get()?;
     if handle == REQUEST_NULL || handle == FINISHED_SEND {
@@ -194,7 +194,7 @@ fn wait(mpi: Mpi, request: Pointer<usize>, status: Pointer<Status>) -> Outcome {
 }
 
 /// Waits for the requests at `indices`, whose statuses go one after the other.
-#[inline]
+#[inline(always)]
 fn wait_each(
     mpi: Mpi,
     requests: Pointer<usize>,

@@ -6,11 +6,10 @@ use std::io::Write;
 use std::rc::Rc;
 use std::sync::OnceLock;
 
-use rmpi_engine::{Call, Engine};
-use slab::Slab;
+use rmpi_engine::{Call, Element, Engine, Pool};
 
 use crate::communicator::{COMM_SELF, COMM_WORLD, Comm, ERRORS_RETURN};
-use crate::datatype::Type;
+use crate::datatype::{PREDEFINED_TYPES, Type};
 use crate::failure::{Class, Failure, Outcome};
 use crate::reduction::UserFunction;
 use crate::request::Pending;
@@ -21,6 +20,8 @@ pub struct State {
     pub alone: Rc<Comm>,
     /// By the low byte of their handles.
     pub predefined_types: Vec<Option<Rc<Type>>>,
+    /// The size and the element of those that are dense, for the fast path. The others have size 0.
+    pub dense_types: [(usize, Element); PREDEFINED_TYPES],
     pub thread_level: c_int,
     pub comms: Table<Rc<Comm>, 1>,
     pub groups: Table<Rc<[u32]>, 2>,
@@ -43,7 +44,7 @@ unsafe impl Send for Funneled {}
 pub static STATE: OnceLock<Funneled> = OnceLock::new();
 
 /// The objects of one kind. A handle has the kind in its low bits, and lies above every predefined one.
-pub struct Table<T, const KIND: usize>(pub RefCell<Slab<T>>);
+pub struct Table<T, const KIND: usize>(pub RefCell<Pool<T>>);
 
 const FIRST_HANDLE: usize = 0x1000;
 
@@ -52,9 +53,10 @@ impl<T, const KIND: usize> Table<T, KIND> {
         Self(RefCell::default())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn index(handle: usize) -> usize {
-        handle.checked_sub(FIRST_HANDLE + KIND).filter(|offset| offset % 8 == 0).map_or(usize::MAX, |offset| offset / 8)
+        // Any other handle gives a huge index.
+        handle.wrapping_sub(FIRST_HANDLE + KIND).rotate_right(3)
     }
 
     #[inline(always)]
@@ -72,7 +74,7 @@ impl<T, const KIND: usize> Table<T, KIND> {
 
     #[inline(always)]
     pub fn remove(&self, handle: usize) -> Option<T> {
-        self.0.borrow_mut().try_remove(Self::index(handle))
+        self.0.borrow_mut().remove(Self::index(handle))
     }
 }
 
@@ -86,7 +88,7 @@ pub struct Mpi {
 impl std::ops::Deref for Mpi {
     type Target = State;
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &State {
         self.state
     }

@@ -29,25 +29,25 @@ pub struct Communicator {
 
 impl Communicator {
     /// This rank's number in it.
-    #[inline]
+    #[inline(always)]
     pub fn rank(&self) -> usize {
         self.rank
     }
 
     /// The number of its ranks.
-    #[inline]
+    #[inline(always)]
     pub fn size(&self) -> usize {
         self.members.len()
     }
 
     /// Each of its ranks' number in the world.
-    #[inline]
+    #[inline(always)]
     pub fn members(&self) -> &[u32] {
         &self.members
     }
 
     /// The number in it of a world rank that belongs to it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn rank_of(&self, world_rank: u32) -> usize {
         if self.members.get(world_rank as usize) == Some(&world_rank) {
             return world_rank as usize;

@@ -49,7 +49,7 @@ impl Element {
     pub const VALUE: Self = Self(1);
 
     /// Whether a message of one may be received as the other.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn fits(self, other: Self) -> bool {
         let is_raw = |element: Self| element == Self::OPAQUE || element == Self::of::<u8>();
         self == other || (is_raw(self) || is_raw(other)) && self != Self::VALUE && other != Self::VALUE

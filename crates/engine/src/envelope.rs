@@ -73,7 +73,7 @@ collectives! {
 }
 
 impl Collective {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn is_rooted(self) -> bool {
         COLLECTIVES[self as usize].1
     }
@@ -86,14 +86,14 @@ impl Collective {
 pub struct Envelope(pub Header);
 
 impl Envelope {
-    #[inline]
+    #[inline(always)]
     pub fn new(context: u64, tag: u32, element: Element, bytes: usize) -> Self {
         let detail = u32::from(kind::START) | (element.0 as u32) << 8;
         Self(Header { label: tag, detail, words: [context << ROOT_BITS, bytes as u64, 0] })
     }
 
     /// Adds a collective's arguments. `bytes` is a length that all ranks must agree on.
-    #[inline]
+    #[inline(always)]
     pub fn of_call(mut self, collective: Collective, root: usize, operation: Option<Operation>, bytes: usize) -> Self {
         self.0.detail |= (collective as u32) << 16 | operation.map_or(0, |operation| operation as u32 + 1) << 24;
         self.0.words[0] |= root as u64;
@@ -101,57 +101,57 @@ impl Envelope {
         self
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn with_bytes(mut self, bytes: usize) -> Self {
         self.0.words[1] = bytes as u64;
         self
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn with_kind(mut self, kind: u8) -> Self {
         self.0.detail = self.0.detail & !0xff | u32::from(kind);
         self
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn kind(&self) -> u8 {
         self.0.detail as u8
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn context(&self) -> u64 {
         self.0.words[0] >> ROOT_BITS
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_collective(&self) -> bool {
         self.context() & 1 == 1
     }
 
     /// In a collective, the number of the call on its communicator.
-    #[inline]
+    #[inline(always)]
     pub fn tag(&self) -> u32 {
         self.0.label
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn bytes(&self) -> usize {
         self.0.words[1] as usize
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn element(&self) -> Element {
         Element(u64::from(self.0.detail >> 8 & 0xff))
     }
 
     /// Equal for calls that agree, the element aside.
-    #[inline]
+    #[inline(always)]
     pub fn fingerprint(&self) -> [u64; 2] {
         [self.0.words[0] << (64 - ROOT_BITS) | u64::from(self.0.detail >> 16), self.0.words[2]]
     }
 
     /// Whether two ranks passed the same to a collective. Bytes may stand for any type, except in a reduction.
-    #[inline]
+    #[inline(always)]
     pub fn is_same_call(&self, other: &Self) -> bool {
         let (mine, theirs) = (self.element(), other.element());
         self.fingerprint() == other.fingerprint() && (mine == theirs || self.0.detail >> 24 == 0 && mine.fits(theirs))

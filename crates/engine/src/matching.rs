@@ -20,7 +20,7 @@ pub struct Pattern {
 const SHAPES: usize = 4;
 
 impl Pattern {
-    #[inline]
+    #[inline(always)]
     pub fn accepts(&self, message: &Self) -> bool {
         self.context == message.context
             && (self.source.is_none() || self.source == message.source)
@@ -56,12 +56,12 @@ pub struct Queue<const HOLDS_MESSAGES: bool> {
 }
 
 impl<const HOLDS_MESSAGES: bool> Queue<HOLDS_MESSAGES> {
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.recent.is_empty() && self.index.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, id: usize) -> u64 {
         self.next_age += 1;
         self.recent.push_back(Entry { pattern, age: self.next_age, id });
@@ -75,9 +75,11 @@ impl<const HOLDS_MESSAGES: bool> Queue<HOLDS_MESSAGES> {
 
     /// Shows `take` the oldest entry of all, if the queue is short, and removes it if that returns true.
     #[inline(always)]
-    pub fn take_oldest(&mut self, take: impl FnOnce(&Pattern, usize) -> bool) -> bool {
-        let is_taken = self.index.is_empty() && self.recent.front().is_some_and(|entry| take(&entry.pattern, entry.id));
-        is_taken && self.recent.pop_front().is_some()
+    pub fn take_oldest(&mut self, take: impl FnOnce(usize) -> bool) -> bool {
+        match self.recent.front() {
+            Some(entry) if self.index.is_empty() => take(entry.id) && self.recent.pop_front().is_some(),
+            _ => false,
+        }
     }
 
     /// The oldest entry that matches.
@@ -102,7 +104,7 @@ impl<const HOLDS_MESSAGES: bool> Queue<HOLDS_MESSAGES> {
         self.find(other).inspect(|entry| self.remove(entry)).map(|entry| entry.id)
     }
 
-    #[inline]
+    #[inline(always)]
     fn remove(&mut self, entry: &Entry) {
         match self.recent.front() {
             Some(first) if first.age == entry.age => drop(self.recent.pop_front()),

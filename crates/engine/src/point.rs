@@ -3,11 +3,11 @@
 use std::rc::Rc;
 
 use rmpi_control::text;
-use rmpi_transport::tuning::SHM_EAGER_BYTES;
+use rmpi_transport::tuning::ALWAYS_EAGER_BYTES;
 
-use crate::envelope::{Envelope, kind};
+use crate::envelope::Envelope;
 use crate::matching::Pattern;
-use crate::messages::{Origin, Receive};
+use crate::messages::{Outgoing, Receive, Stage};
 use crate::tuning::{DIRECT_POLLS, UNHEARD_BYTES, UNMATCHED_OVERHEAD_BYTES};
 use crate::waiting::Awaited;
 use crate::{Communicator, Destination, Element, Engine, Error, ErrorKind, Result, Span, Status};
@@ -55,7 +55,7 @@ impl Engine {
     ) -> Result<()> {
         match self.isend(comm, to, tag, element, data, is_sync)? {
             Request::Done => Ok(()),
-            request => self.block_on(request).and_then(|()| self.collect(request)).map(drop),
+            request => self.wait_slowly(request).map(drop),
         }
     }
 
@@ -71,82 +71,89 @@ impl Engine {
         is_sync: bool,
     ) -> Result<Request> {
         let Some(&peer) = comm.members().get(to) else {
-            return Err(self.no_such_rank(comm, "to", Selector { source: Some(to), tag: Some(tag) }));
+            return Err(self.no_such_rank(comm, "to", to, Some(tag)));
         };
         self.post_send(peer as usize, &Envelope::new(comm.context, tag, element, data.len()), data, is_sync)
     }
 
     #[inline(always)]
     pub(crate) fn post_send(&mut self, peer: usize, envelope: &Envelope, data: Span, is_sync: bool) -> Result<Request> {
-        let posted = self.messages.post_send(&mut self.fabric, self.call.name, peer, envelope, data, is_sync);
-        let request = posted.map_err(|fault| self.fault(fault))?.map_or(Request::Done, Request::Send);
-        // This comes last, when the message is already on its way.
-        let unheard_bytes = &mut self.messages.peers[peer].unheard_bytes;
-        *unheard_bytes += data.len().min(SHM_EAGER_BYTES) + UNMATCHED_OVERHEAD_BYTES;
-        if *unheard_bytes > UNHEARD_BYTES {
-            self.listen_for_throttle(peer)?;
+        let mut pushed = None;
+        if data.len() <= ALWAYS_EAGER_BYTES && !is_sync && self.messages.is_way_clear(peer) {
+            pushed = self.fabric.try_send(peer, &envelope.0, data).map_err(|fault| self.fault(fault))?;
+            if pushed == Some(data.len()) {
+                return self.count_unheard(peer, data.len()).map(|()| Request::Done);
+            }
         }
-        Ok(request)
+        self.queue_send(Outgoing { call: self.call.name, peer, envelope: *envelope, data, is_sync }, pushed)
+    }
+
+    #[inline(never)]
+    fn queue_send(&mut self, outgoing: Outgoing, mut pushed: Option<usize>) -> Result<Request> {
+        let Outgoing { peer, envelope, data, is_sync, .. } = outgoing;
+        let eager_bytes = self.fabric.eager_bytes(peer, data);
+        // The receiver can start on the first piece while the rest is being queued.
+        if data.len() > ALWAYS_EAGER_BYTES && eager_bytes == data.len() && !is_sync && self.messages.is_way_clear(peer)
+        {
+            let piece = data.first(self.fabric.piece_bytes(peer, data));
+            pushed = self.fabric.try_send(peer, &envelope.0, piece).map_err(|fault| self.fault(fault))?;
+        }
+        let id = self.messages.queue_send(&mut self.fabric, outgoing, pushed).map_err(|fault| self.fault(fault))?;
+        self.count_unheard(peer, eager_bytes).map(|()| id.map_or(Request::Done, Request::Send))
+    }
+
+    #[inline(always)]
+    fn count_unheard(&mut self, peer: usize, bytes: usize) -> Result<()> {
+        let unheard_bytes = &mut self.messages.peers[peer].unheard_bytes;
+        *unheard_bytes += bytes + UNMATCHED_OVERHEAD_BYTES;
+        if *unheard_bytes > UNHEARD_BYTES { self.listen_for_throttle(peer) } else { Ok(()) }
     }
 
     /// Receives.
     #[inline(always)]
     pub fn recv(&mut self, comm: &Rc<Communicator>, from: Selector, destination: Destination) -> Result<Status> {
-        let pattern = self.pattern(comm, from)?;
-        if let (Some(source), Some((tag, bytes))) = (from.source, self.receive_directly(&pattern, &destination)) {
+        let (pattern, destination) = (self.pattern(comm, from)?, destination.within(comm.context));
+        if let (Some(source), Some((tag, bytes))) = (from.source, self.receive_directly(pattern, &destination)) {
             return Ok(Status { source, tag, bytes });
         }
-        self.recv_by_request(comm, from, destination)
-    }
-
-    fn recv_by_request(&mut self, comm: &Rc<Communicator>, from: Selector, destination: Destination) -> Result<Status> {
-        let request = self.irecv(comm, from, destination)?;
-        self.wait(request)
+        let request = self.post_receive(Some(comm.clone()), pattern, destination)?;
+        self.wait_slowly(request)
     }
 
     /// The fast path: takes a short message straight from its sender's queue, with no request. It gives up, having
     /// done nothing, if anything else might have a claim or need attention, or if the message is slow to come.
     #[inline(always)]
-    pub(crate) fn receive_directly(&mut self, pattern: &Pattern, destination: &Destination) -> Option<(u32, usize)> {
+    pub(crate) fn receive_directly(&mut self, pattern: Pattern, destination: &Destination) -> Option<(u32, usize)> {
         let messages = &mut self.messages;
         let is_calm = messages.receives.is_empty() && messages.sends.is_empty() && messages.backlogged.is_empty();
         if !is_calm
-            || messages.trace.is_some()
+            || self.is_unusual
             || !self.running.is_empty()
-            || !messages.unmatched.is_empty() && messages.unmatched.find(pattern).is_some()
+            || !messages.unmatched.is_empty() && messages.has_unmatched(pattern.context, pattern.source, pattern.tag)
         {
             return None;
         }
-        let (peer, mut got) = (pattern.source? as usize, None);
-        for _ in 0..DIRECT_POLLS {
-            let polled = self.fabric.poll_from(
-                peer,
-                #[inline(always)]
-                |header, payload| {
-                    let message = Envelope(*header);
-                    let is_wanted = message.kind() == kind::START
-                        && message.context() == pattern.context
-                        && pattern.tag.is_none_or(|tag| tag == message.tag());
-                    if is_wanted && message.bytes() == payload.len() && destination.holds_whole(&message) {
-                        Span::during(payload, |payload| destination.store(0, payload));
-                        got = Some((message.tag(), payload.len()));
-                    }
-                    got.is_some()
-                },
-            );
-            if polled.is_some() || self.fabric.is_crowded() {
-                break;
-            }
-            std::hint::spin_loop();
+        let (peer, mut got) = (pattern.source? as usize, (0, 0));
+        let is_taken = self.fabric.take_from(
+            peer,
+            if self.fabric.is_crowded() { 1 } else { DIRECT_POLLS },
+            #[inline(always)]
+            |header, payload| {
+                got = (header.label, payload.len());
+                destination.take_whole(pattern.tag, &Envelope(*header), payload)
+            },
+        );
+        if is_taken {
+            self.messages.peers[peer].unheard_bytes = 0;
         }
-        got.inspect(|_| messages.peers[peer].unheard_bytes = 0)
+        is_taken.then_some(got)
     }
 
     /// Posts a receive.
     #[inline(always)]
     pub fn irecv(&mut self, comm: &Rc<Communicator>, from: Selector, destination: Destination) -> Result<Request> {
         let pattern = self.pattern(comm, from)?;
-        self.post_receive(Some(comm.clone()), pattern, destination)
+        self.post_receive(Some(comm.clone()), pattern, destination.within(comm.context))
     }
 
     #[inline(always)]
@@ -156,7 +163,7 @@ impl Engine {
         pattern: Pattern,
         destination: Destination,
     ) -> Result<Request> {
-        let id = self.messages.post_receive(Origin { call: self.call.name, comm }, pattern, destination);
+        let id = self.messages.post_receive(self.call.name, comm, pattern, destination);
         // The go-ahead should be on its way while the program computes.
         self.settle()?;
         Ok(Request::Receive(id))
@@ -196,12 +203,7 @@ impl Engine {
 
     fn peek(&mut self, comm: &Communicator, pattern: &Pattern) -> Option<Status> {
         let entry = self.messages.unmatched.find(pattern)?;
-        let message = &self.messages.stored[entry.id].opening;
-        Some(Status {
-            source: comm.rank_of(message.peer as u32),
-            tag: message.envelope.tag(),
-            bytes: message.envelope.bytes(),
-        })
+        Some(self.messages.stored[entry.id].opening.status(comm))
     }
 
     /// Whether [`Self::wait`] would return at once.
@@ -224,6 +226,12 @@ impl Engine {
         self.collect(request)
     }
 
+    #[inline(never)]
+    fn wait_slowly(&mut self, request: Request) -> Result<Status> {
+        self.wait(request)
+    }
+
+    #[inline(never)]
     fn block_on(&mut self, request: Request) -> Result<()> {
         self.block_until(Awaited::Requests(&[request]), |engine| engine.is_done(request))
     }
@@ -241,9 +249,9 @@ impl Engine {
     /// Ends a receive that has no message yet, and says whether it was one.
     pub fn cancel(&mut self, request: Request) -> bool {
         let Request::Receive(id) = request else { return false };
-        let Receive { pattern, age, message: None, .. } = self.messages.receives[id] else { return false };
+        let Receive { pattern, stage: Stage::Posted(age), .. } = self.messages.receives[id] else { return false };
         self.messages.posted.withdraw(pattern, age);
-        self.messages.receives.remove(id);
+        self.messages.receives.discard(id);
         true
     }
 
@@ -256,7 +264,7 @@ impl Engine {
             Request::Collective(id) => drop(self.schedules.remove(id)),
             Request::Receive(id) => {
                 let result = outcome(&self.messages.receives[id]);
-                self.messages.receives.remove(id);
+                self.messages.receives.discard(id);
                 return result;
             }
         }
@@ -265,14 +273,17 @@ impl Engine {
 
     #[inline(always)]
     fn pattern(&self, comm: &Communicator, from: Selector) -> Result<Pattern> {
-        let world_rank =
-            |rank: usize| comm.members().get(rank).copied().ok_or_else(|| self.no_such_rank(comm, "from", from));
-        Ok(Pattern { context: comm.context, source: from.source.map(world_rank).transpose()?, tag: from.tag })
+        let source = match from.source {
+            Some(rank) if rank >= comm.size() => return Err(self.no_such_rank(comm, "from", rank, from.tag)),
+            Some(rank) => Some(comm.members()[rank]),
+            None => None,
+        };
+        Ok(Pattern { context: comm.context, source, tag: from.tag })
     }
 
     #[cold]
-    fn no_such_rank(&self, comm: &Communicator, direction: &str, peer: Selector) -> Error {
-        let size = text::counted(comm.size(), "rank");
+    fn no_such_rank(&self, comm: &Communicator, direction: &str, rank: usize, tag: Option<u32>) -> Error {
+        let (peer, size) = (Selector { source: Some(rank), tag }, text::counted(comm.size(), "rank"));
         Error::new(
             ErrorKind::InvalidArgument,
             format!("{} {direction} {peer}: the communicator has only {size}", self.call.name),
@@ -282,20 +293,19 @@ impl Engine {
 
 #[inline(always)]
 fn outcome(receive: &Receive) -> Result<Status> {
-    let (Some(comm), Some(message)) = (&receive.origin.comm, &receive.message) else { return Ok(Status::default()) };
-    let status = Status {
-        source: comm.rank_of(message.peer as u32),
-        tag: message.envelope.tag(),
-        bytes: message.envelope.bytes(),
-    };
-    if receive.destination.holds_whole(&message.envelope) {
-        return Ok(status);
+    let Some(comm) = &receive.comm else { return Ok(Status::default()) };
+    match &receive.stage {
+        Stage::Posted(_) => Ok(Status::default()),
+        Stage::Whole(status) => Ok(Status { source: comm.rank_of(status.source as u32), ..*status }),
+        Stage::Matched(transfer) => judge(receive, &transfer.opening.envelope, transfer.opening.status(comm)),
     }
-    Err(misfit(receive, &message.envelope, status))
 }
 
-#[cold]
-fn misfit(receive: &Receive, message: &Envelope, status: Status) -> Error {
+#[inline(never)]
+fn judge(receive: &Receive, message: &Envelope, status: Status) -> Result<Status> {
+    if receive.destination.holds_whole(message) {
+        return Ok(status);
+    }
     let Destination { buffer, expected, element_bytes, .. } = receive.destination;
     let (theirs, mine) = (message.element(), expected.element());
     let (kind, words) = if !theirs.fits(mine) {
@@ -312,6 +322,6 @@ fn misfit(receive: &Receive, message: &Envelope, status: Status) -> Error {
         )
     };
     let from = Selector { source: Some(status.source), tag: Some(status.tag) };
-    Error::new(kind, format!("{} from {from}: {words}", receive.origin.call))
-        .with_status(Status { bytes: status.bytes.min(buffer.len()), ..status })
+    let error = Error::new(kind, format!("{} from {from}: {words}", receive.call));
+    Err(error.with_status(Status { bytes: status.bytes.min(buffer.len()), ..status }))
 }

@@ -16,17 +16,24 @@ impl Engine {
     /// One round of everything. Says whether anything moved.
     #[inline]
     fn progress(&mut self) -> Result<bool> {
-        let polled = self.fabric.poll(|event| self.messages.on_event(event));
-        let mut has_moved = polled.map_err(|fault| self.fault(fault))?;
-        has_moved |= self.settle()?;
+        let mut has_moved = self.poll()? | self.settle()?;
         if !self.running.is_empty() {
             has_moved |= self.advance_schedules()?;
         }
         Ok(has_moved)
     }
 
+    #[inline(never)]
+    fn poll(&mut self) -> Result<bool> {
+        let polled = self.fabric.poll(
+            #[inline(always)]
+            |event, may_leave| self.messages.on_event(event, may_leave),
+        );
+        polled.map_err(|fault| self.fault(fault))
+    }
+
     /// Acts on what the messages have noted down: a reason to end the job, or frames to send.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn settle(&mut self) -> Result<bool> {
         if self.messages.fatal.is_none() && self.messages.backlogged.is_empty() {
             Ok(false)
@@ -35,6 +42,7 @@ impl Engine {
         }
     }
 
+    #[inline(never)]
     fn settle_slowly(&mut self) -> Result<bool> {
         if let Some((kind, words)) = self.messages.fatal.take() {
             return Err(self.give_up(kind, words, false));
@@ -48,8 +56,7 @@ impl Engine {
         self.messages.peers[peer].unheard_bytes = 0;
         // Schedules are left alone, since this may be a step of one.
         for _ in 0..MAX_ROUNDS {
-            let polled = self.fabric.poll(|event| self.messages.on_event(event));
-            if !polled.map_err(|fault| self.fault(fault))? {
+            if !self.poll()? {
                 break;
             }
         }
@@ -123,6 +130,8 @@ impl Engine {
     /// Sleeps once, unless a last look finds work.
     #[cold]
     fn sleep(&mut self, awaited: Awaited) -> Result<bool> {
+        // Whoever waits for this rank to take a frame must not wait for good.
+        self.messages.awaited_call = None;
         // If the job hangs here, its timeline should lead up to this point.
         self.flush_trace(1);
         self.link.check().map_err(|error| self.stopped(error))?;

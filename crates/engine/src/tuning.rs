@@ -38,6 +38,8 @@ pub const SEGMENT_BYTES_PER_RANK: usize = 128 << 10;
 pub const FAR_SEGMENT_BYTES_PER_RANK: usize = 4 << 20;
 /// The longest segment, which bounds a reduction's scratch memory.
 pub const MAX_SEGMENT_BYTES: usize = 32 << 20;
+/// What a rank hands to the others of its node before it takes theirs: half its arena, so that it seldom waits for room.
+pub const SHARING_ROUND_BYTES: usize = rmpi_transport::tuning::SHM_ARENA_BYTES / 2;
 /// Peers that a rank exchanges with at once in an alltoall, to keep links busy without an incast.
 pub const EXCHANGE_WINDOW: usize = 16;
 /// Scratch memory that is kept for the next collective.

@@ -67,7 +67,7 @@ impl Engine {
                 Request::Receive(id) => {
                     let receive = &self.messages.receives[id];
                     let envelope = Some(&receive.destination.expected);
-                    needs.push(Need::Receive { call: receive.origin.call, pattern: receive.pattern, envelope });
+                    needs.push(Need::Receive { call: receive.call, pattern: receive.pattern, envelope });
                 }
                 Request::Collective(id) => self.list_needs(self.schedules[id].pending(), needs),
             }

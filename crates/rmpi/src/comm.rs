@@ -1,11 +1,12 @@
 //! Communicators, and the one way into the engine.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::panic::Location;
 use std::{fmt, rc::Rc};
 
 use rmpi_engine::{Call, Communicator, Engine};
 
+use crate::scope::Ledger;
 use crate::{Error, ErrorKind, Result};
 
 /// A group of ranks, and a space in which their messages meet no others.
@@ -19,6 +20,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct Comm {
     pub(crate) engine: Rc<RefCell<Engine>>,
     pub(crate) inner: Rc<Communicator>,
+    pub(crate) spare_ledger: Cell<Ledger>,
 }
 
 /// What messages to a rank travel over.
@@ -38,7 +40,7 @@ pub struct Route {
 impl Comm {
     pub(crate) fn world(mut engine: Engine) -> Self {
         let inner = engine.predefined(0..engine.place().1);
-        Self { engine: Rc::new(engine.into()), inner }
+        Self { engine: Rc::new(engine.into()), inner, spare_ledger: Cell::default() }
     }
 
     /// This rank's number, from 0.
@@ -97,7 +99,7 @@ impl Comm {
     }
 
     fn with(&self, inner: Rc<Communicator>) -> Self {
-        Self { engine: self.engine.clone(), inner }
+        Self { engine: self.engine.clone(), inner, spare_ledger: Cell::default() }
     }
 
     /// Runs `body` as the public call `name`, made where the program called that.
@@ -120,7 +122,11 @@ impl Comm {
     ) -> Result<R> {
         let Ok(mut engine) = self.engine.try_borrow_mut() else { return Err(reentered(call.name)) };
         let guard = FenceOnUnwind(&mut engine);
-        let result = guard.0.serve(call, |engine| body(engine, &self.inner));
+        let result = guard.0.serve(
+            call,
+            #[inline(always)]
+            |engine| body(engine, &self.inner),
+        );
         std::mem::forget(guard);
         result.map_err(|error| failed(&mut engine, error))
     }

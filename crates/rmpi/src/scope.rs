@@ -1,13 +1,13 @@
 //! Non-blocking operations. The scope owns each one, so it does not matter what becomes of its request.
 
 use std::cell::RefCell;
+use std::fmt;
 use std::marker::PhantomData;
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr::NonNull;
 use std::rc::Rc;
 
-use rmpi_engine::{Combine, Communicator, Element, Engine, Request as Handle, Span, SpanMut, panic_words};
-use slab::Slab;
+use rmpi_engine::{Combine, Communicator, Element, Engine, Pool, Request as Handle, Span, SpanMut, panic_words};
 
 use crate::op::{self, Op};
 use crate::point::{destination, selector};
@@ -15,6 +15,9 @@ use crate::{Comm, Error, ErrorKind, Pod, Result, Source, Status, Tag, TagFilter}
 
 /// Operations of dropped requests that may pile up before the finished ones are cleared away.
 const FIRST_SWEEP: usize = 1024;
+
+/// In place of an id: the operation finished as it was posted, so the ledger need not know it.
+const FINISHED: usize = usize::MAX;
 
 /// Starts non-blocking operations. See [`Comm::scope`].
 ///
@@ -27,8 +30,8 @@ pub struct Scope<'scope, 'env: 'scope> {
 }
 
 #[derive(Default)]
-struct Ledger {
-    operations: Slab<Operation>,
+pub(crate) struct Ledger {
+    operations: Pool<Operation>,
     posted: u64,
     /// The operations whose requests were dropped, and how many of them the last sweep left.
     orphans: Vec<usize>,
@@ -107,11 +110,14 @@ impl Comm {
         &'env self,
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
     ) -> Result<R> {
-        let scope = Scope { comm: self, ledger: RefCell::default(), lifetimes: PhantomData };
+        let scope = Scope { comm: self, ledger: self.spare_ledger.take().into(), lifetimes: PhantomData };
         // Wherever a panic comes from, the operations must be dealt with before their buffers go.
         let site = panic::Location::caller();
         match panic::catch_unwind(AssertUnwindSafe(|| body(&scope).map(|value| (value, scope.finish(site))))) {
-            Ok(Ok((value, finished))) => finished.map(|()| value),
+            Ok(Ok((value, finished))) => {
+                self.spare_ledger.set(scope.ledger.take().emptied());
+                finished.map(|()| value)
+            }
             Ok(Err(error)) => {
                 scope.abandon(|| format!(" returned an error: {error}"), 1);
                 Err(error)
@@ -131,7 +137,11 @@ impl<'scope> Scope<'scope, '_> {
     pub fn isend<T: Pod>(&'scope self, to: usize, tag: Tag, data: &'scope [T]) -> Request<'scope, ()> {
         // SAFETY: the scope ends or fences the operation before `'scope` ends.
         let data = unsafe { Span::of(data) };
-        self.post_plain("isend", |engine, comm| engine.isend(comm, to, tag.0, Element::of::<T>(), data, false))
+        self.post_plain(
+            "isend",
+            #[inline(always)]
+            |engine, comm| engine.isend(comm, to, tag.0, Element::of::<T>(), data, false),
+        )
     }
 
     /// Starts a [`Comm::ssend`].
@@ -154,7 +164,12 @@ impl<'scope> Scope<'scope, '_> {
         let (buffer, from) = (erase(buffer), selector(from, tag));
         // SAFETY: the scope ends or fences the operation before `'scope` ends, and only then is the buffer lent back.
         let destination = unsafe { destination::<T>(restore(buffer)) };
-        let id = self.post("irecv", None, |engine, comm| engine.irecv(comm, from, destination));
+        let id = self.post(
+            "irecv",
+            None,
+            #[inline(always)]
+            |engine, comm| engine.irecv(comm, from, destination),
+        );
         // SAFETY: as above.
         self.request(id, buffer, |buffer, status| (unsafe { restore(buffer) }, status))
     }
@@ -219,7 +234,7 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     #[track_caller]
-    #[inline]
+    #[inline(always)]
     fn post(
         &self,
         name: &'static str,
@@ -230,6 +245,9 @@ impl<'scope> Scope<'scope, '_> {
             self.sweep();
         }
         let handle = self.comm.call(name, start);
+        if matches!(handle, Ok(Handle::Done)) {
+            return FINISHED;
+        }
         let mut ledger = self.ledger.borrow_mut();
         ledger.posted += 1;
         let number = ledger.posted;
@@ -237,7 +255,7 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     #[track_caller]
-    #[inline]
+    #[inline(always)]
     fn post_plain(
         &'scope self,
         name: &'static str,
@@ -262,7 +280,7 @@ impl<'scope> Scope<'scope, '_> {
         self.request(id, buffer, |buffer, _| unsafe { restore(buffer) })
     }
 
-    #[inline]
+    #[inline(always)]
     fn request<T>(
         &'scope self,
         id: usize,
@@ -273,6 +291,7 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// Waits for an operation that nobody else will, and keeps its error.
+    #[inline(always)]
     fn settle(&self, id: usize, call: rmpi_engine::Call) {
         let number = self.ledger.borrow().operations[id].number;
         if let Err(error) = wait(self.comm, &self.ledger, id, call) {
@@ -303,8 +322,8 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     fn finish(&self, site: &'static panic::Location) -> Result<()> {
-        let slots = self.ledger.borrow().operations.capacity();
-        for id in (0..slots).filter(|&id| self.ledger.borrow().operations.contains(id)) {
+        let bound = self.ledger.borrow().operations.bound();
+        for id in (0..bound).filter(|&id| self.ledger.borrow().operations.get(id).is_some()) {
             self.settle(id, rmpi_engine::Call { name: "scope waiting", site: Some(site) });
         }
         self.ledger.borrow_mut().first_error.take().map_or(Ok(()), |(_, error)| Err(error))
@@ -313,7 +332,7 @@ impl<'scope> Scope<'scope, '_> {
     /// Lets go of every operation without waiting. No user code runs until the engine has forgotten the buffers.
     fn abandon(&self, cause: impl FnOnce() -> String, status: i32) {
         let operations = std::mem::take(&mut self.ledger.borrow_mut().operations);
-        let mut handles = operations.iter().filter_map(|(_, operation)| operation.handle.as_ref().ok().copied());
+        let mut handles = (0..operations.bound()).filter_map(|id| operations.get(id)?.handle.as_ref().ok().copied());
         let is_clean = self.comm.call("scope", |engine, _| {
             Ok(handles.all(|handle| {
                 engine.cancel(handle)
@@ -331,31 +350,45 @@ impl<'scope> Scope<'scope, '_> {
 }
 
 impl Ledger {
-    #[inline]
+    /// A new ledger with this one's memory, so that a scope in a loop allocates nothing.
+    fn emptied(mut self) -> Self {
+        self.operations.clear();
+        self.orphans.clear();
+        Self { operations: self.operations, orphans: self.orphans, ..Self::default() }
+    }
+
+    #[inline(always)]
     fn is_cluttered(&self) -> bool {
         self.orphans.len() >= FIRST_SWEEP + 2 * self.survivors
     }
 
     /// An operation that could not start counts as done.
-    #[inline]
+    #[inline(always)]
     fn handle(&self, id: usize) -> Handle {
-        *self.operations[id].handle.as_ref().unwrap_or(&Handle::Done)
+        match self.operations.get(id) {
+            Some(Operation { handle: Ok(handle), .. }) => *handle,
+            _ => Handle::Done,
+        }
     }
 }
 
 /// Ends an operation. If the engine cannot be entered, the operation stays with the scope.
-#[inline]
+#[inline(always)]
 fn wait(comm: &Comm, ledger: &RefCell<Ledger>, id: usize, call: rmpi_engine::Call) -> Result<Status> {
     let (handle, is_busy) = (ledger.borrow().handle(id), comm.engine.try_borrow_mut().is_err());
-    let status = comm.serve(call, |engine, _| engine.wait(handle));
+    let status = comm.serve(
+        call,
+        #[inline(always)]
+        |engine, _| engine.wait(handle),
+    );
     if !is_busy || handle == Handle::Done {
         let operation = ledger.borrow_mut().operations.remove(id);
-        operation.handle?;
+        operation.map(|operation| operation.handle).transpose()?;
     }
     status.map(Status::new)
 }
 
-#[inline]
+#[inline(always)]
 fn erase<T>(buffer: &mut [T]) -> NonNull<[u8]> {
     let len = buffer.len();
     NonNull::slice_from_raw_parts(NonNull::from(buffer).cast(), len)
@@ -363,7 +396,7 @@ fn erase<T>(buffer: &mut [T]) -> NonNull<[u8]> {
 
 /// # Safety
 /// `buffer` must come from [`erase`] of a `[T]` that is still borrowed, and that nothing else uses from now on.
-#[inline]
+#[inline(always)]
 unsafe fn restore<'a, T>(buffer: NonNull<[u8]>) -> &'a mut [T] {
     // SAFETY: the caller's. The length was kept in elements.
     unsafe { NonNull::slice_from_raw_parts(buffer.cast(), buffer.len()).as_mut() }
@@ -408,13 +441,23 @@ impl<'scope, T: Pod> Request<'scope, (&'scope mut [T], Status)> {
 }
 
 impl<T> Drop for Request<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        let mut ledger = self.ledger.borrow_mut();
-        match ledger.operations.get(self.id) {
-            Some(Operation { handle: Ok(Handle::Done), .. }) => drop(ledger.operations.remove(self.id)),
-            _ => ledger.orphans.push(self.id),
+        if self.id != FINISHED {
+            self.ledger.borrow_mut().orphans.push(self.id);
         }
+    }
+}
+
+impl<T> fmt::Debug for Request<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Request").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Scope<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scope").field("comm", self.comm).finish_non_exhaustive()
     }
 }
 

@@ -6,8 +6,8 @@ use rmpi_control::message::{Summary, Traffic};
 
 use crate::network::Tended;
 use crate::shm::Shm;
-use crate::tuning::{ALWAYS_EAGER_BYTES, SHM_EAGER_BYTES, SHM_MIN_PIECE_BYTES};
-use crate::{Event, Fault, Header, Put, Span, SpanMut, Window};
+use crate::tuning::{ALWAYS_EAGER_BYTES, SHM_EAGER_BYTES, shm_piece_bytes};
+use crate::{Event, Fault, Header, Put, Reply, Span, SpanMut, Window};
 
 /// What frames travel over.
 #[derive(Clone, Debug, Default)]
@@ -20,19 +20,12 @@ pub struct Route {
     pub gbit_per_s: Option<f64>,
 }
 
-/// Where a rank is.
-#[derive(Clone, Copy)]
-pub(crate) struct Place {
-    pub node: u32,
-    /// Its index in shared memory, if that is the way to it.
-    pub shm_index: Option<u16>,
-}
-
 /// The transport contract. Frames to one rank arrive once, and in order.
 pub struct Fabric {
     pub(crate) shm: Shm,
     pub(crate) network: Option<(Tended, Route)>,
-    pub(crate) places: Vec<Place>,
+    /// The index of each rank's node.
+    pub(crate) node_of: Vec<u32>,
     /// For each node: its name, and the frames that went to it and came from it over the network.
     pub(crate) nodes: Vec<Traffic>,
     pub(crate) is_crowded: bool,
@@ -45,52 +38,53 @@ impl Fabric {
     /// again. What was taken arrives without any further call.
     #[inline(always)]
     pub fn try_send(&mut self, peer: usize, header: &Header, payload: Span) -> Result<Option<usize>, Fault> {
-        let taken = match self.places[peer].shm_index {
-            Some(index) => self.shm.try_send(index.into(), header, payload),
-            None => self.send_far(peer, header, payload)?,
+        let taken = match self.shm.try_send_short(peer, header, payload) {
+            true => Some(payload.len()),
+            false => self.try_send_any(peer, *header, payload)?,
         };
         self.frames_sent += u64::from(taken.is_some());
         Ok(taken)
     }
 
-    fn send_far(&mut self, peer: usize, header: &Header, payload: Span) -> Result<Option<usize>, Fault> {
+    #[inline(never)]
+    fn try_send_any(&mut self, peer: usize, header: Header, payload: Span) -> Result<Option<usize>, Fault> {
+        if self.shares_memory(peer) {
+            return Ok(self.shm.try_send(peer, &header, payload));
+        }
         let Some(network) = self.network() else { return Ok(None) };
-        let taken = network.with(|network, clock| network.try_send(peer, header, payload, clock))?;
-        self.nodes[self.places[peer].node as usize].sent += u64::from(taken.is_some());
+        let taken = network.with(|network, clock| network.try_send(peer, &header, payload, clock))?;
+        self.nodes[self.node_of[peer] as usize].sent += u64::from(taken.is_some());
         Ok(taken)
     }
 
-    /// Hands over some of what has happened, and says whether anything had. `sink` says whether it is ready for a burst.
-    #[inline]
-    pub fn poll(&mut self, mut sink: impl FnMut(Event) -> bool) -> Result<bool, Fault> {
-        let (before, mut put_ended) = (self.frames_received, false);
-        self.shm.poll(|from, header, payload| {
-            self.frames_received += 1;
-            sink(Event::Frame(from, header, payload))
-        });
+    /// Hands over some of what has happened, and says whether anything had. `sink` is also told whether it may
+    /// reply [`Reply::Later`].
+    #[inline(always)]
+    pub fn poll(&mut self, mut sink: impl FnMut(Event, bool) -> Reply) -> Result<bool, Fault> {
+        let (mut frames, mut put_ended) = (self.shm.poll(&mut sink), false);
         if let Some((network, _)) = &self.network {
             network.poll(&mut |event| {
                 match event {
                     Event::Frame(from, ..) => {
-                        self.frames_received += 1;
-                        self.nodes[self.places[from].node as usize].received += 1;
+                        frames += 1;
+                        self.nodes[self.node_of[from] as usize].received += 1;
                     }
                     Event::PutDone(_) => put_ended = true,
                 }
-                sink(event);
+                sink(event, false);
             })?;
         }
-        Ok(put_ended || self.frames_received != before)
+        self.frames_received += frames;
+        Ok(put_ended || frames > 0)
     }
 
-    /// A short cut past [`Self::poll`]: shows the next frame from `peer` to `take`, and removes it if that returns
-    /// true. `None` means that no frame has come, and `Some(false)` that only a poll will do.
+    /// A short cut past [`Self::poll`], if `peer` has a queue of its own to this rank: looks there up to `tries`
+    /// times, shows the next frame to `take`, and removes it if that returns true. Says whether it did.
     #[inline(always)]
-    pub fn poll_from(&mut self, peer: usize, take: impl FnOnce(&Header, &[u8]) -> bool) -> Option<bool> {
-        let Some(index) = self.places[peer].shm_index else { return Some(false) };
-        let is_taken = self.shm.poll_from(index.into(), take)?;
+    pub fn take_from(&mut self, peer: usize, tries: u32, take: impl FnOnce(&Header, Span) -> bool) -> bool {
+        let is_taken = self.shm.take_from(peer, tries, take);
         self.frames_received += u64::from(is_taken);
-        Some(is_taken)
+        is_taken
     }
 
     /// How much of a message is worth sending before its receive is known to be posted.
@@ -105,15 +99,17 @@ impl Fabric {
         }
     }
 
-    /// The most that one frame of a message of `bytes` should carry.
+    /// The most that one frame of a message should carry.
     #[inline]
-    pub fn piece_bytes(&self, peer: usize, bytes: usize) -> usize {
-        // In eighths, so that the receiver starts while the sender is still copying.
-        if self.shares_memory(peer) {
-            (bytes / 8).next_multiple_of(SHM_MIN_PIECE_BYTES).max(SHM_MIN_PIECE_BYTES)
-        } else {
-            bytes
-        }
+    pub fn piece_bytes(&self, peer: usize, data: Span) -> usize {
+        if self.shares_memory(peer) && !self.shm.repeats(data) { shm_piece_bytes(data.len()) } else { data.len() }
+    }
+
+    /// Promises that `payload` stays as it is until the next call of this. Frames that carry just that, one after the
+    /// other, then share one copy in shared memory.
+    #[inline]
+    pub fn repeat(&mut self, payload: Span) {
+        self.shm.repeat(payload);
     }
 
     /// Lets `peer` write to the start of `target`, as far as the window says, until [`Self::withdraw`].
@@ -151,7 +147,7 @@ impl Fabric {
     /// Makes a new frame, or room at one of the ranks in `full`, end the link's sleep. The caller must then poll once
     /// more, and [`Self::disarm`] when it wakes.
     pub fn arm(&mut self, full: &[usize]) -> Result<(), Fault> {
-        self.shm.arm(full.iter().filter_map(|&peer| self.places[peer].shm_index).map(usize::from));
+        self.shm.arm(full);
         self.network().map_or(Ok(()), Tended::arm)
     }
 
@@ -174,7 +170,7 @@ impl Fabric {
     /// Whether frames to `peer` go through shared memory.
     #[inline]
     pub fn shares_memory(&self, peer: usize) -> bool {
-        self.places[peer].shm_index.is_some()
+        self.shm.reaches(peer)
     }
 
     /// Whether ranks outnumber cores on this node. All its ranks agree.
@@ -185,7 +181,7 @@ impl Fabric {
 
     /// The index of a rank's node.
     pub fn node(&self, rank: usize) -> usize {
-        self.places[rank].node as usize
+        self.node_of[rank] as usize
     }
 
     /// The name of a rank's node.

@@ -2,6 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::Span;
+
 /// The fixed part of a frame. Its meaning is the engine's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
@@ -20,7 +22,14 @@ impl Header {
     /// The statistics count this frame's payload.
     pub const CARRIES_DATA: u32 = 2;
 
-    #[inline]
+    /// Whether all but the label is the same. It has no branch, and reads only whole words.
+    #[inline(always)]
+    pub fn repeats(&self, other: &Self) -> bool {
+        let differs = |index: usize| self.words[index] ^ other.words[index];
+        differs(0) | differs(1) | differs(2) | u64::from(self.detail ^ other.detail) == 0
+    }
+
+    #[inline(always)]
     pub(crate) fn count(&self, payload_bytes: usize, volume: &mut rmpi_control::message::Volume) {
         volume.messages += u64::from(self.detail & Self::OPENS_MESSAGE);
         volume.bytes += if self.detail & Self::CARRIES_DATA == 0 { 0 } else { payload_bytes as u64 };
@@ -29,10 +38,21 @@ impl Header {
 
 /// What a poll finds.
 pub enum Event<'a> {
-    /// The next frame from a rank, with its payload.
-    Frame(usize, &'a Header, &'a [u8]),
+    /// The next frame from a rank, with its payload, which is lent only until the event has been dealt with.
+    Frame(usize, &'a Header, Span),
     /// The put that was started with this token no longer needs its memory.
     PutDone(usize),
+}
+
+/// What the taker of an event says.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reply {
+    /// It is dealt with, and more from the same sender are welcome now.
+    More,
+    /// It is dealt with.
+    Enough,
+    /// Leave the frame where it is, which holds up those behind it from the same sender.
+    Later,
 }
 
 /// Memory of a receiver that one sender may write to.

@@ -8,7 +8,7 @@ use rmpi_control::settings::{Settings, Transports, VerbsMode};
 use rmpi_control::{codec, system, text};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use crate::fabric::{Fabric, Place, Route};
+use crate::fabric::{Fabric, Route};
 use crate::network::{Network, Tended};
 use crate::shm::{Doorbell, Fences, Shm};
 use crate::{Fault, tcp, verbs};
@@ -80,21 +80,20 @@ impl Fabric {
         }
 
         let nodes = text::group(cards.iter().enumerate().map(|(rank, card)| (card.node, rank)));
-        let mut places = vec![Place { node: 0, shm_index: None }; me.size];
+        let mut node_of = vec![0; me.size];
         for (node, (_, ranks)) in nodes.iter().enumerate() {
-            ranks.iter().for_each(|&rank| places[rank].node = node as u32);
+            ranks.iter().for_each(|&rank| node_of[rank] = node as u32);
         }
-        let neighbours = &nodes[places[me.rank].node as usize].1;
+        let neighbours = &nodes[node_of[me.rank] as usize].1;
         let by_cpus = text::group(neighbours.iter().map(|&rank| ((cards[rank].first_cpu, cards[rank].cpus), ())));
         let is_crowded = by_cpus.iter().any(|((_, cpus), ranks)| ranks.len() > *cpus);
 
         // A rank always reaches itself through memory.
         let allowed = settings.transports.unwrap_or(Transports::ALL);
         let sharers = if allowed.shm { &neighbours[..] } else { &[me.rank] };
-        sharers.iter().zip(0..=u16::MAX).for_each(|(&rank, index)| places[rank].shm_index = Some(index));
         let members: Vec<(usize, u64)> = sharers.iter().map(|&rank| (rank, cards[rank].doorbell)).collect();
         let fences = Fences { has_membarrier: sharers.iter().all(|&rank| cards[rank].has_membarrier) };
-        let shm = Shm::open(link, doorbell, &members, sharers.partition_point(|&rank| rank < me.rank), fences)
+        let shm = Shm::open(link, doorbell, &members, fences)
             .map_err(|error| format!("cannot set up shared memory: {error}"))?;
 
         let hosts: Vec<(&str, Rdma)> =
@@ -113,7 +112,7 @@ impl Fabric {
         let routes = near.into_iter().chain(far).collect::<Vec<_>>().join(", ");
         tracing::debug!(rank = me.rank, routes, is_crowded, "the fabric is open");
         link.tell(&FromRank::Attached(routes))?;
-        Ok(Self { shm, network, places, nodes, is_crowded, frames_sent: 0, frames_received: 0 })
+        Ok(Self { shm, network, node_of, nodes, is_crowded, frames_sent: 0, frames_received: 0 })
     }
 }
 

@@ -29,7 +29,7 @@ impl Span {
     /// # Safety
     /// They must stay readable, and be changed only through spans, until every operation that was given the span or
     /// a part of it has finished or been fenced. The span must not be used after that.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(start: *const u8, len: usize) -> Self {
         Self { start, len }
     }
@@ -38,44 +38,44 @@ impl Span {
     ///
     /// # Safety
     /// As for [`Self::new`].
-    #[inline]
+    #[inline(always)]
     pub unsafe fn of<T: Pod>(items: &[T]) -> Self {
         Self { start: items.as_ptr().cast(), len: size_of_val(items) }
     }
 
     /// Lends `bytes` for the length of one call, which must not keep the span.
-    #[inline]
+    #[inline(always)]
     pub fn during<R>(bytes: &[u8], call: impl FnOnce(Self) -> R) -> R {
         call(Self { start: bytes.as_ptr(), len: bytes.len() })
     }
 
     /// The number of bytes.
-    #[inline]
+    #[inline(always)]
     pub fn len(self) -> usize {
         self.len
     }
 
     /// Whether there are none.
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(self) -> bool {
         self.len == 0
     }
 
     /// The first byte's address.
-    #[inline]
+    #[inline(always)]
     pub fn as_ptr(self) -> *const u8 {
         self.start
     }
 
     /// A part. Like slicing, it panics out of bounds.
-    #[inline]
+    #[inline(always)]
     pub fn part(self, range: Range<usize>) -> Self {
         assert!(range.start <= range.end && range.end <= self.len, "a part lies within its span");
         Self { start: self.start.wrapping_add(range.start), len: range.end - range.start }
     }
 
     /// Up to `len` bytes from the start.
-    #[inline]
+    #[inline(always)]
     pub fn first(self, len: usize) -> Self {
         Self { start: self.start, len: len.min(self.len) }
     }
@@ -89,14 +89,14 @@ impl Span {
     }
 
     /// Shows the bytes to `look`, which must not write to them through another span.
-    #[inline]
-    pub(crate) fn inspect<R>(self, look: impl FnOnce(&[u8]) -> R) -> R {
+    #[inline(always)]
+    pub fn inspect<R>(self, look: impl FnOnce(&[u8]) -> R) -> R {
         // SAFETY: the bytes are readable and stay as they are during the call. An empty span may be null.
         look(if self.len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.start, self.len) } })
     }
 
     /// Copies the bytes to the start of `target`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn copy_into(self, target: &mut [u8]) {
         SpanMut(Self { start: target.as_mut_ptr(), len: target.len() }).copy_from(self);
     }
@@ -110,7 +110,7 @@ impl SpanMut {
     ///
     /// # Safety
     /// As for [`Span::new`]. They must also be writable, and be read only through spans.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn new(start: *mut u8, len: usize) -> Self {
         Self(Span { start, len })
     }
@@ -119,37 +119,37 @@ impl SpanMut {
     ///
     /// # Safety
     /// As for [`Self::new`].
-    #[inline]
+    #[inline(always)]
     pub unsafe fn of<T: Pod>(items: &mut [T]) -> Self {
         Self(Span { len: size_of_val(items), start: items.as_mut_ptr().cast() })
     }
 
     /// The same bytes, for reading.
-    #[inline]
+    #[inline(always)]
     pub fn span(self) -> Span {
         self.0
     }
 
     /// The number of bytes.
-    #[inline]
+    #[inline(always)]
     pub fn len(self) -> usize {
         self.0.len
     }
 
     /// Whether there are none.
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(self) -> bool {
         self.0.len == 0
     }
 
     /// The first byte's address.
-    #[inline]
+    #[inline(always)]
     pub fn as_ptr(self) -> *mut u8 {
         self.0.start.cast_mut()
     }
 
     /// A part. Like slicing, it panics out of bounds.
-    #[inline]
+    #[inline(always)]
     pub fn part(self, range: Range<usize>) -> Self {
         Self(self.0.part(range))
     }
@@ -163,20 +163,26 @@ impl SpanMut {
     }
 
     /// Copies `source` to the start of this span.
-    #[inline]
+    #[inline(always)]
     pub fn copy_from(self, source: Span) {
         let target = self.part(0..source.len);
         match source.len {
+            // One or two numbers are the commonest payload, and not worth a call.
+            8..=16 => target.copy_ends::<u64>(source),
+            4..8 => target.copy_ends::<u32>(source),
             0 => {}
             _ if source.start == target.0.start => {}
-            // One or two numbers are the commonest payload, and not worth a call.
-            8..=16 => {
-                let (head, tail) = (source.read::<u64>(0), source.read::<u64>(source.len - 8));
-                target.write(0, head);
-                target.write(source.len - 8, tail);
-            }
             // SAFETY: both have this length, and `copy` allows an overlap.
             len => unsafe { ptr::copy(source.start, target.as_ptr(), len) },
         }
+    }
+
+    /// Copies the first and the last `T` of `source`, which has this span's length.
+    #[inline(always)]
+    fn copy_ends<T: Pod>(self, source: Span) {
+        let last = source.len - size_of::<T>();
+        let (head, tail) = (source.read::<T>(0), source.read::<T>(last));
+        self.write(0, head);
+        self.write(last, tail);
     }
 }

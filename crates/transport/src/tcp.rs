@@ -233,7 +233,9 @@ impl Connection {
         };
         while let Some(bytes) = self.frame_bytes(offset)?.filter(|bytes| offset + bytes <= self.filled) {
             let (header, payload) = self.inbox[offset + 4..offset + bytes].split_at(size_of::<Header>());
-            sink(Event::Frame(self.peer, &bytemuck::pod_read_unaligned(header), payload));
+            Span::during(payload, |payload| {
+                sink(Event::Frame(self.peer, &bytemuck::pod_read_unaligned(header), payload))
+            });
             offset += bytes;
         }
         if offset > 0 {

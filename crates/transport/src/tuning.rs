@@ -19,8 +19,22 @@ pub const SHM_ARENA_BYTES: usize = 512 << 10;
 pub const SHM_MIN_PIECE_BYTES: usize = 8 << 10;
 /// Long enough for the string-copy instruction to reach full speed, and leaves the arena eight pieces deep.
 pub const SHM_MAX_PIECE_BYTES: usize = 64 << 10;
+/// A message goes in eighths, so that the receiver starts while the sender is still copying.
+#[inline]
+pub fn shm_piece_bytes(message_bytes: usize) -> usize {
+    (message_bytes / 8).next_multiple_of(SHM_MIN_PIECE_BYTES).clamp(SHM_MIN_PIECE_BYTES, SHM_MAX_PIECE_BYTES)
+}
 /// Copying this much takes longer than a round trip, so the receiver's go-ahead for the rest costs no time.
 pub const SHM_EAGER_BYTES: usize = 128 << 10;
+
+/// A shorter piece is copied in less time than streaming stores take to reach memory.
+pub const SHM_STREAMING_BYTES: usize = 4 << 10;
+/// Streaming also makes the receiver read from memory, which the sender's timing does not show.
+pub const SHM_STREAMING_MARGIN: f64 = 1.3;
+/// A trial costs about one piece, so it takes under 1% of the time.
+pub const SHM_PIECES_PER_TRIAL: u32 = 256;
+/// An interrupt or a page fault can spoil one trial, but seldom three in a row.
+pub const SHM_TRIALS_TO_SWITCH: u32 = 3;
 
 /// Below this, two copies cost less than a round trip and two registrations (about 16 µs + 63 µs a MiB each).
 pub const VERBS_EAGER_BYTES: usize = 128 << 10;

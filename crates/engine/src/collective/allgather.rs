@@ -1,7 +1,7 @@
 //! Allgather. A few close ranks send to each other. Among more, short parts use Bruck's doubling, and long ones go
 //! round a ring, which leaves each node only once.
 
-use super::{Collective, Parts, Run, Signature, Steps, distances};
+use super::{Collective, Parts, Run, Signature, Steps, distances, sharing};
 use crate::tuning::SMALL_BYTES;
 use crate::{Communicator, Element, Engine, Result, Span, SpanMut};
 
@@ -31,13 +31,15 @@ impl Engine {
         let digest = if matches!(parts, Parts::Varying(_)) { parts.digest(comm.size()) } else { 0 };
         self.run(comm, Signature::new(collective, digest, run), |steps| {
             let ((me, size), part) = (steps.place(), |rank: usize| all.part(parts.of(rank % comm.size())));
-            if steps.is_close_knit() {
-                steps.others().try_for_each(|peer| steps.send(peer, part(me).span()))?;
-                return steps.others().rev().try_for_each(|peer| steps.recv(peer, part(peer)));
-            }
             let total: usize = (0..size).map(|rank| part(rank).len()).sum();
-            if total <= size * SMALL_BYTES / 4 {
+            let is_short = total <= size * SMALL_BYTES / 4;
+            if size <= 2 || is_short && steps.is_close_knit() {
+                steps.multicast(steps.others(), part(me).span())?;
+                return steps.others().rev().try_for_each(|peer| steps.recv(peer, part(peer)));
+            } else if is_short {
                 return bruck(steps, total, &part);
+            } else if steps.is_close_knit() {
+                return sharing::share(steps, steps.others(), &part);
             }
             for turn in 0..size - 1 {
                 steps.send((me + 1) % size, part(me + size - turn).span())?;

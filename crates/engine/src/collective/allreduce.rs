@@ -50,7 +50,7 @@ fn among_many(steps: &mut Steps, input: Span, out: SpanMut) -> Result<()> {
     } else if steps.is_close_knit() && steps.is_crowded() && out.len() <= SMALL_BYTES {
         through_first(steps, input, out)
     } else if steps.is_close_knit() && out.len() * (size - 1) <= DIRECT_REDUCE_BYTES {
-        steps.others().try_for_each(|peer| steps.send(peer, input))?;
+        steps.multicast(steps.others(), input)?;
         reduce_from_all(steps, input, out)
     } else if out.len() <= SMALL_BYTES {
         doubling(steps, input, out)
@@ -68,7 +68,7 @@ fn among_many(steps: &mut Steps, input: Span, out: SpanMut) -> Result<()> {
 fn through_first(steps: &mut Steps, input: Span, out: SpanMut) -> Result<()> {
     if steps.place().0 == 0 {
         reduce_from_all(steps, input, out)?;
-        return steps.others().try_for_each(|peer| steps.send(peer, out.span()));
+        return steps.multicast(steps.others(), out.span());
     }
     steps.send(0, input)?;
     steps.wait()?;

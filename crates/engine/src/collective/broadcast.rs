@@ -1,10 +1,11 @@
 //! Broadcast, first to one rank of each node and then within the nodes. Short data goes down a binomial tree. Long
-//! data is scattered and then passed round a ring, so that no link carries it more than twice.
+//! data is scattered among the nodes and then passed round a ring, so that no link carries it more than twice; within
+//! a node, all read one copy.
 
 use std::rc::Rc;
 
-use super::{Collective, Run, Signature, Steps, distances, reach};
-use crate::tuning::{DIRECT_RANKS, SMALL_BYTES};
+use super::{Collective, Run, Signature, Steps, distances, reach, sharing};
+use crate::tuning::SMALL_BYTES;
 use crate::{Communicator, Element, Engine, Request, Result, SpanMut};
 
 impl Engine {
@@ -35,12 +36,14 @@ impl Engine {
 #[inline(always)]
 fn broadcast(steps: &mut Steps, root: usize, data: SpanMut) -> Result<()> {
     let (me, size) = steps.place();
-    if !(size == 2 || steps.is_close_knit() && (data.len() <= SMALL_BYTES / DIRECT_RANKS || steps.is_crowded())) {
+    if !(size == 2 || steps.is_close_knit() && data.len() <= SMALL_BYTES) {
         by_node(steps, root, data)
-    } else if me == root {
-        steps.others().try_for_each(|peer| steps.send(peer, data.span()))
-    } else {
+    } else if me != root {
         steps.recv(root, data)
+    } else if size == 2 {
+        steps.send(1 - me, data.span())
+    } else {
+        steps.multicast(steps.others(), data.span())
     }
 }
 
@@ -54,7 +57,12 @@ fn by_node(steps: &mut Steps, root: usize, data: SpanMut) -> Result<()> {
     if my_index == leader_index(my_node) {
         within(steps, nodes.len(), root_node, my_node, &|node| nodes[node][leader_index(node)], data)?;
     }
-    within(steps, nodes[my_node].len(), leader_index(my_node), my_index, &|index| nodes[my_node][index], data)
+    let (team, leader) = (&nodes[my_node], leader_index(my_node));
+    if data.len() <= SMALL_BYTES || team.len() <= 2 {
+        return within(steps, team.len(), leader, my_index, &|index| team[index], data);
+    }
+    let part = |rank: usize| if rank == team[leader] { data } else { SpanMut::EMPTY };
+    sharing::share(steps, team.iter().copied().filter(|&rank| rank != me), &part)
 }
 
 /// Broadcasts in a team of `size`, whose member of each index is `rank_of` that.

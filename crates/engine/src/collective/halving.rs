@@ -6,7 +6,7 @@
 
 use std::ops::Range;
 
-use super::{Steps, distances};
+use super::{Steps, distances, sharing};
 use crate::tuning::{FAR_SEGMENT_BYTES_PER_RANK, MAX_SEGMENT_BYTES, SEGMENT_BYTES_PER_RANK};
 use crate::{Result, Span, SpanMut};
 
@@ -94,8 +94,13 @@ impl Blocks {
         steps.wait()
     }
 
-    /// The same way back, which gives every rank all the pieces.
+    /// Gives every rank all the pieces: at once among a few close ranks, and otherwise by the same way back.
     pub fn spread(&self, steps: &mut Steps, me: usize, work: SpanMut) -> Result<()> {
+        if self.ranks > 2 && steps.is_close_knit() {
+            let holders = self.around(0).len();
+            let held = |rank: usize| if rank < holders { work.part(self.piece(rank, holders)) } else { SpanMut::EMPTY };
+            return sharing::share(steps, steps.others(), &held);
+        }
         let among = self.around(me).len();
         for (partner, piece) in self.larger_partners(me) {
             steps.recv(partner, work.part(piece))?;

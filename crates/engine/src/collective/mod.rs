@@ -15,6 +15,7 @@ mod reduce_scatter;
 mod scan;
 mod scatter;
 mod schedule;
+mod sharing;
 mod steps;
 
 use std::ops::Range;
@@ -121,7 +122,7 @@ impl Engine {
             operation,
             call.run.bytes,
         );
-        self.messages.begin_call(&envelope);
+        self.messages.begin_call(envelope);
         self.settle().map(|_| envelope)
     }
 

@@ -9,6 +9,7 @@ use crate::envelope::Envelope;
 use crate::matching::Pattern;
 use crate::reduction::{Function, Kernel};
 use crate::tuning::{DIRECT_RANKS, KEPT_SCRATCH_BYTES, SMALL_PART_BYTES};
+use crate::waiting::Awaited;
 use crate::{Communicator, Destination, Engine, Parts, Reducer, Request, Result, Span, SpanMut, panic_words};
 
 /// Peers here are world ranks.
@@ -52,12 +53,17 @@ impl Workspace {
     }
 
     /// Keeps the last block, which is the largest, unless it is very large.
-    #[inline]
+    #[inline(always)]
     pub fn reset(&mut self) {
         self.mark = (0, 0);
         if self.blocks.len() > 1 || self.blocks.first().is_some_and(|block| block.len() > KEPT_SCRATCH_BYTES) {
-            self.blocks = self.blocks.pop().filter(|block| block.len() <= KEPT_SCRATCH_BYTES).into_iter().collect();
+            self.trim();
         }
+    }
+
+    #[cold]
+    fn trim(&mut self) {
+        self.blocks = self.blocks.pop().filter(|block| block.len() <= KEPT_SCRATCH_BYTES).into_iter().collect();
     }
 }
 
@@ -78,7 +84,7 @@ impl Steps<'_> {
 
     /// The other ranks, starting after this one, so that not all turn to the same rank first.
     #[inline]
-    pub fn others(&self) -> impl DoubleEndedIterator<Item = usize> + use<> {
+    pub fn others(&self) -> impl DoubleEndedIterator<Item = usize> + Clone + use<> {
         let (me, size) = self.place();
         (me + 1..me + size).map(move |rank| if rank < size { rank } else { rank - size })
     }
@@ -128,6 +134,24 @@ impl Steps<'_> {
     #[inline(always)]
     pub fn send(&mut self, to: usize, data: Span) -> Result<()> {
         self.take(Step::Send(self.comm.members()[to] as usize, data))
+    }
+
+    /// Starts a send to each of `peers`. Those on this node read one copy.
+    pub fn multicast(&mut self, mut peers: impl Iterator<Item = usize>, data: Span) -> Result<()> {
+        if self.recording.is_some() {
+            return peers.try_for_each(|peer| self.send(peer, data));
+        }
+        self.engine.fabric.repeat(data);
+        for peer in peers {
+            self.send(peer, data)?;
+            // Left in the backlog, it would be copied for each of them later.
+            let member = self.comm.members()[peer] as usize;
+            if data.len() > SMALL_PART_BYTES && self.engine.fabric.shares_memory(member) {
+                self.engine.wait_for_backlog(member)?;
+            }
+        }
+        self.engine.fabric.repeat(Span::EMPTY);
+        Ok(())
     }
 
     /// Starts a receive, which the next wait ends.
@@ -229,12 +253,12 @@ impl Engine {
                     Pattern { context: envelope.context(), source: Some(peer as u32), tag: Some(envelope.tag()) };
                 let destination =
                     Destination { buffer, expected: envelope.with_bytes(buffer.len()), element_bytes: 1, fold };
-                if !is_blocking || self.receive_directly(&pattern, &destination).is_none() {
+                if !is_blocking || self.receive_directly(pattern, &destination).is_none() {
                     return self.post_step(pattern, destination);
                 }
             }
             Step::Wait if self.workspace.pending.is_empty() => {}
-            Step::Wait => self.wait_for_pending()?,
+            Step::Wait => self.wait_for_pending(envelope)?,
             Step::Copy(target, source) => target.copy_from(source),
             Step::Combine(out, left, right) => match reducer.map(|reducer| reducer.function) {
                 Some(Function::BuiltIn(kernel)) => kernel(out, left, right),
@@ -251,11 +275,22 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn wait_for_pending(&mut self) -> Result<()> {
+    fn wait_for_pending(&mut self, call: &Envelope) -> Result<()> {
+        // Other operations that are under way may need what lies behind a premature frame.
+        let is_alone = self.messages.receives.len() + self.messages.sends.len() == self.workspace.pending.len();
+        self.messages.awaited_call = (is_alone && self.running.is_empty()).then_some(*call);
         while let Some(request) = self.workspace.pending.pop() {
             self.wait(request)?;
         }
+        self.messages.awaited_call = None;
         Ok(())
+    }
+
+    fn wait_for_backlog(&mut self, peer: usize) -> Result<()> {
+        let Some(&last) = self.workspace.pending.last() else { return Ok(()) };
+        self.block_until(Awaited::Requests(&[last]), |engine| {
+            engine.is_done(last) || !engine.messages.backlogged.contains(&peer)
+        })
     }
 
     /// Runs the user's code. A panic must not unwind past operations that are still under way.

@@ -8,25 +8,24 @@ mod send;
 mod unmatched;
 
 use std::collections::VecDeque;
-use std::rc::Rc;
 
 use rmpi_control::settings::Settings;
-use rmpi_transport::{Event, Fault, Header};
+use rmpi_transport::{Event, Fault, Header, Reply};
 use slab::Slab;
 
-pub use self::receive::{Destination, Receive, Status};
-pub use self::send::Send;
+pub use self::receive::{Destination, Receive, Stage, Status};
+pub use self::send::{Outgoing, Send};
 use self::unmatched::{Stored, Strays};
 use crate::communicator::Contexts;
 use crate::envelope::{Envelope, kind};
-use crate::matching::Queue;
+use crate::matching::{Pattern, Queue};
 use crate::trace::Trace;
 use crate::tuning::REMEMBERED_CALLS;
-use crate::{Communicator, ErrorKind, Span};
+use crate::{ErrorKind, Pool, Span};
 
 pub struct Messages {
     pub sends: Slab<Send>,
-    pub receives: Slab<Receive>,
+    pub receives: Pool<Receive>,
     pub posted: Queue<false>,
     pub unmatched: Queue<true>,
     pub stored: Slab<Stored>,
@@ -40,6 +39,8 @@ pub struct Messages {
     pub trace: Option<Trace>,
     /// Something found while polling that ends the job.
     pub fatal: Option<(ErrorKind, String)>,
+    /// The blocking collective that the rank waits in, unless it has waited long.
+    pub awaited_call: Option<Envelope>,
     pub sync_sends: bool,
     /// Whether every send must go by the backlog, to be traced or made synchronous.
     are_sends_watched: bool,
@@ -96,7 +97,7 @@ impl Messages {
         Self {
             are_sends_watched: settings.sync_sends || trace.is_some(),
             sends: Slab::new(),
-            receives: Slab::new(),
+            receives: Pool::default(),
             posted: Queue::default(),
             unmatched: Queue::default(),
             stored: Slab::new(),
@@ -107,6 +108,7 @@ impl Messages {
             strays: Strays::default(),
             trace,
             fatal: None,
+            awaited_call: None,
             sync_sends: settings.sync_sends,
             budget: settings.unmatched_budget,
             throttled: Vec::new(),
@@ -126,37 +128,56 @@ impl Messages {
         self.peers[peer].backlog.get_or_insert_default()
     }
 
-    /// Deals with one event from the fabric, and says whether a further frame would find its receive and delay no
-    /// answer. Answers wait for [`Self::flush`].
+    /// Deals with one event from the fabric. Answers wait for [`Self::flush`].
     #[inline(always)]
-    pub fn on_event(&mut self, event: Event) -> bool {
+    pub fn on_event(&mut self, event: Event, may_leave: bool) -> Reply {
         match event {
             Event::Frame(peer, header, payload) => {
-                self.peers[peer].unheard_bytes = 0;
                 if !self.complete_oldest(peer, &Envelope(*header), payload) {
-                    self.on_frame(peer, header, payload);
+                    if may_leave && self.awaited_call.is_some() && self.is_premature(peer, Envelope(*header)) {
+                        return Reply::Later;
+                    }
+                    self.on_frame(peer, *header, payload);
                 }
+                self.peers[peer].unheard_bytes = 0;
             }
             Event::PutDone(send) => self.on_put_done(send),
         }
-        !self.posted.is_empty() && self.backlogged.is_empty()
+        // A further frame should find its receive, and delay no answer.
+        if !self.posted.is_empty() && self.backlogged.is_empty() { Reply::More } else { Reply::Enough }
     }
 
-    fn on_frame(&mut self, peer: usize, header: &Header, payload: &[u8]) {
+    /// Whether a frame is for a later step or call than the collective that the rank waits in. If it stays in its
+    /// queue it need not be stored and copied again. No algorithm relies on buffering, so this one does not need it gone.
+    #[inline(never)]
+    fn is_premature(&mut self, peer: usize, frame: Envelope) -> bool {
+        let Some(call) = self.awaited_call.filter(|call| call.context() == frame.context()) else { return false };
+        let pattern = Pattern { context: frame.context(), source: Some(peer as u32), tag: Some(frame.tag()) };
+        matches!(frame.kind(), kind::START | kind::OFFER)
+            && match frame.tag().wrapping_sub(call.tag()) as i32 {
+                ..0 => false,
+                // Behind it there may be the go-ahead for a send.
+                0 => self.sends.is_empty() && self.posted.find(&pattern).is_none(),
+                1.. => true,
+            }
+    }
+
+    #[inline(never)]
+    fn on_frame(&mut self, peer: usize, header: Header, payload: Span) {
         let understood = match header.detail as u8 {
-            kind::START | kind::OFFER => self.on_opening(peer, &Envelope(*header), payload),
-            _ => self.on_later_frame(peer, header, payload),
+            kind::START | kind::OFFER => self.on_opening(peer, &Envelope(header), payload),
+            _ => self.on_later_frame(peer, &header, payload),
         };
         if understood.is_none() {
             self.fail(ErrorKind::Transport, format!("rank {peer} sent a frame that makes no sense: {header:?}"));
         }
     }
 
-    fn on_later_frame(&mut self, peer: usize, header: &Header, payload: &[u8]) -> Option<()> {
+    fn on_later_frame(&mut self, peer: usize, header: &Header, payload: Span) -> Option<()> {
         let (id, [first, second, third]) = (header.label as usize, header.words.map(|word| word as usize));
         match header.detail as u8 {
             kind::MORE => self.on_more(peer, payload),
-            kind::DATA => Span::during(payload, |piece| self.receives.get_mut(id)?.accept(first, piece)),
+            kind::DATA => self.receives.get_mut(id)?.accept(Some(first), payload).map(drop),
             kind::CLEAR => self.on_clear(peer, id, first, second..second.checked_add(third)?, payload),
             kind::PLACED => self.on_placed(peer, id, first as u32, second),
             signal @ (kind::THROTTLE | kind::RESUME) => {
@@ -190,12 +211,4 @@ impl Messages {
         }
         Ok(before != (fabric.frames().0, self.puts))
     }
-}
-
-/// Who posted an operation, for its status and for what is said when it fails or hangs.
-#[derive(Clone)]
-pub struct Origin {
-    pub call: &'static str,
-    /// Absent inside a collective.
-    pub comm: Option<Rc<Communicator>>,
 }

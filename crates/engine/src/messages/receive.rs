@@ -1,13 +1,15 @@
 //! The receiver's side of a message.
 
+use std::rc::Rc;
+
 use rmpi_control::diagnosis;
 use rmpi_transport::Fabric;
 
-use super::{Backlog, Inflow, Messages, Origin};
+use super::{Backlog, Inflow, Messages};
 use crate::envelope::{Envelope, Offer, header, kind};
 use crate::matching::Pattern;
 use crate::reduction::Kernel;
-use crate::{Element, ErrorKind, Span, SpanMut};
+use crate::{Communicator, Element, ErrorKind, Span, SpanMut};
 
 /// What a receive got.
 #[derive(Clone, Copy, Debug, Default)]
@@ -24,7 +26,7 @@ pub struct Status {
 #[derive(Clone, Copy)]
 pub struct Destination {
     pub(crate) buffer: SpanMut,
-    /// A collective's own envelope, with the exact length expected. Otherwise only the element counts.
+    /// The envelope of a message that fills the buffer. Outside a collective only its element is binding.
     pub(crate) expected: Envelope,
     pub(crate) element_bytes: usize,
     /// If set, the buffer gets the message combined with this span, straight from the transport's memory.
@@ -33,7 +35,7 @@ pub struct Destination {
 
 impl Destination {
     /// `buffer`, for a whole number of elements of `element_bytes` each.
-    #[inline]
+    #[inline(always)]
     pub fn new(buffer: SpanMut, element: Element, element_bytes: usize) -> Self {
         Self { buffer, expected: Envelope::new(0, 0, element, buffer.len()), element_bytes, fold: None }
     }
@@ -51,6 +53,27 @@ impl Destination {
     #[inline(always)]
     pub(crate) fn holds_whole(&self, message: &Envelope) -> bool {
         message.bytes() <= self.buffer.len() && self.suits(message)
+    }
+
+    /// The fast path: stores a frame's payload if that is a whole message, and one that fits and has this tag.
+    #[inline(always)]
+    pub(crate) fn take_whole(&self, tag: Option<u32>, message: &Envelope, payload: Span) -> bool {
+        // Mostly the message is the very one expected, and then one comparison makes every check.
+        let fits = message.0.repeats(&self.expected.0)
+            || message.kind() == kind::START
+                && message.context() == self.expected.context()
+                && self.holds_whole(message);
+        let is_taken = fits && message.bytes() == payload.len() && tag.unwrap_or(message.tag()) == message.tag();
+        if is_taken {
+            self.store(0, payload);
+        }
+        is_taken
+    }
+
+    /// The same, on the communicator of this context.
+    #[inline(always)]
+    pub(crate) fn within(self, context: u64) -> Self {
+        Self { expected: Envelope::new(context, 0, self.expected.element(), self.buffer.len()), ..self }
     }
 
     /// Stores a piece that lies within the buffer.
@@ -77,115 +100,144 @@ pub struct Opening {
 }
 
 impl Opening {
-    #[inline]
+    pub fn status(&self, comm: &Communicator) -> Status {
+        Status { source: comm.rank_of(self.peer as u32), tag: self.envelope.tag(), bytes: self.envelope.bytes() }
+    }
+
+    #[inline(always)]
     pub fn pattern(&self) -> Pattern {
         Pattern { context: self.envelope.context(), source: Some(self.peer as u32), tag: Some(self.envelope.tag()) }
     }
 }
 
 pub struct Receive {
-    pub origin: Origin,
+    /// The call that posted it.
+    pub call: &'static str,
+    /// Absent inside a collective.
+    pub comm: Option<Rc<Communicator>>,
     pub pattern: Pattern,
     pub destination: Destination,
-    /// Its age among the posted receives, which counts until it has a message.
-    pub age: u64,
-    pub message: Option<Opening>,
-    /// How much of the message goes to the buffer. The rest is taken and dropped.
+    pub stage: Stage,
+}
+
+#[repr(usize)]
+pub enum Stage {
+    /// It has no message yet, and this age among the posted receives.
+    Posted(u64),
+    /// Its message came in one frame, and fitted. The source is a world rank.
+    Whole(Status),
+    Matched(Transfer),
+}
+
+/// A message on its way into a receive.
+pub struct Transfer {
+    pub opening: Opening,
+    /// How much of it goes to the buffer. The rest is taken and dropped.
     wanted: usize,
     arrived: usize,
     cleared: usize,
     /// Open windows, and one more while something is left to clear.
     holds: usize,
-    /// Whether a `CLEAR` may still be in the backlog.
-    is_offered: bool,
 }
 
 impl Receive {
-    /// Takes a piece of the message. `None` means that the peer has broken the protocol.
-    #[inline]
-    pub(super) fn accept(&mut self, offset: usize, piece: Span) -> Option<()> {
-        let end = offset.checked_add(piece.len())?;
-        (end <= self.message.as_ref()?.envelope.bytes()).then_some(())?;
-        if offset < self.wanted {
-            self.destination.store(offset, piece.first(self.wanted - offset));
+    /// See [`Destination::take_whole`].
+    #[inline(always)]
+    fn take_whole(&mut self, peer: usize, envelope: &Envelope, payload: Span) -> bool {
+        let is_taken = self.pattern.source.unwrap_or(peer as u32) == peer as u32
+            && self.destination.take_whole(self.pattern.tag, envelope, payload);
+        if is_taken {
+            self.stage = Stage::Whole(Status { source: peer, tag: envelope.tag(), bytes: payload.len() });
         }
-        self.arrived += piece.len();
-        Some(())
+        is_taken
+    }
+
+    fn transfer(&mut self) -> Option<(&mut Transfer, &Destination)> {
+        let Stage::Matched(transfer) = &mut self.stage else { return None };
+        Some((transfer, &self.destination))
+    }
+
+    /// Takes a piece of the message: the next, or one at an offset. `None` means that the peer has broken the protocol.
+    #[inline]
+    pub(super) fn accept(&mut self, offset: Option<usize>, piece: Span) -> Option<&Transfer> {
+        let (transfer, destination) = self.transfer()?;
+        let offset = offset.unwrap_or(transfer.arrived);
+        (offset.checked_add(piece.len())? <= transfer.opening.envelope.bytes()).then_some(())?;
+        if offset < transfer.wanted {
+            destination.store(offset, piece.first(transfer.wanted - offset));
+        }
+        transfer.arrived += piece.len();
+        Some(transfer)
     }
 }
 
 impl Messages {
     /// Whether a receive has its message, and its sender has been told so.
-    #[inline]
+    #[inline(always)]
     pub fn is_received(&self, id: usize) -> bool {
-        let receive = &self.receives[id];
-        let Some(message) = &receive.message else { return false };
-        let is_told = || self.peers[message.peer].backlog.as_ref().is_none_or(|backlog| backlog.control.is_empty());
-        receive.arrived >= message.envelope.bytes() && receive.holds == 0 && (!receive.is_offered || is_told())
+        match &self.receives[id].stage {
+            Stage::Posted(_) => false,
+            Stage::Whole(_) => true,
+            Stage::Matched(Transfer { opening, arrived, holds, .. }) => {
+                // Otherwise its `CLEAR` may still be in the backlog.
+                let is_told = || self.peers[opening.peer].backlog.as_ref().is_none_or(|it| it.control.is_empty());
+                *arrived >= opening.envelope.bytes() && *holds == 0 && (opening.offered_by.is_none() || is_told())
+            }
+        }
     }
 
     #[inline(always)]
-    pub fn post_receive(&mut self, origin: Origin, pattern: Pattern, destination: Destination) -> usize {
-        let (id, stored) =
-            (self.receives.vacant_key(), if self.unmatched.is_empty() { None } else { self.unmatched.take(&pattern) });
-        let age = if stored.is_none() { self.posted.push(pattern, id) } else { 0 };
-        self.receives.insert(Receive {
-            origin,
-            pattern,
-            destination,
-            age,
-            message: None,
-            wanted: 0,
-            arrived: 0,
-            cleared: 0,
-            holds: 0,
-            is_offered: false,
-        });
-        if let Some(stored) = stored {
-            self.join_stored(id, stored);
+    pub fn post_receive(
+        &mut self,
+        call: &'static str,
+        comm: Option<Rc<Communicator>>,
+        pattern: Pattern,
+        destination: Destination,
+    ) -> usize {
+        let id = self.receives.insert(Receive { call, comm, pattern, destination, stage: Stage::Posted(0) });
+        if self.unmatched.is_empty() || !self.join_stored(id) {
+            self.receives[id].stage = Stage::Posted(self.posted.push(pattern, id));
         }
         id
     }
 
-    fn join_stored(&mut self, id: usize, stored: usize) {
+    /// Gives a new receive its message if that has come already, and says whether it had.
+    #[inline(never)]
+    fn join_stored(&mut self, id: usize) -> bool {
+        let Some(stored) = self.unmatched.take(&self.receives[id].pattern) else { return false };
         let stored = self.unstore(stored);
-        Span::during(&stored.data, |data| self.join(id, &stored.opening, data));
+        Span::during(&stored.data, |data| {
+            let Opening { peer, envelope, .. } = &stored.opening;
+            if self.trace.is_some() || !self.receives[id].take_whole(*peer, envelope, data) {
+                self.join(id, &stored.opening, data);
+            }
+        });
+        true
     }
 
     /// The commonest frame: a whole message that suits the oldest receive. Says whether this was one.
     #[inline(always)]
-    pub(super) fn complete_oldest(&mut self, peer: usize, envelope: &Envelope, payload: &[u8]) -> bool {
-        let is_whole = envelope.kind() == kind::START && envelope.bytes() == payload.len() && self.trace.is_none();
-        is_whole
+    pub(super) fn complete_oldest(&mut self, peer: usize, envelope: &Envelope, payload: Span) -> bool {
+        self.trace.is_none()
             && self.posted.take_oldest(
                 #[inline(always)]
-                |pattern, id| {
-                    let opening =
-                        Opening { peer, envelope: *envelope, offered_by: None, eager_bytes: payload.len(), ordinal: 0 };
-                    let receive = &mut self.receives[id];
-                    let is_match = pattern.accepts(&opening.pattern()) && receive.destination.holds_whole(envelope);
-                    if is_match {
-                        Span::during(payload, |payload| receive.destination.store(0, payload));
-                        (receive.message, receive.arrived) = (Some(opening), payload.len());
-                    }
-                    is_match
-                },
+                |id| self.receives[id].take_whole(peer, envelope, payload),
             )
     }
 
     #[inline]
-    pub(super) fn on_opening(&mut self, peer: usize, envelope: &Envelope, mut payload: &[u8]) -> Option<()> {
+    pub(super) fn on_opening(&mut self, peer: usize, envelope: &Envelope, mut payload: Span) -> Option<()> {
         let ordinal = self.trace.as_mut().map_or(0, |trace| trace.arrived(peer));
         let mut opening =
             Opening { peer, envelope: *envelope, offered_by: None, eager_bytes: envelope.bytes(), ordinal };
         if envelope.kind() == kind::OFFER {
-            let offer: Offer = bytemuck::try_pod_read_unaligned(payload).ok()?;
+            let offer: Offer = payload.inspect(bytemuck::try_pod_read_unaligned).ok()?;
             (opening.offered_by, opening.eager_bytes, payload) =
-                (Some(offer.send as u32), offer.eager_bytes as usize, &[]);
+                (Some(offer.send as u32), offer.eager_bytes as usize, Span::EMPTY);
         }
         (payload.len() <= opening.eager_bytes && opening.eager_bytes <= envelope.bytes()).then_some(())?;
         match self.posted.take(&opening.pattern()) {
-            Some(id) => Span::during(payload, |data| self.join(id, &opening, data)),
+            Some(id) => self.join(id, &opening, payload),
             None => self.store(opening, payload),
         }
         Some(())
@@ -196,15 +248,19 @@ impl Messages {
     fn join(&mut self, id: usize, opening: &Opening, data: Span) {
         let receive = &mut self.receives[id];
         let (peer, is_suited) = (opening.peer, receive.destination.suits(&opening.envelope));
-        receive.message = Some(*opening);
-        receive.wanted = if is_suited { opening.envelope.bytes().min(receive.destination.buffer.len()) } else { 0 };
-        receive.accept(0, data);
+        receive.stage = Stage::Matched(Transfer {
+            opening: *opening,
+            wanted: if is_suited { opening.envelope.bytes().min(receive.destination.buffer.len()) } else { 0 },
+            arrived: 0,
+            cleared: opening.eager_bytes,
+            holds: opening.offered_by.is_some().into(),
+        });
+        receive.accept(None, data);
         if !is_suited && opening.envelope.is_collective() {
             let mine = receive.destination.expected;
             return self.fail_mismatch(opening, Some(mine));
         }
         if opening.offered_by.is_some() {
-            (receive.cleared, receive.holds, receive.is_offered) = (opening.eager_bytes, 1, true);
             self.backlog(peer).to_clear.push_back(id);
         }
         if data.len() < opening.eager_bytes {
@@ -230,18 +286,17 @@ impl Messages {
         self.fail(ErrorKind::CollectiveMismatch, diagnosis::mismatched((self.rank, &mine), (message.peer, &theirs)));
     }
 
-    pub(super) fn on_more(&mut self, peer: usize, payload: &[u8]) -> Option<()> {
+    pub(super) fn on_more(&mut self, peer: usize, payload: Span) -> Option<()> {
         let (arrived, eager_bytes) = match self.peers[peer].inflow {
             Inflow::Nowhere => return Some(()),
             Inflow::Receive(id) => {
                 // Whatever is cleared comes after the eager part, so that is all that has arrived.
-                let receive = self.receives.get_mut(id as usize)?;
-                Span::during(payload, |piece| receive.accept(receive.arrived, piece))?;
-                (receive.arrived, receive.message.as_ref()?.eager_bytes)
+                let transfer = self.receives.get_mut(id as usize)?.accept(None, payload)?;
+                (transfer.arrived, transfer.opening.eager_bytes)
             }
             Inflow::Stored(id) => {
                 let stored = self.stored.get_mut(id as usize)?;
-                stored.data.extend_from_slice(payload);
+                payload.inspect(|payload| stored.data.extend_from_slice(payload));
                 (stored.data.len(), stored.opening.eager_bytes)
             }
         };
@@ -252,8 +307,8 @@ impl Messages {
     }
 
     pub(super) fn on_placed(&mut self, peer: usize, id: usize, window: u32, bytes: usize) -> Option<()> {
-        let receive = self.receives.get_mut(id).filter(|receive| receive.holds > 0)?;
-        receive.arrived = receive.arrived.checked_add(bytes)?;
+        let (transfer, _) = self.receives.get_mut(id)?.transfer().filter(|(transfer, _)| transfer.holds > 0)?;
+        transfer.arrived = transfer.arrived.checked_add(bytes)?;
         self.backlog(peer).finished_windows.push((id, window));
         Some(())
     }
@@ -262,28 +317,29 @@ impl Messages {
     pub(super) fn clear_receives(&mut self, peer: usize, backlog: &mut Backlog, fabric: &mut Fabric) {
         for (id, window) in backlog.finished_windows.drain(..) {
             fabric.withdraw(window);
-            self.receives[id].holds = self.receives[id].holds.saturating_sub(1);
+            if let Some((transfer, _)) = self.receives.get_mut(id).and_then(Receive::transfer) {
+                transfer.holds = transfer.holds.saturating_sub(1);
+            }
             backlog.open_windows = backlog.open_windows.saturating_sub(1);
         }
         while let Some(&id) = backlog.to_clear.front() {
-            let receive = &mut self.receives[id];
-            let Some(Opening { envelope, offered_by: Some(send), .. }) = receive.message else { return };
-            let rest = receive.cleared..envelope.bytes();
+            let Some((transfer, destination)) = self.receives[id].transfer() else { return };
+            let Opening { envelope, offered_by: Some(send), .. } = transfer.opening else { return };
+            let rest = transfer.cleared..envelope.bytes();
             let may_expose = rest.len() > rmpi_transport::tuning::ALWAYS_EAGER_BYTES
-                && receive.wanted == rest.end
-                && receive.destination.fold.is_none();
-            let window =
-                may_expose.then(|| fabric.expose(peer, receive.destination.buffer.part(rest.clone()))).flatten();
+                && transfer.wanted == rest.end
+                && destination.fold.is_none();
+            let window = may_expose.then(|| fabric.expose(peer, destination.buffer.part(rest.clone()))).flatten();
             if may_expose && window.is_none() && backlog.open_windows > 0 {
                 return; // This goes on when one of them is finished.
             }
             let bytes = window.map_or(rest.len(), |window| window.bytes as usize);
             backlog.control.push_back((header(kind::CLEAR, send as usize, [id, rest.start, bytes]), window));
             backlog.open_windows += usize::from(window.is_some());
-            receive.holds += usize::from(window.is_some());
-            receive.cleared += bytes;
-            if receive.cleared == rest.end {
-                receive.holds -= 1;
+            transfer.holds += usize::from(window.is_some());
+            transfer.cleared += bytes;
+            if transfer.cleared == rest.end {
+                transfer.holds -= 1;
                 backlog.to_clear.pop_front();
             }
         }

@@ -8,6 +8,15 @@ use super::{Backlog, Messages};
 use crate::Span;
 use crate::envelope::{Envelope, Offer, header, kind};
 
+/// What a send is asked to do.
+pub struct Outgoing {
+    pub call: &'static str,
+    pub peer: usize,
+    pub envelope: Envelope,
+    pub data: Span,
+    pub is_sync: bool,
+}
+
 /// A send that could not finish at once.
 pub struct Send {
     pub call: &'static str,
@@ -48,38 +57,24 @@ pub struct Chunk {
 }
 
 impl Messages {
-    /// Starts a send, and returns its id unless it has finished already.
+    /// Whether a message to `peer` may go straight to the fabric.
     #[inline(always)]
-    pub fn post_send(
-        &mut self,
-        fabric: &mut Fabric,
-        call: &'static str,
-        peer: usize,
-        envelope: &Envelope,
-        data: Span,
-        is_sync: bool,
-    ) -> Result<Option<usize>, Fault> {
+    pub fn is_way_clear(&self, peer: usize) -> bool {
         let state = &self.peers[peer];
-        let mut pushed = None;
-        if !(is_sync | self.are_sends_watched | state.throttles_us | state.is_backlogged)
-            && fabric.eager_bytes(peer, data) == data.len()
-        {
-            pushed = fabric.try_send(peer, &envelope.0, data.first(fabric.piece_bytes(peer, data.len())))?;
-            if pushed == Some(data.len()) {
-                return Ok(None);
-            }
-        }
-        let (eager_bytes, uncleared) = pushed.map(|_| (data.len(), 0)).unzip();
-        let pushed = pushed.unwrap_or(0);
-        self.queue_send(
-            fabric,
-            Send { call, peer, envelope: *envelope, data, eager_bytes, pushed, is_sync, uncleared, holds: 1 },
-        )
+        !(self.are_sends_watched | state.throttles_us | state.is_backlogged)
     }
 
-    #[inline(never)]
-    fn queue_send(&mut self, fabric: &mut Fabric, mut send: Send) -> Result<Option<usize>, Fault> {
-        send.is_sync |= self.sync_sends;
+    /// Takes over a send of which `pushed` bytes have gone, if a frame has. Returns its id unless it has finished.
+    pub fn queue_send(
+        &mut self,
+        fabric: &mut Fabric,
+        outgoing: Outgoing,
+        pushed: Option<usize>,
+    ) -> Result<Option<usize>, Fault> {
+        let Outgoing { call, peer, envelope, data, is_sync } = outgoing;
+        let (eager_bytes, uncleared) = pushed.map(|_| (data.len(), 0)).unzip();
+        let (pushed, is_sync) = (pushed.unwrap_or(0), is_sync | self.sync_sends);
+        let send = Send { call, peer, envelope, data, eager_bytes, pushed, is_sync, uncleared, holds: 1 };
         if let Some(trace) = &mut self.trace {
             trace.sent(send.peer, send.data.len());
         }
@@ -123,7 +118,7 @@ impl Messages {
 
     fn push_opening(&mut self, id: usize, fabric: &mut Fabric) -> Result<bool, Fault> {
         let send = &mut self.sends[id];
-        let (peer, data, piece) = (send.peer, send.data, fabric.piece_bytes(send.peer, send.data.len()));
+        let (peer, data, piece) = (send.peer, send.data, fabric.piece_bytes(send.peer, send.data));
         if send.eager_bytes.is_none() {
             // This is decided only now, so that a throttle also holds for what is in the backlog.
             let is_throttled = self.peers[peer].throttles_us;
@@ -165,7 +160,7 @@ impl Messages {
                 }
                 continue;
             }
-            let piece = rest.first(fabric.piece_bytes(send.peer, send.data.len()));
+            let piece = rest.first(fabric.piece_bytes(send.peer, send.data));
             let Some(taken) = fabric.try_send(send.peer, &header(kind::DATA, chunk.receive, [offset, 0, 0]), piece)?
             else {
                 return Ok(false);
@@ -182,13 +177,13 @@ impl Messages {
         id: usize,
         receive: usize,
         range: Range<usize>,
-        window: &[u8],
+        window: Span,
     ) -> Option<()> {
         let send = self.sends.get_mut(id).filter(|send| send.peer == peer && range.end <= send.data.len())?;
         send.uncleared = Some(send.uncleared.unwrap_or(send.data.len() - send.eager_bytes?).checked_sub(range.len())?);
         if !range.is_empty() {
             send.holds += 1;
-            let window = bytemuck::try_pod_read_unaligned(window).ok();
+            let window = window.inspect(bytemuck::try_pod_read_unaligned).ok();
             self.backlog(peer).chunks.push_back(Chunk {
                 send: id,
                 receive,

@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use super::receive::Opening;
 use super::{Inflow, Messages};
+use crate::Span;
 use crate::envelope::{Envelope, header, kind};
 use crate::matching::Pattern;
 use crate::tuning::{REMEMBERED_CALLS, UNMATCHED_OVERHEAD_BYTES};
@@ -18,7 +19,7 @@ pub struct Stored {
 pub type Strays = Option<(u64, String)>;
 
 impl Messages {
-    pub(super) fn store(&mut self, opening: Opening, payload: &[u8]) {
+    pub(super) fn store(&mut self, opening: Opening, payload: Span) {
         let peer = opening.peer;
         if opening.envelope.is_collective() {
             self.check_against_own_call(&opening);
@@ -27,7 +28,7 @@ impl Messages {
             return self.count_stray(&opening);
         }
         let mut data = SmallVec::with_capacity(opening.eager_bytes.min(rmpi_transport::tuning::TCP_EAGER_BYTES));
-        data.extend_from_slice(payload);
+        payload.inspect(|payload| data.extend_from_slice(payload));
         let id = self.stored.insert(Stored { opening, data });
         self.unmatched.push(opening.pattern(), id);
         if payload.len() < opening.eager_bytes {
@@ -39,6 +40,12 @@ impl Messages {
             self.throttled.push(peer);
             self.throttle(peer, true);
         }
+    }
+
+    /// It takes the parts of a pattern, which then stay in the caller's registers.
+    #[inline(never)]
+    pub fn has_unmatched(&mut self, context: u64, source: Option<u32>, tag: Option<u32>) -> bool {
+        self.unmatched.find(&Pattern { context, source, tag }).is_some()
     }
 
     /// Takes a message out of the store. It must have left the queue already.
@@ -65,18 +72,23 @@ impl Messages {
     }
 
     /// Notes that this rank begins a collective, and checks what has already come for it.
-    #[inline]
-    pub fn begin_call(&mut self, envelope: &Envelope) {
-        self.calls[self.call_count % REMEMBERED_CALLS] = *envelope;
+    #[inline(always)]
+    pub fn begin_call(&mut self, envelope: Envelope) {
+        self.calls[self.call_count % REMEMBERED_CALLS] = envelope;
         self.call_count += 1;
         if self.stored_of_collectives > 0 {
-            let early =
-                self.unmatched.find(&Pattern { context: envelope.context(), source: None, tag: Some(envelope.tag()) });
-            if let Some(opening) =
-                early.map(|entry| self.stored[entry.id].opening).filter(|it| !it.envelope.is_same_call(envelope))
-            {
-                self.fail_mismatch(&opening, Some(*envelope));
-            }
+            self.check_early_message();
+        }
+    }
+
+    #[inline(never)]
+    fn check_early_message(&mut self) {
+        let mine = self.calls[(self.call_count - 1) % REMEMBERED_CALLS];
+        let early = self.unmatched.find(&Pattern { context: mine.context(), source: None, tag: Some(mine.tag()) });
+        if let Some(opening) = early.map(|entry| self.stored[entry.id].opening)
+            && !opening.envelope.is_same_call(&mine)
+        {
+            self.fail_mismatch(&opening, Some(mine));
         }
     }
 

@@ -54,19 +54,20 @@ impl Arena {
                 Some(lease) if lease.receiver as usize == receiver => return Room::HeldByReceiver,
                 Some(_) if steps_left == 0 => return Room::HeldByOthers,
                 Some(lease) => {
-                    self.cursor = lease.end.into();
-                    self.leases.rotate_left(1);
+                    let (start, end) = (lease.start, lease.end);
+                    let sharers = self.leases.iter().take_while(|lease| lease.start == start).count();
+                    self.cursor = end.into();
+                    self.leases.rotate_left(sharers);
                     steps_left -= 1;
                 }
             }
         }
     }
 
-    /// Takes the room that [`Self::find`] has just found.
+    /// Takes the room that [`Self::find`] has just found, or shares the room that was taken last.
     #[inline]
-    pub fn lease(&mut self, bytes: usize, receiver: usize, ticket: u64) {
-        let start = self.cursor as u16;
-        self.cursor += bytes.div_ceil(UNIT_BYTES);
+    pub fn lease(&mut self, start: u16, bytes: usize, receiver: usize, ticket: u64) {
+        self.cursor = usize::from(start) + bytes.div_ceil(UNIT_BYTES);
         self.leases.push_back(Lease { start, end: self.cursor as u16, receiver: receiver as u32, ticket });
     }
 }
@@ -87,12 +88,17 @@ mod tests {
                 // Receiver 0 gets the first frames and never takes one.
                 let receiver = if ticket < 5 { 0 } else { random.usize(1..4) };
                 let bytes = random.usize(81..=32 << 10);
-                if let Room::At(unit) = arena.find(bytes, receiver, |_, ticket| held.iter().all(|it| it.1 != ticket)) {
+                if let Room::At(unit) =
+                    arena.find(bytes, receiver, |rank, ticket| held.iter().all(|it| (it.0, it.1) != (rank, ticket)))
+                {
                     let room = usize::from(unit) * UNIT_BYTES..usize::from(unit) * UNIT_BYTES + bytes;
                     assert!(room.end <= SHM_ARENA_BYTES, "seed {seed}");
                     assert!(held.iter().all(|it| it.2.end <= room.start || room.end <= it.2.start), "seed {seed}");
-                    arena.lease(bytes, receiver, ticket);
-                    held.push((receiver, ticket, room));
+                    let sharers = (1..4).filter(|&other| other != receiver && random.u8(..4) == 0);
+                    for receiver in [receiver].into_iter().chain(sharers) {
+                        arena.lease(unit, bytes, receiver, ticket);
+                        held.push((receiver, ticket, room.clone()));
+                    }
                     served += 1;
                 } else {
                     let taker = random.usize(1..4);

@@ -40,7 +40,7 @@ impl Bell {
     }
 
     /// Called after publishing a frame for the owner. True for only one of those who find it asleep.
-    #[inline]
+    #[inline(always)]
     pub fn must_ring(&self, fences: Fences) -> bool {
         fences.light();
         // Relaxed: the fence above pairs with the one in `arm`.
@@ -48,7 +48,7 @@ impl Bell {
     }
 
     /// Called by the owner after taking a frame. If true, it must ring all whose [`Self::wants_room`] is.
-    #[inline]
+    #[inline(always)]
     pub fn must_offer_room(&self, fences: Fences) -> bool {
         fences.light();
         // Relaxed: the fence above pairs with the one in `arm`. Acquire: pairs with the Release there.

@@ -12,13 +12,14 @@ mod model;
 mod pair;
 mod queue;
 mod segment;
+mod stager;
 mod sync;
 
 use std::io;
 
 use rmpi_control::MAX_LOCAL_RANKS;
 use rmpi_control::link::Link;
-use rmpi_control::message::Volume;
+use rmpi_control::message::{Volume, Welcome};
 
 use self::arena::{Arena, Room, UNIT_BYTES};
 use self::bell::Bell;
@@ -26,36 +27,44 @@ pub use self::doorbell::Doorbell;
 use self::pair::{End, Incoming};
 use self::queue::{Body, INLINE_BYTES, Outgoing, Reader, Writer};
 use self::segment::Segment;
+use self::stager::Stager;
 pub use self::sync::Fences;
 use crate::tuning::{SHM_MAX_PIECE_BYTES, SHM_SLOTS};
-use crate::{Header, Span, SpanMut};
+use crate::{Event, Header, Reply, Span, SpanMut};
 
 /// Failures to find room after which payloads squeeze through the slots instead. That is slow, but a message must
 /// not wait for a third rank that is busy computing.
 const PATIENT_TRIES: u32 = 1000;
 
 pub struct Shm {
-    /// Every rank of the node, this one too.
-    peers: Vec<Peer>,
+    /// By rank, those of this node. This rank is one of them.
+    peers: Vec<Option<Box<Peer>>>,
+    /// The ranks of this node, by their index in the segment, and this rank's index.
+    members: Vec<usize>,
     me: usize,
-    /// The indices of the peers that have a pair.
+    /// The ranks that have a pair with this one.
     paired: Vec<usize>,
+    staging: SpanMut,
+    is_staging_mapped: bool,
     inbox: Reader<'static>,
     bell: &'static Bell,
     arena: Arena,
+    stager: Stager,
+    /// See [`crate::Fabric::repeat`]; and where those bytes are, if they are the last that were staged.
+    repeated: Span,
+    repeated_at: Option<u16>,
     failed_tries: u32,
     fences: Fences,
     doorbell: Doorbell,
     pub volume: Volume,
     /// Last, since the fields above point into it.
-    _segment: Segment,
+    segment: Segment,
 }
 
 struct Peer {
     way: Way,
     bell: &'static Bell,
     arena: SpanMut,
-    rank: usize,
     doorbell: u64,
 }
 
@@ -75,19 +84,23 @@ impl Way {
     }
 }
 
+impl Peer {
+    #[inline(always)]
+    fn wake(&self, doorbell: &Doorbell, fences: Fences) {
+        if self.bell.must_ring(fences) {
+            doorbell.ring(self.doorbell);
+        }
+    }
+}
+
 impl Shm {
-    /// Joins `members`, each a rank and its doorbell, of which this one has index `me`.
-    pub fn open(
-        link: &mut Link,
-        doorbell: Doorbell,
-        members: &[(usize, u64)],
-        me: usize,
-        fences: Fences,
-    ) -> io::Result<Self> {
+    /// Joins `members`, each a rank and its doorbell, in rising order.
+    pub fn open(link: &mut Link, doorbell: Doorbell, members: &[(usize, u64)], fences: Fences) -> io::Result<Self> {
         if members.len() > MAX_LOCAL_RANKS {
             return Err(io::Error::other(format!("a node can have at most {MAX_LOCAL_RANKS} ranks")));
         }
-        let secret = link.welcome().secret;
+        let Welcome { rank, size, secret, .. } = *link.welcome();
+        let me = members.partition_point(|&(member, _)| member < rank);
         link.watch(doorbell.descriptor())?;
         let file = if me == 0 {
             let file = Segment::create_file(members.len())?;
@@ -96,7 +109,7 @@ impl Shm {
         } else {
             loop {
                 link.check()?;
-                match doorbell.collect(&secret, members[me].0)? {
+                match doorbell.collect(&secret, rank)? {
                     Some(file) => break file,
                     None => link.sleep(None)?,
                 }
@@ -105,114 +118,167 @@ impl Shm {
         let segment = Segment::map(&file, members.len())?;
         // SAFETY: the parts stay in this struct, which drops the segment last.
         let parts = |index: usize| unsafe { segment.parts(me, index) };
-        let peer = |(index, &(rank, doorbell)): (usize, &(usize, u64))| {
+        let (mut peers, mut paired): (Vec<_>, _) = ((0..size).map(|_| None).collect(), Vec::new());
+        for (index, &(rank, doorbell)) in members.iter().enumerate() {
             let (arena, mailbox, pair) = parts(index);
-            let way = pair
-                .map_or(Way::Inbox(mailbox.inbox.writer(false)), |pair| Way::Pair(pair.end(usize::from(me > index))));
-            Peer { way, bell: &mailbox.bell.0, arena, rank, doorbell }
-        };
-        let peers: Vec<Peer> = members.iter().enumerate().map(peer).collect();
+            let end = pair.map(|pair| pair.end(usize::from(me > index)));
+            paired.extend(end.is_some().then_some(rank));
+            let way = end.map_or(Way::Inbox(mailbox.inbox.writer(false)), Way::Pair);
+            peers[rank] = Some(Box::new(Peer { way, bell: &mailbox.bell.0, arena, doorbell }));
+        }
+        let (staging, mailbox, _) = parts(me);
         Ok(Self {
-            paired: (0..peers.len()).filter(|&index| matches!(peers[index].way, Way::Pair(_))).collect(),
-            inbox: parts(me).1.inbox.reader(),
-            bell: peers[me].bell,
             peers,
+            members: members.iter().map(|&(rank, _)| rank).collect(),
+            paired,
+            staging,
+            is_staging_mapped: false,
+            inbox: mailbox.inbox.reader(),
+            bell: &mailbox.bell.0,
             me,
             arena: Arena::new(),
+            stager: Stager::default(),
+            repeated: Span::EMPTY,
+            repeated_at: None,
             failed_tries: 0,
             fences,
             doorbell,
             volume: Volume::default(),
-            _segment: segment,
+            segment,
         })
     }
 
-    /// Sends a frame with as much of `payload` as fits, and says how much that was.
     #[inline(always)]
-    pub fn try_send(&mut self, to: usize, header: &Header, payload: Span) -> Option<usize> {
-        let is_sent = match &mut self.peers[to].way {
-            Way::Pair(end) => end.try_express(header, payload),
-            Way::Inbox(_) => false,
-        };
-        let taken = if is_sent { payload.len() } else { self.enqueue(to, header, payload)? };
-        let peer = &self.peers[to];
-        if peer.bell.must_ring(self.fences) {
-            self.doorbell.ring(peer.doorbell);
-        }
-        header.count(taken, &mut self.volume);
-        Some(taken)
+    pub fn reaches(&self, rank: usize) -> bool {
+        self.peers[rank].is_some()
     }
 
-    fn enqueue(&mut self, to: usize, header: &Header, payload: Span) -> Option<usize> {
-        let mut frame = Outgoing { header, payload: payload.first(SHM_MAX_PIECE_BYTES), place: 0 };
-        if payload.len() > INLINE_BYTES {
-            let is_consumed = |peer: usize, ticket: u64| self.peers[peer].way.writer().is_consumed(ticket);
-            match self.arena.find(frame.payload.len(), to, is_consumed) {
-                Room::At(place) => frame.place = place,
-                Room::HeldByOthers if self.failed_tries >= PATIENT_TRIES => frame.payload = payload.first(INLINE_BYTES),
-                Room::HeldByOthers => {
-                    self.failed_tries += 1;
-                    return None;
-                }
-                Room::HeldByReceiver => return None,
-            }
+    /// The fast path: sends a frame that fits a slot, if there is a pair with `to` that has room.
+    #[inline(always)]
+    pub fn try_send_short(&mut self, to: usize, header: &Header, payload: Span) -> bool {
+        let Some(Some(peer)) = self.peers.get_mut(to) else { return false };
+        let Way::Pair(end) = &mut peer.way else { return false };
+        let is_sent = payload.len() <= INLINE_BYTES && end.try_send(header, payload);
+        if is_sent {
+            peer.wake(&self.doorbell, self.fences);
+            header.count(payload.len(), &mut self.volume);
         }
-        let (ticket, len) = (self.peers[to].way.writer().claim()?, frame.payload.len());
-        if len > INLINE_BYTES {
-            staged(self.peers[self.me].arena, frame.place, len).copy_from(frame.payload);
-            self.arena.lease(len, to, ticket);
-            self.failed_tries = 0;
+        is_sent
+    }
+
+    /// Sends a frame with as much of `payload` as fits, and says how much that was.
+    #[inline]
+    pub fn try_send(&mut self, to: usize, header: &Header, payload: Span) -> Option<usize> {
+        let (payload, staged_at) =
+            (payload.first(SHM_MAX_PIECE_BYTES), self.repeated_at.filter(|_| self.repeats(payload)));
+        let (place, payload) = match staged_at {
+            Some(place) => (place, payload),
+            None if payload.len() <= INLINE_BYTES => (0, payload),
+            None => self.find_room(to, payload)?,
+        };
+        let peer = self.peers[to].as_mut()?;
+        let (ticket, len, frame) = (peer.way.writer().claim()?, payload.len(), Outgoing { header, payload, place });
+        if len > INLINE_BYTES && staged_at.is_none() {
+            self.stager.copy(staged(self.staging, place, len), payload);
         }
-        match &mut self.peers[to].way {
+        match &mut peer.way {
             Way::Pair(end) => end.publish(ticket, &frame),
             Way::Inbox(writer) => writer.publish(ticket, &frame, self.me as u16),
         }
+        peer.wake(&self.doorbell, self.fences);
+        if len > INLINE_BYTES {
+            self.arena.lease(place, len, to, ticket);
+            (self.failed_tries, self.repeated_at) = (0, self.repeats(payload).then_some(place));
+        }
+        header.count(len, &mut self.volume);
         Some(len)
     }
 
-    /// Shows the next frame from one peer to `take`, and removes it if that returns true. `None` means that none has
-    /// come; a peer without a pair gives `Some(false)`, as if its frame had been declined.
-    #[inline(always)]
-    pub fn poll_from(&mut self, from: usize, take: impl FnOnce(&Header, &[u8]) -> bool) -> Option<bool> {
-        let peer = &mut self.peers[from];
-        let Way::Pair(end) = &mut peer.way else { return Some(false) };
-        let is_taken = end.pop(|frame| match frame {
-            Incoming::Express(header, payload) => take(header, payload),
-            Incoming::Queued(body) => with_payload(body, peer.arena, take),
-        })?;
-        self.offer_room();
-        Some(is_taken)
+    /// A place in the arena, and how much of `payload` is to go.
+    #[inline]
+    fn find_room(&mut self, to: usize, payload: Span) -> Option<(u16, Span)> {
+        self.repeated_at = None;
+        if !std::mem::replace(&mut self.is_staging_mapped, true) {
+            self.segment.populate_arena(self.me);
+        }
+        let is_consumed = |rank: usize, ticket: u64| {
+            self.peers[rank].as_mut().is_none_or(|peer| peer.way.writer().is_consumed(ticket))
+        };
+        match self.arena.find(payload.len(), to, is_consumed) {
+            Room::At(place) => Some((place, payload)),
+            Room::HeldByOthers if self.failed_tries >= PATIENT_TRIES => Some((0, payload.first(INLINE_BYTES))),
+            Room::HeldByOthers => {
+                self.failed_tries += 1;
+                None
+            }
+            Room::HeldByReceiver => None,
+        }
     }
 
-    /// Takes a frame from each queue, and more from a pair while `sink` asks for them.
+    /// See [`crate::Fabric::repeat`].
     #[inline]
-    pub fn poll(&mut self, mut sink: impl FnMut(usize, &Header, &[u8]) -> bool) {
-        for index in 0..self.paired.len() {
-            let from = self.paired[index];
-            let (rank, mut left) = (self.peers[from].rank, SHM_SLOTS);
-            while left > 0 {
-                let take = |header: &Header, payload: &[u8]| {
-                    left = if sink(rank, header, payload) { left - 1 } else { 0 };
-                    true
-                };
-                if self.poll_from(from, take).is_none() {
-                    break;
-                }
+    pub fn repeat(&mut self, payload: Span) {
+        (self.repeated, self.repeated_at) = (payload, None);
+    }
+
+    #[inline]
+    pub fn repeats(&self, payload: Span) -> bool {
+        (payload.as_ptr(), payload.len()) == (self.repeated.as_ptr(), self.repeated.len())
+    }
+
+    /// See [`crate::Fabric::take_from`].
+    #[inline(always)]
+    pub fn take_from(&mut self, from: usize, mut tries: u32, take: impl FnOnce(&Header, Span) -> bool) -> bool {
+        let Some(Some(peer)) = self.peers.get_mut(from) else { return false };
+        let Way::Pair(end) = &mut peer.way else { return false };
+        while !end.has_frame() {
+            if tries <= 1 {
+                return false;
+            }
+            tries -= 1;
+            std::hint::spin_loop();
+        }
+        let is_taken = pop(end, peer.arena, take) == Some(true);
+        self.offer_room();
+        is_taken
+    }
+
+    /// Takes a frame from each queue, and more from a pair while `sink` asks for them. Says how many it took.
+    #[inline(always)]
+    pub fn poll(&mut self, sink: &mut impl FnMut(Event, bool) -> Reply) -> u64 {
+        let mut frames = 0;
+        for &from in &self.paired {
+            let Some(Peer { way: Way::Pair(end), arena, .. }) = self.peers[from].as_deref_mut() else { continue };
+            let (limit, mut wants_more) = (frames + SHM_SLOTS as u64, true);
+            while wants_more && frames < limit {
+                let popped = pop(
+                    end,
+                    *arena,
+                    #[inline(always)]
+                    |header, payload| {
+                        let reply = sink(Event::Frame(from, header, payload), true);
+                        wants_more = reply == Reply::More;
+                        reply != Reply::Later
+                    },
+                );
+                let Some(true) = popped else { break };
+                frames += 1;
             }
         }
         let popped = self.inbox.pop(|body| {
-            let peer = &self.peers[usize::from(body.note)];
-            with_payload(body, peer.arena, |header, payload| {
-                sink(peer.rank, header, payload);
-                true
-            })
+            let from = self.members[usize::from(body.note)];
+            let arena = self.peers[from].as_ref().map_or(SpanMut::EMPTY, |peer| peer.arena);
+            sink(Event::Frame(from, &body.header, payload(body, arena)), false);
+            true
         });
-        if popped.is_some() {
+        frames += u64::from(popped.is_some());
+        if frames > 0 {
             self.offer_room();
         }
+        frames
     }
 
-    #[inline]
+    #[inline(always)]
     fn offer_room(&self) {
         if self.bell.must_offer_room(self.fences) {
             self.ring_for_room();
@@ -221,15 +287,16 @@ impl Shm {
 
     #[cold]
     fn ring_for_room(&self) {
-        self.peers.iter().filter(|peer| peer.bell.wants_room()).for_each(|peer| self.doorbell.ring(peer.doorbell));
+        let peers = self.members.iter().filter_map(|&rank| self.peers[rank].as_ref());
+        peers.filter(|peer| peer.bell.wants_room()).for_each(|peer| self.doorbell.ring(peer.doorbell));
     }
 
     /// From now on a new frame rings the doorbell, and so does room at one of the peers in `full`.
-    pub fn arm(&mut self, full: impl Iterator<Item = usize>) {
+    pub fn arm(&mut self, full: &[usize]) {
         // Only those peers will ring, so nothing may wait for the others.
         self.failed_tries = PATIENT_TRIES;
         self.doorbell.silence();
-        self.bell.arm(full.map(|index| self.peers[index].bell), self.fences);
+        self.bell.arm(full.iter().filter_map(|&rank| Some(self.peers[rank].as_ref()?.bell)), self.fences);
     }
 
     pub fn disarm(&self) {
@@ -237,17 +304,30 @@ impl Shm {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn staged(arena: SpanMut, place: u16, len: usize) -> SpanMut {
     let start = usize::from(place) * UNIT_BYTES;
     arena.part(start..start + len)
 }
 
+/// Where the payload of a frame is, until the frame is removed.
 #[inline(always)]
-fn with_payload(body: &Body, arena: SpanMut, take: impl FnOnce(&Header, &[u8]) -> bool) -> bool {
-    let len = body.len as usize;
-    let take_span = |payload: Span| payload.inspect(|payload| take(&body.header, payload));
-    Span::during(&body.inline, |inline| {
-        take_span(if len <= INLINE_BYTES { inline.first(len) } else { staged(arena, body.place, len).span() })
-    })
+fn payload(body: &Body, arena: SpanMut) -> Span {
+    match body.len as usize {
+        // SAFETY: the slot stays as it is until the frame is removed, and no caller keeps the span past that.
+        len @ ..=INLINE_BYTES => unsafe { Span::of(&body.inline[..len]) },
+        len => staged(arena, body.place, len).span(),
+    }
+}
+
+/// [`End::pop`], for a sender with this arena.
+#[inline(always)]
+fn pop(end: &mut End, arena: SpanMut, take: impl FnOnce(&Header, Span) -> bool) -> Option<bool> {
+    end.pop(
+        #[inline(always)]
+        |frame| match frame {
+            Incoming::Express(header, bytes) => take(header, bytes),
+            Incoming::Queued(body) => take(&body.header, payload(body, arena)),
+        },
+    )
 }

@@ -90,19 +90,22 @@ fn many_writers_lose_nothing_and_keep_their_order() {
 
 fn send(end: &mut End, value: u8) {
     let header = &Header { label: value.into(), detail: 7, ..Header::default() };
-    Span::during(&[value], |payload| {
-        if !end.try_express(header, payload) {
+    Span::during(&[value], |payload| match value {
+        // As a frame with a staged payload goes.
+        5 => {
             let ticket = spin(|| end.writer.claim());
             end.publish(ticket, &Outgoing { header, payload, place: 0 });
         }
+        _ => spin(|| end.try_send(header, payload).then_some(())),
     });
 }
 
 fn expect(end: &mut End, value: u8) {
     spin(|| {
+        end.has_frame().then_some(())?;
         end.pop(|frame| {
             let (header, got) = match frame {
-                Incoming::Express(header, payload) => (header, payload[0]),
+                Incoming::Express(header, payload) => (header, payload.read(0)),
                 Incoming::Queued(body) => (&body.header, body.inline[0]),
             };
             assert_eq!((header.label, header.detail, got), (value.into(), 7, value));

@@ -34,25 +34,25 @@ struct Express {
 struct Note(u16);
 
 impl Note {
-    #[inline]
+    #[inline(always)]
     fn new(sent: u8, received: u8, known_header: usize) -> Self {
         Self(u16::from(sent & 15) | u16::from(received & 15) << 4 | (known_header as u16) << 8)
     }
 
     /// Express frames sent so far, this one included.
-    #[inline]
+    #[inline(always)]
     fn has_sent(self, count: u8) -> bool {
         self.0 as u8 & 15 == count & 15
     }
 
     /// Express frames that the sender has received.
-    #[inline]
+    #[inline(always)]
     fn received(self) -> u8 {
         self.0 as u8 >> 4
     }
 
     /// The entry that has, or from now on is to have, this frame's header. None, if out of range.
-    #[inline]
+    #[inline(always)]
     fn known_header(self) -> usize {
         usize::from(self.0 >> 8)
     }
@@ -60,7 +60,7 @@ impl Note {
 
 /// A frame that has arrived.
 pub enum Incoming<'a> {
-    Express(&'a Header, &'a [u8]),
+    Express(&'a Header, Span),
     Queued(&'a Body),
 }
 
@@ -74,6 +74,7 @@ pub struct End<'a> {
     acknowledged: u8,
     received: u8,
     headers_learned: usize,
+    last_found: usize,
     sent_headers: [Header; KNOWN_HEADERS],
     received_headers: [Header; KNOWN_HEADERS],
 }
@@ -96,6 +97,7 @@ impl Pair {
             acknowledged: 0,
             received: 0,
             headers_learned: 0,
+            last_found: 0,
             sent_headers: Default::default(),
             received_headers: Default::default(),
         }
@@ -103,55 +105,82 @@ impl Pair {
 }
 
 impl End<'_> {
-    #[inline]
-    fn find_header(&self, header: &Header) -> Option<usize> {
-        let differs = |known: &Header| {
-            let [a, b, c] = [0, 1, 2].map(|index| known.words[index] ^ header.words[index]);
-            a | b | c | u64::from(known.detail ^ header.detail)
-        };
-        self.sent_headers.iter().position(|known| differs(known) == 0)
+    /// Sends a frame that fits a slot, unless the queue is full.
+    #[inline(always)]
+    pub fn try_send(&mut self, header: &Header, payload: Span) -> bool {
+        let is_express = payload.len() <= EXPRESS_BYTES;
+        let is_known = is_express && self.find_header(header);
+        if is_known && usize::from(self.sent.wrapping_sub(self.acknowledged) & 15) < EXPRESS_SLOTS {
+            self.send_express(header.label, payload);
+            return true;
+        }
+        let Some(ticket) = self.writer.claim() else { return false };
+        let entry = if is_express && !is_known { self.learn(*header) } else { KNOWN_HEADERS };
+        self.writer.publish(
+            ticket,
+            &Outgoing { header, payload, place: 0 },
+            Note::new(self.sent, self.received, entry).0,
+        );
+        true
     }
 
-    /// Sends through the shared line, if the frame fits, its header is known and a slot is free.
+    /// Leaves the header's entry in `last_found`, if it has one.
     #[inline(always)]
-    pub fn try_express(&mut self, header: &Header, payload: Span) -> bool {
-        if payload.len() > EXPRESS_BYTES || usize::from(self.sent.wrapping_sub(self.acknowledged) & 15) >= EXPRESS_SLOTS
-        {
-            return false;
+    fn find_header(&mut self, header: &Header) -> bool {
+        for _ in 0..KNOWN_HEADERS {
+            if self.sent_headers[self.last_found % KNOWN_HEADERS].repeats(header) {
+                return true;
+            }
+            self.last_found = (self.last_found + 1) % KNOWN_HEADERS;
         }
-        let Some(known_header) = self.find_header(header) else { return false };
+        false
+    }
+
+    #[inline(always)]
+    fn learn(&mut self, header: Header) -> usize {
+        self.headers_learned = self.headers_learned.wrapping_add(1);
+        self.sent_headers[self.headers_learned % KNOWN_HEADERS] = header;
+        self.headers_learned % KNOWN_HEADERS
+    }
+
+    #[inline(always)]
+    fn send_express(&mut self, label: u32, payload: Span) {
         let mut bytes = [0; EXPRESS_BYTES];
-        payload.copy_into(&mut bytes);
+        match payload.len() {
+            EXPRESS_BYTES => bytes = payload.read(0),
+            _ => payload.copy_into(&mut bytes),
+        }
         let slot = &self.outgoing[usize::from(self.sent) % EXPRESS_SLOTS];
         self.sent = self.sent.wrapping_add(1);
-        let control = u64::from(Note::new(self.sent, self.received, known_header).0)
+        let control = u64::from(Note::new(self.sent, self.received, self.last_found).0)
             | (self.writer.position() & 0xff) << 16
             | (payload.len() as u64) << 24
-            | u64::from(header.label) << 32;
+            | u64::from(label) << 32;
         // Relaxed: published by the next store.
         slot.payload.store(u64::from_ne_bytes(bytes), Ordering::Relaxed);
         // Release: pairs with the Acquire in `pop`. It also orders our reads of the slots that this acknowledges.
         slot.control.store(control, Ordering::Release);
-        true
     }
 
     /// Sends through the queue, with a ticket from [`Self::writer`].
-    #[inline]
+    #[inline(always)]
     pub fn publish(&mut self, ticket: u64, frame: &Outgoing) {
-        let mut entry = KNOWN_HEADERS;
-        if frame.payload.len() <= EXPRESS_BYTES && self.find_header(frame.header).is_none() {
-            entry = self.headers_learned % KNOWN_HEADERS;
-            self.headers_learned += 1;
-            self.sent_headers[entry] = *frame.header;
-        }
-        self.writer.publish(ticket, frame, Note::new(self.sent, self.received, entry).0);
+        self.writer.publish(ticket, frame, Note::new(self.sent, self.received, KNOWN_HEADERS).0);
+    }
+
+    /// Whether [`Self::pop`] is worth a try.
+    #[inline(always)]
+    pub fn has_frame(&self) -> bool {
+        // Relaxed: pairs with nothing, as `pop` loads it again.
+        let control = self.incoming[usize::from(self.received) % EXPRESS_SLOTS].control.load(Ordering::Relaxed);
+        Note(control as u16).has_sent(self.received.wrapping_add(1)) || self.reader.has_frame()
     }
 
     /// Shows the next frame, if there is one, to `take`, and removes it if that returns true.
     #[inline(always)]
     pub fn pop(&mut self, take: impl FnOnce(Incoming) -> bool) -> Option<bool> {
         let slot = &self.incoming[usize::from(self.received) % EXPRESS_SLOTS];
-        // Acquire: pairs with the Release in `try_express`.
+        // Acquire: pairs with the Release in `send_express`.
         let control = slot.control.load(Ordering::Acquire);
         let note = Note(control as u16);
         if note.has_sent(self.received.wrapping_add(1)) && (control >> 16) as u8 == self.reader.position() as u8 {
@@ -159,24 +188,32 @@ impl End<'_> {
             let bytes = slot.payload.load(Ordering::Relaxed).to_ne_bytes();
             let known = self.received_headers[note.known_header() % KNOWN_HEADERS];
             let len = usize::from((control >> 24) as u8).min(EXPRESS_BYTES);
-            let is_taken = take(Incoming::Express(&Header { label: (control >> 32) as u32, ..known }, &bytes[..len]));
+            let header = &Header { label: (control >> 32) as u32, ..known };
+            let is_taken = Span::during(
+                &bytes[..len],
+                #[inline(always)]
+                |payload| take(Incoming::Express(header, payload)),
+            );
             self.acknowledged = note.received();
             self.received = self.received.wrapping_add(u8::from(is_taken));
             return Some(is_taken);
         }
         let mut is_next = true;
-        let popped = self.reader.pop(|body| {
-            let note = Note(body.note);
-            // An express frame that was sent earlier has become visible since the load above.
-            is_next = note.has_sent(self.received);
-            if is_next {
-                self.acknowledged = note.received();
-                if let Some(entry) = self.received_headers.get_mut(note.known_header()) {
-                    *entry = body.header;
+        let popped = self.reader.pop(
+            #[inline(always)]
+            |body| {
+                let note = Note(body.note);
+                // An express frame that was sent earlier has become visible since the load above.
+                is_next = note.has_sent(self.received);
+                if is_next {
+                    self.acknowledged = note.received();
+                    if let Some(entry) = self.received_headers.get_mut(note.known_header()) {
+                        *entry = body.header;
+                    }
                 }
-            }
-            is_next && take(Incoming::Queued(body))
-        });
+                is_next && take(Incoming::Queued(body))
+            },
+        );
         popped.filter(|_| is_next)
     }
 }

@@ -102,7 +102,7 @@ impl Queue {
 
 impl Writer<'_> {
     /// Whether the reader is done with the frame of `ticket`.
-    #[inline]
+    #[inline(always)]
     pub fn is_consumed(&mut self, ticket: u64) -> bool {
         if ticket >= self.known_consumed {
             // Acquire: pairs with the Release in `Reader::pop`, so its reads are over before the memory is reused.
@@ -112,7 +112,7 @@ impl Writer<'_> {
     }
 
     /// Takes a ticket, which must then be given to [`Self::publish`], unless the queue is full.
-    #[inline]
+    #[inline(always)]
     pub fn claim(&mut self) -> Option<u64> {
         loop {
             // Relaxed, here and below: tickets pair with nothing. The stamp and `consumed` order the memory.
@@ -131,23 +131,28 @@ impl Writer<'_> {
     }
 
     /// How many tickets the only writer has taken.
-    #[inline]
+    #[inline(always)]
     pub fn position(&self) -> u64 {
         self.next.unwrap_or(0)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn publish(&self, ticket: u64, frame: &Outgoing, note: u16) {
         let slot = &self.queue.slots[ticket as usize % SLOTS].0;
-        slot.body.with_mut(|body| {
-            // SAFETY: the ticket makes this the slot's only user until the stamp is stored.
-            let body = unsafe { &mut *body };
-            if frame.payload.len() <= INLINE_BYTES {
-                frame.payload.copy_into(&mut body.inline);
-            }
-            (body.len, body.place, body.note) = (frame.payload.len() as u32, frame.place, note);
-            body.header = *frame.header;
-        });
+        slot.body.with_mut(
+            #[inline(always)]
+            |body| {
+                // SAFETY: the ticket makes this the slot's only user until the stamp is stored.
+                let body = unsafe { &mut *body };
+                if frame.payload.len() <= INLINE_BYTES {
+                    frame.payload.copy_into(&mut body.inline);
+                }
+                (body.len, body.place, body.note) = (frame.payload.len() as u32, frame.place, note);
+                // By fields: a wider load of what has just been stored would wait for every earlier store's cache miss.
+                let Header { label, detail, words: [first, second, third] } = *frame.header;
+                body.header = Header { label, detail, words: [first, second, third] };
+            },
+        );
         // Release: pairs with the Acquire in `Reader::pop`, and publishes the body and the arena's bytes.
         slot.stamp.store(ticket + 1, Ordering::Release);
         // Stores retire in order, so in a burst each would otherwise wait for the last one's cache miss.
@@ -157,9 +162,16 @@ impl Writer<'_> {
 
 impl Reader<'_> {
     /// How many frames have been taken.
-    #[inline]
+    #[inline(always)]
     pub fn position(&self) -> u64 {
         self.next
+    }
+
+    /// Whether [`Self::pop`] would find something.
+    #[inline(always)]
+    pub fn has_frame(&self) -> bool {
+        // Relaxed: pairs with nothing, as `pop` loads it again.
+        self.queue.slots[self.next as usize % SLOTS].0.stamp.load(Ordering::Relaxed) == self.next + 1
     }
 
     /// Shows the next frame, if there is one, to `take`, and removes it if that returns true.
@@ -171,7 +183,10 @@ impl Reader<'_> {
             return None;
         }
         // SAFETY: the stamp says that the body is complete, and no writer touches it until `consumed` passes it.
-        let is_taken = slot.body.with(|body| take(unsafe { &*body }));
+        let is_taken = slot.body.with(
+            #[inline(always)]
+            |body| take(unsafe { &*body }),
+        );
         if is_taken {
             self.next += 1;
             // Release: pairs with the Acquire in `Writer::is_consumed`.

@@ -9,7 +9,7 @@ use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
 
 use super::bell::Bell;
 use super::pair::Pair;
@@ -63,6 +63,16 @@ impl Segment {
             _ if low + 1 == high => Some(SHM_GROUP),
             distance => distance.is_power_of_two().then(|| SHM_GROUP + 1 + (distance / SHM_GROUP).ilog2() as usize),
         }
+    }
+
+    /// Gives a rank's arena its pages at once. Otherwise each costs a fault in its writer and in every reader.
+    #[cold]
+    pub fn populate_arena(&self, rank: usize) {
+        assert!(rank < self.ranks);
+        // SAFETY: the arena lies within the mapping, and the advice changes no contents. An old kernel refuses it.
+        let _ = unsafe {
+            madvise(self.start.byte_add(rank * SHM_ARENA_BYTES), SHM_ARENA_BYTES, MmapAdvise::MADV_POPULATE_WRITE)
+        };
     }
 
     /// A rank's arena and mailbox, and the pair between it and `me` if they have one.

@@ -41,7 +41,7 @@ impl Fences {
         membarrier(libc::MEMBARRIER_CMD_REGISTER_GLOBAL_EXPEDITED)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn light(self) {
         // SeqCst: pairs with `heavy`, whose system call turns a compiler fence into a real one.
         if self.has_membarrier { compiler_fence(Ordering::SeqCst) } else { fence(Ordering::SeqCst) }

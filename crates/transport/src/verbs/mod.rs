@@ -263,16 +263,11 @@ impl<D: Device> Network for Verbs<D> {
             match ready {
                 Ready::PutDone(token) => sink(Event::PutDone(token)),
                 Ready::Frame(Arrival { rank, slot, start, end }) => {
-                    self.endpoint
-                        .slot(slot)
-                        .span()
-                        .first(end)
-                        .inspect(|bytes| {
-                            let (header, payload) = bytes[start..].split_at_checked(size_of::<Header>())?;
-                            sink(Event::Frame(rank, &bytemuck::pod_read_unaligned(header), payload));
-                            Some(())
-                        })
-                        .ok_or_else(|| format!("rank {rank} sent a frame without a header"))?;
+                    let (bytes, payload_start) = (self.endpoint.slot(slot).span(), start + size_of::<Header>());
+                    if end < payload_start {
+                        return Err(format!("rank {rank} sent a frame without a header").into());
+                    }
+                    sink(Event::Frame(rank, &bytes.read(start), bytes.part(payload_start..end)));
                     self.release(slot)?;
                 }
             }

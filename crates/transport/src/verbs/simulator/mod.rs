@@ -171,7 +171,7 @@ impl Cluster {
                 windows.push((window.id, memory));
             }
             assert_eq!(header.words[0] as usize, message.bytes.start + written, "frames keep their order");
-            assert!(*payload == self.noise[message.bytes.start + written..][..payload.len()]);
+            assert!(payload.inspect(|payload| self.noise[message.bytes.start + written..].starts_with(payload)));
             message.bytes.start += written + payload.len();
             if message.bytes.is_empty() && queue.pop_front().is_some() && queue.is_empty() {
                 self.expected.remove(&(from, to));

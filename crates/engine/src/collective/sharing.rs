@@ -1,0 +1,37 @@
+//! How the ranks of one node hand long data to each other: its owner copies each piece into shared memory once, and
+//! all the others copy it out.
+
+use rmpi_transport::tuning::{SHM_MAX_PIECE_BYTES, shm_piece_bytes};
+
+use super::Steps;
+use crate::tuning::SHARING_ROUND_BYTES;
+use crate::{Result, SpanMut};
+
+/// Gives each rank's `part`, which may be empty, to all the others of a team. This rank's is only read.
+pub fn share(
+    steps: &mut Steps,
+    others: impl Iterator<Item = usize> + Clone,
+    part: &dyn Fn(usize) -> SpanMut,
+) -> Result<()> {
+    let me = steps.place().0;
+    let longest = others.clone().chain([me]).map(|rank| part(rank).len()).max().unwrap_or(0);
+    // Ranks that take turns on a core gain nothing from an early start.
+    let piece_bytes = if steps.engine.fabric.is_crowded() { SHM_MAX_PIECE_BYTES } else { shm_piece_bytes(longest) };
+    for round in (0..longest).step_by(SHARING_ROUND_BYTES) {
+        let end = longest.min(round + SHARING_ROUND_BYTES);
+        let piece = |rank: usize, start: usize| {
+            let part = part(rank);
+            (start < part.len()).then(|| part.part(start..part.len().min(end).min(start + piece_bytes)))
+        };
+        for own in (round..end).step_by(piece_bytes).map_while(|start| piece(me, start)) {
+            steps.multicast(others.clone(), own.span())?;
+        }
+        for start in (round..end).step_by(piece_bytes) {
+            for (peer, theirs) in others.clone().filter_map(|peer| Some((peer, piece(peer, start)?))) {
+                steps.recv(peer, theirs)?;
+            }
+        }
+        steps.wait()?;
+    }
+    Ok(())
+}

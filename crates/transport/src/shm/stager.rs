@@ -1,0 +1,113 @@
+//! Copies payloads into the arena, through the cache or past it, whichever is faster at the moment.
+//!
+//! Between cores that share a cache, ordinary stores are twice as fast as streaming ones. Between cores that do not,
+//! each line must first be won back from its last reader, and streaming stores are more than twice as fast. A guest is
+//! not told which it has, and its host may move it, so now and then one piece is timed each way.
+
+use std::time::Instant;
+
+use crate::tuning::{SHM_PIECES_PER_TRIAL, SHM_STREAMING_BYTES, SHM_STREAMING_MARGIN, SHM_TRIALS_TO_SWITCH};
+use crate::{Span, SpanMut};
+
+#[derive(Default)]
+pub struct Stager {
+    is_streaming: bool,
+    pieces_until_trial: u32,
+    /// In the middle of a trial, the seconds a byte that the usual way took.
+    usual_cost: Option<f64>,
+    trials_lost: u32,
+}
+
+impl Stager {
+    /// `target` starts on a cache line, and has the length of `source`.
+    #[inline]
+    pub fn copy(&mut self, target: SpanMut, source: Span) {
+        if source.len() < SHM_STREAMING_BYTES || !cfg!(target_arch = "x86_64") {
+            return target.copy_from(source);
+        }
+        let start = (self.pieces_until_trial == 0).then(Instant::now);
+        if self.streams_next() {
+            stream(target, source)
+        } else {
+            target.copy_from(source)
+        }
+        match start {
+            Some(start) => self.judge(start.elapsed().as_secs_f64() / source.len() as f64),
+            None => self.pieces_until_trial -= 1,
+        }
+    }
+
+    fn streams_next(&self) -> bool {
+        self.is_streaming != self.usual_cost.is_some()
+    }
+
+    /// Takes the cost of one half of a trial.
+    fn judge(&mut self, cost: f64) {
+        let Some(usual) = self.usual_cost.take() else { return self.usual_cost = Some(cost) };
+        let (cached, streamed) = if self.is_streaming { (cost, usual) } else { (usual, cost) };
+        let has_lost = self.is_streaming != (streamed * SHM_STREAMING_MARGIN < cached);
+        self.trials_lost = if has_lost { self.trials_lost + 1 } else { 0 };
+        if self.trials_lost == SHM_TRIALS_TO_SWITCH {
+            (self.is_streaming, self.trials_lost) = (!self.is_streaming, 0);
+        }
+        if self.trials_lost == 0 {
+            self.pieces_until_trial = SHM_PIECES_PER_TRIAL;
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+fn stream(target: SpanMut, source: Span) {
+    use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+    let (lines, start) = (source.len() / 64, target.part(0..source.len()).as_ptr().cast::<__m128i>());
+    assert!(start.is_aligned());
+    // SAFETY: the spans are readable and writable for that many lines, and the target is aligned. The fence orders
+    // the streaming stores before the one that publishes them, as ordinary ones would be.
+    unsafe {
+        for line in 0..lines {
+            let parts = source.as_ptr().cast::<[__m128i; 4]>().add(line).read_unaligned();
+            for (index, part) in parts.into_iter().enumerate() {
+                _mm_stream_si128(start.add(4 * line + index), part);
+            }
+        }
+        _mm_sfence();
+    }
+    let rest = 64 * lines..source.len();
+    target.part(rest.clone()).copy_from(source.part(rest));
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn stream(target: SpanMut, source: Span) {
+    target.copy_from(source);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_follows_a_lasting_change_but_not_one_slow_piece() {
+        let mut stager = Stager::default();
+        let mut trial = |cached: f64, streamed: f64| {
+            (0..2).for_each(|_| stager.judge(if stager.streams_next() { streamed } else { cached }));
+            stager.is_streaming
+        };
+        let (near, far) = ((1.0, 2.0), (5.0, 2.0));
+        let costs =
+            [near, far, far, near, far, far, far, near, far, near, near, near, (2.1, 2.0), (2.1, 2.0), (2.1, 2.0)];
+        let streaming: Vec<u8> = costs.iter().map(|&(cached, streamed)| trial(cached, streamed).into()).collect();
+        assert_eq!(streaming, [0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 0, 0, 0, 0]);
+    }
+
+    #[test]
+    fn streaming_copies_any_length_from_any_address() {
+        let source: Vec<u8> = (0..300).map(|index| index as u8 | 1).collect();
+        for (start, len) in (0..3).flat_map(|start| (0..260).map(move |len| (start, len))) {
+            let mut memory = [0u128; 20];
+            // SAFETY: both outlive the copy.
+            unsafe { stream(SpanMut::of(&mut memory).part(0..len), Span::of(&source[start..start + len])) };
+            let (copied, rest) = bytemuck::bytes_of(&memory).split_at(len);
+            assert!(*copied == source[start..start + len] && rest.iter().all(|&byte| byte == 0));
+        }
+    }
+}

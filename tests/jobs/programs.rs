@@ -18,6 +18,18 @@ fn conforms_over_shared_memory_and_tcp() {
     }
 }
 
+/// The benchmarks send from one buffer that changes with each call, so a shared copy that outlived its call would show.
+#[test]
+fn collectives_share_copies_and_need_no_buffering() {
+    for setting in ["RMPI_SYNC_SENDS=0", "RMPI_SYNC_SENDS=1", "RMPI_UNMATCHED_BUDGET=0"] {
+        for ranks in [5, 11] {
+            let benchmarks = "broadcast allgather allreduce alltoall --sizes 8,1K,20K,700K --seconds 0 --json";
+            let job = run(&format!("{setting} rmpirun -n {ranks} rmpi-bench {benchmarks}")).succeeded();
+            assert_eq!((job.out.lines().count(), &*job.err), (16, ""));
+        }
+    }
+}
+
 #[test]
 #[ignore = "needs 9 GiB of memory; tests/run runs it"]
 fn a_message_may_be_longer_than_4_gib() {

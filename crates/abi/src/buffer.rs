@@ -103,11 +103,7 @@ impl Buffer {
             Some(&(size @ 1.., element)) if count > 0 && address.0.addr() > 1 => {
                 Ok(Self { bytes: address.span(0, size * count), element, copy: None })
             }
-            _ => Self::of_any_type(mpi, address, count, datatype).map(|Self { bytes, element, copy }| Self {
-                bytes,
-                element,
-                copy,
-            }),
+            _ => Self::of_any_type(mpi, address, count, datatype),
         }
     }
 

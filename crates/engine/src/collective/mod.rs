@@ -116,14 +116,8 @@ impl Engine {
         }
         let number = comm.calls.replace(comm.calls.get().wrapping_add(1));
         let operation = call.reducer.map(|reducer| reducer.operation);
-        let envelope = Envelope::new(comm.context + 1, number, call.run.element, 0).of_call(
-            call.collective,
-            call.root,
-            operation,
-            call.run.bytes,
-        );
-        self.messages.begin_call(envelope);
-        self.settle().map(|_| envelope)
+        let envelope = Envelope::new(comm.context + 1, number, call.run.element, 0);
+        Ok(envelope.of_call(call.collective, call.root, operation, call.run.bytes))
     }
 
     /// Fails unless `root` is a rank of `comm`.
@@ -147,7 +141,7 @@ impl Engine {
         algorithm: impl FnOnce(&mut Steps) -> Result<()>,
     ) -> Result<()> {
         let envelope = self.begin(comm, &call)?;
-        let mut steps = Steps { engine: self, comm, envelope, reducer: call.reducer, recording: None };
+        let mut steps = Steps { engine: self, comm, envelope, reducer: call.reducer, recording: None, is_noted: false };
         algorithm(&mut steps)?;
         steps.wait()?;
         self.workspace.reset();

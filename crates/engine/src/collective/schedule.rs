@@ -35,7 +35,8 @@ impl Engine {
         algorithm: impl FnOnce(&mut Steps) -> Result<()>,
     ) -> Result<Request> {
         let (envelope, reducer, mut recording) = (self.begin(comm, &call)?, call.reducer, Default::default());
-        let mut steps = Steps { engine: self, comm, envelope, reducer, recording: Some(&mut recording) };
+        let mut steps =
+            Steps { engine: self, comm, envelope, reducer, recording: Some(&mut recording), is_noted: false };
         algorithm(&mut steps)?;
         steps.wait()?;
         let (steps, workspace) = recording;

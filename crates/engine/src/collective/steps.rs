@@ -73,6 +73,8 @@ pub struct Steps<'a> {
     pub(super) envelope: Envelope,
     pub(super) reducer: Option<Reducer>,
     pub(super) recording: Option<&'a mut (Vec<Step>, Workspace)>,
+    /// See [`Self::note_call`].
+    pub(super) is_noted: bool,
 }
 
 impl Steps<'_> {
@@ -199,6 +201,15 @@ impl Steps<'_> {
     /// Ends every send and receive so far.
     #[inline(always)]
     pub fn wait(&mut self) -> Result<()> {
+        let Workspace { pending, deferred, .. } = &self.engine.workspace;
+        if self.recording.is_none() && pending.is_empty() && deferred.is_empty() {
+            return self.note_call();
+        }
+        self.wait_slowly()
+    }
+
+    #[inline(never)]
+    fn wait_slowly(&mut self) -> Result<()> {
         self.take(Step::Wait)?;
         while let Some((out, left, right)) = self.workspace().deferred.pop() {
             self.combine(out, left, right)?;
@@ -222,8 +233,21 @@ impl Steps<'_> {
         self.take(Step::Combine(out, left, right))
     }
 
+    /// Lets the rank compare this call with what comes for it. That need not delay the sends that a call opens with.
+    #[inline(always)]
+    fn note_call(&mut self) -> Result<()> {
+        if !std::mem::replace(&mut self.is_noted, true) {
+            self.engine.messages.begin_call(self.envelope);
+            self.engine.settle()?;
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     fn take(&mut self, step: Step) -> Result<()> {
+        if !matches!(step, Step::Send(..)) {
+            self.note_call()?;
+        }
         if let Some((steps, _)) = &mut self.recording {
             steps.push(step);
             return Ok(());
@@ -257,7 +281,6 @@ impl Engine {
                     return self.post_step(pattern, destination);
                 }
             }
-            Step::Wait if self.workspace.pending.is_empty() => {}
             Step::Wait => self.wait_for_pending(envelope)?,
             Step::Copy(target, source) => target.copy_from(source),
             Step::Combine(out, left, right) => match reducer.map(|reducer| reducer.function) {

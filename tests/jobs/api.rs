@@ -203,6 +203,38 @@ fn a_reduction_cannot_call_back_and_its_panic_ends_the_job() {
 }
 
 #[test]
+fn a_reduction_that_is_dropped_with_its_scope_cannot_start_an_operation() {
+    struct OnDrop<'a>(Option<Box<dyn FnOnce() + 'a>>);
+    // SAFETY: it stays on its thread.
+    unsafe impl Send for OnDrop<'_> {}
+    impl Drop for OnDrop<'_> {
+        fn drop(&mut self) {
+            self.0.take().unwrap()();
+        }
+    }
+    for fails in [false, true] {
+        local(2, |world| {
+            let (mut data, mut late) = ([1], [0u8]);
+            let left = world.scope(|s| {
+                let late = &mut late;
+                let hook = OnDrop(Some(Box::new(move || drop(s.irecv(Any, Tag(0), late)))));
+                let request = s.iallreduce(&mut data, move |a: i32, b: i32| {
+                    let _ = &hook;
+                    a + b
+                });
+                s.wait_any(&[&request])?;
+                if fails { Err(Error::other("gave up")) } else { Ok(()) }
+            });
+            assert_eq!((left.is_err(), data), (fails, [2]));
+            world.send(world.rank(), Tag(0), &[1u8])?;
+            assert!(world.recv_vec::<u8>(Any, Tag(0))?.0 == [1] && late == [0]);
+            Ok(())
+        })
+        .unwrap();
+    }
+}
+
+#[test]
 fn the_first_error_wins_and_wakes_ranks_that_wait_or_poll() {
     let result = local(4, |world| match world.rank() {
         0 => world.barrier(),

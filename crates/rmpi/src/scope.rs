@@ -33,6 +33,9 @@ pub struct Scope<'scope, 'env: 'scope> {
 pub(crate) struct Ledger {
     operations: Pool<Operation>,
     posted: u64,
+    /// Whether the body has ended. Dropping a user's reduction runs the user's code after that, and nothing would
+    /// wait for an operation that it started.
+    is_closed: bool,
     /// The operations whose requests were dropped, and how many of them the last sweep left.
     orphans: Vec<usize>,
     survivors: usize,
@@ -244,7 +247,7 @@ impl<'scope> Scope<'scope, '_> {
         if self.ledger.borrow().is_cluttered() {
             self.sweep();
         }
-        let handle = self.comm.call(name, start);
+        let handle = if self.ledger.borrow().is_closed { Err(too_late(name)) } else { self.comm.call(name, start) };
         if matches!(handle, Ok(Handle::Done)) {
             return FINISHED;
         }
@@ -322,6 +325,7 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     fn finish(&self, site: &'static panic::Location) -> Result<()> {
+        self.ledger.borrow_mut().is_closed = true;
         let bound = self.ledger.borrow().operations.bound();
         for id in (0..bound).filter(|&id| self.ledger.borrow().operations.get(id).is_some()) {
             self.settle(id, rmpi_engine::Call { name: "scope waiting", site: Some(site) });
@@ -331,6 +335,7 @@ impl<'scope> Scope<'scope, '_> {
 
     /// Lets go of every operation without waiting. No user code runs until the engine has forgotten the buffers.
     fn abandon(&self, cause: impl FnOnce() -> String, status: i32) {
+        self.ledger.borrow_mut().is_closed = true;
         let operations = std::mem::take(&mut self.ledger.borrow_mut().operations);
         let mut handles = (0..operations.bound()).filter_map(|id| operations.get(id)?.handle.as_ref().ok().copied());
         let is_clean = self.comm.call("scope", |engine, _| {
@@ -370,6 +375,11 @@ impl Ledger {
             _ => Handle::Done,
         }
     }
+}
+
+#[cold]
+fn too_late(name: &str) -> Error {
+    Error::new(ErrorKind::InvalidArgument, format!("{name}: its scope is ending; start operations in the scope's body"))
 }
 
 /// Ends an operation. If the engine cannot be entered, the operation stays with the scope.

@@ -30,6 +30,9 @@ static void moving(MPI_Datatype type, int step, int in_place) {
     EXPECT(mine, own_at_root == &mine ? step * rank : 10 + rank);
     MPI_Scatterv(all, ones, reverse, type, own_at_root, 1, MPI_INT, root, WORLD);
     EXPECT(mine, own_at_root == &mine ? last - step * rank : 10 + rank);
+    static const int read_only[ROOM] = {7};
+    MPI_Scatter(read_only, 1, type, own_at_root, 1, MPI_INT, root, WORLD);
+    EXPECT(mine, own_at_root == &mine ? 7 * (rank == 0) : 10 + rank);
     FILL(all, out[i] = 1000 * rank + i);
     MPI_Alltoall(in_place ? MPI_IN_PLACE : all, 1, type, out, 1, type, WORLD);
     EXPECT(out[last], 1000 * (size - 1) + step * rank);

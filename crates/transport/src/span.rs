@@ -167,11 +167,12 @@ impl SpanMut {
     pub fn copy_from(self, source: Span) {
         let target = self.part(0..source.len);
         match source.len {
+            // The root of an in-place scatter may have passed read-only memory.
+            _ if source.start == target.0.start => {}
             // One or two numbers are the commonest payload, and not worth a call.
             8..=16 => target.copy_ends::<u64>(source),
             4..8 => target.copy_ends::<u32>(source),
             0 => {}
-            _ if source.start == target.0.start => {}
             // SAFETY: both have this length, and `copy` allows an overlap.
             len => unsafe { ptr::copy(source.start, target.as_ptr(), len) },
         }

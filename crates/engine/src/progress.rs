@@ -5,7 +5,7 @@ use std::time::Instant;
 use rmpi_control::diagnosis::{self, RankState};
 use rmpi_control::message::FromRank;
 
-use crate::tuning::{POLLS_PER_CHECK, POLLS_PER_CLOCK, SPIN, YIELD};
+use crate::tuning::{CROWDED_YIELD, POLLS_PER_CHECK, POLLS_PER_CLOCK, SPIN, YIELD};
 use crate::waiting::Awaited;
 use crate::{Engine, Error, ErrorKind, Result};
 
@@ -101,11 +101,11 @@ impl Engine {
         if !is_crowded && self.spin()? {
             return Ok(());
         }
-        let since = Instant::now();
+        let (since, patience) = (Instant::now(), if is_crowded { CROWDED_YIELD } else { YIELD });
         let mut has_moved = false;
         while !has_moved {
             has_moved = match since.elapsed() {
-                waited if waited >= YIELD || matches!(awaited, Awaited::Release) => self.sleep(awaited)?,
+                waited if waited >= patience || matches!(awaited, Awaited::Release) => self.sleep(awaited)?,
                 waited if waited < SPIN && !is_crowded => self.spin()?,
                 _ => {
                     std::thread::yield_now();

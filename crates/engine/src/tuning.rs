@@ -10,8 +10,10 @@ pub const DIRECT_POLLS: u32 = 256;
 pub const POLLS_PER_CLOCK: u32 = 32;
 /// How long a rank with a core of its own spins before it yields: several times what a context switch costs.
 pub const SPIN: Duration = Duration::from_micros(20);
-/// How long it yields before it sleeps. Waking takes about 50 µs, which is then a few percent of the wait.
-pub const YIELD: Duration = Duration::from_millis(2);
+/// How long it yields before it sleeps. In a guest, waking a halted core can take a millisecond.
+pub const YIELD: Duration = Duration::from_millis(10);
+/// Less when ranks share cores: those seldom halt, and each yield takes time from a rank that works.
+pub const CROWDED_YIELD: Duration = Duration::from_millis(2);
 /// Non-blocking calls between looks at the link, which cost a system call.
 pub const POLLS_PER_CHECK: u32 = 4096;
 

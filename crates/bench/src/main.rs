@@ -6,7 +6,9 @@ mod plot;
 mod table;
 mod timing;
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -105,6 +107,12 @@ fn measure(world: &Comm, args: &Args) -> Result<()> {
     };
     let mut runs =
         args.runs.iter().filter(|_| world.rank() == 0).map(|path| plot::read(path)).collect::<Result<Vec<_>>>()?;
+    let plot = args.plot.as_ref().filter(|_| world.rank() == 0);
+    let about_plot = |path: &Path, error: io::Error| Error::other(format!("--plot {}: {error}", path.display()));
+    // A bad path should show before the measuring, and an older plot stays until there is a new one.
+    if let Some(path) = plot {
+        File::options().append(true).create(true).open(path).map_err(|error| about_plot(path, error))?;
+    }
     let mut table = Table::new(format, world.rank() == 0);
     for &benchmark in &args.benchmarks {
         if benchmark.is_pairwise() && world.size() < 2 {
@@ -121,7 +129,7 @@ fn measure(world: &Comm, args: &Args) -> Result<()> {
             table.add(kernels::measure(world, benchmark, bytes, args)?)?;
         }
     }
-    let Some(path) = args.plot.as_ref().filter(|_| world.rank() == 0) else { return Ok(()) };
+    let Some(path) = plot else { return Ok(()) };
     runs.extend((!table.rows.is_empty()).then(|| ("this run".into(), table.rows)));
-    std::fs::write(path, plot::draw(&runs)).map_err(|error| Error::other(format!("--plot {}: {error}", path.display())))
+    std::fs::write(path, plot::draw(&runs)).map_err(|error| about_plot(path, error))
 }

@@ -110,7 +110,7 @@ functions! { mpi;
         if dimension as usize >= dimensions.len() {
             return Err(Class::Arg.because(format_args!("the grid has no dimension {dimension}")));
         }
-        let neighbour = |by: i128| grid::neighbour(dimensions, periodic, comm.inner.rank(), dimension as usize, by).map_or(PROC_NULL, |rank| rank as c_int);
-        from.set(neighbour(-i128::from(distance))).and(to.set(neighbour(distance.into())))
+        let neighbor = |by: i128| grid::neighbor(dimensions, periodic, comm.inner.rank(), dimension as usize, by).map_or(PROC_NULL, |rank| rank as c_int);
+        from.set(neighbor(-i128::from(distance))).and(to.set(neighbor(distance.into())))
     }
 }

@@ -43,7 +43,7 @@ pub fn rank(dimensions: &[usize], periodic: &[bool], coordinates: impl IntoItera
 }
 
 /// The rank that lies `distance` from `from` along one dimension.
-pub fn neighbour(
+pub fn neighbor(
     dimensions: &[usize],
     periodic: &[bool],
     from: usize,

@@ -62,7 +62,7 @@ impl<const D: usize> Grid<D> {
 
     /// The rank that lies `distance` from `rank` along `dimension`, if there is one.
     pub fn neighbor(&self, rank: usize, dimension: usize, distance: isize) -> Option<usize> {
-        grid::neighbour(&self.dimensions, &self.periodic, rank, dimension, distance as i128)
+        grid::neighbor(&self.dimensions, &self.periodic, rank, dimension, distance as i128)
             .filter(|_| rank < self.ranks && dimension < D)
     }
 }

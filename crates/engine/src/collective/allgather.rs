@@ -1,4 +1,4 @@
-//! Allgather. A few close ranks send to each other. Among more, short parts use Bruck's doubling, and long ones go
+//! Allgather. A few close ranks send to each other, and read one copy. Among more, short parts use Bruck's doubling, and long ones go
 //! round a ring, which leaves each node only once.
 
 use super::{Collective, Parts, Run, Signature, Steps, distances, sharing};

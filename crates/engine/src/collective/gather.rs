@@ -1,6 +1,6 @@
 //! Gather. Short, even parts go up a binomial tree. Others go straight to the root, which alone knows their lengths.
 
-use super::{Collective, Parts, Signature, Steps, distances, reach};
+use super::{Collective, Parts, Signature, Steps, Subtree};
 use crate::{Communicator, Element, Engine, Result, Span, SpanMut};
 
 impl Engine {
@@ -30,17 +30,13 @@ impl Engine {
 }
 
 fn up_the_tree(steps: &mut Steps, root: usize, mine: Span, all: SpanMut) -> Result<()> {
-    let ((rank, size), bytes) = (steps.place(), mine.len());
-    let me = (rank + size - root) % size;
-    let (own_reach, held) = (reach(me, size), reach(me, size).min(size - me));
-    let subtree = steps.scratch(held * bytes);
-    steps.copy(subtree, mine)?;
-    for distance in distances(held) {
-        steps.recv((rank + distance) % size, subtree.part(distance * bytes..held.min(2 * distance) * bytes))?;
-    }
+    let (tree, bytes) = (Subtree::new(steps.place(), root), mine.len());
+    let held = steps.scratch(tree.held * bytes);
+    steps.copy(held, mine)?;
+    tree.children(bytes).try_for_each(|(child, parts)| steps.recv(child, held.part(parts)))?;
     steps.wait()?;
-    match me {
-        0 => steps.copy_rotated(all, subtree.span(), (size - root) * bytes),
-        _ => steps.send((rank + size - own_reach) % size, subtree.span()),
+    match tree.parent {
+        Some(parent) => steps.send(parent, held.span()),
+        None => steps.copy_rotated(all, held.span(), (tree.held - root) * bytes),
     }
 }

@@ -17,12 +17,15 @@ mod scatter;
 mod schedule;
 mod sharing;
 mod steps;
+mod tree;
+mod workspace;
 
 use std::ops::Range;
 
 pub use self::schedule::Schedule;
 use self::steps::Steps;
-pub use self::steps::Workspace;
+use self::tree::{Subtree, distances, reach};
+pub use self::workspace::Workspace;
 use crate::envelope::{Collective, Envelope};
 use crate::{Communicator, Element, Engine, Reducer, Result};
 
@@ -147,15 +150,4 @@ impl Engine {
         self.workspace.reset();
         Ok(())
     }
-}
-
-/// The distances 1, 2, 4 and so on that are less than `limit`.
-fn distances(limit: usize) -> impl DoubleEndedIterator<Item = usize> + Clone {
-    (0..limit.next_power_of_two().ilog2()).map(|power| 1 << power)
-}
-
-/// In a binomial tree of `size` rooted at 0, how many ranks the subtree of `index` could hold. Its parent lies that
-/// far below it, and its children lie at each of the [`distances`] below that.
-fn reach(index: usize, size: usize) -> usize {
-    if index == 0 { size.next_power_of_two() } else { 1 << index.trailing_zeros() }
 }

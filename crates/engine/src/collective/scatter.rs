@@ -1,6 +1,6 @@
 //! Scatter. Short, even parts go down a binomial tree. Others come straight from the root.
 
-use super::{Collective, Parts, Signature, Steps, distances, reach};
+use super::{Collective, Parts, Signature, Steps, Subtree};
 use crate::{Communicator, Element, Engine, Result, Span, SpanMut};
 
 impl Engine {
@@ -32,17 +32,14 @@ impl Engine {
 }
 
 fn down_the_tree(steps: &mut Steps, root: usize, all: Span, mine: SpanMut) -> Result<()> {
-    let ((rank, size), bytes) = (steps.place(), mine.len());
-    let me = (rank + size - root) % size;
-    let (own_reach, held) = (reach(me, size), reach(me, size).min(size - me));
-    let subtree = steps.scratch(held * bytes);
-    if me == 0 {
-        steps.copy_rotated(subtree, all.first(size * bytes), root * bytes)?;
-    } else {
-        steps.recv((rank + size - own_reach) % size, subtree)?;
+    let (tree, bytes) = (Subtree::new(steps.place(), root), mine.len());
+    let held = steps.scratch(tree.held * bytes);
+    if let Some(parent) = tree.parent {
+        steps.recv(parent, held)?;
         steps.wait()?;
-        steps.copy(mine, subtree.span().first(bytes))?;
+        steps.copy(mine, held.span().first(bytes))?;
+    } else {
+        steps.copy_rotated(held, all.first(held.len()), root * bytes)?;
     }
-    let part = |distance: usize| subtree.span().part(distance * bytes..held.min(2 * distance) * bytes);
-    distances(held).rev().try_for_each(|distance| steps.send((rank + distance) % size, part(distance)))
+    tree.children(bytes).rev().try_for_each(|(child, parts)| steps.send(child, held.span().part(parts)))
 }

@@ -2,8 +2,8 @@
 
 use std::rc::Rc;
 
-use super::Signature;
-use super::steps::{Step, Steps, Workspace};
+use super::steps::{Step, Steps};
+use super::{Signature, Workspace};
 use crate::envelope::Envelope;
 use crate::{Communicator, Engine, Reducer, Request, Result};
 

@@ -5,10 +5,11 @@ use std::panic::{self, AssertUnwindSafe};
 
 use rmpi_transport::tuning::VERBS_EAGER_BYTES;
 
+use super::Workspace;
 use crate::envelope::Envelope;
 use crate::matching::Pattern;
 use crate::reduction::{Function, Kernel};
-use crate::tuning::{DIRECT_RANKS, KEPT_SCRATCH_BYTES, SMALL_PART_BYTES};
+use crate::tuning::{DIRECT_RANKS, SMALL_PART_BYTES};
 use crate::waiting::Awaited;
 use crate::{Communicator, Destination, Engine, Parts, Reducer, Request, Result, Span, SpanMut, panic_words};
 
@@ -20,51 +21,6 @@ pub enum Step {
     Wait,
     Copy(SpanMut, Span),
     Combine(SpanMut, Span, Span),
-}
-
-/// What a collective needs while it runs.
-#[derive(Default)]
-pub struct Workspace {
-    pub(super) pending: Vec<Request>,
-    /// Combinations that follow the next wait.
-    deferred: Vec<(SpanMut, Span, Span)>,
-    /// Scratch memory. Blocks never move.
-    blocks: Vec<Vec<u8>>,
-    /// The block that is being handed out, and how much of it has been.
-    mark: (usize, usize),
-}
-
-impl Workspace {
-    fn scratch(&mut self, bytes: usize) -> SpanMut {
-        const LINE_BYTES: usize = 64;
-        let needed = bytes.next_multiple_of(LINE_BYTES);
-        while self.blocks.get(self.mark.0).is_some_and(|block| self.mark.1 + needed + LINE_BYTES > block.len()) {
-            self.mark = (self.mark.0 + 1, 0);
-        }
-        if self.mark.0 == self.blocks.len() {
-            let doubled = self.blocks.last().map_or(0, |last| (2 * last.len()).min(KEPT_SCRATCH_BYTES));
-            self.blocks.push(vec![0; doubled.max(needed + LINE_BYTES)]);
-        }
-        let block = self.blocks[self.mark.0].as_mut_ptr();
-        let start = block.wrapping_add(block.align_offset(LINE_BYTES) + self.mark.1);
-        self.mark.1 += needed;
-        // SAFETY: the block has this room, and stays until `reset`, which follows the collective's last wait.
-        unsafe { SpanMut::new(start, bytes) }
-    }
-
-    /// Keeps the last block, which is the largest, unless it is very large.
-    #[inline(always)]
-    pub fn reset(&mut self) {
-        self.mark = (0, 0);
-        if self.blocks.len() > 1 || self.blocks.first().is_some_and(|block| block.len() > KEPT_SCRATCH_BYTES) {
-            self.trim();
-        }
-    }
-
-    #[cold]
-    fn trim(&mut self) {
-        self.blocks = self.blocks.pop().filter(|block| block.len() <= KEPT_SCRATCH_BYTES).into_iter().collect();
-    }
 }
 
 pub struct Steps<'a> {

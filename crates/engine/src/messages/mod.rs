@@ -3,6 +3,7 @@
 //! A short message is sent whole, and stored if its receive is not posted yet. A long or synchronous one is offered,
 //! perhaps with its first part, and the rest waits until the receiver clears it, as frames or into a window.
 
+mod destination;
 mod receive;
 mod send;
 mod unmatched;
@@ -13,7 +14,8 @@ use rmpi_control::settings::Settings;
 use rmpi_transport::{Event, Fault, Header, Reply};
 use slab::Slab;
 
-pub use self::receive::{Destination, Receive, Stage, Status};
+pub use self::destination::Destination;
+pub use self::receive::{Receive, Stage, Status};
 pub use self::send::{Outgoing, Send};
 use self::unmatched::{Stored, Strays};
 use crate::communicator::Contexts;

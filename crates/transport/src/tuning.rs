@@ -15,6 +15,12 @@ pub const SHM_GROUP: usize = 8;
 /// A rank's staging area for payloads. Half of a 1 MiB level-2 cache: deep enough that a sender seldom waits, and
 /// small enough to stay in cache beside the program's data.
 pub const SHM_ARENA_BYTES: usize = 512 << 10;
+/// The tray of a pair on a node of this many ranks. A rank's halves of all its trays are at most another arena.
+pub fn shm_tray_bytes(ranks: usize) -> usize {
+    2 * SHM_ARENA_BYTES / ranks.clamp(2, 4 * SHM_GROUP).next_power_of_two()
+}
+/// How much of the arena a rank wins back ahead of its next payload: about what it can while a short answer travels.
+pub const SHM_PREPARED_BYTES: usize = 4 << 10;
 /// Smaller pieces cost more in flags than they gain in overlap.
 pub const SHM_MIN_PIECE_BYTES: usize = 8 << 10;
 /// Long enough for the string-copy instruction to reach full speed, and leaves the arena eight pieces deep.

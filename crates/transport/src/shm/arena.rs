@@ -4,6 +4,7 @@
 //! receiver still holds.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use crate::tuning::SHM_ARENA_BYTES;
 
@@ -64,6 +65,13 @@ impl Arena {
         }
     }
 
+    /// The bytes that a further payload of this length is likely to get.
+    #[inline]
+    pub fn next_room(&self, bytes: usize) -> Range<usize> {
+        let start = Some(self.cursor * UNIT_BYTES).filter(|start| start + bytes <= SHM_ARENA_BYTES).unwrap_or(0);
+        start..start + bytes
+    }
+
     /// Takes the room that [`Self::find`] has just found, or shares the room that was taken last.
     #[inline]
     pub fn lease(&mut self, start: u16, bytes: usize, receiver: usize, ticket: u64) {
@@ -74,8 +82,6 @@ impl Arena {
 
 #[cfg(test)]
 mod tests {
-    use std::ops::Range;
-
     use super::*;
 
     #[test]

@@ -1,11 +1,13 @@
 //! Frames between the ranks of one node, with no lock, allocation or system call unless the receiver sleeps.
 //!
 //! Likely partners have a private [`pair`]; all others share the receiver's inbox. A payload too long for a slot is
-//! staged in the sender's [`arena`], in pieces, so that the receiver copies one out while the sender copies the next
-//! in. That beats a single copy by the kernel, and needs no right to trace.
+//! staged in the pair's [`tray`] or else the sender's [`arena`], in pieces, so that the receiver copies one out while
+//! the sender copies the next in. For data that has just been written that beats a single copy by the kernel, and it
+//! needs no right to trace.
 
 mod arena;
 mod bell;
+mod cache;
 mod doorbell;
 #[cfg(test)]
 mod model;
@@ -14,6 +16,7 @@ mod queue;
 mod segment;
 mod stager;
 mod sync;
+mod tray;
 
 use std::io;
 
@@ -29,6 +32,7 @@ use self::queue::{Body, INLINE_BYTES, Outgoing, Reader, Writer};
 use self::segment::Segment;
 use self::stager::Stager;
 pub use self::sync::Fences;
+use self::tray::Tray;
 use crate::tuning::{SHM_MAX_PIECE_BYTES, SHM_SLOTS};
 use crate::{Event, Header, Reply, Span, SpanMut};
 
@@ -50,6 +54,8 @@ pub struct Shm {
     bell: &'static Bell,
     arena: Arena,
     stager: Stager,
+    /// Another, since a copy to a tray costs less.
+    tray_stager: Stager,
     /// See [`crate::Fabric::repeat`]; and where those bytes are, if they are the last that were staged.
     repeated: Span,
     repeated_at: Option<u16>,
@@ -70,7 +76,7 @@ struct Peer {
 
 #[allow(clippy::large_enum_variant, reason = "a box would add a load to the fast path")]
 enum Way {
-    Pair(End<'static>),
+    Pair(End<'static>, Tray),
     Inbox(Writer<'static>),
 }
 
@@ -78,7 +84,7 @@ impl Way {
     #[inline]
     fn writer(&mut self) -> &mut Writer<'static> {
         match self {
-            Self::Pair(end) => &mut end.writer,
+            Self::Pair(end, _) => &mut end.writer,
             Self::Inbox(writer) => writer,
         }
     }
@@ -121,9 +127,12 @@ impl Shm {
         let (mut peers, mut paired): (Vec<_>, _) = ((0..size).map(|_| None).collect(), Vec::new());
         for (index, &(rank, doorbell)) in members.iter().enumerate() {
             let (arena, mailbox, pair) = parts(index);
-            let end = pair.map(|pair| pair.end(usize::from(me > index)));
-            paired.extend(end.is_some().then_some(rank));
-            let way = end.map_or(Way::Inbox(mailbox.inbox.writer(false)), Way::Pair);
+            let side = usize::from(me > index);
+            paired.extend(pair.is_some().then_some(rank));
+            let way = match pair {
+                Some((pair, tray)) => Way::Pair(pair.end(side), Tray::new(tray, side)),
+                None => Way::Inbox(mailbox.inbox.writer(false)),
+            };
             peers[rank] = Some(Box::new(Peer { way, bell: &mailbox.bell.0, arena, doorbell }));
         }
         let (staging, mailbox, _) = parts(me);
@@ -138,6 +147,7 @@ impl Shm {
             me,
             arena: Arena::new(),
             stager: Stager::default(),
+            tray_stager: Stager::default(),
             repeated: Span::EMPTY,
             repeated_at: None,
             failed_tries: 0,
@@ -157,7 +167,7 @@ impl Shm {
     #[inline(always)]
     pub fn try_send_short(&mut self, to: usize, header: &Header, payload: Span) -> bool {
         let Some(Some(peer)) = self.peers.get_mut(to) else { return false };
-        let Way::Pair(end) = &mut peer.way else { return false };
+        let Way::Pair(end, _) = &mut peer.way else { return false };
         let is_sent = payload.len() <= INLINE_BYTES && end.try_send(header, payload);
         if is_sent {
             peer.wake(&self.doorbell, self.fences);
@@ -169,8 +179,28 @@ impl Shm {
     /// Sends a frame with as much of `payload` as fits, and says how much that was.
     #[inline]
     pub fn try_send(&mut self, to: usize, header: &Header, payload: Span) -> Option<usize> {
-        let (payload, staged_at) =
-            (payload.first(SHM_MAX_PIECE_BYTES), self.repeated_at.filter(|_| self.repeats(payload)));
+        let (is_repeated, payload) = (self.repeats(payload), payload.first(SHM_MAX_PIECE_BYTES));
+        let is_sent = !is_repeated && payload.len() > INLINE_BYTES && self.try_send_on_tray(to, header, payload);
+        let len = if is_sent { payload.len() } else { self.try_send_by_arena(to, header, payload)? };
+        self.peers[to].as_ref()?.wake(&self.doorbell, self.fences);
+        header.count(len, &mut self.volume);
+        Some(len)
+    }
+
+    #[inline]
+    fn try_send_on_tray(&mut self, to: usize, header: &Header, payload: Span) -> bool {
+        let Some(Peer { way: Way::Pair(end, tray), .. }) = self.peers[to].as_deref_mut() else { return false };
+        let Some(place) = tray.find(payload.len()) else { return false };
+        let (Some(room), Some(ticket)) = (tray.bytes(place, payload.len()), end.writer.claim()) else { return false };
+        self.tray_stager.copy(room, payload);
+        end.publish(ticket, &Outgoing { header, payload, place });
+        tray.pass(place, payload.len());
+        true
+    }
+
+    #[inline]
+    fn try_send_by_arena(&mut self, to: usize, header: &Header, payload: Span) -> Option<usize> {
+        let staged_at = self.repeated_at.filter(|_| self.repeats(payload));
         let (place, payload) = match staged_at {
             Some(place) => (place, payload),
             None if payload.len() <= INLINE_BYTES => (0, payload),
@@ -182,15 +212,16 @@ impl Shm {
             self.stager.copy(staged(self.staging, place, len), payload);
         }
         match &mut peer.way {
-            Way::Pair(end) => end.publish(ticket, &frame),
+            Way::Pair(end, _) => end.publish(ticket, &frame),
             Way::Inbox(writer) => writer.publish(ticket, &frame, self.me as u16),
         }
-        peer.wake(&self.doorbell, self.fences);
         if len > INLINE_BYTES {
             self.arena.lease(place, len, to, ticket);
             (self.failed_tries, self.repeated_at) = (0, self.repeats(payload).then_some(place));
+            if staged_at.is_none() {
+                self.stager.prepare(self.staging.part(self.arena.next_room(len)));
+            }
         }
-        header.count(len, &mut self.volume);
         Some(len)
     }
 
@@ -230,7 +261,7 @@ impl Shm {
     #[inline(always)]
     pub fn take_from(&mut self, from: usize, mut tries: u32, take: impl FnOnce(&Header, Span) -> bool) -> bool {
         let Some(Some(peer)) = self.peers.get_mut(from) else { return false };
-        let Way::Pair(end) = &mut peer.way else { return false };
+        let Way::Pair(end, tray) = &mut peer.way else { return false };
         while !end.has_frame() {
             if tries <= 1 {
                 return false;
@@ -238,7 +269,7 @@ impl Shm {
             tries -= 1;
             std::hint::spin_loop();
         }
-        let is_taken = pop(end, peer.arena, take) == Some(true);
+        let is_taken = pop(end, tray, peer.arena, take) == Some(true);
         self.offer_room();
         is_taken
     }
@@ -248,11 +279,12 @@ impl Shm {
     pub fn poll(&mut self, sink: &mut impl FnMut(Event, bool) -> Reply) -> u64 {
         let mut frames = 0;
         for &from in &self.paired {
-            let Some(Peer { way: Way::Pair(end), arena, .. }) = self.peers[from].as_deref_mut() else { continue };
+            let Some(Peer { way: Way::Pair(end, tray), arena, .. }) = self.peers[from].as_deref_mut() else { continue };
             let (limit, mut wants_more) = (frames + SHM_SLOTS as u64, true);
             while wants_more && frames < limit {
                 let popped = pop(
                     end,
+                    tray,
                     *arena,
                     #[inline(always)]
                     |header, payload| {
@@ -320,14 +352,22 @@ fn payload(body: &Body, arena: SpanMut) -> Span {
     }
 }
 
-/// [`End::pop`], for a sender with this arena.
+/// [`End::pop`], for a sender with this tray and arena.
 #[inline(always)]
-fn pop(end: &mut End, arena: SpanMut, take: impl FnOnce(&Header, Span) -> bool) -> Option<bool> {
+fn pop(end: &mut End, tray: &mut Tray, arena: SpanMut, take: impl FnOnce(&Header, Span) -> bool) -> Option<bool> {
     end.pop(
         #[inline(always)]
         |frame| match frame {
             Incoming::Express(header, bytes) => take(header, bytes),
-            Incoming::Queued(body) => take(&body.header, payload(body, arena)),
+            Incoming::Queued(body) => {
+                let len = body.len as usize;
+                let on_tray = tray.bytes(body.place, len);
+                let is_taken = take(&body.header, on_tray.map_or_else(|| payload(body, arena), SpanMut::span));
+                if is_taken {
+                    tray.pass(body.place, len);
+                }
+                is_taken
+            }
         },
     )
 }

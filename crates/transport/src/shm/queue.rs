@@ -3,6 +3,7 @@
 //! A slot's stamp shares a cache line with the header and the start of the payload, so the reader's poll fetches the
 //! frame too. A writer looks at the reader's position only when the queue seems full. All zeros is an empty queue.
 
+use super::cache::{prefetch, prefetch_to_write};
 use super::sync::{AtomicU64, Ordering, SLOTS, UnsafeCell};
 use crate::{Header, Span};
 
@@ -10,18 +11,6 @@ use crate::{Header, Span};
 pub const INLINE_BYTES: usize = 80;
 
 const PREFETCH_SLOTS: usize = 2;
-
-#[inline(always)]
-fn prefetch<const TO_WRITE: bool, T>(_place: &T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: these instructions change nothing but the caches.
-    unsafe {
-        match TO_WRITE {
-            true => std::arch::asm!("prefetchw [{}]", in(reg) _place, options(nostack, readonly, preserves_flags)),
-            false => std::arch::asm!("prefetcht0 [{}]", in(reg) _place, options(nostack, readonly, preserves_flags)),
-        }
-    }
-}
 
 /// Keeps a value clear of its neighbours' cache lines, which processors fetch in pairs.
 #[derive(Default)]
@@ -48,7 +37,7 @@ struct Slot {
 #[repr(C)]
 pub struct Body {
     pub len: u32,
-    /// Where in the writer's arena the payload is, if it is too long for `inline`.
+    /// Where in the writer's arena or the pair's tray the payload is, if it is too long for `inline`.
     pub place: u16,
     /// The writer's index in a queue with many; otherwise the pair's own bookkeeping.
     pub note: u16,
@@ -153,10 +142,11 @@ impl Writer<'_> {
                 body.header = Header { label, detail, words: [first, second, third] };
             },
         );
-        // Release: pairs with the Acquire in `Reader::pop`, and publishes the body and the arena's bytes.
+        // Release: pairs with the Acquire in `Reader::pop`, and publishes the body and the staged bytes. It also orders
+        // our earlier reads of the tray's units that go with the frame.
         slot.stamp.store(ticket + 1, Ordering::Release);
         // Stores retire in order, so in a burst each would otherwise wait for the last one's cache miss.
-        prefetch::<true, _>(&self.queue.slots[(ticket as usize + 2 * PREFETCH_SLOTS) % SLOTS]);
+        prefetch_to_write(&self.queue.slots[(ticket as usize + 2 * PREFETCH_SLOTS) % SLOTS]);
     }
 }
 
@@ -192,7 +182,7 @@ impl Reader<'_> {
             // Release: pairs with the Acquire in `Writer::is_consumed`.
             self.queue.consumed.0.store(self.next, Ordering::Release);
             // In a burst the frames that follow are written already, and their cache misses can overlap.
-            prefetch::<false, _>(&self.queue.slots[(self.next as usize + PREFETCH_SLOTS) % SLOTS]);
+            prefetch(&self.queue.slots[(self.next as usize + PREFETCH_SLOTS) % SLOTS]);
         }
         Some(is_taken)
     }

@@ -15,7 +15,7 @@ use super::bell::Bell;
 use super::pair::Pair;
 use super::queue::{Padded, Queue};
 use crate::SpanMut;
-use crate::tuning::{SHM_ARENA_BYTES, SHM_GROUP};
+use crate::tuning::{SHM_ARENA_BYTES, SHM_GROUP, shm_tray_bytes};
 
 /// Where any rank of the node can reach one.
 #[repr(C)]
@@ -24,7 +24,7 @@ pub struct Mailbox {
     pub inbox: Queue,
 }
 
-/// Arenas, then mailboxes, then pairs: what one rank touches of the others lies close together.
+/// Arenas, trays, mailboxes and pairs, in that order: what one rank touches of the others lies close together.
 pub struct Segment {
     start: NonNull<c_void>,
     ranks: usize,
@@ -51,7 +51,8 @@ impl Segment {
     }
 
     fn bytes(ranks: usize) -> usize {
-        ranks * (SHM_ARENA_BYTES + size_of::<Mailbox>() + Self::pairs_per_rank(ranks) * size_of::<Pair>())
+        let pair_bytes = shm_tray_bytes(ranks) + size_of::<Pair>();
+        ranks * (SHM_ARENA_BYTES + size_of::<Mailbox>() + Self::pairs_per_rank(ranks) * pair_bytes)
     }
 
     /// Which of `low`'s pairs leads to `high`. Only neighbours and the partners of tree algorithms have one, so the
@@ -75,11 +76,15 @@ impl Segment {
         };
     }
 
-    /// A rank's arena and mailbox, and the pair between it and `me` if they have one.
+    /// A rank's arena and mailbox, and the pair between it and `me` with its tray, if they have one.
     ///
     /// # Safety
     /// None of them may be used once the segment is dropped.
-    pub unsafe fn parts(&self, me: usize, rank: usize) -> (SpanMut, &'static Mailbox, Option<&'static Pair>) {
+    pub unsafe fn parts(
+        &self,
+        me: usize,
+        rank: usize,
+    ) -> (SpanMut, &'static Mailbox, Option<(&'static Pair, SpanMut)>) {
         assert!(me < self.ranks && rank < self.ranks);
         let (low, high) = (me.min(rank), me.max(rank));
         let pair = Self::pair_index(low, high).map(|index| low * Self::pairs_per_rank(self.ranks) + index);
@@ -87,10 +92,12 @@ impl Segment {
         // they are changed only through atomics and cells.
         unsafe {
             let arenas = self.start.cast::<u8>();
-            let mailboxes = arenas.add(self.ranks * SHM_ARENA_BYTES).cast::<Mailbox>();
+            let (trays, tray_bytes) = (arenas.add(self.ranks * SHM_ARENA_BYTES), shm_tray_bytes(self.ranks));
+            let mailboxes = trays.add(self.ranks * Self::pairs_per_rank(self.ranks) * tray_bytes).cast::<Mailbox>();
             let pairs = mailboxes.add(self.ranks).cast::<Pair>();
             let arena = SpanMut::new(arenas.add(rank * SHM_ARENA_BYTES).as_ptr(), SHM_ARENA_BYTES);
-            (arena, mailboxes.add(rank).as_ref(), pair.map(|index| pairs.add(index).as_ref()))
+            let tray = |index: usize| SpanMut::new(trays.add(index * tray_bytes).as_ptr(), tray_bytes);
+            (arena, mailboxes.add(rank).as_ref(), pair.map(|index| (pairs.add(index).as_ref(), tray(index))))
         }
     }
 }

@@ -6,7 +6,10 @@
 
 use std::time::Instant;
 
-use crate::tuning::{SHM_PIECES_PER_TRIAL, SHM_STREAMING_BYTES, SHM_STREAMING_MARGIN, SHM_TRIALS_TO_SWITCH};
+use super::cache::{LINE_BYTES, prefetch_to_write};
+use crate::tuning::{
+    SHM_PIECES_PER_TRIAL, SHM_PREPARED_BYTES, SHM_STREAMING_BYTES, SHM_STREAMING_MARGIN, SHM_TRIALS_TO_SWITCH,
+};
 use crate::{Span, SpanMut};
 
 #[derive(Default)]
@@ -34,6 +37,16 @@ impl Stager {
         match start {
             Some(start) => self.judge(start.elapsed().as_secs_f64() / source.len() as f64),
             None => self.pieces_until_trial -= 1,
+        }
+    }
+
+    /// Starts winning back the first lines of the likely next target, while the rank would only wait for an answer.
+    #[inline]
+    pub fn prepare(&self, target: SpanMut) {
+        // A trial must see the whole cost.
+        if !self.is_streaming && self.pieces_until_trial > 0 || target.len() < SHM_STREAMING_BYTES {
+            let lines = (0..target.len().min(SHM_PREPARED_BYTES)).step_by(LINE_BYTES);
+            lines.for_each(|offset| prefetch_to_write(target.as_ptr().wrapping_add(offset)));
         }
     }
 

@@ -91,7 +91,7 @@ impl Messages {
         Ok(Some(id))
     }
 
-    /// Sends from one backlog until the fabric is full, and says whether it is empty now.
+    /// Sends from one backlog until the fabric is full or a poll is due, and says whether it is empty now.
     pub(super) fn drain(&mut self, peer: usize, backlog: &mut Backlog, fabric: &mut Fabric) -> Result<bool, Fault> {
         while let Some((header, window)) = backlog.control.front() {
             if !send_whole(fabric, peer, header, window.as_ref().map_or(&[], bytemuck::bytes_of))? {
@@ -166,6 +166,10 @@ impl Messages {
                 return Ok(false);
             };
             chunk.unsent.start += taken;
+            // If the peer is sending too, its next piece frees room that is still in this core's cache.
+            if fabric.shares_memory(send.peer) && !chunk.unsent.is_empty() {
+                return Ok(false);
+            }
         }
         let placed = |window: Window| header(kind::PLACED, chunk.receive, [window.id as usize, chunk.placed, 0]);
         chunk.window.map_or(Ok(true), |window| send_whole(fabric, send.peer, &placed(window), &[]))

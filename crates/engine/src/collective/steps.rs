@@ -192,8 +192,8 @@ impl Steps<'_> {
     /// Lets the rank compare this call with what comes for it. That need not delay the sends that a call opens with.
     #[inline(always)]
     fn note_call(&mut self) -> Result<()> {
-        if !std::mem::replace(&mut self.is_noted, true) {
-            self.engine.messages.begin_call(self.envelope);
+        if !std::mem::replace(&mut self.is_noted, true) && self.engine.messages.begin_call(&self.envelope) {
+            self.engine.messages.check_early_message();
             self.engine.settle()?;
         }
         Ok(())

@@ -71,18 +71,20 @@ impl Messages {
         self.backlog(peer).control.push_back((signal, None));
     }
 
-    /// Notes that this rank begins a collective, and checks what has already come for it.
+    /// Notes that this rank begins a collective, and says whether something may have come for it already.
     #[inline(always)]
-    pub fn begin_call(&mut self, envelope: Envelope) {
-        self.calls[self.call_count % REMEMBERED_CALLS] = envelope;
+    pub fn begin_call(&mut self, envelope: &Envelope) -> bool {
+        // By fields, and without the message's length: see `Writer::publish` for what a wider load would cost.
+        let (noted, call) = (&mut self.calls[self.call_count % REMEMBERED_CALLS].0, &envelope.0);
+        (noted.label, noted.words[0], noted.detail, noted.words[2]) =
+            (call.label, call.words[0], call.detail, call.words[2]);
         self.call_count += 1;
-        if self.stored_of_collectives > 0 {
-            self.check_early_message();
-        }
+        self.stored_of_collectives > 0
     }
 
+    /// Compares the latest collective with what has come for it.
     #[inline(never)]
-    fn check_early_message(&mut self) {
+    pub fn check_early_message(&mut self) {
         let mine = self.calls[(self.call_count - 1) % REMEMBERED_CALLS];
         let early = self.unmatched.find(&Pattern { context: mine.context(), source: None, tag: Some(mine.tag()) });
         if let Some(opening) = early.map(|entry| self.stored[entry.id].opening)

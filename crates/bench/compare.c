@@ -1,29 +1,42 @@
 /* One standard MPI program for `compare` to time on every runtime: compare.c TEST...
  *
  * It prints "TEST BYTES MICROSECONDS": the median of several batches, each timed on its slowest rank. The data
- * is checked afterwards. */
+ * is checked afterwards. `fresh` is `pingpong` as a program does it: the sender writes every cache line first, and the
+ * receiver reads it. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define WORLD MPI_COMM_WORLD
-enum { BATCHES = 7, WINDOW = 64, MAX_STREAM_BYTES = 256 << 10 };
-enum test { PINGPONG, STREAM, ALLREDUCE, BCAST, ALLTOALL, BARRIER, TESTS };
-static const char *const NAMES[TESTS] = {"pingpong", "stream", "allreduce", "bcast", "alltoall", "barrier"};
+enum { BATCHES = 7, WINDOW = 64, MAX_STREAM_BYTES = 256 << 10, LINE_DOUBLES = 8 };
+enum test { PINGPONG, FRESH, STREAM, ALLREDUCE, BCAST, ALLTOALL, BARRIER, TESTS };
+static const char *const NAMES[TESTS] = {"pingpong", "fresh", "stream", "allreduce", "bcast", "alltoall", "barrier"};
 static const double BATCH_SECONDS = 0.002;
 
 static int rank, size;
 static double *source, *target;
+
+static void send_to(int peer, int count, int is_fresh, long number) {
+    for (int i = 0; is_fresh && i < count; i += LINE_DOUBLES) source[i] = number;
+    MPI_Send(source, count, MPI_DOUBLE, peer, 0, WORLD);
+}
+
+static void receive_from(int peer, int count, int is_fresh, long number) {
+    MPI_Recv(target, count, MPI_DOUBLE, peer, 0, WORLD, MPI_STATUS_IGNORE);
+    for (int i = 0; is_fresh && i < count; i += LINE_DOUBLES)
+        if (target[i] != number) MPI_Abort(WORLD, 2);
+}
 
 static void step(enum test test, int count, long number) {
     MPI_Request requests[WINDOW];
     int peer = size - 1 - rank, is_end = rank == 0 || peer == 0;
     switch (test) {
     case PINGPONG:
-        if (rank == 0) MPI_Send(source, count, MPI_DOUBLE, peer, 0, WORLD);
-        if (is_end) MPI_Recv(target, count, MPI_DOUBLE, peer, 0, WORLD, MPI_STATUS_IGNORE);
-        if (peer == 0) MPI_Send(source, count, MPI_DOUBLE, peer, 0, WORLD);
+    case FRESH:
+        if (rank == 0) send_to(peer, count, test == FRESH, number);
+        if (is_end) receive_from(peer, count, test == FRESH, number);
+        if (peer == 0) send_to(peer, count, test == FRESH, number);
         break;
     case STREAM:
         if (!is_end) break;
@@ -61,12 +74,12 @@ static void measure(enum test test, long bytes) {
     batch(test, count, steps);
     while (batch(test, count, steps) < BATCH_SECONDS / 2) steps *= 2;
     for (int i = 0; i < BATCHES; i++) {
-        double time = batch(test, count, steps) / steps / (test == PINGPONG ? 2 : test == STREAM ? WINDOW : 1);
+        double time = batch(test, count, steps) / steps / (test <= FRESH ? 2 : test == STREAM ? WINDOW : 1);
         int place = i;
         for (; place > 0 && times[place - 1] > time; place--) times[place] = times[place - 1];
         times[place] = time;
     }
-    int has_data = test > STREAM || rank == size - 1 || (test == PINGPONG && rank == 0);
+    int has_data = test > STREAM || rank == size - 1 || (test <= FRESH && rank == 0);
     for (long i = 0; has_data && i < count * parts; i++)
         if (target[i] != source[i] * (test == ALLREDUCE ? size : 1)) MPI_Abort(WORLD, 2);
     if (rank == 0) printf("%s %ld %f\n", NAMES[test], bytes, 1e6 * times[BATCHES / 2]);

@@ -103,21 +103,56 @@ impl Engine {
         if let (Some(source), Some((tag, bytes))) = (from.source, self.receive_directly(pattern, &destination)) {
             return Ok(Status { source, tag, bytes });
         }
+        self.recv_slowly(comm, from, pattern, destination)
+    }
+
+    #[inline(never)]
+    fn recv_slowly(
+        &mut self,
+        comm: &Rc<Communicator>,
+        from: Selector,
+        pattern: Pattern,
+        destination: Destination,
+    ) -> Result<Status> {
+        if let (Some(source), Some((tag, bytes))) = (from.source, self.receive_after_yielding(pattern, &destination)) {
+            return Ok(Status { source, tag, bytes });
+        }
         let request = self.post_receive(Some(comm.clone()), pattern, destination)?;
-        self.wait_slowly(request)
+        self.wait(request)
+    }
+
+    /// Whether nothing else might have a claim to the next message of `pattern`, or need attention.
+    #[inline(always)]
+    fn is_calm(&mut self, pattern: Pattern) -> bool {
+        let messages = &mut self.messages;
+        messages.receives.is_empty()
+            && messages.sends.is_empty()
+            && messages.backlogged.is_empty()
+            && !self.is_unusual
+            && self.running.is_empty()
+            && (messages.unmatched.is_empty() || !messages.has_unmatched(pattern.context, pattern.source, pattern.tag))
+    }
+
+    /// A second try at [`Self::receive_directly`] for ranks that share cores, once the sender has had a turn.
+    #[inline]
+    pub(crate) fn receive_after_yielding(
+        &mut self,
+        pattern: Pattern,
+        destination: &Destination,
+    ) -> Option<(u32, usize)> {
+        let peer = pattern.source? as usize;
+        if !(self.fabric.is_crowded() && self.is_calm(pattern) && self.fabric.is_silent(peer)) {
+            return None;
+        }
+        self.give_way_to(peer);
+        self.receive_directly(pattern, destination)
     }
 
     /// The fast path: takes a short message straight from its sender's queue, with no request. It gives up, having
-    /// done nothing, if anything else might have a claim or need attention, or if the message is slow to come.
+    /// done nothing, unless all is calm and the message comes soon.
     #[inline(always)]
     pub(crate) fn receive_directly(&mut self, pattern: Pattern, destination: &Destination) -> Option<(u32, usize)> {
-        let messages = &mut self.messages;
-        let is_calm = messages.receives.is_empty() && messages.sends.is_empty() && messages.backlogged.is_empty();
-        if !is_calm
-            || self.is_unusual
-            || !self.running.is_empty()
-            || !messages.unmatched.is_empty() && messages.has_unmatched(pattern.context, pattern.source, pattern.tag)
-        {
+        if !self.is_calm(pattern) {
             return None;
         }
         let (peer, mut got) = (pattern.source? as usize, (0, 0));

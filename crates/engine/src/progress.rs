@@ -5,7 +5,7 @@ use std::time::Instant;
 use rmpi_control::diagnosis::{self, RankState};
 use rmpi_control::message::FromRank;
 
-use crate::tuning::{CROWDED_YIELD, POLLS_PER_CHECK, POLLS_PER_CLOCK, SPIN, YIELD};
+use crate::tuning::{CROWDED_YIELD, DIRECT_YIELDS, POLLS_PER_CHECK, POLLS_PER_CLOCK, SPIN, YIELD};
 use crate::waiting::Awaited;
 use crate::{Engine, Error, ErrorKind, Result};
 
@@ -115,6 +115,13 @@ impl Engine {
         }
         self.waited_ns += since.elapsed().as_nanos() as u64;
         Ok(())
+    }
+
+    /// Lets other ranks have the core a few times, until `peer` has sent something.
+    pub(crate) fn give_way_to(&mut self, peer: usize) {
+        let since = Instant::now();
+        (0..DIRECT_YIELDS).take_while(|_| self.fabric.is_silent(peer)).for_each(|_| std::thread::yield_now());
+        self.waited_ns += since.elapsed().as_nanos() as u64;
     }
 
     fn spin(&mut self) -> Result<bool> {

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 /// Polls of one sender's queue before a blocking receive becomes a request: a few round trips across sockets.
 pub const DIRECT_POLLS: u32 = 256;
+/// Yields instead, when ranks share cores. By then the sender has mostly had its turn.
+pub const DIRECT_YIELDS: u32 = 3;
 /// Idle polls between looks at the clock.
 pub const POLLS_PER_CLOCK: u32 = 32;
 /// How long a rank with a core of its own spins before it yields: several times what a context switch costs.

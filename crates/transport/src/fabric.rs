@@ -87,6 +87,12 @@ impl Fabric {
         is_taken
     }
 
+    /// Whether `peer` has a queue of its own to this rank, and that is empty.
+    #[inline]
+    pub fn is_silent(&self, peer: usize) -> bool {
+        self.shm.is_silent(peer)
+    }
+
     /// How much of a message is worth sending before its receive is known to be posted.
     #[inline]
     pub fn eager_bytes(&self, peer: usize, data: Span) -> usize {

@@ -234,7 +234,7 @@ impl Engine {
                 let destination =
                     Destination { buffer, expected: envelope.with_bytes(buffer.len()), element_bytes: 1, fold };
                 if !is_blocking || self.receive_directly(pattern, &destination).is_none() {
-                    return self.post_step(pattern, destination);
+                    return self.post_step(pattern, destination, is_blocking);
                 }
             }
             Step::Wait => self.wait_for_pending(envelope)?,
@@ -249,7 +249,10 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn post_step(&mut self, pattern: Pattern, destination: Destination) -> Result<Request> {
+    fn post_step(&mut self, pattern: Pattern, destination: Destination, is_blocking: bool) -> Result<Request> {
+        if is_blocking && self.receive_after_yielding(pattern, &destination).is_some() {
+            return Ok(Request::Done);
+        }
         self.post_receive(None, pattern, destination)
     }
 

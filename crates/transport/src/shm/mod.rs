@@ -257,6 +257,12 @@ impl Shm {
         (payload.as_ptr(), payload.len()) == (self.repeated.as_ptr(), self.repeated.len())
     }
 
+    /// See [`crate::Fabric::is_silent`].
+    #[inline]
+    pub fn is_silent(&self, from: usize) -> bool {
+        matches!(self.peers[from].as_deref(), Some(Peer { way: Way::Pair(end, _), .. }) if !end.has_frame())
+    }
+
     /// See [`crate::Fabric::take_from`].
     #[inline(always)]
     pub fn take_from(&mut self, from: usize, mut tries: u32, take: impl FnOnce(&Header, Span) -> bool) -> bool {

@@ -152,6 +152,8 @@ pub fn check_trace(json: &str, ranks: usize) {
         ranks
     );
     assert_eq!((of_kind("s").count(), of_kind("f").count()), (ranks, ranks));
+    let id = |event: &serde_json::Value| u64::from_str_radix(&event["id"].as_str().unwrap()[2..], 16).unwrap();
+    assert_eq!(of_kind("s").map(id).collect::<HashSet<_>>().len(), ranks, "Perfetto needs distinct 64-bit ids");
     for end in of_kind("f") {
         assert!(time(of_kind("s").find(|start| start["id"] == end["id"]).unwrap()) <= time(end) + 20_000.0);
         assert!(of_kind("X").any(|call| call["tid"] == end["tid"]

@@ -84,11 +84,11 @@ impl Timeline {
                 json!({"ph": "X", "name": name, "pid": pid, "tid": tid, "ts": time(start_ns), "dur": duration, "args": {"at": site}})
             }
             TraceEvent::Sent { peer, ordinal, bytes, at_ns } => json!({
-                "ph": "s", "cat": "message", "name": "message", "id": format!("{rank}>{peer}#{ordinal}"),
+                "ph": "s", "cat": "message", "name": "message", "id": arrow_id(rank, peer, ordinal),
                 "pid": pid, "tid": tid, "ts": time(at_ns), "args": {"to": peer, "bytes": bytes},
             }),
             TraceEvent::Matched { peer, ordinal, at_ns } => json!({
-                "ph": "f", "bp": "e", "cat": "message", "name": "message", "id": format!("{peer}>{rank}#{ordinal}"),
+                "ph": "f", "bp": "e", "cat": "message", "name": "message", "id": arrow_id(peer, rank, ordinal),
                 "pid": pid, "tid": tid, "ts": time(at_ns), "args": {"from": peer},
             }),
         };
@@ -111,4 +111,9 @@ impl Timeline {
         };
         self.file.and_then(close).map_err(about("--trace", &self.path))
     }
+}
+
+/// Perfetto drops an arrow unless its id is a hexadecimal number of 64 bits. One may be used again once it has ended.
+fn arrow_id(from: usize, to: usize, ordinal: u64) -> String {
+    format!("0x{from:05x}{to:05x}{:06x}", ordinal & 0xff_ffff)
 }

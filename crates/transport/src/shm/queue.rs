@@ -3,8 +3,8 @@
 //! A slot's stamp shares a cache line with the header and the start of the payload, so the reader's poll fetches the
 //! frame too. A writer looks at the reader's position only when the queue seems full. All zeros is an empty queue.
 
-use super::cache::{prefetch, prefetch_to_write};
 use super::sync::{AtomicU64, Ordering, SLOTS, UnsafeCell};
+use crate::shm::cache::{prefetch, prefetch_to_write};
 use crate::{Header, Span};
 
 /// The payload that fits in a slot.

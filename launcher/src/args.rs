@@ -108,7 +108,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE", help_heading = "Diagnosis")]
     pub trace: Option<PathBuf>,
     /// Examine the hosts instead of running a program
-    #[arg(long, help_heading = "Diagnosis")]
+    #[arg(long, conflicts_with = "command", help_heading = "Diagnosis")]
     pub check: bool,
 
     /// Print the man page, or completions for a shell

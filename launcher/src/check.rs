@@ -49,7 +49,7 @@ pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
         writeln!(
             out,
             "No problems. Messages between nodes will use {}.",
-            if best.is_some() && wants_rdma { "verbs" } else { "TCP" }
+            if best.is_some() && wants_rdma { "verbs, in programs that are built with that feature" } else { "TCP" }
         )?;
     }
     Ok(if problems.is_empty() { 0 } else { crate::FAILURE })

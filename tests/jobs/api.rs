@@ -266,6 +266,20 @@ fn communicators_keep_their_messages_apart_and_fail_once_outlived() {
 }
 
 #[test]
+fn a_stuck_scope_and_a_mismatch_name_their_lines() {
+    let stuck = local(2, |world| {
+        let mut never = [0u8];
+        world.scope(|s| {
+            s.irecv(Any, Tag(0), &mut never);
+            Ok(())
+        })
+    });
+    assert_error(stuck, ErrorKind::Deadlock, &format!("api.rs:{}", line!() - 4));
+    let mismatched = local(2, |world| world.allreduce(&mut vec![0; 1 + world.rank()], Sum));
+    assert_error(mismatched, ErrorKind::CollectiveMismatch, &format!("in allreduce, at {}:{}", file!(), line!() - 1));
+}
+
+#[test]
 fn differing_counts_are_a_mismatch() {
     let result = local(3, |world| world.gatherv(0, &[1u16; 2][..1 + world.rank() / 2], &mut [0; 3], &[1; 3]));
     assert_error(

@@ -46,6 +46,8 @@ fn the_readme_commands_check_the_hosts_and_use_rdma() {
             .all(|words| check.contains(words)),
         "{check}"
     );
+    rig.run(&readme_command("rmpirun -H node1:2,node2:2 --report").replace("./app", "hello"))
+        .exited(0, &["verbs on rxe0:1", "ud and rc are RDMA"]);
     let table = rig
         .run(&format!("{} --sizes 8,256K --seconds 0", readme_command("rmpirun -H node1:2,node2:2 rmpi-bench")))
         .succeeded()

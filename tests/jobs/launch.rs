@@ -37,6 +37,7 @@ fn a_dry_run_follows_every_spelling_and_scheduler() {
 #[test]
 fn bad_usage_is_one_clear_error() {
     run("rmpirun --nonsense true").exited(2, &["--nonsense"]);
+    run("rmpirun --check ./app").exited(2, &["'--check' cannot be used with"]);
     run("rmpirun --transport carrier-pigeon true").exited(2, &["choose among shm, verbs, rc, ud and tcp"]);
     run("rmpirun -n 1000001 true").exited(2, &["limit of 1000000"]);
     run("rmpirun -H 'n[1-99999][1-99999]' true").failed(2, &["limit of 1000000 ranks"]);

@@ -74,6 +74,13 @@ pub struct Call {
     pub site: Option<&'static Location<'static>>,
 }
 
+impl Call {
+    /// The site as "file:line".
+    fn place(&self) -> Option<String> {
+        self.site.map(|site| format!("{}:{}", site.file(), site.line()))
+    }
+}
+
 impl Engine {
     /// Runs `body` as `call`. A face makes every call through here.
     #[inline(always)]

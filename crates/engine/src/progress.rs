@@ -44,7 +44,10 @@ impl Engine {
 
     #[inline(never)]
     fn settle_slowly(&mut self) -> Result<bool> {
-        if let Some((kind, words)) = self.messages.fatal.take() {
+        if let Some((kind, mut words)) = self.messages.fatal.take() {
+            if let (ErrorKind::CollectiveMismatch, Some(place)) = (kind, self.call.place()) {
+                words += &format!("\n  Rank {} noticed this in {}, at {place}.", self.place().0, self.call.name);
+            }
             return Err(self.give_up(kind, words, false));
         }
         self.messages.flush(&mut self.fabric).map_err(|fault| self.fault(fault))

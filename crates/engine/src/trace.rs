@@ -50,7 +50,7 @@ impl Engine {
     #[cold]
     pub(crate) fn end_traced_call(&mut self) {
         if let Some(trace) = &mut self.messages.trace {
-            let site = self.call.site.map(|site| format!("{}:{}", site.file(), site.line())).unwrap_or_default();
+            let site = self.call.place().unwrap_or_default();
             trace.events.push(TraceEvent::Call {
                 name: self.call.name.into(),
                 site,

@@ -33,7 +33,7 @@ impl Engine {
         let mut waiting = Waiting {
             tally: Tally { sent, received, pending, blocked: u64::from(!matches!(awaited, Awaited::Release)) },
             call: self.call.name.into(),
-            site: self.call.site.map(|site| format!("{}:{}", site.file(), site.line())).unwrap_or_default(),
+            site: self.call.place().unwrap_or_default(),
             traffic: if with_traffic { self.fabric.traffic(&self.messages.backlogged) } else { Vec::new() },
             ..Waiting::default()
         };

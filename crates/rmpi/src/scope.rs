@@ -45,6 +45,8 @@ pub(crate) struct Ledger {
 
 struct Operation {
     number: u64,
+    /// Where it was started.
+    site: &'static panic::Location<'static>,
     handle: Result<Handle>,
     /// A user's reduction, which the engine may call until the operation ends. It really lives for `'scope`.
     _combine: Option<Rc<Combine<'static>>>,
@@ -108,15 +110,13 @@ impl Comm {
     /// })
     /// # }
     /// ```
-    #[track_caller]
     pub fn scope<'env, R>(
         &'env self,
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
     ) -> Result<R> {
         let scope = Scope { comm: self, ledger: self.spare_ledger.take().into(), lifetimes: PhantomData };
         // Wherever a panic comes from, the operations must be dealt with before their buffers go.
-        let site = panic::Location::caller();
-        match panic::catch_unwind(AssertUnwindSafe(|| body(&scope).map(|value| (value, scope.finish(site))))) {
+        match panic::catch_unwind(AssertUnwindSafe(|| body(&scope).map(|value| (value, scope.finish())))) {
             Ok(Ok((value, finished))) => {
                 self.spare_ledger.set(scope.ledger.take().emptied());
                 finished.map(|()| value)
@@ -254,7 +254,7 @@ impl<'scope> Scope<'scope, '_> {
         let mut ledger = self.ledger.borrow_mut();
         ledger.posted += 1;
         let number = ledger.posted;
-        ledger.operations.insert(Operation { number, handle, _combine: combine })
+        ledger.operations.insert(Operation { number, site: panic::Location::caller(), handle, _combine: combine })
     }
 
     #[track_caller]
@@ -295,9 +295,9 @@ impl<'scope> Scope<'scope, '_> {
 
     /// Waits for an operation that nobody else will, and keeps its error.
     #[inline(always)]
-    fn settle(&self, id: usize, call: rmpi_engine::Call) {
-        let number = self.ledger.borrow().operations[id].number;
-        if let Err(error) = wait(self.comm, &self.ledger, id, call) {
+    fn settle(&self, id: usize, name: &'static str) {
+        let Operation { number, site, .. } = self.ledger.borrow().operations[id];
+        if let Err(error) = wait(self.comm, &self.ledger, id, rmpi_engine::Call { name, site: Some(site) }) {
             let earlier = self.ledger.borrow_mut().first_error.take().filter(|(earlier, _)| *earlier < number);
             self.ledger.borrow_mut().first_error = earlier.or(Some((number, error)));
         }
@@ -315,7 +315,7 @@ impl<'scope> Scope<'scope, '_> {
                 .try_borrow()
                 .is_ok_and(|engine| engine.check_alive().is_err() || engine.is_done(handle));
             if is_done {
-                self.settle(id, rmpi_engine::Call { name: "scope", site: None });
+                self.settle(id, "scope");
             }
             !is_done
         });
@@ -324,11 +324,11 @@ impl<'scope> Scope<'scope, '_> {
         ledger.orphans.append(&mut orphans);
     }
 
-    fn finish(&self, site: &'static panic::Location) -> Result<()> {
+    fn finish(&self) -> Result<()> {
         self.ledger.borrow_mut().is_closed = true;
         let bound = self.ledger.borrow().operations.bound();
         for id in (0..bound).filter(|&id| self.ledger.borrow().operations.get(id).is_some()) {
-            self.settle(id, rmpi_engine::Call { name: "scope waiting", site: Some(site) });
+            self.settle(id, "scope waiting");
         }
         self.ledger.borrow_mut().first_error.take().map_or(Ok(()), |(_, error)| Err(error))
     }

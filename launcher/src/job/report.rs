@@ -70,7 +70,7 @@ pub fn totals(ranks: &[Rank]) -> Option<String> {
         let (ends, resends) = summaries().fold((0, 0), |sums, (_, it)| (sums.0 + it.connections, sums.1 + it.resends));
         let most = summaries().map(|(_, summary)| summary.connections).max().unwrap_or(0);
         words += &format!(
-            "\n  RC connections: {} (at most {most} on a rank); datagrams resent: {resends}",
+            "\n  ud and rc are RDMA. RC connections: {} (at most {most} on a rank); datagrams resent: {resends}",
             ends.div_ceil(2)
         );
     }

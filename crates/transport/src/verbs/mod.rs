@@ -42,8 +42,8 @@ use crate::{Event, Fault, Header, Put, Route, Span, SpanMut, Window};
 
 #[cfg(not(feature = "verbs"))]
 pub fn open(_: &mut Link, _: &Settings, _: VerbsMode, port: &Port) -> Result<(Box<dyn Network>, Route), Fault> {
-    let advice =
-        "Build it with `--features verbs` (see \"On a cluster\" in rmpi's README), or pass --transport shm,tcp.";
+    let advice = "Turn on rmpi's `verbs` feature in Cargo.toml (see \"On a cluster\" in rmpi's README), or pass \
+                  --transport shm,tcp.\n  For rmpi-bench or the C library, install with --features verbs.";
     Err(format!("every node has an RDMA port, here {port}, but this program was built without verbs\n  {advice}")
         .into())
 }

@@ -1,5 +1,7 @@
 //! Non-blocking operations. The scope owns each one, so it does not matter what becomes of its request.
 
+mod request;
+
 use std::cell::RefCell;
 use std::fmt;
 use std::marker::PhantomData;
@@ -9,6 +11,7 @@ use std::rc::Rc;
 
 use rmpi_engine::{Combine, Communicator, Element, Engine, Pool, Request as Handle, Span, SpanMut, panic_words};
 
+pub use self::request::{Pending, Request};
 use crate::op::{self, Op};
 use crate::point::{destination, selector};
 use crate::{Comm, Error, ErrorKind, Pod, Result, Source, Status, Tag, TagFilter};
@@ -50,18 +53,6 @@ struct Operation {
     handle: Result<Handle>,
     /// A user's reduction, which the engine may call until the operation ends. It really lives for `'scope`.
     _combine: Option<Rc<Combine<'static>>>,
-}
-
-/// An operation under way. Waiting for it gives `T`, which lends its buffer back.
-///
-/// Dropping or forgetting a request leaves the operation to its scope.
-pub struct Request<'scope, T> {
-    comm: &'scope Comm,
-    ledger: &'scope RefCell<Ledger>,
-    id: usize,
-    buffer: NonNull<[u8]>,
-    /// Makes the result from the lent buffer, once the operation has ended.
-    finish: unsafe fn(NonNull<[u8]>, Status) -> T,
 }
 
 impl Comm {
@@ -364,7 +355,7 @@ impl Ledger {
 
     #[inline(always)]
     fn is_cluttered(&self) -> bool {
-        self.orphans.len() >= FIRST_SWEEP + 2 * self.survivors
+        self.orphans.len() >= FIRST_SWEEP + 2 * self.survivors && !self.is_closed
     }
 
     /// An operation that could not start counts as done.
@@ -412,78 +403,8 @@ unsafe fn restore<'a, T>(buffer: NonNull<[u8]>) -> &'a mut [T] {
     unsafe { NonNull::slice_from_raw_parts(buffer.cast(), buffer.len()).as_mut() }
 }
 
-impl<T> Request<'_, T> {
-    /// Waits for the operation to end.
-    #[track_caller]
-    #[inline]
-    pub fn wait(self) -> Result<T> {
-        let this = std::mem::ManuallyDrop::new(self);
-        let status = wait(
-            this.comm,
-            this.ledger,
-            this.id,
-            rmpi_engine::Call { name: "wait", site: Some(panic::Location::caller()) },
-        )?;
-        // SAFETY: the operation has ended, and this request, the only one for the buffer, is used up.
-        Ok(unsafe { (this.finish)(this.buffer, status) })
-    }
-
-    /// Moves operations along, and says whether [`wait`](Self::wait) would return at once, with a result or an error.
-    #[track_caller]
-    pub fn is_done(&self) -> bool {
-        let handle = self.ledger.borrow().handle(self.id);
-        self.comm.call("is_done", |engine, _| engine.poll_until(|engine| engine.is_done(handle))).unwrap_or(true)
-    }
-}
-
-impl<'scope, T: Pod> Request<'scope, (&'scope mut [T], Status)> {
-    /// Withdraws the receive, and gives its buffer back. If a message has matched it already, this waits for that
-    /// instead, and gives its status too.
-    #[track_caller]
-    pub fn cancel(self) -> Result<(&'scope mut [T], Option<Status>)> {
-        let handle = self.ledger.borrow().handle(self.id);
-        let is_withdrawn = self.comm.call("cancel", |engine, _| Ok(engine.cancel(handle)))?;
-        if is_withdrawn {
-            self.ledger.borrow_mut().operations[self.id].handle = Ok(Handle::Done);
-        }
-        self.wait().map(|(buffer, status)| (buffer, (!is_withdrawn).then_some(status)))
-    }
-}
-
-impl<T> Drop for Request<'_, T> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        if self.id != FINISHED {
-            self.ledger.borrow_mut().orphans.push(self.id);
-        }
-    }
-}
-
-impl<T> fmt::Debug for Request<'_, T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Request").finish_non_exhaustive()
-    }
-}
-
 impl fmt::Debug for Scope<'_, '_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Scope").field("comm", self.comm).finish_non_exhaustive()
-    }
-}
-
-mod sealed {
-    pub trait HasHandle {
-        fn handle_in(&self, comm: &super::Comm) -> Option<super::Handle>;
-    }
-}
-
-/// A [`Request`] of any kind, for [`Scope::wait_any`].
-pub trait Pending: sealed::HasHandle {}
-
-impl<T> Pending for Request<'_, T> {}
-
-impl<T> sealed::HasHandle for Request<'_, T> {
-    fn handle_in(&self, comm: &Comm) -> Option<Handle> {
-        Rc::ptr_eq(&self.comm.engine, &comm.engine).then(|| self.ledger.borrow().handle(self.id))
     }
 }

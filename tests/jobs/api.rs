@@ -212,16 +212,21 @@ fn a_reduction_that_is_dropped_with_its_scope_cannot_start_an_operation() {
             self.0.take().unwrap()();
         }
     }
-    for fails in [false, true] {
+    fn sum_then<'a>(action: impl FnOnce() + 'a) -> impl Fn(i32, i32) -> i32 + Send + 'a {
+        let hook = OnDrop(Some(Box::new(action)));
+        move |a, b| {
+            let _ = &hook;
+            a + b
+        }
+    }
+    for (fails, is_nested) in [(false, false), (false, true), (true, false), (true, true)] {
         local(2, |world| {
             let (mut data, mut late) = ([1], [0u8]);
             let left = world.scope(|s| {
-                let late = &mut late;
-                let hook = OnDrop(Some(Box::new(move || drop(s.irecv(Any, Tag(0), late)))));
-                let request = s.iallreduce(&mut data, move |a: i32, b: i32| {
-                    let _ = &hook;
-                    a + b
-                });
+                let mut late = Some(&mut late);
+                let mut receive = move || drop(s.irecv(Any, Tag(0), late.take().unwrap()));
+                let action = move || if is_nested { drop(s.iallreduce(&mut [], sum_then(receive))) } else { receive() };
+                let request = s.iallreduce(&mut data, sum_then(action));
                 s.wait_any(&[&request])?;
                 if fails { Err(Error::other("gave up")) } else { Ok(()) }
             });
@@ -277,6 +282,25 @@ fn a_stuck_scope_and_a_mismatch_name_their_lines() {
     assert_error(stuck, ErrorKind::Deadlock, &format!("api.rs:{}", line!() - 4));
     let mismatched = local(2, |world| world.allreduce(&mut vec![0; 1 + world.rank()], Sum));
     assert_error(mismatched, ErrorKind::CollectiveMismatch, &format!("in allreduce, at {}:{}", file!(), line!() - 1));
+}
+
+/// Among this many ranks a pair's tray is shorter than a piece of a long message.
+#[test]
+fn a_long_answer_follows_messages_of_any_length() {
+    local(17, |world| {
+        let (peer, answer) = (world.rank() ^ 1, vec![7u8; 1 << 20]);
+        for bytes in (7..17).map(|shift| 1 << shift).filter(|_| peer < world.size()) {
+            if peer % 2 == 0 {
+                (0..40).try_for_each(|_| world.send(peer, Tag(0), &answer[..bytes]))?;
+                assert!(world.recv_vec::<u8>(peer, Tag(1))?.0 == answer);
+            } else {
+                (0..40).try_for_each(|_| world.recv_vec::<u8>(peer, Tag(0)).map(drop))?;
+                world.send(peer, Tag(1), &answer)?;
+            }
+        }
+        Ok(())
+    })
+    .unwrap();
 }
 
 #[test]

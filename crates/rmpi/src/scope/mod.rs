@@ -242,6 +242,8 @@ impl<'scope> Scope<'scope, '_> {
         if matches!(handle, Ok(Handle::Done)) {
             return FINISHED;
         }
+        // Dropping it runs the user's code, which must not be left until the ledger itself goes.
+        let combine = combine.filter(|_| handle.is_ok());
         let mut ledger = self.ledger.borrow_mut();
         ledger.posted += 1;
         let number = ledger.posted;

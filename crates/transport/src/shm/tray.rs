@@ -28,6 +28,9 @@ impl Tray {
     #[inline]
     pub fn find(&self, len: usize) -> Option<u16> {
         let (units, mut starts, mut run) = (self.units(len), self.held, 1);
+        if units > UNITS {
+            return None;
+        }
         while run < units && starts != 0 {
             let step = run.min(units - run);
             (starts, run) = (starts & starts >> step, run + step);
@@ -96,5 +99,6 @@ mod tests {
         asker.pass(place, 4 << 10);
         answerer.pass(place, 4 << 10);
         assert_eq!([asker.find(1), answerer.find(8 << 10), answerer.find(8193)], [None, Some(place), None]);
+        assert!((8193..=64 << 10).all(|len| answerer.find(len).is_none()), "a piece may be longer than a whole tray");
     }
 }

@@ -13,6 +13,7 @@
 use bytemuck::{Pod, Zeroable};
 use rmpi_transport::Header;
 
+use crate::matching::Pattern;
 use crate::{Element, Operation};
 
 const ROOT_BITS: u32 = 20;
@@ -142,6 +143,12 @@ impl Envelope {
     #[inline(always)]
     pub fn element(&self) -> Element {
         Element(u64::from(self.0.detail >> 8 & 0xff))
+    }
+
+    /// What a receive is matched with, if this is from `peer`.
+    #[inline(always)]
+    pub fn pattern(&self, peer: usize) -> Pattern {
+        Pattern { context: self.context(), source: Some(peer as u32), tag: Some(self.tag()) }
     }
 
     /// Equal for calls that agree, the element aside.

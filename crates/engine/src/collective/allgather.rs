@@ -1,5 +1,5 @@
-//! Allgather. A few close ranks send to each other, and read one copy. Among more, short parts use Bruck's doubling, and long ones go
-//! round a ring, which leaves each node only once.
+//! Allgather. A few close ranks send to each other, and read one copy. Among more, short parts use Bruck's doubling,
+//! and long ones go round a ring, which leaves each node only once.
 
 use super::{Collective, Parts, Run, Signature, Steps, distances, sharing};
 use crate::tuning::SMALL_BYTES;

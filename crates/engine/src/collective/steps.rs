@@ -229,8 +229,7 @@ impl Engine {
         match step {
             Step::Send(peer, data) => return self.post_send(peer, &envelope.with_bytes(data.len()), data, false),
             Step::Receive(peer, buffer, fold) => {
-                let pattern =
-                    Pattern { context: envelope.context(), source: Some(peer as u32), tag: Some(envelope.tag()) };
+                let pattern = envelope.pattern(peer);
                 let destination =
                     Destination { buffer, expected: envelope.with_bytes(buffer.len()), element_bytes: 1, fold };
                 if !is_blocking || self.receive_directly(pattern, &destination).is_none() {

@@ -20,7 +20,7 @@ pub use self::send::{Outgoing, Send};
 use self::unmatched::{Stored, Strays};
 use crate::communicator::Contexts;
 use crate::envelope::{Envelope, kind};
-use crate::matching::{Pattern, Queue};
+use crate::matching::Queue;
 use crate::trace::Trace;
 use crate::tuning::REMEMBERED_CALLS;
 use crate::{ErrorKind, Pool, Span};
@@ -154,12 +154,11 @@ impl Messages {
     #[inline(never)]
     fn is_premature(&mut self, peer: usize, frame: Envelope) -> bool {
         let Some(call) = self.awaited_call.filter(|call| call.context() == frame.context()) else { return false };
-        let pattern = Pattern { context: frame.context(), source: Some(peer as u32), tag: Some(frame.tag()) };
         matches!(frame.kind(), kind::START | kind::OFFER)
             && match frame.tag().wrapping_sub(call.tag()) as i32 {
                 ..0 => false,
                 // Behind it there may be the go-ahead for a send.
-                0 => self.sends.is_empty() && self.posted.find(&pattern).is_none(),
+                0 => self.sends.is_empty() && self.posted.find(&frame.pattern(peer)).is_none(),
                 1.. => true,
             }
     }

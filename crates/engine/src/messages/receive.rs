@@ -40,7 +40,7 @@ impl Opening {
 
     #[inline(always)]
     pub fn pattern(&self) -> Pattern {
-        Pattern { context: self.envelope.context(), source: Some(self.peer as u32), tag: Some(self.envelope.tag()) }
+        self.envelope.pattern(self.peer)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Copies payloads into the arena, through the cache or past it, whichever is faster at the moment.
+//! Copies payloads into the arena or a tray, through the cache or past it, whichever is faster at the moment.
 //!
 //! Between cores that share a cache, ordinary stores are twice as fast as streaming ones. Between cores that do not,
 //! each line must first be won back from its last reader, and streaming stores are more than twice as fast. A guest is
@@ -72,7 +72,7 @@ impl Stager {
 #[cfg(target_arch = "x86_64")]
 fn stream(target: SpanMut, source: Span) {
     use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
-    let (lines, start) = (source.len() / 64, target.part(0..source.len()).as_ptr().cast::<__m128i>());
+    let (lines, start) = (source.len() / LINE_BYTES, target.part(0..source.len()).as_ptr().cast::<__m128i>());
     assert!(start.is_aligned());
     // SAFETY: the spans are readable and writable for that many lines, and the target is aligned. The fence orders
     // the streaming stores before the one that publishes them, as ordinary ones would be.
@@ -85,7 +85,7 @@ fn stream(target: SpanMut, source: Span) {
         }
         _mm_sfence();
     }
-    let rest = 64 * lines..source.len();
+    let rest = LINE_BYTES * lines..source.len();
     target.part(rest.clone()).copy_from(source.part(rest));
 }
 

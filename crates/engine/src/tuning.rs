@@ -40,6 +40,8 @@ pub const DIRECT_SAMPLES: usize = 3;
 pub fn direct_trials(staging: Duration) -> usize {
     if staging < Duration::from_micros(250) { DIRECT_SAMPLES } else { 1 }
 }
+/// The kernel's first two copies take up to this many times as long as later ones, so a smaller loss settles nothing.
+pub const DIRECT_COLD: f32 = 2.0;
 /// Messages that the kernel copies after a win, before staging is timed again.
 pub const DIRECT_GRANT: usize = 2048;
 /// Staged messages between trials, after a win and after each loss. In the end a trial costs under 1%, even where the

@@ -4,7 +4,7 @@
 //! and faster on others, and it depends on which cache the program has left its data in. So the receiver times both
 //! ways now and then, and grants the sender a number of direct messages. When those are used up it times them again.
 
-use crate::tuning::{DIRECT_GRANT, DIRECT_PAUSES, DIRECT_SAMPLES};
+use crate::tuning::{DIRECT_COLD, DIRECT_GRANT, DIRECT_PAUSES, DIRECT_SAMPLES};
 
 /// The latest costs of one way, in the receiver's seconds for each byte.
 #[derive(Default)]
@@ -61,7 +61,11 @@ impl Contest {
         }
         let has_won = self.direct.least() < self.staged.least();
         let is_news = has_won != self.is_granted && (has_won || self.direct.count >= DIRECT_SAMPLES);
-        is_news.then(|| self.decide(has_won))
+        if is_news {
+            return Some(self.decide(has_won));
+        }
+        let may_yet_win = !has_won && self.direct.count < DIRECT_SAMPLES && cost < DIRECT_COLD * self.staged.least();
+        (may_yet_win && !self.is_granted).then(|| DIRECT_SAMPLES - self.direct.count)
     }
 
     fn decide(&mut self, has_won: bool) -> usize {
@@ -101,6 +105,18 @@ mod tests {
             total / 20_000.0 / staged.min(direct)
         };
         phases.iter().map(run).collect()
+    }
+
+    #[test]
+    fn a_single_trial_is_extended_only_if_it_may_have_been_cold() {
+        let grants = |direct: &[f32]| {
+            let mut contest = Contest::default();
+            assert_eq!([1.0; 3].map(|cost| contest.on_staged(cost, 1)), [None, None, Some(1)]);
+            direct.iter().map(|&cost| contest.on_direct(cost)).collect::<Vec<_>>()
+        };
+        assert_eq!(grants(&[1.2, 1.4, 0.6]), [Some(2), Some(1), Some(DIRECT_GRANT - 3)]);
+        assert_eq!(grants(&[1.2, 1.2, 1.2]), [Some(2), Some(1), None]);
+        assert_eq!(grants(&[4.0]), [None]);
     }
 
     #[test]

@@ -74,8 +74,11 @@ pub const SHM_GROUP: usize = 8;
 /// Up to this length, a rank prefetches the room for its next payload. The C library copies a longer one with the
 /// string instruction, which takes whole lines without reading them, so that a prefetch only adds traffic.
 pub const SHM_PREPARED_BYTES: usize = 2 << 10;
+/// A receiver asks for this much of a longer payload before it matches the frame: about as many lines as a core can
+/// wait for at once.
+pub const SHM_PREFETCHED_BYTES: usize = 1 << 10;
 /// Smaller pieces cost more in flags than they gain in overlap.
-const SHM_MIN_PIECE_BYTES: usize = 8 << 10;
+const SHM_MIN_PIECE_BYTES: usize = 16 << 10;
 /// Long enough for the string-copy instruction to reach full speed, and any arena is still eight deep.
 pub const SHM_MAX_PIECE_BYTES: usize = 64 << 10;
 /// Copying this much takes longer than a round trip, so the receiver's go-ahead for the rest costs no time.

@@ -27,7 +27,7 @@ use rmpi_control::message::{Volume, Welcome};
 
 use self::arena::{Arena, Room, UNIT_BYTES};
 use self::bell::Bell;
-use self::cache::{LINE_BYTES, prefetch_to_write};
+use self::cache::{LINE_BYTES, prefetch, prefetch_to_write};
 pub use self::doorbell::Doorbell;
 use self::pair::{End, Incoming};
 use self::queue::{Body, INLINE_BYTES, Outgoing, Reader, Writer};
@@ -37,7 +37,7 @@ pub use self::sync::Fences;
 use self::tray::Tray;
 use self::visits::Visits;
 pub use self::visits::{Badge, Process};
-use crate::tuning::{Cache, SHM_MAX_PIECE_BYTES, SHM_PREPARED_BYTES, SHM_SLOTS};
+use crate::tuning::{Cache, SHM_MAX_PIECE_BYTES, SHM_PREFETCHED_BYTES, SHM_PREPARED_BYTES, SHM_SLOTS};
 use crate::{Event, Header, Reply, Span, SpanMut};
 
 /// Failures to find room after which payloads squeeze through the slots instead. That is slow, but a message must
@@ -385,8 +385,12 @@ fn pop(end: &mut End, tray: &mut Tray, arena: SpanMut, take: impl FnOnce(&Header
             Incoming::Express(header, bytes) => take(header, bytes),
             Incoming::Queued(body) => {
                 let len = body.len as usize;
-                let on_tray = tray.bytes(body.place, len);
-                let is_taken = take(&body.header, on_tray.map_or_else(|| payload(body, arena), SpanMut::span));
+                let payload = tray.bytes(body.place, len).map_or_else(|| payload(body, arena), SpanMut::span);
+                if len > SHM_PREFETCHED_BYTES {
+                    let lines = (0..SHM_PREFETCHED_BYTES).step_by(LINE_BYTES);
+                    lines.for_each(|offset| prefetch(payload.as_ptr().wrapping_add(offset)));
+                }
+                let is_taken = take(&body.header, payload);
                 if is_taken {
                     tray.pass(body.place, len);
                 }

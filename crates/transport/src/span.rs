@@ -2,7 +2,8 @@
 //! span is the one unsafe step; everything done with one is checked against its bounds.
 
 use std::ops::Range;
-use std::ptr;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::{io, ptr};
 
 use bytemuck::Pod;
 
@@ -176,6 +177,13 @@ impl SpanMut {
             // SAFETY: both have this length, and `copy` allows an overlap.
             len => unsafe { ptr::copy(source.start, target.as_ptr(), len) },
         }
+    }
+
+    /// Fills the start of this span with one read, and says how much that was.
+    pub(crate) fn read_from(self, source: BorrowedFd) -> io::Result<usize> {
+        // SAFETY: the bytes are writable.
+        let count = unsafe { nix::libc::read(source.as_raw_fd(), self.as_ptr().cast(), self.len()) };
+        usize::try_from(count).map_err(|_| io::Error::last_os_error())
     }
 
     /// Copies the first and the last `T` of `source`, which has this span's length.

@@ -133,10 +133,15 @@ pub const UD_MIN_TIMEOUT: Duration = Duration::from_millis(10);
 /// The longest, since a silent peer may only be stopped.
 pub const UD_MAX_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The payload of one TCP frame: few system calls, and still in the level-2 cache for the copy that follows.
-pub const TCP_FRAME_BYTES: usize = 128 << 10;
+/// The payload of one TCP write: few system calls, and a frame is still in the level-2 cache for the copy that follows.
+/// It fits two of the kernel's 64 KiB packets, headers and all. Writes of a megabyte move data more slowly.
+pub const TCP_FRAME_BYTES: usize = 120 << 10;
 /// About what a socket's buffers hold anyway.
 pub const TCP_EAGER_BYTES: usize = 512 << 10;
+/// What goes unasked of a longer message: about a round trip's worth at 25 Gb/s. The rest is spared a copy.
+pub const TCP_PREFIX_BYTES: usize = TCP_FRAME_BYTES;
+/// The longest put. Frames wait behind it, though no longer than behind a socket's full buffers.
+pub const TCP_WINDOW_BYTES: usize = 2 << 20;
 
 /// How often the timer thread looks in while something is unacknowledged.
 pub const BUSY_TICK: Duration = Duration::from_millis(5);

@@ -1,36 +1,31 @@
-//! Frames over TCP, for nodes without RDMA: a length, a header and a payload.
+//! Frames over TCP, for nodes without RDMA.
 //!
 //! A connection is made at the first send and then serves both ways, so that acknowledgements ride on replies. If two
 //! ranks call each other at once, the higher closes its own and moves over, with a mark that keeps the order.
 
-use std::io::{self, ErrorKind, IoSlice, Read};
-use std::net::{IpAddr, Ipv4Addr, Shutdown, SocketAddr};
+mod connection;
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsRawFd, RawFd};
 use std::time::Duration;
 
 use mio::net::TcpStream;
 use mio::{Events, Interest, Poll, Token};
-use nix::errno::Errno;
 use nix::sys::resource::Resource;
-use nix::sys::socket::{MsgFlags, sendmsg};
 use rmpi_control::gate::{Gate, Secret};
 use rmpi_control::link::Link;
 use rmpi_control::message::{Summary, Volume};
 use rmpi_control::settings::Settings;
 use rmpi_control::{network, system};
-
 use rustc_hash::FxHashSet;
 
+use self::connection::{Connection, Windows};
 use crate::network::{Clock, Network, Opened};
-use crate::tuning::{TCP_EAGER_BYTES, TCP_FRAME_BYTES};
-use crate::{Event, Fault, Header, Route, Span, setup};
+use crate::tuning::{TCP_EAGER_BYTES, TCP_FRAME_BYTES, TCP_PREFIX_BYTES, TCP_WINDOW_BYTES};
+use crate::{Bulk, Event, Fault, Header, Route, Span, SpanMut, Window, setup};
 
 const GATE: Token = Token(usize::MAX);
-const PREFIX_BYTES: usize = 4 + size_of::<Header>();
-/// In place of a length: what follows comes after all that was sent on the peer's other connection.
-const MOVED: [u8; 4] = [0xff; 4];
-/// What a connection reads at once until a long frame comes.
-const MIN_READ_BYTES: usize = 16 << 10;
 /// Polls in a row that try only the connection that last had data, which saves a system call for each message.
 const HUNCHES: u32 = 3;
 
@@ -52,15 +47,10 @@ struct Tcp {
     readable: Vec<usize>,
     last_read: Option<usize>,
     hunches_left: u32,
+    windows: Windows,
+    /// The tokens of puts that the next poll will report.
+    finished: Vec<usize>,
     volume: Volume,
-}
-
-struct Connection {
-    stream: TcpStream,
-    peer: usize,
-    unsent: Vec<u8>,
-    inbox: Vec<u8>,
-    filled: usize,
 }
 
 pub fn open(link: &mut Link, settings: &Settings) -> Result<Opened, Fault> {
@@ -103,6 +93,8 @@ pub fn open(link: &mut Link, settings: &Settings) -> Result<Opened, Fault> {
         readable: Vec::new(),
         last_read: None,
         hunches_left: 0,
+        windows: Windows::new(),
+        finished: Vec::new(),
         volume: Volume::default(),
     };
     Ok((Box::new(tcp), Route { transport: "tcp", device, gbit_per_s: None }))
@@ -113,7 +105,7 @@ impl Tcp {
         let index = self.connections.len();
         stream.set_nodelay(true)?;
         self.poll.registry().register(&mut stream, Token(index), Interest::READABLE | Interest::WRITABLE)?;
-        self.connections.push(Connection { stream, peer, unsent, inbox: Vec::new(), filled: 0 });
+        self.connections.push(Connection::new(stream, peer, unsent));
         self.outlets[peer].get_or_insert(index as u32);
         Ok(index)
     }
@@ -132,12 +124,10 @@ impl Tcp {
 
     fn flush(&mut self) -> Result<(), Fault> {
         for index in std::mem::take(&mut self.clogged) {
-            let connection = &self.connections[index];
-            let written = write(&connection.stream, &connection.unsent, &[])
-                .map_err(|error| self.fault(connection.peer, error))?;
-            let unsent = &mut self.connections[index].unsent;
-            unsent.drain(..written);
-            if !unsent.is_empty() {
+            let peer = self.connections[index].peer;
+            let finished = self.connections[index].flush().map_err(|error| self.fault(peer, error))?;
+            self.finished.extend(finished);
+            if self.connections[index].is_clogged() {
                 self.clogged.push(index);
             }
         }
@@ -164,116 +154,15 @@ impl Tcp {
     /// Sends to `peer` on its connection from now on, if this rank has one too and is the one to give way.
     fn move_over(&mut self, peer: usize, theirs: usize) {
         let own = self.outlets[peer].map(|own| own as usize).filter(|&own| own != theirs && self.rank > peer);
-        if let Some(own) = own.map(|own| &self.connections[own]).filter(|own| own.unsent.is_empty())
-            && own.stream.shutdown(Shutdown::Write).is_ok()
-        {
+        if own.is_some_and(|own| self.connections[own].close()) {
             self.outlets[peer] = Some(theirs as u32);
-            self.connections[theirs].unsent.extend(MOVED);
+            self.connections[theirs].mark_as_moved();
             self.clogged.push(theirs);
         }
     }
 
-    /// Reads once, and says whether there was anything.
-    fn read(&mut self, index: usize, sink: &mut dyn FnMut(Event)) -> Result<bool, Fault> {
-        let peer = self.connections[index].peer;
-        match self.connections[index].read(self.ended.contains(&peer), sink).map_err(|error| self.fault(peer, error))? {
-            Some(true) => self.last_read = Some(index),
-            Some(false) => return Ok(false),
-            // If the peer has not moved over it has left, which is the control plane's business.
-            None if self.ended.insert(peer) => self.readable.extend(self.outlets[peer].map(|outlet| outlet as usize)),
-            None => return Ok(false),
-        }
-        Ok(true)
-    }
-}
-
-/// Writes what the kernel takes of two slices.
-fn write(stream: &TcpStream, head: &[u8], tail: &[u8]) -> io::Result<usize> {
-    // A C program does not ignore SIGPIPE.
-    match sendmsg::<()>(
-        stream.as_raw_fd(),
-        &[IoSlice::new(head), IoSlice::new(tail)],
-        &[],
-        MsgFlags::MSG_NOSIGNAL,
-        None,
-    ) {
-        Err(Errno::EAGAIN | Errno::EINTR) => Ok(0),
-        written => Ok(written?),
-    }
-}
-
-impl Connection {
-    /// The length of the frame that starts at `offset` of the inbox, once that is known.
-    fn frame_bytes(&self, offset: usize) -> io::Result<Option<usize>> {
-        match self.inbox[offset..self.filled].first_chunk().map(|length| u32::from_le_bytes(*length) as usize) {
-            Some(length) if length > TCP_FRAME_BYTES => Err(io::Error::other("the stream is corrupt")),
-            length => Ok(length.map(|length| PREFIX_BYTES + length)),
-        }
-    }
-
-    /// Says whether there was anything, or `None` at the end. `may_follow` lets it go past a [`MOVED`].
-    fn read(&mut self, may_follow: bool, sink: &mut dyn FnMut(Event)) -> io::Result<Option<bool>> {
-        if !self.inbox[..self.filled].starts_with(&MOVED) {
-            // Stopping just after a long frame leaves little to move to the front.
-            let wanted = MIN_READ_BYTES.max(self.frame_bytes(0)?.unwrap_or(0) + PREFIX_BYTES);
-            self.inbox.resize(wanted.max(self.inbox.len()), 0);
-            match self.stream.read(&mut self.inbox[self.filled..wanted]) {
-                Ok(0) => return Ok(None),
-                Ok(count) => self.filled += count,
-                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::ConnectionReset) => {
-                    return Ok(Some(false));
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        let mut offset = match self.inbox[..self.filled].starts_with(&MOVED) {
-            true if !may_follow => return Ok(Some(false)),
-            true => MOVED.len(),
-            false => 0,
-        };
-        while let Some(bytes) = self.frame_bytes(offset)?.filter(|bytes| offset + bytes <= self.filled) {
-            let (header, payload) = self.inbox[offset + 4..offset + bytes].split_at(size_of::<Header>());
-            Span::during(payload, |payload| {
-                sink(Event::Frame(self.peer, &bytemuck::pod_read_unaligned(header), payload))
-            });
-            offset += bytes;
-        }
-        if offset > 0 {
-            self.inbox.copy_within(offset..self.filled, 0);
-            self.filled -= offset;
-        }
-        Ok(Some(true))
-    }
-}
-
-impl Network for Tcp {
-    fn try_send(&mut self, peer: usize, header: &Header, payload: Span, _: Clock) -> Result<Option<usize>, Fault> {
-        let (index, is_new) = match self.outlets[peer] {
-            Some(index) => (index as usize, false),
-            None => (self.connect(peer).map_err(|error| self.fault(peer, error))?, true),
-        };
-        if !is_new && !self.connections[index].unsent.is_empty() {
-            return Ok(None);
-        }
-        let payload = payload.first(TCP_FRAME_BYTES);
-        let mut prefix = [0; PREFIX_BYTES];
-        prefix[..4].copy_from_slice(&(payload.len() as u32).to_le_bytes());
-        prefix[4..].copy_from_slice(bytemuck::bytes_of(header));
-        payload.inspect(|payload| {
-            let written = if is_new { Ok(0) } else { write(&self.connections[index].stream, &prefix, payload) };
-            let written = written.map_err(|error| self.fault(peer, error))?;
-            if written < PREFIX_BYTES + payload.len() {
-                let unsent = &mut self.connections[index].unsent;
-                unsent.extend_from_slice(&prefix[written.min(PREFIX_BYTES)..]);
-                unsent.extend_from_slice(&payload[written.saturating_sub(PREFIX_BYTES)..]);
-                if is_new { self.flush()? } else { self.clogged.push(index) }
-            }
-            header.count(payload.len(), &mut self.volume);
-            Ok(Some(payload.len()))
-        })
-    }
-
-    fn poll(&mut self, _: Clock, sink: &mut dyn FnMut(Event)) -> Result<(), Fault> {
+    /// Writes and reads what can be.
+    fn exchange(&mut self, sink: &mut dyn FnMut(Event)) -> Result<(), Fault> {
         if let Some(index) = self.last_read.filter(|_| self.hunches_left > 0) {
             self.hunches_left -= 1;
             return self.flush().and_then(|()| self.read(index, sink)).map(drop);
@@ -291,6 +180,48 @@ impl Network for Tcp {
         Ok(())
     }
 
+    /// Reads once, and says whether there was anything.
+    fn read(&mut self, index: usize, sink: &mut dyn FnMut(Event)) -> Result<bool, Fault> {
+        let peer = self.connections[index].peer;
+        let read = self.connections[index].read(self.ended.contains(&peer), &self.windows, sink);
+        match read.map_err(|error| self.fault(peer, error))? {
+            Some(true) => self.last_read = Some(index),
+            Some(false) => return Ok(false),
+            // If the peer has not moved over it has left, which is the control plane's business.
+            None if self.ended.insert(peer) => self.readable.extend(self.outlets[peer].map(|outlet| outlet as usize)),
+            None => return Ok(false),
+        }
+        Ok(true)
+    }
+}
+
+impl Network for Tcp {
+    fn try_send(&mut self, peer: usize, header: &Header, payload: Span, _: Clock) -> Result<Option<usize>, Fault> {
+        let (index, is_new) = match self.outlets[peer] {
+            Some(index) => (index as usize, false),
+            None => (self.connect(peer).map_err(|error| self.fault(peer, error))?, true),
+        };
+        if !is_new && self.connections[index].is_clogged() {
+            return Ok(None);
+        }
+        let payload = payload.first(TCP_FRAME_BYTES);
+        let sent = payload.inspect(|payload| self.connections[index].send(header, payload));
+        sent.map_err(|error| self.fault(peer, error))?;
+        if is_new {
+            self.flush()?;
+        } else if self.connections[index].is_clogged() {
+            self.clogged.push(index);
+        }
+        header.count(payload.len(), &mut self.volume);
+        Ok(Some(payload.len()))
+    }
+
+    fn poll(&mut self, _: Clock, sink: &mut dyn FnMut(Event)) -> Result<(), Fault> {
+        self.exchange(sink)?;
+        self.finished.drain(..).for_each(|token| sink(Event::PutDone(token)));
+        Ok(())
+    }
+
     fn tend(&mut self, _: Clock) -> Result<(), Fault> {
         self.flush()
     }
@@ -300,7 +231,7 @@ impl Network for Tcp {
     }
 
     fn timeout(&self, _: Clock) -> Option<Duration> {
-        (!self.readable.is_empty()).then_some(Duration::ZERO)
+        (!self.readable.is_empty() || !self.finished.is_empty()).then_some(Duration::ZERO)
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
@@ -313,10 +244,30 @@ impl Network for Tcp {
     }
 
     fn eager_bytes(&self, _: Span) -> (usize, usize) {
-        (TCP_EAGER_BYTES, TCP_EAGER_BYTES)
+        (TCP_EAGER_BYTES, TCP_PREFIX_BYTES)
     }
 
     fn summarize(&self, summary: &mut Summary) {
         summary.sent.push(("tcp".into(), self.volume));
+    }
+
+    fn expose(&mut self, peer: usize, target: SpanMut) -> Option<Window> {
+        let memory = target.part(0..target.len().min(TCP_WINDOW_BYTES));
+        Some(Window { address: 0, bytes: memory.len() as u64, key: 0, id: self.windows.insert((peer, memory)) as u32 })
+    }
+
+    fn withdraw(&mut self, window: u32) {
+        self.windows.try_remove(window as usize);
+    }
+
+    fn put(&mut self, peer: usize, data: Span, window: Window, token: usize, _: Clock) -> Result<Bulk, Fault> {
+        let Some(index) = self.outlets[peer].map(|index| index as usize) else { return Ok(Bulk::Unavailable) };
+        if self.connections[index].is_clogged() {
+            return Ok(Bulk::Full);
+        }
+        self.connections[index].lend(data, window, token);
+        self.clogged.push(index);
+        self.volume.bytes += data.len() as u64;
+        self.flush().map(|()| Bulk::Started(data.len()))
     }
 }

@@ -115,6 +115,17 @@ fn a_firewall_in_the_ring_is_named_and_a_port_range_gets_through() {
     rig.run("rmpirun -H n1:2,n2:2 --port-range 20000-20009 pi").printed(&["pi is about 3.141592654"]);
 }
 
+/// The message takes twice the peer timeout, nearly all of it in one window.
+#[test]
+#[ignore = "needs the hosts of tests/run"]
+fn a_slow_link_is_no_failed_fabric() {
+    let rig = Rig::hosts();
+    let change = on("n1", "tc qdisc add dev ib0 root tbf rate 800kbit burst 4k latency 1s");
+    let _slow = rig.with(&change, &on("n1", "tc qdisc del dev ib0 root"));
+    rig.run("rmpirun -H n1,n2 --data-net ib0 --peer-timeout 4 scenario transfer 960000")
+        .printed(&["960000 bytes are intact"]);
+}
+
 #[test]
 #[ignore = "needs the hosts of tests/run"]
 fn a_node_that_is_frozen_or_cut_off_is_named_and_cleans_up() {

@@ -72,6 +72,8 @@ impl Fabric {
                         self.nodes[self.node_of[from] as usize].received += 1;
                     }
                     Event::PutDone(_) | Event::GetDone(_) => bulk_ended = true,
+                    // As a frame to itself, this shows the census that a slow link works, and keeps the balance.
+                    Event::Progress => (self.frames_sent, frames) = (self.frames_sent + 1, frames + 1),
                 }
                 sink(event, false);
             })?;

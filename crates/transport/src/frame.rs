@@ -44,6 +44,8 @@ pub enum Event<'a> {
     PutDone(usize),
     /// The get that was started with this token has all its bytes.
     GetDone(usize),
+    /// Some of a put has gone out or come in, on a network whose puts move only while it is called.
+    Progress,
 }
 
 /// What the taker of an event says.

@@ -124,7 +124,7 @@ impl Steps<'_> {
     pub fn recv_combined(&mut self, from: usize, out: SpanMut, mine: Span) -> Result<()> {
         let peer = self.comm.members()[from] as usize;
         match self.reducer.map(|reducer| reducer.function) {
-            // A long message from another node is better written by RDMA first.
+            // A long message from another node is better put in a window first.
             Some(Function::BuiltIn(kernel))
                 if out.len() <= VERBS_EAGER_BYTES || self.engine.fabric.shares_memory(peer) =>
             {

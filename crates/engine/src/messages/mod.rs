@@ -169,6 +169,7 @@ impl Messages {
             }
             Event::PutDone(send) => self.on_put_done(send),
             Event::GetDone(receive) => self.on_get_done(receive),
+            Event::Progress => {}
         }
         // A further frame should find its receive, and delay no answer.
         if !self.posted.is_empty() && self.backlogged.is_empty() { Reply::More } else { Reply::Enough }

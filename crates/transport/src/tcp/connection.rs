@@ -1,7 +1,7 @@
 //! One TCP stream, as a series of records: a length, a header and a payload.
 //!
 //! Frames pass through an inbox, since only the engine knows where they belong. A put names a window instead, so the
-//! kernel copies it from the sender's buffer and to the receiver's, and nothing else does.
+//! kernel copies it from the sender's buffer and, but for what came with its header, straight to the receiver's.
 
 use std::io::{self, ErrorKind, IoSlice, Read};
 use std::net::Shutdown;
@@ -65,8 +65,9 @@ impl Connection {
         self.lent = Some((data, token));
     }
 
-    /// Writes what the kernel takes, and gives the token of a put that this has finished.
-    pub fn flush(&mut self) -> io::Result<Option<usize>> {
+    /// Writes what the kernel takes, and says what that has done for a put.
+    pub fn flush(&mut self) -> io::Result<Option<Event<'static>>> {
+        let mut has_moved = false;
         loop {
             let data = self.lent.map_or(Span::EMPTY, |(data, _)| data);
             let piece = data.first(TCP_FRAME_BYTES);
@@ -74,12 +75,13 @@ impl Connection {
             let taken = written.saturating_sub(self.unsent.len());
             self.unsent.drain(..written - taken);
             self.lent = self.lent.map(|(_, token)| (data.part(taken..data.len()), token));
+            has_moved |= taken > 0;
             // Only a full socket says when it has room again, so the writes go on until it is full.
             if !self.unsent.is_empty() || taken < piece.len() {
-                return Ok(None);
+                return Ok(has_moved.then_some(Event::Progress));
             }
             if taken == data.len() {
-                return Ok(self.lent.take().map(|(_, token)| token));
+                return Ok(self.lent.take().map(|(_, token)| Event::PutDone(token)));
             }
         }
     }
@@ -102,8 +104,10 @@ impl Connection {
         sink: &mut dyn FnMut(Event),
     ) -> io::Result<Option<bool>> {
         if !self.inbox[..self.filled].starts_with(&MOVED) {
+            let was_in_put = !self.awaited.1.is_empty();
             match self.read_once(windows) {
                 Ok(0) => return Ok(None),
+                Ok(_) if was_in_put => sink(Event::Progress),
                 Ok(_) => {}
                 Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::ConnectionReset) => {
                     return Ok(Some(false));
@@ -123,6 +127,7 @@ impl Connection {
             offset += bytes;
             if is_put {
                 offset += self.begin_put(&header, offset, windows)?;
+                sink(Event::Progress);
             } else {
                 Span::during(payload, |payload| sink(Event::Frame(self.peer, &header, payload)));
             }
@@ -224,7 +229,9 @@ mod tests {
             let (mut sent, mut told, mut finished, mut checked) = (0, 0, 0, 0);
             while checked < data.len() {
                 if sender.is_clogged() {
-                    finished = sender.flush().unwrap().unwrap_or(finished);
+                    if let Some(Event::PutDone(token)) = sender.flush().unwrap() {
+                        finished = token;
+                    }
                 } else if told < sent {
                     assert_eq!(finished, sent, "seed {seed}");
                     sender.send(&Header { label: sent as u32, ..Header::default() }, b"put").unwrap();
@@ -235,7 +242,9 @@ mod tests {
                     sent = end;
                 }
                 let mut check = |event: Event| {
-                    let Event::Frame(0, header, payload) = event else { panic!("seed {seed}") };
+                    let Event::Frame(0, header, payload) = event else {
+                        return assert!(matches!(event, Event::Progress), "seed {seed}");
+                    };
                     let part = checked..header.label as usize;
                     let is_there = data.part(part.clone()).inspect(|a| memory.span().part(part).inspect(|b| a == b));
                     assert!(is_there && payload.inspect(|payload| payload == b"put"), "seed {seed}");
@@ -258,7 +267,7 @@ mod tests {
             let [mut sender, mut receiver] = pair();
             Span::during(&[1; 4], |data| {
                 sender.lend(data, stray, 7);
-                assert_eq!(sender.flush().unwrap(), Some(7));
+                assert!(matches!(sender.flush(), Ok(Some(Event::PutDone(7)))));
             });
             let mut reads = std::iter::repeat_with(|| receiver.read(false, &windows, &mut |_| {}));
             let read = reads.find(|read| !matches!(read, Ok(Some(false)))).unwrap();

@@ -48,8 +48,8 @@ struct Tcp {
     last_read: Option<usize>,
     hunches_left: u32,
     windows: Windows,
-    /// The tokens of puts that the next poll will report.
-    finished: Vec<usize>,
+    /// What the next poll will report of puts.
+    news: Vec<Event<'static>>,
     volume: Volume,
 }
 
@@ -94,7 +94,7 @@ pub fn open(link: &mut Link, settings: &Settings) -> Result<Opened, Fault> {
         last_read: None,
         hunches_left: 0,
         windows: Windows::new(),
-        finished: Vec::new(),
+        news: Vec::new(),
         volume: Volume::default(),
     };
     Ok((Box::new(tcp), Route { transport: "tcp", device, gbit_per_s: None }))
@@ -125,8 +125,8 @@ impl Tcp {
     fn flush(&mut self) -> Result<(), Fault> {
         for index in std::mem::take(&mut self.clogged) {
             let peer = self.connections[index].peer;
-            let finished = self.connections[index].flush().map_err(|error| self.fault(peer, error))?;
-            self.finished.extend(finished);
+            let news = self.connections[index].flush().map_err(|error| self.fault(peer, error))?;
+            self.news.extend(news);
             if self.connections[index].is_clogged() {
                 self.clogged.push(index);
             }
@@ -218,7 +218,7 @@ impl Network for Tcp {
 
     fn poll(&mut self, _: Clock, sink: &mut dyn FnMut(Event)) -> Result<(), Fault> {
         self.exchange(sink)?;
-        self.finished.drain(..).for_each(|token| sink(Event::PutDone(token)));
+        self.news.drain(..).for_each(sink);
         Ok(())
     }
 
@@ -231,7 +231,7 @@ impl Network for Tcp {
     }
 
     fn timeout(&self, _: Clock) -> Option<Duration> {
-        (!self.readable.is_empty() || !self.finished.is_empty()).then_some(Duration::ZERO)
+        (!self.readable.is_empty() || !self.news.is_empty()).then_some(Duration::ZERO)
     }
 
     fn descriptors(&self) -> Vec<RawFd> {

@@ -104,7 +104,7 @@ impl Fabric {
         let members: Vec<_> = sharers.iter().map(|&rank| (rank, cards[rank].doorbell, cards[rank].process)).collect();
         let fences = Fences { has_membarrier: sharers.iter().all(|&rank| cards[rank].has_membarrier) };
         let level2_bytes = cards.iter().filter_map(|card| card.cache_bytes).min().unwrap_or(Cache::USUAL_BYTES);
-        let cache = Cache::new(level2_bytes, system::cache_bytes(card.first_cpu, 3));
+        let cache = Cache::new(level2_bytes, system::cache_bytes(card.first_cpu, 3), is_crowded);
         let shm = Shm::open(link, (doorbell, badge), &members, fences, cache)
             .map_err(|error| format!("cannot set up shared memory: {error}"))?;
 

@@ -15,6 +15,8 @@ pub const ALWAYS_EAGER_BYTES: usize = 8 << 10;
 pub struct Cache {
     bytes: usize,
     uncached_bytes: usize,
+    /// Whether ranks of this node take turns on a core.
+    is_shared: bool,
 }
 
 impl Cache {
@@ -22,9 +24,10 @@ impl Cache {
     pub const USUAL_BYTES: usize = 1 << 20;
 
     /// Server cores have from 512 KiB to 2 MiB. A larger figure is for a group of cores, or a hypervisor's invention.
-    pub fn new(level2_bytes: usize, level3_bytes: Option<usize>) -> Self {
+    pub fn new(level2_bytes: usize, level3_bytes: Option<usize>, is_shared: bool) -> Self {
         let bytes = 1 << level2_bytes.clamp(512 << 10, 2 << 20).ilog2();
-        Self { bytes, uncached_bytes: level3_bytes.map_or(usize::MAX, |all| all / 2).clamp(16 * bytes, 32 * bytes) }
+        let uncached_bytes = level3_bytes.map_or(usize::MAX, |all| all / 2).clamp(16 * bytes, 32 * bytes);
+        Self { bytes, uncached_bytes, is_shared }
     }
 
     /// Its size, as a power of two.
@@ -34,7 +37,7 @@ impl Cache {
 
     /// A copy this long goes past the caches. Source and target cannot both stay in level 3, so ordinary stores would
     /// read each line from memory only to overwrite it. A level 3 of over 64 of these caches is shared by too many cores
-    /// to count on. This is the one size on which ranks need not agree.
+    /// to count on. This is the one size on which a node's ranks need not agree.
     #[inline]
     pub fn uncached_bytes(self) -> usize {
         self.uncached_bytes
@@ -46,15 +49,16 @@ impl Cache {
         self.bytes.max(Self::USUAL_BYTES)
     }
 
-    /// A rank's staging area: deep enough that a sender seldom waits, and half is left for the program's data. A small
-    /// cache cannot hold that, and then the area had better not fit at all: a line that has sunk to level 3 is
-    /// overwritten sooner than one that its reader still holds.
-    #[inline]
-    pub fn arena_bytes(self) -> usize {
-        if self.bytes < Self::USUAL_BYTES { 2 * self.bytes } else { self.bytes / 2 }
+    /// A rank's staging area, on a node of this many ranks. It had better not fit the cache: a line that has sunk to
+    /// level 3 is overwritten sooner than one that its reader still holds. Many ranks get less, to stay under 4 MiB
+    /// each. Ranks that take turns on a core read through one cache, and there half of it is the better size.
+    pub fn arena_bytes(self, ranks: usize) -> usize {
+        let most = if ranks <= 4 * SHM_GROUP { 2 << 20 } else { 1 << 20 };
+        if self.is_shared { self.working_bytes() / 2 } else { most.min(2 * self.bytes) }
     }
 
-    /// The tray of a pair on a node of this many ranks. A rank's halves of all its trays are at most another arena.
+    /// The tray of a pair on a node of this many ranks. A rank's halves of all its trays are at most half of
+    /// [`Self::working_bytes`].
     pub fn tray_bytes(self, ranks: usize) -> usize {
         self.working_bytes() / ranks.clamp(2, 4 * SHM_GROUP).next_power_of_two()
     }

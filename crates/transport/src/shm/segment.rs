@@ -55,7 +55,7 @@ impl Segment {
 
     fn bytes(ranks: usize, cache: Cache) -> usize {
         let pair_bytes = cache.tray_bytes(ranks) + size_of::<Pair>();
-        ranks * (cache.arena_bytes() + size_of::<Mailbox>() + Self::pairs_per_rank(ranks) * pair_bytes)
+        ranks * (cache.arena_bytes(ranks) + size_of::<Mailbox>() + Self::pairs_per_rank(ranks) * pair_bytes)
     }
 
     /// Which of `low`'s pairs leads to `high`. Only neighbours and the partners of tree algorithms have one, so the
@@ -73,7 +73,7 @@ impl Segment {
     #[cold]
     pub fn populate_arena(&self, rank: usize) {
         assert!(rank < self.ranks);
-        let arena_bytes = self.cache.arena_bytes();
+        let arena_bytes = self.cache.arena_bytes(self.ranks);
         // SAFETY: the arena lies within the mapping, and the advice changes no contents. An old kernel refuses it.
         let _ =
             unsafe { madvise(self.start.byte_add(rank * arena_bytes), arena_bytes, MmapAdvise::MADV_POPULATE_WRITE) };
@@ -94,7 +94,7 @@ impl Segment {
         // SAFETY: all lie within `Self::bytes`, at multiples of their alignment. Zeros are valid for both types, and
         // they are changed only through atomics and cells.
         unsafe {
-            let (arenas, arena_bytes) = (self.start.cast::<u8>(), self.cache.arena_bytes());
+            let (arenas, arena_bytes) = (self.start.cast::<u8>(), self.cache.arena_bytes(self.ranks));
             let (trays, tray_bytes) = (arenas.add(self.ranks * arena_bytes), self.cache.tray_bytes(self.ranks));
             let mailboxes = trays.add(self.ranks * Self::pairs_per_rank(self.ranks) * tray_bytes).cast::<Mailbox>();
             let pairs = mailboxes.add(self.ranks).cast::<Pair>();

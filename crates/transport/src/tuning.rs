@@ -57,10 +57,9 @@ impl Cache {
         if self.is_shared { self.working_bytes() / 2 } else { most.min(2 * self.bytes) }
     }
 
-    /// The tray of a pair on a node of this many ranks. A rank's halves of all its trays are at most half of
-    /// [`Self::working_bytes`].
+    /// The tray of a pair on a node of this many ranks. A rank's halves of all its trays are at most another arena.
     pub fn tray_bytes(self, ranks: usize) -> usize {
-        self.working_bytes() / ranks.clamp(2, 4 * SHM_GROUP).next_power_of_two()
+        2 * self.arena_bytes(ranks) / ranks.clamp(2, 4 * SHM_GROUP).next_power_of_two()
     }
 }
 

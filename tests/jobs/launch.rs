@@ -111,9 +111,9 @@ fn a_prompt_shows_before_its_answer() {
 pub fn check_clean_up(start: &dyn Fn(&str) -> Running, options: &str) {
     use Signal::*;
     // Each rank ignores polite signals, and has a child that has left its process group.
-    let line = format!(
-        "exec rmpirun {options} sh -c 'trap \"\" INT TERM HUP; setsid sleep 600 & echo ready 0 $$; echo ready 1 $!; wait'"
-    );
+    let rank = "trap \"\" INT TERM HUP; setsid sleep 600 & echo ready 0 $$; echo ready 1 $!; wait";
+    // The tests themselves may run under nohup.
+    let line = format!("exec env --default-signal=HUP rmpirun {options} sh -c '{rank}'");
     let attacks: [(&[Signal], usize); 7] = [
         (&[SIGINT], 0),
         (&[SIGINT, SIGTERM], 0),
@@ -140,6 +140,15 @@ pub fn check_clean_up(start: &dyn Fn(&str) -> Running, options: &str) {
         pids.extend(agents);
         all_end(&pids);
     }
+}
+
+#[test]
+fn a_job_under_nohup_outlasts_a_hang_up() {
+    let mut job = start("exec nohup rmpirun -n 1 sh -c 'echo ready; cat'");
+    assert_eq!(job.line(), "ready");
+    signal(job.pid(), Signal::SIGHUP);
+    writeln!(job.child.stdin.as_ref().unwrap(), "alive").unwrap();
+    job.finish().printed(&["alive"]);
 }
 
 #[test]

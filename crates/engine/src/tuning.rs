@@ -42,8 +42,9 @@ pub fn direct_trials(staging: Duration) -> usize {
 }
 /// The kernel's first two copies take up to this many times as long as later ones, so a smaller loss settles nothing.
 pub const DIRECT_COLD: f32 = 2.0;
-/// Messages that the kernel copies after a win, before staging is timed again.
-pub const DIRECT_GRANT: usize = 2048;
+/// Messages that the kernel copies before staging is timed again: after a win, and after each timing that confirms it.
+/// A new win counts for little. It may be over a program's first messages, which take twice as long as later ones.
+pub const DIRECT_GRANTS: [usize; 3] = [8, 64, 2048];
 /// Staged messages between trials, after a win and after each loss. In the end a trial costs under 1%, even where the
 /// kernel is four times slower.
 pub const DIRECT_PAUSES: [u32; 4] = [256, 64, 256, 1024];

@@ -4,7 +4,7 @@
 //! and faster on others, and it depends on which cache the program has left its data in. So the receiver times both
 //! ways now and then, and grants the sender a number of direct messages. When those are used up it times them again.
 
-use crate::tuning::{DIRECT_COLD, DIRECT_GRANT, DIRECT_PAUSES, DIRECT_SAMPLES};
+use crate::tuning::{DIRECT_COLD, DIRECT_GRANTS, DIRECT_PAUSES, DIRECT_SAMPLES};
 
 /// The latest costs of one way, in the receiver's seconds for each byte.
 #[derive(Default)]
@@ -30,6 +30,8 @@ pub struct Contest {
     staged: Costs,
     direct: Costs,
     is_granted: bool,
+    /// How many timings of staging in a row have confirmed a win.
+    confirmations: usize,
     trials_since_win: usize,
     /// Staged messages to let pass before any is timed.
     pause: u32,
@@ -49,13 +51,14 @@ impl Contest {
         self.staged.count.is_multiple_of(DIRECT_SAMPLES).then_some(())?;
         // Each win earns one grant, so a sender that has stopped using them is soon left in peace.
         let has_won = std::mem::take(&mut self.direct).least() < self.staged.least();
+        self.confirmations = if has_won { (self.confirmations + 1).min(DIRECT_GRANTS.len() - 1) } else { 0 };
         Some(self.decide(has_won).max(trials))
     }
 
     /// The same for a direct message.
     pub fn on_direct(&mut self, cost: f32) -> Option<usize> {
         self.direct.note(cost);
-        if self.direct.count >= DIRECT_GRANT {
+        if self.is_granted && self.direct.count >= DIRECT_GRANTS[self.confirmations] {
             self.pause = 0;
             return None;
         }
@@ -71,7 +74,7 @@ impl Contest {
     fn decide(&mut self, has_won: bool) -> usize {
         self.trials_since_win = if has_won { 0 } else { (self.trials_since_win + 1).min(DIRECT_PAUSES.len() - 1) };
         (self.is_granted, self.pause) = (has_won, DIRECT_PAUSES[self.trials_since_win]);
-        if has_won { DIRECT_GRANT - self.direct.count } else { 0 }
+        if has_won { DIRECT_GRANTS[self.confirmations].saturating_sub(self.direct.count) } else { 0 }
     }
 }
 
@@ -114,9 +117,24 @@ mod tests {
             assert_eq!([1.0; 3].map(|cost| contest.on_staged(cost, 1)), [None, None, Some(1)]);
             direct.iter().map(|&cost| contest.on_direct(cost)).collect::<Vec<_>>()
         };
-        assert_eq!(grants(&[1.2, 1.4, 0.6]), [Some(2), Some(1), Some(DIRECT_GRANT - 3)]);
+        assert_eq!(grants(&[1.2, 1.4, 0.6]), [Some(2), Some(1), Some(DIRECT_GRANTS[0] - 3)]);
         assert_eq!(grants(&[1.2, 1.2, 1.2]), [Some(2), Some(1), None]);
         assert_eq!(grants(&[4.0]), [None]);
+    }
+
+    #[test]
+    fn a_win_over_cold_messages_is_soon_undone() {
+        let (mut contest, mut grant, mut direct_messages) = (Contest::default(), 0, 0);
+        for staged in [5.0, 2.5, 1.8].into_iter().chain([1.0; 60]) {
+            let news = if grant > 0 {
+                (grant, direct_messages) = (grant - 1, direct_messages + 1);
+                contest.on_direct(1.5)
+            } else {
+                contest.should_time().then(|| contest.on_staged(staged, DIRECT_SAMPLES)).flatten()
+            };
+            grant = news.unwrap_or(grant);
+        }
+        assert_eq!(direct_messages, DIRECT_GRANTS[0] + DIRECT_SAMPLES);
     }
 
     #[test]

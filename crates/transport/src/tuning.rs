@@ -91,6 +91,11 @@ pub const SHM_PID_TRUSTED: Duration = Duration::from_millis(10);
 
 /// A shorter piece is copied in less time than streaming stores take to reach memory.
 pub const SHM_STREAMING_BYTES: usize = 4 << 10;
+/// How much faster than ordinary stores streaming ones must be in a trial. It times them without the receiver's traffic
+/// to memory, and times ordinary ones on lines that are cold, or that streaming has just pushed out of the caches.
+pub const SHM_STREAMING_HANDICAP: f64 = 1.5;
+/// The longest piece for a tray between cores that share no cache. A longer one is read faster from memory.
+pub const SHM_FAR_TRAY_BYTES: usize = SHM_MIN_PIECE_BYTES;
 /// A trial costs about one piece, so it takes under 1% of the time.
 pub const SHM_PIECES_PER_TRIAL: u32 = 256;
 /// An interrupt or a page fault can spoil one trial, but seldom three in a row.

@@ -37,7 +37,9 @@ pub use self::sync::Fences;
 use self::tray::Tray;
 use self::visits::Visits;
 pub use self::visits::{Badge, Process};
-use crate::tuning::{Cache, SHM_MAX_PIECE_BYTES, SHM_PREFETCHED_BYTES, SHM_PREPARED_BYTES, SHM_SLOTS};
+use crate::tuning::{
+    Cache, SHM_FAR_TRAY_BYTES, SHM_MAX_PIECE_BYTES, SHM_PREFETCHED_BYTES, SHM_PREPARED_BYTES, SHM_SLOTS,
+};
 use crate::{Event, Header, Reply, Span, SpanMut};
 
 /// Failures to find room after which payloads squeeze through the slots instead. That is slow, but a message must
@@ -58,8 +60,6 @@ pub struct Shm {
     bell: &'static Bell,
     arena: Arena,
     stager: Stager,
-    /// Another, since a copy to a tray costs less.
-    tray_stager: Stager,
     /// See [`crate::Fabric::repeat`]; and where those bytes are, if they are the last that were staged.
     repeated: Span,
     repeated_at: Option<u16>,
@@ -161,8 +161,7 @@ impl Shm {
             bell: &mailbox.bell.0,
             me,
             arena: Arena::new(staging.len()),
-            stager: Stager::default(),
-            tray_stager: Stager::default(),
+            stager: Stager::new(staging.len()),
             repeated: Span::EMPTY,
             repeated_at: None,
             failed_tries: 0,
@@ -196,7 +195,9 @@ impl Shm {
     #[inline]
     pub fn try_send(&mut self, to: usize, header: &Header, payload: Span) -> Option<usize> {
         let (is_repeated, payload) = (self.repeats(payload), payload.first(SHM_MAX_PIECE_BYTES));
-        let is_sent = !is_repeated && payload.len() > INLINE_BYTES && self.try_send_on_tray(to, header, payload);
+        let most = if self.stager.is_streaming() { SHM_FAR_TRAY_BYTES } else { SHM_MAX_PIECE_BYTES };
+        let suits_tray = !is_repeated && (INLINE_BYTES + 1..=most).contains(&payload.len());
+        let is_sent = suits_tray && self.try_send_on_tray(to, header, payload);
         let len = if is_sent { payload.len() } else { self.try_send_by_arena(to, header, payload)? };
         self.peers[to].as_ref()?.wake(&self.doorbell, self.fences);
         header.count(len, &mut self.volume);
@@ -208,7 +209,7 @@ impl Shm {
         let Some(Peer { way: Way::Pair(end, tray), .. }) = self.peers[to].as_deref_mut() else { return false };
         let Some(place) = tray.find(payload.len()) else { return false };
         let (Some(room), Some(ticket)) = (tray.bytes(place, payload.len()), end.writer.claim()) else { return false };
-        self.tray_stager.copy(room, payload);
+        room.copy_from(payload);
         end.publish(ticket, &Outgoing { header, payload, place });
         tray.pass(place, payload.len());
         true

@@ -1,4 +1,4 @@
-//! Copies payloads into the arena or a tray, through the cache or past it, whichever is faster at the moment.
+//! Copies payloads into the arena, through the cache or past it, whichever is faster at the moment.
 //!
 //! Between cores that share a cache, ordinary stores are twice as fast as streaming ones. Between cores that do not,
 //! each line must first be won back from its last reader, and streaming stores are more than twice as fast. A guest is
@@ -8,10 +8,11 @@ use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use super::cache::LINE_BYTES;
-use crate::tuning::{SHM_PIECES_PER_TRIAL, SHM_STREAMING_BYTES, SHM_TRIALS_TO_SWITCH};
+use crate::tuning::{
+    SHM_MAX_PIECE_BYTES, SHM_PIECES_PER_TRIAL, SHM_STREAMING_BYTES, SHM_STREAMING_HANDICAP, SHM_TRIALS_TO_SWITCH,
+};
 use crate::{Span, SpanMut};
 
-#[derive(Default)]
 pub struct Stager {
     is_streaming: bool,
     pieces_until_trial: u32,
@@ -21,6 +22,12 @@ pub struct Stager {
 }
 
 impl Stager {
+    /// The first trial waits until the receivers have read all of an arena of this length. Until then it is cold.
+    pub fn new(arena_bytes: usize) -> Self {
+        let pieces_until_trial = (arena_bytes / SHM_MAX_PIECE_BYTES) as u32;
+        Self { is_streaming: false, pieces_until_trial, usual_cost: None, trials_lost: 0 }
+    }
+
     /// `target` has the length of `source`.
     #[inline]
     pub fn copy(&mut self, target: SpanMut, source: Span) {
@@ -32,6 +39,12 @@ impl Stager {
         }
         self.pieces_until_trial -= 1;
         if self.is_streaming { target.stream_from(source) } else { target.copy_from(source) }
+    }
+
+    /// Whether the receivers seem to share no cache with this rank.
+    #[inline]
+    pub fn is_streaming(&self) -> bool {
+        self.is_streaming
     }
 
     #[cold]
@@ -53,7 +66,7 @@ impl Stager {
     fn judge(&mut self, cost: f64) {
         let Some(usual) = self.usual_cost.take() else { return self.usual_cost = Some(cost) };
         let (cached, streamed) = if self.is_streaming { (cost, usual) } else { (usual, cost) };
-        let has_lost = self.is_streaming != (streamed < cached);
+        let has_lost = self.is_streaming != (streamed * SHM_STREAMING_HANDICAP < cached);
         self.trials_lost = if has_lost { self.trials_lost + 1 } else { 0 };
         if self.trials_lost == SHM_TRIALS_TO_SWITCH {
             (self.is_streaming, self.trials_lost) = (!self.is_streaming, 0);
@@ -81,7 +94,7 @@ mod tests {
 
     #[test]
     fn it_follows_a_lasting_change_but_not_one_slow_piece() {
-        let mut stager = Stager::default();
+        let mut stager = Stager::new(0);
         let mut trial = |cached: f64, streamed: f64| {
             (0..2).for_each(|_| stager.judge(if stager.streams_next() { streamed } else { cached }));
             stager.is_streaming

@@ -165,6 +165,14 @@ impl Envelope {
         self.0.detail >> 24 != 0
     }
 
+    /// In a collective, whether every rank sends before it receives.
+    #[inline(always)]
+    pub fn is_exchange(&self) -> bool {
+        use Collective::{Allgather, Allgatherv, Allreduce, Alltoall, Alltoallv, ReduceScatter};
+        let exchanges = [Allreduce, ReduceScatter, Allgather, Allgatherv, Alltoall, Alltoallv];
+        exchanges.iter().any(|&exchange| exchange as u8 == (self.0.detail >> 16) as u8)
+    }
+
     /// In a collective, the number of the call on its communicator.
     #[inline(always)]
     pub fn tag(&self) -> u32 {

@@ -7,7 +7,7 @@ use rmpi_transport::tuning::ALWAYS_EAGER_BYTES;
 
 use crate::envelope::Envelope;
 use crate::matching::Pattern;
-use crate::messages::{Origin, Outgoing};
+use crate::messages::{Meanwhile, Origin, Outgoing};
 use crate::tuning::{DIRECT_POLLS, UNHEARD_BYTES, UNMATCHED_OVERHEAD_BYTES};
 use crate::waiting::Awaited;
 use crate::{Communicator, Destination, Element, Engine, Error, ErrorKind, Request, Result, Span, Status};
@@ -40,7 +40,7 @@ impl Engine {
         data: Span,
         is_sync: bool,
     ) -> Result<()> {
-        match self.start_send(comm, (to, tag, element, data), is_sync, true)? {
+        match self.start_send(comm, (to, tag, element, data), is_sync, Meanwhile::Waits)? {
             Request::Done => Ok(()),
             request => self.wait_slowly(request).map(drop),
         }
@@ -57,7 +57,7 @@ impl Engine {
         data: Span,
         is_sync: bool,
     ) -> Result<Request> {
-        self.start_send(comm, (to, tag, element, data), is_sync, false)
+        self.start_send(comm, (to, tag, element, data), is_sync, Meanwhile::Computes)
     }
 
     #[inline(always)]
@@ -66,12 +66,12 @@ impl Engine {
         comm: &Communicator,
         (to, tag, element, data): (usize, u32, Element, Span),
         is_sync: bool,
-        is_awaited: bool,
+        meanwhile: Meanwhile,
     ) -> Result<Request> {
         let Some(&peer) = comm.members().get(to) else {
             return Err(self.no_such_rank(comm, "to", to, Some(tag)));
         };
-        self.post_send(peer as usize, &Envelope::new(comm.context, tag, element, data.len()), data, is_sync, is_awaited)
+        self.post_send(peer as usize, &Envelope::new(comm.context, tag, element, data.len()), data, is_sync, meanwhile)
     }
 
     #[inline(always)]
@@ -81,7 +81,7 @@ impl Engine {
         envelope: &Envelope,
         data: Span,
         is_sync: bool,
-        is_awaited: bool,
+        meanwhile: Meanwhile,
     ) -> Result<Request> {
         let mut pushed = None;
         if data.len() <= ALWAYS_EAGER_BYTES && !is_sync && self.messages.is_way_clear(peer) {
@@ -90,7 +90,7 @@ impl Engine {
                 return self.count_unheard(peer, data.len()).map(|()| Request::Done);
             }
         }
-        self.queue_send(Outgoing { call: self.call.name, peer, envelope: *envelope, data, is_sync, is_awaited }, pushed)
+        self.queue_send(Outgoing { call: self.call.name, peer, envelope: *envelope, data, is_sync, meanwhile }, pushed)
     }
 
     #[inline(never)]
@@ -98,12 +98,12 @@ impl Engine {
         if let Some(id) = self.messages.send_directly(&mut self.fabric, &outgoing).map_err(|fault| self.fault(fault))? {
             return Ok(Request::Send(id));
         }
-        let Outgoing { peer, envelope, data, is_sync, .. } = outgoing;
+        let Outgoing { peer, envelope, data, is_sync, meanwhile, .. } = outgoing;
         let eager_bytes = self.fabric.eager_bytes(peer, data);
         // The receiver can start on the first piece while the rest is being queued.
         if data.len() > ALWAYS_EAGER_BYTES && eager_bytes == data.len() && !is_sync && self.messages.is_way_clear(peer)
         {
-            let piece = data.first(self.fabric.piece_bytes(peer, data));
+            let piece = data.first(meanwhile.piece_bytes(&self.fabric, peer, data));
             pushed = self.fabric.try_send(peer, &envelope.0, piece).map_err(|fault| self.fault(fault))?;
         }
         let id = self.messages.queue_send(&mut self.fabric, outgoing, pushed).map_err(|fault| self.fault(fault))?;
@@ -222,7 +222,7 @@ impl Engine {
         destination: Destination,
     ) -> Result<Status> {
         self.pattern(comm, from)?;
-        let send = self.start_send(comm, (to, tag, element, data), false, true)?;
+        let send = self.start_send(comm, (to, tag, element, data), false, Meanwhile::Exchanges)?;
         let received = self.recv(comm, from, destination);
         self.check_alive().and_then(|()| self.wait(send)).and(received)
     }

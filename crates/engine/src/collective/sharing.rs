@@ -15,8 +15,9 @@ pub fn share(
 ) -> Result<()> {
     let (me, cache) = (steps.place().0, steps.engine.fabric.cache());
     let longest = others.clone().chain([me]).map(|rank| part(rank).len()).max().unwrap_or(0);
-    // Ranks that take turns on a core gain nothing from an early start.
-    let piece_bytes = if steps.engine.fabric.is_crowded() { SHM_MAX_PIECE_BYTES } else { shm_piece_bytes(longest) };
+    // Short pieces let receivers start early, unless they take turns on a core or are all sending.
+    let can_start_early = !steps.engine.fabric.is_crowded() && !steps.envelope.is_exchange();
+    let piece_bytes = if can_start_early { shm_piece_bytes(longest) } else { SHM_MAX_PIECE_BYTES };
     for round in (0..longest).step_by(sharing_round_bytes(cache)) {
         let end = longest.min(round + sharing_round_bytes(cache));
         let piece = |rank: usize, start: usize| {

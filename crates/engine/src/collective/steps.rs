@@ -8,7 +8,7 @@ use rmpi_transport::tuning::VERBS_EAGER_BYTES;
 use super::Workspace;
 use crate::envelope::Envelope;
 use crate::matching::Pattern;
-use crate::messages::Origin;
+use crate::messages::{Meanwhile, Origin};
 use crate::reduction::{Function, Kernel};
 use crate::tuning::{DIRECT_RANKS, SMALL_PART_BYTES};
 use crate::waiting::Awaited;
@@ -229,7 +229,12 @@ impl Engine {
     ) -> Result<Request> {
         match step {
             Step::Send(peer, data) => {
-                return self.post_send(peer, &envelope.with_bytes(data.len()), data, false, is_blocking);
+                let meanwhile = match is_blocking {
+                    true if envelope.is_exchange() => Meanwhile::Exchanges,
+                    true => Meanwhile::Waits,
+                    false => Meanwhile::Computes,
+                };
+                return self.post_send(peer, &envelope.with_bytes(data.len()), data, false, meanwhile);
             }
             Step::Receive(peer, buffer, fold) => {
                 let pattern = envelope.pattern(peer);

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::contest::Contest;
 use super::receive::Opening;
-use super::send::{Outgoing, send_whole};
+use super::send::{Meanwhile, Outgoing, send_whole};
 use super::{Backlog, Messages};
 use crate::envelope::{Envelope, Offer, Source, header, kind};
 use crate::tuning::{DIRECT_MIN_BYTES, direct_handicap, direct_trials, loan_patience, receivers_share};
@@ -45,7 +45,8 @@ fn class(envelope: &Envelope) -> Option<usize> {
 impl Messages {
     /// Offers or lends a message with its address, if that is wanted. Returns the id of its send if it did.
     pub fn send_directly(&mut self, fabric: &mut Fabric, outgoing: &Outgoing) -> Result<Option<usize>, Fault> {
-        let &Outgoing { peer, ref envelope, data, is_sync, is_awaited, .. } = outgoing;
+        let &Outgoing { peer, ref envelope, data, is_sync, meanwhile, .. } = outgoing;
+        let is_awaited = meanwhile != Meanwhile::Computes;
         let Some(class) = class(envelope).filter(|_| self.peers[peer].is_near) else { return Ok(None) };
         let is_loan = !(is_sync || self.sync_sends) && fabric.eager_bytes(peer, data) == data.len();
         // A loan needs a sender that is there to withdraw it, and a receiver that is running.

@@ -21,7 +21,7 @@ pub use self::destination::Destination;
 use self::direct::Direct;
 use self::receive::Opening;
 pub use self::receive::{Origin, Receive, Stage, Status, Transfer};
-pub use self::send::{Outgoing, Send};
+pub use self::send::{Meanwhile, Outgoing, Send};
 use self::unmatched::{Stored, Strays};
 use crate::communicator::Contexts;
 use crate::envelope::{Envelope, kind};
@@ -157,6 +157,7 @@ impl Messages {
     /// Deals with one event from the fabric. Answers wait for [`Self::flush`].
     #[inline(always)]
     pub fn on_event(&mut self, event: Event, may_leave: bool) -> Reply {
+        let mut is_midway = false;
         match event {
             Event::Frame(peer, header, payload) => {
                 if !self.complete_oldest(peer, &Envelope(*header), payload) {
@@ -164,6 +165,7 @@ impl Messages {
                         return Reply::Later;
                     }
                     self.on_frame(peer, *header, payload);
+                    is_midway = matches!(self.peers[peer].inflow, Inflow::Receive(_));
                 }
                 self.peers[peer].unheard_bytes = 0;
             }
@@ -172,7 +174,7 @@ impl Messages {
             Event::Progress => {}
         }
         // A further frame should find its receive, and delay no answer.
-        if !self.posted.is_empty() && self.backlogged.is_empty() { Reply::More } else { Reply::Enough }
+        if (is_midway || !self.posted.is_empty()) && self.backlogged.is_empty() { Reply::More } else { Reply::Enough }
     }
 
     /// Whether a frame is for a later step or call than the collective that the rank waits in. If it stays in its

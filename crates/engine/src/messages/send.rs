@@ -16,8 +16,25 @@ pub struct Outgoing {
     pub envelope: Envelope,
     pub data: Span,
     pub is_sync: bool,
-    /// Whether the rank stays in its call until the send is done.
-    pub is_awaited: bool,
+    pub meanwhile: Meanwhile,
+}
+
+/// What a rank does while its send is under way.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Meanwhile {
+    /// It returns to the program.
+    Computes,
+    Waits,
+    /// It stays in its call, and receives. So its receiver is likely to be sending too.
+    Exchanges,
+}
+
+impl Meanwhile {
+    /// The most for one frame. Short pieces let a receiver start early, which one that is sending cannot.
+    #[inline]
+    pub fn piece_bytes(self, fabric: &Fabric, peer: usize, data: Span) -> usize {
+        if self == Self::Exchanges { data.len() } else { fabric.piece_bytes(peer, data) }
+    }
 }
 
 /// A send that could not finish at once.
@@ -30,6 +47,7 @@ pub struct Send {
     eager_bytes: Option<usize>,
     pushed: usize,
     is_sync: bool,
+    meanwhile: Meanwhile,
     /// Bytes that the receiver has yet to clear. Absent until it has cleared some, or need not.
     uncleared: Option<usize>,
     /// The window in which a receiver on another node may read it all, until that has answered.
@@ -40,7 +58,7 @@ pub struct Send {
 
 impl Send {
     /// One whose opening is yet to go.
-    fn new(&Outgoing { call, peer, envelope, data, is_sync, .. }: &Outgoing) -> Self {
+    fn new(&Outgoing { call, peer, envelope, data, is_sync, meanwhile }: &Outgoing) -> Self {
         Self {
             call,
             peer,
@@ -49,6 +67,7 @@ impl Send {
             eager_bytes: None,
             pushed: 0,
             is_sync,
+            meanwhile,
             uncleared: None,
             shared: None,
             holds: 1,
@@ -152,7 +171,7 @@ impl Messages {
 
     fn push_opening(&mut self, id: usize, fabric: &mut Fabric) -> Result<bool, Fault> {
         let send = &mut self.sends[id];
-        let (peer, data, piece) = (send.peer, send.data, fabric.piece_bytes(send.peer, send.data));
+        let (peer, data, piece) = (send.peer, send.data, send.meanwhile.piece_bytes(fabric, send.peer, send.data));
         if send.eager_bytes.is_none() {
             // This is decided only now, so that a throttle also holds for what is in the backlog.
             let is_throttled = self.peers[peer].throttles_us;
@@ -190,7 +209,10 @@ impl Messages {
     }
 
     fn push_chunk(&mut self, chunk: &mut Chunk, fabric: &mut Fabric) -> Result<bool, Fault> {
+        let is_alone = self.sends.len() == 1 && self.receives.is_empty();
         let send = &mut self.sends[chunk.send];
+        // If the peer is sending too, its next piece frees room that is still in this core's cache.
+        let polls_between_pieces = fabric.shares_memory(send.peer) && !(is_alone && send.meanwhile == Meanwhile::Waits);
         let mut window = chunk.window;
         while !chunk.unsent.is_empty() {
             let (offset, rest) = (chunk.unsent.start, send.data.part(chunk.unsent.clone()));
@@ -206,14 +228,13 @@ impl Messages {
                 }
                 continue;
             }
-            let piece = rest.first(fabric.piece_bytes(send.peer, send.data));
+            let piece = rest.first(send.meanwhile.piece_bytes(fabric, send.peer, send.data));
             let Some(taken) = fabric.try_send(send.peer, &header(kind::DATA, chunk.receive, [offset, 0, 0]), piece)?
             else {
                 return Ok(false);
             };
             chunk.unsent.start += taken;
-            // If the peer is sending too, its next piece frees room that is still in this core's cache.
-            if fabric.shares_memory(send.peer) && !chunk.unsent.is_empty() {
+            if polls_between_pieces && !chunk.unsent.is_empty() {
                 return Ok(false);
             }
         }

@@ -4,12 +4,14 @@
 //! frame too. A writer looks at the reader's position only when the queue seems full. All zeros is an empty queue.
 
 use super::sync::{AtomicU64, Ordering, SLOTS, UnsafeCell};
-use crate::shm::cache::{prefetch, prefetch_to_write};
+use crate::shm::cache::{LINE_BYTES, prefetch, prefetch_to_write};
 use crate::{Header, Span};
 
 /// The payload that fits in a slot.
 pub const INLINE_BYTES: usize = 80;
 
+/// The part of it that is in the first of the slot's two cache lines.
+const FIRST_LINE_BYTES: usize = INLINE_BYTES - LINE_BYTES;
 const PREFETCH_SLOTS: usize = 2;
 
 /// Keeps a value clear of its neighbours' cache lines, which processors fetch in pairs.
@@ -146,7 +148,11 @@ impl Writer<'_> {
         // our earlier reads of the tray's units that go with the frame.
         slot.stamp.store(ticket + 1, Ordering::Release);
         // Stores retire in order, so in a burst each would otherwise wait for the last one's cache miss.
-        prefetch_to_write(&self.queue.slots[(ticket as usize + 2 * PREFETCH_SLOTS) % SLOTS]);
+        let later = std::ptr::from_ref(&self.queue.slots[(ticket as usize + 2 * PREFETCH_SLOTS) % SLOTS]).cast::<u8>();
+        prefetch_to_write(later);
+        if (FIRST_LINE_BYTES + 1..=INLINE_BYTES).contains(&frame.payload.len()) {
+            prefetch_to_write(later.wrapping_add(LINE_BYTES));
+        }
     }
 }
 

@@ -114,6 +114,7 @@ fn every_benchmark_checks_its_data_in_every_format() {
     let csv = run("rmpirun -n 2 rmpi-bench pingpong --sizes 8 --seconds 0 --csv --registered").succeeded().out;
     assert!(csv.starts_with("benchmark,ranks,hosts,transport,bytes,") && csv.contains("\n\"pingpong\",2,"), "{csv}");
     run("rmpi-bench pingpong").exited(1, &["needs two ranks"]);
+    run("touch a.json; rmpi-bench --runs a.json --plot p.svg").exited(1, &["a.json: there are no rows"]);
 }
 
 /// The README's blocks of one language.
@@ -152,8 +153,9 @@ fn the_readme_works_in_a_new_project() {
     std::fs::create_dir(project.path().join("src")).unwrap();
     std::fs::write(project.path().join("src/main.rs"), &readme_blocks("rust")[0]).unwrap();
     let command = readme_command("cargo rmpirun").replace(" --release", "");
+    let own_runner = "CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=env";
     let job = run(&format!(
-        "cd '{}' && cp $ROOT/Cargo.lock . && CARGO_TARGET_DIR=$BIN/../readme {command}",
+        "cd '{}' && cp $ROOT/Cargo.lock . && {own_runner} CARGO_TARGET_DIR=$BIN/../readme {command}",
         project.path().display()
     ));
     job.printed(&[

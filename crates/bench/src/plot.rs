@@ -24,7 +24,11 @@ pub fn read(path: &Path) -> Result<Run> {
     let row = |(index, line): (usize, &str)| {
         serde_json::from_str(line).map_err(|error| failed(format!(":{}", index + 1), &error))
     };
-    let rows = text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty()).map(row).collect::<Result<_>>()?;
+    let lines = text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty());
+    let rows: Vec<Row> = lines.map(row).collect::<Result<_>>()?;
+    if rows.is_empty() {
+        return Err(failed(String::new(), &"there are no rows"));
+    }
     Ok((path.file_stem().unwrap_or_default().to_string_lossy().into(), rows))
 }
 

@@ -1,8 +1,11 @@
 //! `cargo rmpirun`: builds a target, and has cargo run it through `rmpirun`.
 
-use std::ffi::OsString;
+use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
+
+use serde_json::Value;
 
 const HELP: &str = "\
 Builds a program with cargo, and launches it with rmpirun.
@@ -53,6 +56,18 @@ fn expects_value(words: &[OsString]) -> bool {
     }
 }
 
+/// The keys of cargo's `target` table that may apply. A runner of the user's for a triple would win over ours for `cfg`,
+/// and the program would run as one rank.
+fn target_keys(cargo: &Command) -> BTreeSet<String> {
+    let version = Command::new(cargo.get_program()).arg("-vV").output().map(|done| done.stdout).unwrap_or_default();
+    let version = String::from_utf8_lossy(&version);
+    let host = version.lines().find_map(|line| line.strip_prefix("host: "));
+    let words: Vec<&str> = cargo.get_args().filter_map(OsStr::to_str).flat_map(|word| word.splitn(2, '=')).collect();
+    let named = words.windows(2).filter(|pair| pair[0] == "--target").map(|pair| pair[1]);
+    let usual = std::env::var("CARGO_BUILD_TARGET").ok();
+    named.chain(host).chain(usual.as_deref()).chain(["cfg(all())"]).map(Into::into).collect()
+}
+
 fn main() -> ExitCode {
     let mut arguments = std::env::args_os().skip(1).peekable();
     arguments.next_if(|first| first == "rmpirun");
@@ -84,9 +99,12 @@ fn main() -> ExitCode {
         );
         return ExitCode::from(2);
     };
-    // A JSON array of strings is a TOML one too.
-    let setting = format!("target.'cfg(all())'.runner={}", serde_json::Value::from(runner));
-    let error = cargo.args(["--config", &setting, "--"]).args(arguments).exec();
+    // JSON's strings, and its arrays of them, are TOML too.
+    let runner = Value::from(runner);
+    for key in target_keys(&cargo) {
+        cargo.args(["--config", &format!("target.{}.runner={runner}", Value::from(key))]);
+    }
+    let error = cargo.arg("--").args(arguments).exec();
     eprintln!("cargo rmpirun: cannot run cargo: {error}");
     ExitCode::FAILURE
 }

@@ -7,6 +7,8 @@ use std::{io, ptr};
 
 use bytemuck::Pod;
 
+use crate::tuning::STRING_COPY_BYTES;
+
 /// Bytes lent for reading.
 #[derive(Clone, Copy, Debug)]
 pub struct Span {
@@ -174,6 +176,7 @@ impl SpanMut {
             8..=16 => target.copy_ends::<u64>(source),
             4..8 => target.copy_ends::<u32>(source),
             0 => {}
+            len if len > STRING_COPY_BYTES && target.copy_without_string_instruction(source) => {}
             // SAFETY: both have this length, and `copy` allows an overlap.
             len => unsafe { ptr::copy(source.start, target.as_ptr(), len) },
         }

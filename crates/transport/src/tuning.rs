@@ -8,6 +8,10 @@ pub const GRAIN_BYTES: usize = 16;
 pub const WHOLE_BYTES: usize = 32;
 /// Any transport sends this much without waiting for the receiver.
 pub const ALWAYS_EAGER_BYTES: usize = 8 << 10;
+/// The C library may copy more than this with the string instruction.
+pub const STRING_COPY_BYTES: usize = 2 << 10;
+/// On AMD processors that instruction crawls if the target is ahead of the source, within a page, by less than this.
+pub const STRING_COPY_TRAP_BYTES: usize = 128;
 
 /// The level-2 cache of one core, and the sizes that follow from it. It is the largest cache that a rank has to itself,
 /// however many cores its node has. A job takes the smallest of its ranks', so that all of them agree.
@@ -74,9 +78,9 @@ pub const SHM_SLOTS: usize = 128;
 /// Ranks in one aligned group of this size all have private queues to each other. Eight cores share a cache on
 /// most server processors, and an idle poll of that many queues costs less than one cache miss.
 pub const SHM_GROUP: usize = 8;
-/// Up to this length, a rank prefetches the room for its next payload. The C library copies a longer one with the
-/// string instruction, which takes whole lines without reading them, so that a prefetch only adds traffic.
-pub const SHM_PREPARED_BYTES: usize = 2 << 10;
+/// Up to this length, a rank prefetches the room for its next payload. The string instruction takes whole lines without
+/// reading them, so that a prefetch only adds traffic.
+pub const SHM_PREPARED_BYTES: usize = STRING_COPY_BYTES;
 /// A receiver asks for this much of a longer payload before it matches the frame: about as many lines as a core can
 /// wait for at once.
 pub const SHM_PREFETCHED_BYTES: usize = 1 << 10;

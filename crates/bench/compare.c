@@ -1,54 +1,38 @@
-/* One standard MPI program for `compare` to time on every runtime: compare.c FILE TEST...
+/* One standard MPI program for `compare` to time on every runtime:
  *
- * It prints "TEST BYTES MICROSECONDS BEFORE AFTER": the median of several batches, each timed on its slowest rank, and
- * the cores' distance on either side of them. The data is checked afterwards. `fresh` is `pingpong` as a program does
- * it: the sender writes every cache line first, and the receiver reads it. */
-#include <fcntl.h>
+ *     compare.c RUN JOB JOBS TURNS BATCH_SECONDS OFFSET PIECE_BYTES RING_PIECES [TEST BYTES]...
+ *
+ * In each turn it prints "TEST BYTES MICROSECONDS BEFORE AFTER": the median of a few batches, each timed on its slowest
+ * rank, and the cores' distance on either side of them. The data is checked afterwards. `fresh` is `pingpong` as a
+ * program does it: the sender writes every cache line first, and the receiver reads it. Unless PIECE_BYTES is 0, those
+ * two tests go through a bare ring. */
 #include <mpi.h>
-#include <sched.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
+
+#include "bare.h"
+#include "turns.h"
 
 #define WORLD MPI_COMM_WORLD
-enum { BATCHES = 7, WINDOW = 64, MAX_STREAM_BYTES = 256 << 10, LINE_DOUBLES = 8, BOUNCES = 500 };
+enum { BATCHES = 3, WINDOW = 64, LINE_DOUBLES = 8 };
 enum test { PINGPONG, FRESH, STREAM, ALLREDUCE, BCAST, ALLTOALL, BARRIER, TESTS };
 static const char *const NAMES[TESTS] = {"pingpong", "fresh", "stream", "allreduce", "bcast", "alltoall", "barrier"};
-static const double BATCH_SECONDS = 0.002;
 
 static int rank, size;
 static double *source, *target;
-static atomic_long *bounces; /* In FILE, if there are two ranks and both can open it. */
-
-/* Microseconds for a cache line to pass between the two ranks with no library in the way, or 0 if that is unknown. */
-static double distance(void) {
-    static long turn;
-    double least = 0;
-    for (int i = 0; bounces && i < BATCHES; i++) {
-        double seconds = -MPI_Wtime();
-        for (long end = turn + 2 * BOUNCES; turn < end; turn += 2) {
-            /* Relaxed, and paired with nothing, because the count is all that is shared. */
-            for (long spins = 1; atomic_load_explicit(bounces, memory_order_relaxed) != turn + rank; spins++)
-                if (spins % 4096 == 0) sched_yield(); /* The ranks may have one core between them. */
-            atomic_store_explicit(bounces, turn + rank + 1, memory_order_relaxed);
-        }
-        seconds += MPI_Wtime();
-        if (i == 0 || seconds < least) least = seconds;
-    }
-    return 1e6 * least / (2 * BOUNCES);
-}
 
 static void send_to(int peer, int count, int is_fresh, long number) {
     for (int i = 0; is_fresh && i < count; i += LINE_DOUBLES) source[i] = number;
-    MPI_Send(source, count, MPI_DOUBLE, peer, 0, WORLD);
+    if (piece_bytes) ring_send(rank, (char *)source, 8L * count);
+    else MPI_Send(source, count, MPI_DOUBLE, peer, 0, WORLD);
 }
 
 static void receive_from(int peer, int count, int is_fresh, long number) {
-    MPI_Recv(target, count, MPI_DOUBLE, peer, 0, WORLD, MPI_STATUS_IGNORE);
+    if (piece_bytes) ring_receive(peer, (char *)target, 8L * count);
+    else MPI_Recv(target, count, MPI_DOUBLE, peer, 0, WORLD, MPI_STATUS_IGNORE);
     for (int i = 0; is_fresh && i < count; i += LINE_DOUBLES)
-        if (target[i] != number) MPI_Abort(WORLD, 2);
+        if (target[i] != number) fail("wrong data arrived");
 }
 
 static void step(enum test test, int count, long number) {
@@ -87,43 +71,55 @@ static double batch(enum test test, int count, long steps) {
     return seconds;
 }
 
-static void measure(enum test test, long bytes) {
-    long count = bytes / 8, parts = test == STREAM ? WINDOW : test == ALLTOALL ? size : 1, steps = size;
-    source = aligned_alloc(4096, (bytes * parts | 4095) + 1), target = aligned_alloc(4096, (bytes * parts | 4095) + 1);
-    if (!source || !target) MPI_Abort(WORLD, 1);
-    for (long i = 0; i < count * parts; i++) source[i] = i % count % 97 + 1, target[i] = 0;
-
+static void sample(enum test test, long bytes, long steps) {
     double times[BATCHES];
-    batch(test, count, steps);
-    while (batch(test, count, steps) < BATCH_SECONDS / 2) steps *= 2;
-    double before = distance();
+    batch(test, bytes / 8, steps); /* The other jobs have emptied the caches. */
+    double before = distance(rank);
     for (int i = 0; i < BATCHES; i++) {
-        double time = batch(test, count, steps) / steps / (test <= FRESH ? 2 : test == STREAM ? WINDOW : 1);
+        double time = batch(test, bytes / 8, steps) / steps / (test <= FRESH ? 2 : test == STREAM ? WINDOW : 1);
         int place = i;
         for (; place > 0 && times[place - 1] > time; place--) times[place] = times[place - 1];
         times[place] = time;
     }
-    double after = distance();
+    double after = distance(rank);
+    if (rank == 0) printf("%s %ld %f %f %f\n", NAMES[test], bytes, 1e6 * times[BATCHES / 2], before, after);
+}
+
+static void measure(enum test test, long bytes, int turns, double batch_seconds, long offset) {
+    long count = bytes / 8, parts = test == STREAM ? WINDOW : test == ALLTOALL ? size : 1, steps = size;
+    long room = ((offset + bytes * parts) | 4095) + 1;
+    char *source_pages = aligned_alloc(4096, room), *target_pages = aligned_alloc(4096, room);
+    if (!source_pages || !target_pages) fail("out of memory; give smaller --sizes");
+    source = (double *)(source_pages + offset), target = (double *)(target_pages + offset);
+    for (long i = 0; i < count * parts; i++) source[i] = i % count % 97 + 1, target[i] = 0;
+
+    batch(test, count, steps);
+    while (batch(test, count, steps) < batch_seconds / 2) steps *= 2;
+    for (int turn = 0; turn < turns; turn++) {
+        take_next_turn();
+        sample(test, bytes, steps);
+    }
+    take_next_turn();
     int has_data = test > STREAM || rank == size - 1 || (test <= FRESH && rank == 0);
     for (long i = 0; has_data && i < count * parts; i++)
-        if (target[i] != source[i] * (test == ALLREDUCE ? size : 1)) MPI_Abort(WORLD, 2);
-    if (rank == 0) printf("%s %ld %f %f %f\n", NAMES[test], bytes, 1e6 * times[BATCHES / 2], before, after);
-    free(source), free(target);
+        if (target[i] != source[i] * (test == ALLREDUCE ? size : 1)) fail("wrong data arrived");
+    free(source_pages), free(target_pages);
 }
 
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &size);
-    void *shared = mmap(NULL, sizeof *bounces, PROT_READ | PROT_WRITE, MAP_SHARED, open(argv[1], O_RDWR), 0);
-    int is_shared = size == 2 && shared != MAP_FAILED;
-    MPI_Allreduce(MPI_IN_PLACE, &is_shared, 1, MPI_INT, MPI_MIN, WORLD);
-    if (is_shared) bounces = shared;
-    for (int word = 2; word < argc; word++)
-        for (enum test test = 0; test < TESTS; test++) {
-            if (strcmp(argv[word], NAMES[test])) continue;
-            if (test == BARRIER) measure(test, 0);
-            else for (long bytes = 8; bytes <= (test == STREAM || size > 2 ? MAX_STREAM_BYTES : 16 << 20); bytes *= 8) measure(test, bytes);
-        }
+    char path[256];
+    snprintf(path, sizeof path, "/dev/shm/%s.%s", argv[1], argv[2]);
+    map_shared(path, size);
+    piece_bytes = atol(argv[7]), ring_pieces = atol(argv[8]);
+    join_turns(argv[1], atoi(argv[2]), atoi(argv[3]), rank);
+    if (piece_bytes && !shared) fail("a ring needs two ranks on this machine");
+    for (int word = 9; word + 1 < argc; word += 2)
+        for (enum test test = 0; test < TESTS; test++)
+            if (!strcmp(argv[word], NAMES[test]))
+                measure(test, atol(argv[word + 1]), atoi(argv[4]), atof(argv[5]), atol(argv[6]));
+    leave_turns();
     return MPI_Finalize();
 }

@@ -106,3 +106,22 @@ fn cmake_finds_it_for_c_and_cxx() {
     ))
     .printed(&["2", "2", "1"]);
 }
+
+#[test]
+#[ignore = "needs MPICH, which tests/run installs"]
+fn the_comparison_fills_every_cell_and_ends_when_a_job_fails() {
+    let compare = |words: &str| with_prefix(&format!("$ROOT/crates/bench/compare --seconds 0 --rounds 1 {words}"));
+    // With three ranks no sample is dropped for the distance between the cores.
+    let table = compare("-n 3 --sizes 8 40000 --offset 16 --plot p.svg rmpi=$P again=$P && grep -q again p.svg");
+    let table = table.succeeded().out;
+    let rows: Vec<&str> = table.lines().filter(|line| line.starts_with("| ")).collect();
+    assert_eq!((rows[0], rows.len()), ("| Test | Bytes | rmpi | again | Ratio |", 14), "{table}");
+    let is_positive = |cell: &str| cell.trim_matches([' ', '*']).parse::<f64>().is_ok_and(|number| number > 0.0);
+    assert!(rows[1..].iter().all(|row| row.split('|').skip(3).take(2).all(is_positive)), "{table}");
+    let with_mpich = compare("-n 3 --tests barrier -- rmpi=$P \"mpich=$M -genv UCX_TLS sm,self\"").succeeded().out;
+    assert!(with_mpich.contains("\n| barrier | 0 | "), "{with_mpich}");
+
+    compare("-n 3 --tests fresh -- rmpi=$P ring:16:4").exited(1, &["a ring needs two ranks", "job of ring:16:4 ended"]);
+    compare("rmpi=$P nowhere").exited(1, &["nowhere: write NAME=PREFIX"]);
+    compare("--sizes 7 -- a=$P b=$P").exited(2, &["multiples of 8"]);
+}

@@ -18,6 +18,7 @@ mod pool;
 mod progress;
 mod reduction;
 mod request;
+mod shortcut;
 mod trace;
 mod tuning;
 mod waiting;

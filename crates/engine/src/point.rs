@@ -8,7 +8,7 @@ use rmpi_transport::tuning::ALWAYS_EAGER_BYTES;
 use crate::envelope::Envelope;
 use crate::matching::Pattern;
 use crate::messages::{Meanwhile, Origin, Outgoing};
-use crate::tuning::{DIRECT_POLLS, UNHEARD_BYTES, UNMATCHED_OVERHEAD_BYTES};
+use crate::tuning::{UNHEARD_BYTES, UNMATCHED_OVERHEAD_BYTES};
 use crate::waiting::Awaited;
 use crate::{Communicator, Destination, Element, Engine, Error, ErrorKind, Request, Result, Span, Status};
 
@@ -138,58 +138,8 @@ impl Engine {
         if let (Some(source), Some((tag, bytes))) = (from.source, self.receive_after_yielding(pattern, &destination)) {
             return Ok(Status { source, tag, bytes });
         }
-        let request = self.post_receive(Origin::new(comm, from.source), pattern, destination)?;
+        let request = self.post_awaited_receive(Origin::new(comm, from.source), pattern, destination)?;
         self.wait(request)
-    }
-
-    /// Whether nothing else might have a claim to the next message of `pattern`, or need attention.
-    #[inline(always)]
-    fn is_calm(&mut self, pattern: Pattern) -> bool {
-        let messages = &mut self.messages;
-        messages.receives.is_empty()
-            && messages.sends.is_empty()
-            && messages.backlogged.is_empty()
-            && !self.is_unusual
-            && self.running.is_empty()
-            && (messages.unmatched.is_empty() || !messages.has_unmatched(pattern.context, pattern.source, pattern.tag))
-    }
-
-    /// A second try at [`Self::receive_directly`] for ranks that share cores, once the sender has had a turn.
-    #[inline]
-    pub(crate) fn receive_after_yielding(
-        &mut self,
-        pattern: Pattern,
-        destination: &Destination,
-    ) -> Option<(u32, usize)> {
-        let peer = pattern.source? as usize;
-        if !(self.fabric.is_crowded() && self.is_calm(pattern) && self.fabric.is_silent(peer)) {
-            return None;
-        }
-        self.give_way_to(peer);
-        self.receive_directly(pattern, destination)
-    }
-
-    /// The fast path: takes a short message straight from its sender's queue, with no request. It gives up, having
-    /// done nothing, unless all is calm and the message comes soon.
-    #[inline(always)]
-    pub(crate) fn receive_directly(&mut self, pattern: Pattern, destination: &Destination) -> Option<(u32, usize)> {
-        if !self.is_calm(pattern) {
-            return None;
-        }
-        let (peer, mut got) = (pattern.source? as usize, (0, 0));
-        let is_taken = self.fabric.take_from(
-            peer,
-            if self.fabric.is_crowded() { 1 } else { DIRECT_POLLS },
-            #[inline(always)]
-            |header, payload| {
-                got = (header.label, payload.len());
-                destination.take_whole(pattern.tag, &Envelope(*header), payload)
-            },
-        );
-        if is_taken {
-            self.messages.peers[peer].unheard_bytes = 0;
-        }
-        is_taken.then_some(got)
     }
 
     /// Posts a receive.

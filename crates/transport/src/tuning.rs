@@ -85,7 +85,7 @@ pub const SHM_PREPARED_BYTES: usize = STRING_COPY_BYTES;
 /// wait for at once.
 pub const SHM_PREFETCHED_BYTES: usize = 1 << 10;
 /// Smaller pieces cost more in flags than they gain in overlap.
-const SHM_MIN_PIECE_BYTES: usize = 16 << 10;
+pub const SHM_MIN_PIECE_BYTES: usize = 16 << 10;
 /// Long enough for the string-copy instruction to reach full speed, and any arena is still eight deep.
 pub const SHM_MAX_PIECE_BYTES: usize = 64 << 10;
 /// Copying this much takes longer than a round trip, so the receiver's go-ahead for the rest costs no time.

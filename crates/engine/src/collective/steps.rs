@@ -258,11 +258,15 @@ impl Engine {
 
     #[inline(never)]
     fn post_step(&mut self, pattern: Pattern, destination: Destination, is_blocking: bool) -> Result<Request> {
-        if is_blocking && self.receive_after_yielding(pattern, &destination).is_some() {
+        // Nobody looks at a step's status.
+        let origin = Origin::Named(0);
+        if !is_blocking {
+            return self.post_receive(origin, pattern, destination);
+        }
+        if self.receive_after_yielding(pattern, &destination).is_some() {
             return Ok(Request::Done);
         }
-        // Nobody looks at a step's status.
-        self.post_receive(Origin::Named(0), pattern, destination)
+        self.post_awaited_receive(origin, pattern, destination)
     }
 
     #[inline(never)]

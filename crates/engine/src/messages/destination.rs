@@ -40,16 +40,22 @@ impl Destination {
     /// The fast path: stores a frame's payload if that is a whole message, and one that fits and has this tag.
     #[inline(always)]
     pub(crate) fn take_whole(&self, tag: Option<u32>, message: &Envelope, payload: Span) -> bool {
+        let is_taken = message.bytes() == payload.len() && self.takes_unasked(tag, message);
+        if is_taken {
+            self.store(0, payload);
+        }
+        is_taken
+    }
+
+    /// Whether a frame starts a message that needs no go-ahead, fits, and has this tag.
+    #[inline(always)]
+    pub(crate) fn takes_unasked(&self, tag: Option<u32>, message: &Envelope) -> bool {
         // Mostly the message is the very one expected, and then one comparison makes every check.
         let fits = message.0.repeats(&self.expected.0)
             || message.kind() == kind::START
                 && message.context() == self.expected.context()
                 && self.holds_whole(message);
-        let is_taken = fits && message.bytes() == payload.len() && tag.unwrap_or(message.tag()) == message.tag();
-        if is_taken {
-            self.store(0, payload);
-        }
-        is_taken
+        fits && tag.unwrap_or(message.tag()) == message.tag()
     }
 
     /// The same, on the communicator of this context.

@@ -148,7 +148,7 @@ impl Messages {
 
     /// Whether to time the copies of a message that is about to come through shared memory.
     #[inline]
-    pub(super) fn should_time(&mut self, opening: &Opening) -> bool {
+    pub fn should_time(&mut self, opening: &Opening) -> bool {
         opening.source.address == 0
             && self.contest(opening.peer, &opening.envelope).is_some_and(|(_, contest)| contest.should_time())
     }

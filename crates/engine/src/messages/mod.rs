@@ -19,8 +19,7 @@ use slab::Slab;
 
 pub use self::destination::Destination;
 use self::direct::Direct;
-use self::receive::Opening;
-pub use self::receive::{Origin, Receive, Stage, Status, Transfer};
+pub use self::receive::{Opening, Origin, Receive, Stage, Status, Transfer};
 pub use self::send::{Meanwhile, Outgoing, Send};
 use self::unmatched::{Stored, Strays};
 use crate::communicator::Contexts;

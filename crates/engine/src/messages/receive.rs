@@ -36,6 +36,12 @@ pub struct Opening {
 }
 
 impl Opening {
+    /// That of a message which comes whole without a go-ahead.
+    #[inline(always)]
+    pub fn unasked(peer: usize, envelope: Envelope) -> Self {
+        Self { peer, envelope, offered_by: None, eager_bytes: envelope.bytes(), source: Source::default(), ordinal: 0 }
+    }
+
     pub fn status(&self, source: usize) -> Status {
         Status { source, tag: self.envelope.tag(), bytes: self.envelope.bytes() }
     }
@@ -81,7 +87,7 @@ impl Origin {
 pub enum Stage {
     /// It has no message yet, and this age among the posted receives.
     Posted(u64),
-    /// Its message came in one frame, and fitted. The source is a world rank.
+    /// Its message has come, and fitted. The source is a world rank.
     Whole(Status),
     Matched(Transfer),
 }
@@ -181,6 +187,28 @@ impl Messages {
         id
     }
 
+    /// Takes over a receive that holds the first `arrived` bytes of a message which comes unasked, and fits.
+    #[inline]
+    pub fn adopt_receive(
+        &mut self,
+        call: &'static str,
+        origin: Origin,
+        destination: Destination,
+        &opening: &Opening,
+        arrived: usize,
+    ) -> usize {
+        let (peer, wanted) = (opening.peer, opening.eager_bytes);
+        let stage = match arrived == wanted {
+            true => Stage::Whole(opening.status(peer)),
+            false => Stage::Matched(Transfer { opening, wanted, arrived, cleared: wanted, holds: 0, copying: None }),
+        };
+        let id = self.receives.insert(Receive { call, origin, pattern: opening.pattern(), destination, stage });
+        if arrived < wanted {
+            self.peers[peer].inflow = Inflow::Receive(id as u32);
+        }
+        id
+    }
+
     /// Lets go of a receive that is done, or no longer posted.
     #[inline(always)]
     pub fn end_receive(&mut self, id: usize) {
@@ -221,8 +249,7 @@ impl Messages {
     #[inline]
     pub(super) fn on_opening(&mut self, peer: usize, envelope: &Envelope, mut payload: Span) -> Option<()> {
         let ordinal = self.trace.as_mut().map_or(0, |trace| trace.arrived(peer));
-        let (eager_bytes, source) = (envelope.bytes(), Source::default());
-        let mut opening = Opening { peer, envelope: *envelope, offered_by: None, eager_bytes, source, ordinal };
+        let mut opening = Opening { ordinal, ..Opening::unasked(peer, *envelope) };
         if envelope.kind() != kind::START {
             let offer: Offer = payload.inspect(bytemuck::try_pod_read_unaligned).ok()?;
             (opening.offered_by, opening.eager_bytes, opening.source, payload) =

@@ -118,11 +118,11 @@ impl Messages {
     ) -> Result<Option<usize>, Fault> {
         let (eager_bytes, uncleared) = pushed.map(|_| (outgoing.data.len(), 0)).unzip();
         let (pushed, is_sync) = (pushed.unwrap_or(0), outgoing.is_sync | self.sync_sends);
-        let (peer, was_backlogged) = (outgoing.peer, self.peers[outgoing.peer].is_backlogged);
         let id = self.keep(Send { eager_bytes, pushed, is_sync, uncleared, ..Send::new(&outgoing) });
-        self.backlog(peer).openings.push_back(id);
-        if !was_backlogged {
-            self.flush(fabric)?;
+        if !self.peers[outgoing.peer].is_backlogged && self.push_opening(id, fabric)? {
+            self.sends[id].holds -= 1;
+        } else {
+            self.backlog(outgoing.peer).openings.push_back(id);
         }
         if self.sends[id].is_done() {
             self.sends.remove(id);

@@ -370,10 +370,10 @@ fn staged(arena: SpanMut, place: u16, len: usize) -> SpanMut {
 /// Where the payload of a frame is, until the frame is removed.
 #[inline(always)]
 fn payload(body: &Body, arena: SpanMut) -> Span {
-    match body.len as usize {
+    match body.inline() {
         // SAFETY: the slot stays as it is until the frame is removed, and no caller keeps the span past that.
-        len @ ..=INLINE_BYTES => unsafe { Span::of(&body.inline[..len]) },
-        len => staged(arena, body.place, len).span(),
+        Some(bytes) => unsafe { Span::of(bytes) },
+        None => staged(arena, body.place, body.len as usize).span(),
     }
 }
 

@@ -77,7 +77,7 @@ fn many_writers_lose_nothing_and_keep_their_order() {
         let (mut reader, mut got) = (queue.reader(), Vec::new());
         let mut pop = || {
             reader.pop(|body| {
-                got.push(body.inline[0]);
+                got.push(body.inline().unwrap()[0]);
                 true
             })
         };
@@ -109,7 +109,7 @@ fn expect(end: &mut End, value: u8) {
         end.pop(|frame| {
             let (header, got) = match frame {
                 Incoming::Express(header, payload) => (header, payload.read(0)),
-                Incoming::Queued(body) => (&body.header, body.inline[0]),
+                Incoming::Queued(body) => (&body.header, body.inline().unwrap()[0]),
             };
             assert_eq!((header.label, header.detail, got), (value.into(), 7, value));
             true

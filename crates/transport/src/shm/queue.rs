@@ -44,7 +44,23 @@ pub struct Body {
     /// The writer's index in a queue with many; otherwise the pair's own bookkeeping.
     pub note: u16,
     pub header: Header,
-    pub inline: [u8; INLINE_BYTES],
+    inline: [u8; INLINE_BYTES],
+}
+
+impl Body {
+    /// The payload, if it is in the slot.
+    #[inline(always)]
+    pub fn inline(&self) -> Option<&[u8]> {
+        let len = self.len as usize;
+        (len <= INLINE_BYTES).then(|| &self.inline[inline_start(len)..][..len])
+    }
+}
+
+/// A payload that needs the second line keeps out of the first if it can. Then the line that the reader polls is written
+/// in one go, and is not won back twice.
+#[inline(always)]
+fn inline_start(len: usize) -> usize {
+    if (FIRST_LINE_BYTES + 1..=LINE_BYTES).contains(&len) { FIRST_LINE_BYTES } else { 0 }
 }
 
 // SAFETY: a slot's body is written only by the holder of its ticket, and read only between that writer's stamp and
@@ -136,7 +152,7 @@ impl Writer<'_> {
                 // SAFETY: the ticket makes this the slot's only user until the stamp is stored.
                 let body = unsafe { &mut *body };
                 if frame.payload.len() <= INLINE_BYTES {
-                    frame.payload.copy_into(&mut body.inline);
+                    frame.payload.copy_into(&mut body.inline[inline_start(frame.payload.len())..]);
                 }
                 (body.len, body.place, body.note) = (frame.payload.len() as u32, frame.place, note);
                 // By fields: a wider load of what has just been stored would wait for every earlier store's cache miss.
@@ -156,7 +172,7 @@ impl Writer<'_> {
     }
 }
 
-impl Reader<'_> {
+impl<'a> Reader<'a> {
     /// How many frames have been taken.
     #[inline(always)]
     pub fn position(&self) -> u64 {
@@ -167,13 +183,21 @@ impl Reader<'_> {
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
         // Relaxed: pairs with nothing, as `pop` loads it again.
-        self.queue.slots[self.next as usize % SLOTS].0.stamp.load(Ordering::Relaxed) == self.next + 1
+        self.next_slot().stamp.load(Ordering::Relaxed) == self.next + 1
+    }
+
+    /// A poll asks for both lines, so that the second arrives with the stamp instead of a round trip after it.
+    #[inline(always)]
+    fn next_slot(&self) -> &'a Slot {
+        let slot = &self.queue.slots[self.next as usize % SLOTS].0;
+        prefetch(std::ptr::from_ref(slot).cast::<u8>().wrapping_add(LINE_BYTES));
+        slot
     }
 
     /// Shows the next frame, if there is one, to `take`, and removes it if that returns true.
     #[inline(always)]
     pub fn pop(&mut self, take: impl FnOnce(&Body) -> bool) -> Option<bool> {
-        let slot = &self.queue.slots[self.next as usize % SLOTS].0;
+        let slot = self.next_slot();
         // Acquire: pairs with the Release in `Writer::publish`.
         if slot.stamp.load(Ordering::Acquire) != self.next + 1 {
             return None;

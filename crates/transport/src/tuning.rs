@@ -26,11 +26,14 @@ pub struct Cache {
 impl Cache {
     /// What to assume if the kernel does not say: the middle of the range below.
     pub const USUAL_BYTES: usize = 1 << 20;
+    /// What other data is assumed to hold of level 3, which is shared with other ranks and often other guests.
+    const TAKEN_LEVEL3_BYTES: usize = 16 << 20;
 
     /// Server cores have from 512 KiB to 2 MiB. A larger figure is for a group of cores, or a hypervisor's invention.
     pub fn new(level2_bytes: usize, level3_bytes: Option<usize>, is_shared: bool) -> Self {
         let bytes = 1 << level2_bytes.clamp(512 << 10, 2 << 20).ilog2();
-        let uncached_bytes = level3_bytes.map_or(usize::MAX, |all| all / 2).clamp(16 * bytes, 32 * bytes);
+        let free_bytes = level3_bytes.map_or(usize::MAX, |all| all.saturating_sub(Self::TAKEN_LEVEL3_BYTES));
+        let uncached_bytes = (free_bytes / 2).clamp(8 * bytes, 32 * bytes);
         Self { bytes, uncached_bytes, is_shared }
     }
 
@@ -67,10 +70,10 @@ impl Cache {
     }
 }
 
-/// A message goes through shared memory in eighths, so that the receiver starts while the sender is still copying.
+/// A message goes through shared memory in about eighths, so that the receiver starts while the sender is still copying.
 #[inline]
 pub fn shm_piece_bytes(message_bytes: usize) -> usize {
-    (message_bytes / 8).next_multiple_of(SHM_MIN_PIECE_BYTES).clamp(SHM_MIN_PIECE_BYTES, SHM_MAX_PIECE_BYTES)
+    (message_bytes / 8 / SHM_MIN_PIECE_BYTES * SHM_MIN_PIECE_BYTES).clamp(SHM_MIN_PIECE_BYTES, SHM_MAX_PIECE_BYTES)
 }
 
 /// Slots in a shared-memory queue: a burst of small messages fits, and a queue still takes only four pages.

@@ -49,6 +49,8 @@ impl Contest {
         // Many may have begun before the first three ended.
         (self.pause == 0).then(|| self.staged.note(cost))?;
         self.staged.count.is_multiple_of(DIRECT_SAMPLES).then_some(())?;
+        // The grant that has just run out was trial enough.
+        let trials = if self.is_granted && self.direct.count >= DIRECT_SAMPLES { 0 } else { trials };
         // Each win earns one grant, so a sender that has stopped using them is soon left in peace.
         let has_won = std::mem::take(&mut self.direct).least() < self.staged.least();
         self.confirmations = if has_won { (self.confirmations + 1).min(DIRECT_GRANTS.len() - 1) } else { 0 };
@@ -134,7 +136,7 @@ mod tests {
             };
             grant = news.unwrap_or(grant);
         }
-        assert_eq!(direct_messages, DIRECT_GRANTS[0] + DIRECT_SAMPLES);
+        assert_eq!(direct_messages, DIRECT_GRANTS[0]);
     }
 
     #[test]

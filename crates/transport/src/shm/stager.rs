@@ -103,5 +103,18 @@ mod tests {
         let costs = [near, far, far, near, far, far, far, near, far, near, near, near, far, far, near];
         let streaming: Vec<u8> = costs.iter().map(|&(cached, streamed)| trial(cached, streamed).into()).collect();
         assert_eq!(streaming, [0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 0, 0, 0, 0]);
+        assert!(!(0..10).any(|_| trial(1.4, 1.0)), "a narrow win is not enough");
+    }
+
+    #[test]
+    fn no_trial_is_made_on_a_cold_arena() {
+        let (mut stager, mut memory) = (Stager::new(8 * SHM_MAX_PIECE_BYTES), vec![0u8; 2 * SHM_MAX_PIECE_BYTES]);
+        // SAFETY: the memory outlives the copies.
+        let whole = unsafe { SpanMut::of(&mut memory) };
+        let first_trial = (0..20).position(|_| {
+            stager.copy(whole.part(SHM_MAX_PIECE_BYTES..whole.len()), whole.span().first(SHM_MAX_PIECE_BYTES));
+            stager.usual_cost.is_some()
+        });
+        assert_eq!(first_trial, cfg!(target_arch = "x86_64").then_some(8));
     }
 }

@@ -1,6 +1,7 @@
 //! Long messages between neighbours, with fresh contents and irregular timing, so that each way of copying them within
 //! a node meets receives that are early, just in time, and late.
 
+use std::thread;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
@@ -46,6 +47,29 @@ pub fn run(world: &Comm, seed: u64, turns: usize) -> Result<()> {
             }
         }
         assert!(got[..len] == theirs && got[len] == 0, "seed {seed}, turn {turn}");
+    }
+    if peer < world.size() { pause_midway(world, peer) } else { Ok(()) }
+}
+
+/// A sender posts more than shared memory holds, and then computes. So its receiver runs dry within a message.
+fn pause_midway(world: &Comm, peer: usize) -> Result<()> {
+    for len in (BUFFERED / 2..BUFFERED).step_by(1000) {
+        let messages: Vec<_> = (0..64).map(|index| numbers(index, len)).collect();
+        world.sendrecv(peer, &[0u8], peer, &mut [0u8], Tag(0))?;
+        if world.rank() < peer {
+            world.scope(|scope| {
+                messages.iter().for_each(|message| drop(scope.isend(peer, Tag(1), message)));
+                thread::sleep(Duration::from_millis(20));
+                Result::Ok(())
+            })?;
+            continue;
+        }
+        thread::sleep(Duration::from_millis(10));
+        for (index, message) in messages.iter().enumerate() {
+            let mut got = vec![0; len];
+            assert_eq!(world.recv(peer, Tag(1), &mut got)?.bytes, size_of_val(&got[..]));
+            assert!(got == *message, "message {index} of {len} numbers");
+        }
     }
     Ok(())
 }

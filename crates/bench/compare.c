@@ -94,7 +94,8 @@ static void measure(enum test test, long bytes, int turns, double batch_seconds,
     for (long i = 0; i < count * parts; i++) source[i] = i % count % 97 + 1, target[i] = 0;
 
     batch(test, count, steps);
-    while (batch(test, count, steps) < batch_seconds / 2) steps *= 2;
+    /* It takes two long batches, since one may have been interrupted. */
+    while (batch(test, count, steps) < batch_seconds / 2 || batch(test, count, steps) < batch_seconds / 2) steps *= 2;
     for (int turn = 0; turn < turns; turn++) {
         take_next_turn();
         sample(test, bytes, steps);

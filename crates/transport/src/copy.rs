@@ -31,13 +31,17 @@ impl SpanMut {
 
 #[cfg(target_arch = "x86_64")]
 mod x86 {
-    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
+    use std::arch::asm;
+    use std::arch::x86_64::{__m256i, _mm_sfence};
+    use std::mem::MaybeUninit;
 
     use crate::tuning::STRING_COPY_TRAP_BYTES;
     use crate::{Span, SpanMut};
 
+    /// A C program may send a struct's padding.
+    type Vector = MaybeUninit<__m256i>;
     /// Two cache lines.
-    type Block = [__m256i; 4];
+    type Block = [Vector; 4];
 
     /// Only AMD's processors have SSE4a. Those without AVX-512 have no wider way than these vectors in any case.
     pub fn are_vectors_faster(target: SpanMut, source: Span) -> bool {
@@ -65,20 +69,23 @@ mod x86 {
     /// # Safety
     /// `from` must be readable for that many blocks, and `to` writable and aligned.
     #[target_feature(enable = "avx2")]
-    unsafe fn copy_blocks<const IS_STREAMING: bool>(to: *mut __m256i, from: *const Block, blocks: usize) {
-        for block in 0..blocks {
-            // SAFETY: the caller's.
-            unsafe {
+    unsafe fn copy_blocks<const IS_STREAMING: bool>(to: *mut Vector, from: *const Block, blocks: usize) {
+        // SAFETY: the caller's. The fence orders streaming stores before every later one, as ordinary ones would be.
+        unsafe {
+            for block in 0..blocks {
                 for (index, vector) in from.add(block).read_unaligned().into_iter().enumerate() {
                     let place = to.add(4 * block + index);
-                    // The compiler would turn a loop of plain stores into a call of the C library.
-                    if IS_STREAMING { _mm256_stream_si256(place, vector) } else { place.write_volatile(vector) }
+                    if IS_STREAMING {
+                        asm!("vmovntdq [{}], {}", in(reg) place, in(ymm_reg) vector, options(nostack, preserves_flags));
+                    } else {
+                        // The compiler would turn a loop of plain stores into a call of the C library.
+                        place.write_volatile(vector);
+                    }
                 }
             }
-        }
-        if IS_STREAMING {
-            // This orders the streaming stores before every later one, as ordinary ones would be.
-            _mm_sfence();
+            if IS_STREAMING {
+                _mm_sfence();
+            }
         }
     }
 }

@@ -44,7 +44,7 @@ impl Contest {
         self.pause == 0
     }
 
-    /// Takes the cost of a staged message, and gives the sender's new grant if it has one: at least `trials`.
+    /// Takes the cost of a staged message, and gives the sender's new grant if it has one. A trial gets `trials`.
     pub fn on_staged(&mut self, cost: f32, trials: usize) -> Option<usize> {
         // Many may have begun before the first three ended.
         (self.pause == 0).then(|| self.staged.note(cost))?;

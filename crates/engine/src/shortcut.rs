@@ -66,23 +66,26 @@ impl Engine {
 
     /// [`Self::post_receive`] for a rank that has nothing to do but wait. It first takes what it can of a message that
     /// comes unasked in several pieces.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn post_awaited_receive(
         &mut self,
         origin: Origin,
         pattern: Pattern,
         destination: Destination,
     ) -> Result<Request> {
-        let Some((opening, arrived)) = self.take_pieces(pattern, &destination) else {
-            return self.post_receive(origin, pattern, destination);
-        };
-        Ok(Request::Receive(self.messages.adopt_receive(self.call.name, origin, destination, &opening, arrived)))
+        if destination.buffer.len() > SHM_MIN_PIECE_BYTES
+            && let Some((opening, arrived)) = self.take_pieces(pattern, &destination)
+        {
+            let id = self.messages.adopt_receive(self.call.name, origin, destination, &opening, arrived);
+            return Ok(Request::Receive(id));
+        }
+        self.post_receive(origin, pattern, destination)
     }
 
     /// Gives the message that has begun to arrive, if one has, and how much has. It stops at a pause or another frame.
-    #[inline]
+    #[inline(never)]
     fn take_pieces(&mut self, pattern: Pattern, destination: &Destination) -> Option<(Opening, usize)> {
-        if destination.buffer.len() <= SHM_MIN_PIECE_BYTES || !self.is_calm(pattern) {
+        if !self.is_calm(pattern) {
             return None;
         }
         let (peer, polls, mut begun) = (pattern.source? as usize, self.direct_polls(), None);

@@ -121,6 +121,7 @@ int main(int argc, char **argv) {
         for (enum test test = 0; test < TESTS; test++)
             if (!strcmp(argv[word], NAMES[test]))
                 measure(test, atol(argv[word + 1]), atoi(argv[4]), atof(argv[5]), atol(argv[6]));
+    fflush(stdout);
     leave_turns();
     return MPI_Finalize();
 }

@@ -13,12 +13,19 @@ fn dot(world: &Comm, a: &[f64], b: &[f64]) -> Result<f64> {
 
 fn multiply(world: &Comm, x: &[f64]) -> Result<Vec<f64>> {
     let (me, size) = (world.rank(), world.size());
-    let (below, above, mut padded) = ((me + size - 1) % size, (me + 1) % size, [&[0.0], x, &[0.0]].concat());
+    let (below, above, mut padded) = (
+        (me + size - 1) % size,
+        (me + 1) % size,
+        [&[0.0], x, &[0.0]].concat(),
+    );
     // The first and the last rank trade nothing, which leaves their zeros.
     let (down, up) = (usize::from(me > 0), usize::from(me + 1 < size));
     world.sendrecv(below, &x[..down], above, &mut padded[x.len() + 1..], Tag(0))?;
     world.sendrecv(above, &x[x.len() - up..], below, &mut padded[..1], Tag(1))?;
-    Ok(padded.windows(3).map(|three| DIAGONAL * three[1] - three[0] - three[2]).collect())
+    Ok(padded
+        .windows(3)
+        .map(|three| DIAGONAL * three[1] - three[0] - three[2])
+        .collect())
 }
 
 /// Solves the whole system by elimination.
@@ -36,10 +43,16 @@ fn solve_serially(mut x: Vec<f64>) -> Vec<f64> {
 
 fn main() -> Result<()> {
     rmpi::run(|world| {
-        let right_side: Vec<f64> = (0..UNKNOWNS_PER_RANK * world.size()).map(|row| (row as f64).sin()).collect();
+        let right_side: Vec<f64> = (0..UNKNOWNS_PER_RANK * world.size())
+            .map(|row| (row as f64).sin())
+            .collect();
         let mine = world.rank() * UNKNOWNS_PER_RANK..(world.rank() + 1) * UNKNOWNS_PER_RANK;
-        let (mut x, mut residual) = (vec![0.0; UNKNOWNS_PER_RANK], right_side[mine.clone()].to_vec());
-        let (mut direction, mut norm, mut iterations) = (residual.clone(), dot(world, &residual, &residual)?, 0);
+        let (mut x, mut residual) = (
+            vec![0.0; UNKNOWNS_PER_RANK],
+            right_side[mine.clone()].to_vec(),
+        );
+        let (mut direction, mut norm, mut iterations) =
+            (residual.clone(), dot(world, &residual, &residual)?, 0);
         // Every rank gets the same bits from a reduction, so all leave the loop together.
         while norm > 1e-22 {
             let product = multiply(world, &direction)?;
@@ -52,10 +65,16 @@ fn main() -> Result<()> {
             direction
                 .iter_mut()
                 .zip(&residual)
-                .for_each(|(direction, residual)| *direction = residual + norm / previous * *direction);
+                .for_each(|(direction, residual)| {
+                    *direction = residual + norm / previous * *direction
+                });
             iterations += 1;
         }
-        assert!(x.iter().zip(&solve_serially(right_side)[mine]).all(|(ours, serial)| (ours - serial).abs() < 1e-8));
+        assert!(
+            x.iter()
+                .zip(&solve_serially(right_side)[mine])
+                .all(|(ours, serial)| (ours - serial).abs() < 1e-8)
+        );
         if world.rank() == 0 {
             println!("converged to the serial solution in {iterations} iterations");
         }

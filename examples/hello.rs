@@ -2,7 +2,12 @@
 
 fn main() -> rmpi::Result<()> {
     rmpi::run(|world| {
-        println!("hello from rank {} of {} on {}", world.rank(), world.size(), world.route(world.rank())?.host);
+        println!(
+            "hello from rank {} of {} on {}",
+            world.rank(),
+            world.size(),
+            world.route(world.rank())?.host
+        );
         Ok(())
     })
 }

@@ -8,7 +8,11 @@ fn main() -> rmpi::Result<()> {
     rmpi::run(|world| {
         let (me, size) = (world.rank(), world.size());
         let (next, previous) = ((me + 1) % size, (me + size - 1) % size);
-        let mut token = if me == 0 { Vec::new() } else { world.recv_vec(previous, TOKEN)?.0 };
+        let mut token = if me == 0 {
+            Vec::new()
+        } else {
+            world.recv_vec(previous, TOKEN)?.0
+        };
         token.push(me);
         world.send(next, TOKEN, &token)?;
         if me == 0 {

@@ -16,11 +16,16 @@ fn main() -> Result<()> {
         let mut samples = vec![0; SAMPLES_PER_RANK * size];
         world.allgather(&keys[..SAMPLES_PER_RANK], &mut samples)?;
         samples.sort();
-        let splitters: Vec<u64> = samples.into_iter().step_by(SAMPLES_PER_RANK).skip(1).collect();
+        let splitters: Vec<u64> = samples
+            .into_iter()
+            .step_by(SAMPLES_PER_RANK)
+            .skip(1)
+            .collect();
 
         keys.sort();
         let (mut sent, mut received) = (vec![0; size], vec![0; size]);
-        keys.iter().for_each(|key| sent[splitters.partition_point(|splitter| splitter <= key)] += 1);
+        keys.iter()
+            .for_each(|key| sent[splitters.partition_point(|splitter| splitter <= key)] += 1);
         world.alltoall(&sent, &mut received)?;
         let mut mine = vec![0; received.iter().sum()];
         world.alltoallv(&keys, &sent, &mut mine, &received)?;

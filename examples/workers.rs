@@ -16,7 +16,9 @@ enum Task {
 
 fn primes(numbers: Range<u32>) -> Vec<u32> {
     numbers
-        .filter(|&number| number > 1 && (2..=number.isqrt()).all(|divisor| !number.is_multiple_of(divisor)))
+        .filter(|&number| {
+            number > 1 && (2..=number.isqrt()).all(|divisor| !number.is_multiple_of(divisor))
+        })
         .collect()
 }
 
@@ -51,5 +53,11 @@ fn manage(world: &Comm) -> Result<()> {
 }
 
 fn main() -> Result<()> {
-    rmpi::run(|world| if world.rank() == MANAGER { manage(world) } else { work(world) })
+    rmpi::run(|world| {
+        if world.rank() == MANAGER {
+            manage(world)
+        } else {
+            work(world)
+        }
+    })
 }

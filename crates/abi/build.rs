@@ -1,7 +1,10 @@
 //! Compiles the reductions that need C's types, and gives the library the standard's soname.
 
 fn main() {
-    cc::Build::new().file("src/native.c").include("include").compile("native");
+    cc::Build::new()
+        .file("src/native.c")
+        .include("include")
+        .compile("native");
     println!("cargo::rerun-if-changed=src/native.c");
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libmpi_abi.so.1");
 }

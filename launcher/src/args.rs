@@ -31,7 +31,13 @@ pub struct Args {
     #[arg(short = 'n', long = "np", value_name = "N", value_parser = count, help_heading = "Placement")]
     pub ranks: Option<usize>,
     /// Hosts and their slots, such as a:2,b:2 or node[01-16]:4
-    #[arg(short = 'H', long, alias = "hosts", value_name = "LIST", help_heading = "Placement")]
+    #[arg(
+        short = 'H',
+        long,
+        alias = "hosts",
+        value_name = "LIST",
+        help_heading = "Placement"
+    )]
     pub host: Vec<String>,
     /// A file of hosts, in the format of Open MPI, MPICH, Grid Engine, PBS or LSF
     #[arg(
@@ -47,10 +53,20 @@ pub struct Args {
     #[arg(long, short_alias = 'N', aliases = ["ppn", "npernode", "perhost"], value_name = "N", value_parser = count, help_heading = "Placement")]
     pub ranks_per_node: Option<usize>,
     /// Fill each host's slots in turn, or deal ranks round the hosts
-    #[arg(long, value_name = "HOW", default_value = "slot", help_heading = "Placement")]
+    #[arg(
+        long,
+        value_name = "HOW",
+        default_value = "slot",
+        help_heading = "Placement"
+    )]
     pub map_by: MapBy,
     /// Which cores a rank may use
-    #[arg(long, value_name = "WHAT", default_value = "auto", help_heading = "Placement")]
+    #[arg(
+        long,
+        value_name = "WHAT",
+        default_value = "auto",
+        help_heading = "Placement"
+    )]
     pub bind_to: BindTo,
     /// Print each rank's host, and start nothing
     #[arg(long, help_heading = "Placement")]
@@ -86,7 +102,12 @@ pub struct Args {
     pub port_range: Option<PortRange>,
 
     /// Start each line of output with its rank
-    #[arg(long, short_alias = 'l', alias = "prepend-rank", help_heading = "Input and output")]
+    #[arg(
+        long,
+        short_alias = 'l',
+        alias = "prepend-rank",
+        help_heading = "Input and output"
+    )]
     pub tag_output: bool,
     /// Write each rank's output to rank-N.out and rank-N.err there instead
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Input and output")]
@@ -167,19 +188,28 @@ fn count(text: &str) -> Result<usize, String> {
     text.parse()
         .ok()
         .filter(|count| (1..=MAX_RANKS).contains(count))
-        .ok_or(format!("give a number from 1 to the limit of {MAX_RANKS} ranks"))
+        .ok_or(format!(
+            "give a number from 1 to the limit of {MAX_RANKS} ranks"
+        ))
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.001..=1e9).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds above 0")
+    let seconds = text
+        .parse()
+        .ok()
+        .filter(|seconds| (0.001..=1e9).contains(seconds));
+    seconds
+        .map(Duration::from_secs_f64)
+        .ok_or("give a number of seconds above 0")
 }
 
 fn reader(text: &str) -> Result<Reader, &'static str> {
     if text == "none" {
         Ok(Reader(None))
     } else {
-        text.parse().map(|rank| Reader(Some(rank))).map_err(|_| "give a rank, or none")
+        text.parse()
+            .map(|rank| Reader(Some(rank)))
+            .map_err(|_| "give a rank, or none")
     }
 }
 
@@ -197,20 +227,42 @@ fn respell(arguments: Vec<OsString>) -> Result<Vec<OsString>, String> {
     let mut rest = arguments.into_iter();
     let mut respelled: Vec<OsString> = rest.next().into_iter().collect();
     while let Some(argument) = rest.next() {
-        let Some(name) =
-            argument.to_str().filter(|it| it.starts_with('-') && *it != "--").map(|it| it.trim_start_matches('-'))
+        let Some(name) = argument
+            .to_str()
+            .filter(|it| it.starts_with('-') && *it != "--")
+            .map(|it| it.trim_start_matches('-'))
         else {
             respelled.push(argument);
             break;
         };
         let is_named = |option: &&clap::Arg, name: &str| {
-            let shorts = option.get_short().into_iter().chain(option.get_all_short_aliases().unwrap_or_default());
-            let longs = option.get_long().into_iter().chain(option.get_all_aliases().unwrap_or_default());
-            longs.map(String::from).chain(shorts.map(String::from)).any(|spelling| spelling == name)
+            let shorts = option
+                .get_short()
+                .into_iter()
+                .chain(option.get_all_short_aliases().unwrap_or_default());
+            let longs = option
+                .get_long()
+                .into_iter()
+                .chain(option.get_all_aliases().unwrap_or_default());
+            longs
+                .map(String::from)
+                .chain(shorts.map(String::from))
+                .any(|spelling| spelling == name)
         };
-        let (bare, has_value) = name.split_once('=').map_or((name, false), |(bare, _)| (bare, true));
-        match (name, command.get_arguments().find(|option| is_named(option, bare))) {
-            ("mca" | "gmca", _) => return Err(mca_advice(&rest.next().unwrap_or_default().to_string_lossy())),
+        let (bare, has_value) = name
+            .split_once('=')
+            .map_or((name, false), |(bare, _)| (bare, true));
+        match (
+            name,
+            command
+                .get_arguments()
+                .find(|option| is_named(option, bare)),
+        ) {
+            ("mca" | "gmca", _) => {
+                return Err(mca_advice(
+                    &rest.next().unwrap_or_default().to_string_lossy(),
+                ));
+            }
             ("genv" | "env", _) => {
                 let mut setting = rest.next().unwrap_or_default();
                 if !setting.as_encoded_bytes().contains(&b'=') {
@@ -220,8 +272,13 @@ fn respell(arguments: Vec<OsString>) -> Result<Vec<OsString>, String> {
                 respelled.extend(["-x".into(), setting]);
             }
             (_, Some(option)) => {
-                respelled.push(format!("{}{name}", if bare.len() == 1 { "-" } else { "--" }).into());
-                respelled.extend((option.get_action().takes_values() && !has_value).then(|| rest.next()).flatten());
+                respelled
+                    .push(format!("{}{name}", if bare.len() == 1 { "-" } else { "--" }).into());
+                respelled.extend(
+                    (option.get_action().takes_values() && !has_value)
+                        .then(|| rest.next())
+                        .flatten(),
+                );
             }
             (_, None) => respelled.push(argument),
         }

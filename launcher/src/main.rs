@@ -26,7 +26,10 @@ const USAGE: u8 = 2;
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().collect();
-    if arguments.get(1).is_some_and(|first| first == remote::AGENT_OPTION) {
+    if arguments
+        .get(1)
+        .is_some_and(|first| first == remote::AGENT_OPTION)
+    {
         return agent::main(arguments.get(2).map(Into::into));
     }
     launch(arguments).map_or_else(

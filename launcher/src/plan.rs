@@ -41,8 +41,14 @@ const OWN_VARIABLES: &[&str] = &[
     "OMPI_COMM_WORLD_",
 ];
 /// Those that a scheduler sets for each host by itself.
-const SCHEDULED_VARIABLES: &[&str] =
-    &["SLURM_", "SLURMD_", "TMPDIR", "TMP", "CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"];
+const SCHEDULED_VARIABLES: &[&str] = &[
+    "SLURM_",
+    "SLURMD_",
+    "TMPDIR",
+    "TMP",
+    "CUDA_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+];
 
 pub struct Plan {
     pub hosts: Vec<Host>,
@@ -60,8 +66,10 @@ pub struct Plan {
 
 impl Plan {
     pub fn resolve(args: &Args) -> Result<Self, String> {
-        let (scheduler, allocated) =
-            scheduler::allocation(&|name| std::env::var(name).ok().filter(|value| !value.is_empty())).unzip();
+        let (scheduler, allocated) = scheduler::allocation(&|name| {
+            std::env::var(name).ok().filter(|value| !value.is_empty())
+        })
+        .unzip();
         let list = match &args.hostfile {
             Some(path) => hosts::file::read(path)?,
             None if !args.host.is_empty() => HostList::from_option(&args.host)?,
@@ -82,12 +90,21 @@ impl Plan {
             );
         }
         let environment = environment(args, scheduler)?;
-        let settings =
-            Settings::read(&|name| environment.get(OsStr::new(name)).map(|value| value.to_string_lossy().into()))?;
-        let own_path = std::env::current_exe().map_err(|error| format!("cannot find rmpirun itself: {error}"))?;
-        let here = std::env::current_dir().map_err(|error| format!("cannot tell the working directory: {error}"))?;
+        let settings = Settings::read(&|name| {
+            environment
+                .get(OsStr::new(name))
+                .map(|value| value.to_string_lossy().into())
+        })?;
+        let own_path = std::env::current_exe()
+            .map_err(|error| format!("cannot find rmpirun itself: {error}"))?;
+        let here = std::env::current_dir()
+            .map_err(|error| format!("cannot tell the working directory: {error}"))?;
 
-        if args.command.windows(2).any(|words| words[0] == ":" && (words[1] == "-n" || words[1] == "-np")) {
+        if args
+            .command
+            .windows(2)
+            .any(|words| words[0] == ":" && (words[1] == "-n" || words[1] == "-np"))
+        {
             return Err(
                 "a job has one program, so `: -n` does not work\n  Start a script that chooses by $RMPI_RANK.".into()
             );
@@ -96,13 +113,27 @@ impl Plan {
         let name = PathBuf::from(command.next().unwrap_or_default());
         // A path that leads somewhere from here means that file, whatever --wdir says.
         let is_path_from_here = name.as_os_str().as_bytes().contains(&b'/') && name.exists();
-        let path = if is_path_from_here { std::path::absolute(&name).unwrap_or(name) } else { name };
-        let wdir = args.wdir.as_ref().map_or(here.clone(), |wdir| here.join(wdir));
+        let path = if is_path_from_here {
+            std::path::absolute(&name).unwrap_or(name)
+        } else {
+            name
+        };
+        let wdir = args
+            .wdir
+            .as_ref()
+            .map_or(here.clone(), |wdir| here.join(wdir));
         let find_staged = || {
             let missing = || format!("--stage: cannot find {} here", path.display());
-            find_program(&path, environment.get(OsStr::new("PATH")).map(OsString::as_os_str), &wdir).ok_or_else(missing)
+            find_program(
+                &path,
+                environment.get(OsStr::new("PATH")).map(OsString::as_os_str),
+                &wdir,
+            )
+            .ok_or_else(missing)
         };
-        let staged_program = (args.stage && !args.command.is_empty()).then(find_staged).transpose()?;
+        let staged_program = (args.stage && !args.command.is_empty())
+            .then(find_staged)
+            .transpose()?;
         let program = Program {
             path: path.into(),
             arguments: command.collect(),
@@ -110,7 +141,15 @@ impl Plan {
             wdir: wdir.into(),
             is_wdir_required: args.wdir.is_some(),
         };
-        Ok(Self { hosts: list.hosts, placement, remote, program, settings, own_path, staged_program })
+        Ok(Self {
+            hosts: list.hosts,
+            placement,
+            remote,
+            program,
+            settings,
+            own_path,
+            staged_program,
+        })
     }
 
     /// The output of `--dry-run`.
@@ -119,39 +158,73 @@ impl Plan {
         self.placement
             .iter()
             .enumerate()
-            .try_for_each(|(rank, &host)| writeln!(out, "rank {rank} host {}", self.hosts[host].name))?;
+            .try_for_each(|(rank, &host)| {
+                writeln!(out, "rank {rank} host {}", self.hosts[host].name)
+            })?;
         out.flush()
     }
 }
 
 fn this_machine() -> Result<HostList, String> {
     let mut list = HostList::default();
-    list.add(Host { name: system::hostname(), ..Host::default() }, system::allowed_cpus().len(), None).map(|()| list)
+    list.add(
+        Host {
+            name: system::hostname(),
+            ..Host::default()
+        },
+        system::allowed_cpus().len(),
+        None,
+    )
+    .map(|()| list)
 }
 
 /// What the ranks get on top of their agent's environment.
-fn environment(args: &Args, scheduler: Option<Scheduler>) -> Result<BTreeMap<OsString, OsString>, String> {
-    let left_behind = OWN_VARIABLES.iter().chain(SCHEDULED_VARIABLES.iter().filter(|_| scheduler.is_some()));
+fn environment(
+    args: &Args,
+    scheduler: Option<Scheduler>,
+) -> Result<BTreeMap<OsString, OsString>, String> {
+    let left_behind = OWN_VARIABLES
+        .iter()
+        .chain(SCHEDULED_VARIABLES.iter().filter(|_| scheduler.is_some()));
     let stays = |name: &OsStr| {
-        let fits =
-            |entry: &&str| name == *entry || entry.ends_with('_') && name.as_bytes().starts_with(entry.as_bytes());
+        let fits = |entry: &&str| {
+            name == *entry || entry.ends_with('_') && name.as_bytes().starts_with(entry.as_bytes())
+        };
         name == "_" || left_behind.clone().any(fits)
     };
-    let mut environment: BTreeMap<_, _> = std::env::vars_os().filter(|(name, _)| !stays(name)).collect();
+    let mut environment: BTreeMap<_, _> = std::env::vars_os()
+        .filter(|(name, _)| !stays(name))
+        .collect();
     for setting in &args.export {
-        let mut halves = setting.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
-        let name = halves.next().filter(|name| !name.is_empty()).ok_or("-x needs the name of a variable")?;
-        let value = halves.next().map(OsString::from).or_else(|| std::env::var_os(name));
+        let mut halves = setting
+            .as_bytes()
+            .splitn(2, |&byte| byte == b'=')
+            .map(OsStr::from_bytes);
+        let name = halves
+            .next()
+            .filter(|name| !name.is_empty())
+            .ok_or("-x needs the name of a variable")?;
+        let value = halves
+            .next()
+            .map(OsString::from)
+            .or_else(|| std::env::var_os(name));
         // Job scripts often pass on variables that may not be set.
         environment.extend(value.map(|value| (name.into(), value)));
     }
     let options = [
         ("RMPI_TRANSPORT", args.transport.map(|it| it.to_string())),
         ("RMPI_DEVICE", args.device.as_ref().map(ToString::to_string)),
-        ("RMPI_DATA_NET", args.data_net.as_ref().map(ToString::to_string)),
+        (
+            "RMPI_DATA_NET",
+            args.data_net.as_ref().map(ToString::to_string),
+        ),
         ("RMPI_PORT_RANGE", args.port_range.map(|it| it.to_string())),
     ];
-    environment.extend(options.into_iter().filter_map(|(name, value)| Some((name.into(), value?.into()))));
+    environment.extend(
+        options
+            .into_iter()
+            .filter_map(|(name, value)| Some((name.into(), value?.into()))),
+    );
     Ok(environment)
 }
 

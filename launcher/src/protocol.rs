@@ -34,7 +34,12 @@ const fn part(digits: &str) -> u32 {
 
 /// The release that a preamble's version stands for.
 pub fn release(version: u32) -> String {
-    format!("{}.{}.{}", version >> 20, version >> 10 & 1023, version & 1023)
+    format!(
+        "{}.{}.{}",
+        version >> 20,
+        version >> 10 & 1023,
+        version & 1023
+    )
 }
 
 /// The most of a stream, or of a staged program, in one message.
@@ -128,8 +133,14 @@ pub fn find_program(name: &Path, search_path: Option<&OsStr>, wdir: &Path) -> Op
     if name.as_os_str().as_bytes().contains(&b'/') {
         return Some(wdir.join(name)).filter(|file| file.exists());
     }
-    let beside = std::env::current_exe().ok().and_then(|own| own.parent().map(PathBuf::from));
-    let folders = search_path.into_iter().flat_map(std::env::split_paths).chain([wdir.into()]).chain(beside);
+    let beside = std::env::current_exe()
+        .ok()
+        .and_then(|own| own.parent().map(PathBuf::from));
+    let folders = search_path
+        .into_iter()
+        .flat_map(std::env::split_paths)
+        .chain([wdir.into()])
+        .chain(beside);
     folders
         .map(|folder| wdir.join(folder).join(name))
         .find(|file| file.is_file() && access(file, AccessFlags::X_OK).is_ok())

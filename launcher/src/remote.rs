@@ -33,7 +33,9 @@ impl Remote {
         Ok(match (rsh, scheduler) {
             (Some(rsh), _) if Path::new(rsh).is_file() => Self::Shell(vec![rsh.into()]),
             (Some(rsh), _) => Self::Shell(
-                shlex::split(rsh).filter(|words| !words.is_empty()).ok_or(format!("--rsh {rsh:?} is not a command"))?,
+                shlex::split(rsh)
+                    .filter(|words| !words.is_empty())
+                    .ok_or(format!("--rsh {rsh:?} is not a command"))?,
             ),
             (None, Some(Scheduler::Slurm)) => Self::Slurm,
             (None, Some(Scheduler::GridEngine)) => Self::GridEngine,
@@ -44,11 +46,15 @@ impl Remote {
     /// Whether `host` plainly is this machine. Any other name for it is found out by the handshake.
     pub fn is_here(&self, host: &Host) -> bool {
         let own = system::hostname();
-        let is_own_name =
-            [&*own, own.split('.').next().unwrap_or_default()].iter().any(|own| own.eq_ignore_ascii_case(&host.name));
-        let is_loopback = host.name == "localhost" || host.name.parse::<IpAddr>().is_ok_and(|it| it.is_loopback());
+        let is_own_name = [&*own, own.split('.').next().unwrap_or_default()]
+            .iter()
+            .any(|own| own.eq_ignore_ascii_case(&host.name));
+        let is_loopback = host.name == "localhost"
+            || host.name.parse::<IpAddr>().is_ok_and(|it| it.is_loopback());
         // Only a step of its own has all that Slurm allocated on a node.
-        host.user.is_none() && host.port.is_none() && (is_loopback || is_own_name && !matches!(self, Self::Slurm))
+        host.user.is_none()
+            && host.port.is_none()
+            && (is_loopback || is_own_name && !matches!(self, Self::Slurm))
     }
 
     /// With `staged_bytes`, the command first reads that much of rmpirun.
@@ -58,8 +64,9 @@ impl Remote {
             command.args(&words[1..]);
             command
         };
-        let (script, argument) =
-            staged_bytes.map_or((FIND, own_path.into()), |bytes| (STAGE, OsString::from(bytes.to_string())));
+        let (script, argument) = staged_bytes.map_or((FIND, own_path.into()), |bytes| {
+            (STAGE, OsString::from(bytes.to_string()))
+        });
         let on_host: [OsString; 4] = ["/bin/sh".into(), "-c".into(), script.into(), argument];
         let mut command;
         match self {
@@ -93,12 +100,19 @@ impl Remote {
             }
             Self::Shell(words) => {
                 command = command_of(&words.iter().map(String::as_str).collect::<Vec<_>>());
-                if Path::new(&words[0]).file_name().is_some_and(|name| name == "ssh") {
+                if Path::new(&words[0])
+                    .file_name()
+                    .is_some_and(|name| name == "ssh")
+                {
                     // No prompt and no terminal. Key checking stays as the user has set it.
                     command.args(["-T", "-x", "-o", "BatchMode=yes"]);
                 }
                 command.args(host.user.iter().flat_map(|user| ["-l", user]));
-                command.args(host.port.iter().flat_map(|port| ["-p".into(), port.to_string()]));
+                command.args(
+                    host.port
+                        .iter()
+                        .flat_map(|port| ["-p".into(), port.to_string()]),
+                );
                 command.arg(&host.name).arg(shell_line(&on_host));
             }
         }

@@ -15,11 +15,20 @@ pub struct Signals(SignalFd);
 
 impl Signals {
     /// Blocks `signals`, in threads started later too. `token` asks for [`Self::next`].
-    pub fn catch(signals: impl IntoIterator<Item = Signal>, registry: &Registry, token: Token) -> io::Result<Self> {
+    pub fn catch(
+        signals: impl IntoIterator<Item = Signal>,
+        registry: &Registry,
+        token: Token,
+    ) -> io::Result<Self> {
         let set = SigSet::from_iter(signals);
         set.thread_block()?;
-        let descriptor = SignalFd::with_flags(&set, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
-        registry.register(&mut SourceFd(&descriptor.as_raw_fd()), token, Interest::READABLE)?;
+        let descriptor =
+            SignalFd::with_flags(&set, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        registry.register(
+            &mut SourceFd(&descriptor.as_raw_fd()),
+            token,
+            Interest::READABLE,
+        )?;
         Ok(Self(descriptor))
     }
 
@@ -35,7 +44,10 @@ pub fn is_request_to_end(signal: Signal) -> bool {
 /// Gives a signal its default action, and says whether it was ignored until now.
 pub fn restore_default(which: Signal) -> bool {
     // SAFETY: no handler is installed, and this program has none that could be lost.
-    matches!(unsafe { signal(which, SigHandler::SigDfl) }, Ok(SigHandler::SigIgn))
+    matches!(
+        unsafe { signal(which, SigHandler::SigDfl) },
+        Ok(SigHandler::SigIgn)
+    )
 }
 
 /// Whether a hang-up is to be ignored.
@@ -60,7 +72,11 @@ pub unsafe fn tether(
         let _ = [Signal::SIGINT, Signal::SIGQUIT].map(restore_default);
         SigSet::empty().thread_set_mask()?;
         set_pdeathsig(orphaned)?;
-        if getppid() == parent { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
+        if getppid() == parent {
+            Ok(())
+        } else {
+            Err(io::ErrorKind::Interrupted.into())
+        }
     };
     // SAFETY: the rest makes only system calls too.
     unsafe { command.pre_exec(in_child) };

@@ -15,7 +15,15 @@ fn conforms_on_1_to_17_ranks() {
         let seed = 100 + ranks as u64;
         println!("{ranks} ranks, seed {seed}");
         local(ranks, |world| {
-            rmpi_tests::conformance(world, seed, if [2, 3, 7, 12].contains(&ranks) { 4 << 20 } else { 300_000 })
+            rmpi_tests::conformance(
+                world,
+                seed,
+                if [2, 3, 7, 12].contains(&ranks) {
+                    4 << 20
+                } else {
+                    300_000
+                },
+            )
         })
         .unwrap();
     }
@@ -24,7 +32,11 @@ fn conforms_on_1_to_17_ranks() {
 #[track_caller]
 fn assert_error<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, words: &str) {
     let error = result.unwrap_err();
-    assert!(error.kind() == kind && error.to_string().contains(words), "{:?}: {error}", error.kind());
+    assert!(
+        error.kind() == kind && error.to_string().contains(words),
+        "{:?}: {error}",
+        error.kind()
+    );
 }
 
 #[test]
@@ -41,8 +53,16 @@ fn errors_name_the_call_the_peer_and_the_tag() {
             InvalidArgument,
             "send to rank 2, tag 9: the communicator has only 2 ranks",
         );
-        assert_error(world.recv(5, Any, &mut [0u8]), InvalidArgument, "recv from rank 5, any tag");
-        assert_error(world.broadcast(2, &mut [0u8]), InvalidArgument, "broadcast: the root is rank 2");
+        assert_error(
+            world.recv(5, Any, &mut [0u8]),
+            InvalidArgument,
+            "recv from rank 5, any tag",
+        );
+        assert_error(
+            world.broadcast(2, &mut [0u8]),
+            InvalidArgument,
+            "broadcast: the root is rank 2",
+        );
         assert_error(
             world.allgather(&[0u8], &mut [0; 3]),
             InvalidArgument,
@@ -63,10 +83,26 @@ fn errors_name_the_call_the_peer_and_the_tag() {
             TypeMismatch,
             "recv from rank 0, tag 2: 3 u32 came, but f32 was expected",
         );
-        assert_error(world.recv_vec::<[u8; 5]>(0, Tag(3)), TypeMismatch, "recv_vec from rank 0, tag 3: 12 bytes");
-        assert_error(world.recv_value::<[u32; 3]>(0, Tag(4)), TypeMismatch, "recv_value from rank 0, tag 4");
-        assert_error(world.recv_vec::<u8>(0, Tag(5)), TypeMismatch, "a value came");
-        assert_error(world.recv_value::<String>(0, Tag(6)), Decode, "recv_value from rank 0, tag 6");
+        assert_error(
+            world.recv_vec::<[u8; 5]>(0, Tag(3)),
+            TypeMismatch,
+            "recv_vec from rank 0, tag 3: 12 bytes",
+        );
+        assert_error(
+            world.recv_value::<[u32; 3]>(0, Tag(4)),
+            TypeMismatch,
+            "recv_value from rank 0, tag 4",
+        );
+        assert_error(
+            world.recv_vec::<u8>(0, Tag(5)),
+            TypeMismatch,
+            "a value came",
+        );
+        assert_error(
+            world.recv_value::<String>(0, Tag(6)),
+            Decode,
+            "recv_value from rank 0, tag 6",
+        );
         assert_error(world.recv_value::<u32>(0, Tag(7)), Decode, "left over");
         assert_eq!(world.recv_vec::<u8>(Any, Any)?.0, 7u32.to_ne_bytes());
         Ok(())
@@ -104,7 +140,10 @@ fn a_hundred_thousand_match_in_the_worst_order() {
         }
         let mut got = vec![0; COUNT as usize];
         world.scope(|s| {
-            got.chunks_mut(1).zip(0..COUNT).rev().for_each(|(slot, tag)| drop(s.irecv(Any, Tag(tag), slot)));
+            got.chunks_mut(1)
+                .zip(0..COUNT)
+                .rev()
+                .for_each(|(slot, tag)| drop(s.irecv(Any, Tag(tag), slot)));
             world.barrier()
         })?;
         assert!(got.into_iter().eq(0..COUNT));
@@ -116,7 +155,12 @@ fn a_hundred_thousand_match_in_the_worst_order() {
 #[test]
 fn a_scope_finishes_forgotten_requests_and_returns_their_first_error() {
     local(2, |world| {
-        let (peer, data, mut got, mut short) = (1 - world.rank(), numbers(1, 100_000), vec![0u64; 100_000], [0u64]);
+        let (peer, data, mut got, mut short) = (
+            1 - world.rank(),
+            numbers(1, 100_000),
+            vec![0u64; 100_000],
+            [0u64],
+        );
         let result = world.scope(|s| {
             std::mem::forget(s.irecv(peer, Tag(0), &mut got));
             std::mem::forget(s.irecv(peer, Tag(1), &mut short));
@@ -156,8 +200,12 @@ fn a_synchronous_send_waits_and_a_receive_can_be_cancelled() {
 fn leaving_a_scope_withdraws_unmatched_receives() {
     local(1, |world| {
         let mut buffer = [0u8];
-        let left = world
-            .scope(|s| Err::<(), _>(Error::other(format!("gave up {}", s.irecv(0, Tag(0), &mut buffer).is_done()))));
+        let left = world.scope(|s| {
+            Err::<(), _>(Error::other(format!(
+                "gave up {}",
+                s.irecv(0, Tag(0), &mut buffer).is_done()
+            )))
+        });
         assert_error(left, ErrorKind::Other, "gave up false");
         world.send(0, Tag(0), &[1u8])?;
         assert!(world.recv_vec::<u8>(0, Tag(0))?.0 == [1] && buffer == [0]);
@@ -180,7 +228,11 @@ fn leaving_a_scope_in_mid_transfer_ends_the_job_and_frees_the_buffer() {
             let leave = || {
                 world.scope(|s| {
                     s.irecv(1, Tag(0), &mut data);
-                    if panics { panic!("second thoughts") } else { Err(Error::other("second thoughts")) }
+                    if panics {
+                        panic!("second thoughts")
+                    } else {
+                        Err(Error::other("second thoughts"))
+                    }
                 })
             };
             let left = catch_unwind(AssertUnwindSafe(leave));
@@ -198,11 +250,22 @@ fn leaving_a_scope_in_mid_transfer_ends_the_job_and_frees_the_buffer() {
 
 #[test]
 fn a_reduction_cannot_call_back_and_its_panic_ends_the_job() {
-    let reentering =
-        |world: &Comm| world.allreduce_one(1, |a: i32, b: i32| if world.barrier().is_err() { a + b } else { 0 });
+    let reentering = |world: &Comm| {
+        world.allreduce_one(
+            1,
+            |a: i32, b: i32| if world.barrier().is_err() { a + b } else { 0 },
+        )
+    };
     assert_eq!(local(2, reentering).unwrap(), [2, 2]);
-    let panicking = || local(3, |world| world.allreduce(&mut vec![1; 100_000], |_: i32, _: i32| panic!("bad sum")));
-    assert_eq!(catch_unwind(panicking).unwrap_err().downcast_ref(), Some(&"bad sum"));
+    let panicking = || {
+        local(3, |world| {
+            world.allreduce(&mut vec![1; 100_000], |_: i32, _: i32| panic!("bad sum"))
+        })
+    };
+    assert_eq!(
+        catch_unwind(panicking).unwrap_err().downcast_ref(),
+        Some(&"bad sum")
+    );
 }
 
 #[test]
@@ -228,10 +291,20 @@ fn a_reduction_that_is_dropped_with_its_scope_cannot_start_an_operation() {
             let left = world.scope(|s| {
                 let mut late = Some(&mut late);
                 let mut receive = move || drop(s.irecv(Any, Tag(0), late.take().unwrap()));
-                let action = move || if is_nested { drop(s.iallreduce(&mut [], sum_then(receive))) } else { receive() };
+                let action = move || {
+                    if is_nested {
+                        drop(s.iallreduce(&mut [], sum_then(receive)))
+                    } else {
+                        receive()
+                    }
+                };
                 let request = s.iallreduce(&mut data, sum_then(action));
                 s.wait_any(&[&request])?;
-                if fails { Err(Error::other("gave up")) } else { Ok(()) }
+                if fails {
+                    Err(Error::other("gave up"))
+                } else {
+                    Ok(())
+                }
             });
             assert_eq!((left.is_err(), data), (fails, [2]));
             world.send(world.rank(), Tag(0), &[1u8])?;
@@ -253,7 +326,11 @@ fn the_first_error_wins_and_wakes_ranks_that_wait_or_poll() {
         _ => Ok(()),
     });
     assert_eq!(result.unwrap_err().to_string(), "the first");
-    assert_error(local(0, |_| Ok(())), ErrorKind::InvalidArgument, "1 to 4096 ranks");
+    assert_error(
+        local(0, |_| Ok(())),
+        ErrorKind::InvalidArgument,
+        "1 to 4096 ranks",
+    );
 }
 
 #[test]
@@ -263,14 +340,30 @@ fn communicators_keep_their_messages_apart_and_fail_once_outlived() {
         let (twin, node) = (world.duplicate()?, world.split_by_node()?);
         world.send(world.rank(), Tag(0), &[1u8])?;
         twin.send(world.rank(), Tag(0), &[2u8])?;
-        assert_eq!((twin.recv_vec::<u8>(Any, Any)?.0, world.recv_vec::<u8>(Any, Any)?.0), (vec![2], vec![1]));
-        assert_eq!((node.allreduce_one(1, Sum)?, world.allreduce_one([0u8; 0], |a, _| a)?), (4, []));
+        assert_eq!(
+            (
+                twin.recv_vec::<u8>(Any, Any)?.0,
+                world.recv_vec::<u8>(Any, Any)?.0
+            ),
+            (vec![2], vec![1])
+        );
+        assert_eq!(
+            (
+                node.allreduce_one(1, Sum)?,
+                world.allreduce_one([0u8; 0], |a, _| a)?
+            ),
+            (4, [])
+        );
         Ok(())
     })
     .unwrap();
     // This is the only test of this process that may call `run`.
     rmpi::run(|world| world.duplicate().map(|comm| KEPT.set(Some(comm)))).unwrap();
-    assert_error(KEPT.take().unwrap().barrier(), ErrorKind::Finalized, "already left");
+    assert_error(
+        KEPT.take().unwrap().barrier(),
+        ErrorKind::Finalized,
+        "already left",
+    );
 }
 
 #[test]
@@ -282,9 +375,19 @@ fn a_stuck_scope_and_a_mismatch_name_their_lines() {
             Ok(())
         })
     });
-    assert_error(stuck, ErrorKind::Deadlock, &format!("api.rs:{}", line!() - 4));
-    let mismatched = local(2, |world| world.allreduce(&mut vec![0; 1 + world.rank()], Sum));
-    assert_error(mismatched, ErrorKind::CollectiveMismatch, &format!("in allreduce, at {}:{}", file!(), line!() - 1));
+    assert_error(
+        stuck,
+        ErrorKind::Deadlock,
+        &format!("api.rs:{}", line!() - 4),
+    );
+    let mismatched = local(2, |world| {
+        world.allreduce(&mut vec![0; 1 + world.rank()], Sum)
+    });
+    assert_error(
+        mismatched,
+        ErrorKind::CollectiveMismatch,
+        &format!("in allreduce, at {}:{}", file!(), line!() - 1),
+    );
 }
 
 /// Among this many ranks a pair's tray is shorter than a piece of a long message.
@@ -292,7 +395,10 @@ fn a_stuck_scope_and_a_mismatch_name_their_lines() {
 fn a_long_answer_follows_messages_of_any_length() {
     local(17, |world| {
         let (peer, answer) = (world.rank() ^ 1, vec![7u8; 1 << 20]);
-        for bytes in (7..17).map(|shift| 1 << shift).filter(|_| peer < world.size()) {
+        for bytes in (7..17)
+            .map(|shift| 1 << shift)
+            .filter(|_| peer < world.size())
+        {
             if peer % 2 == 0 {
                 (0..40).try_for_each(|_| world.send(peer, Tag(0), &answer[..bytes]))?;
                 assert!(world.recv_vec::<u8>(peer, Tag(1))?.0 == answer);
@@ -308,7 +414,9 @@ fn a_long_answer_follows_messages_of_any_length() {
 
 #[test]
 fn differing_counts_are_a_mismatch() {
-    let result = local(3, |world| world.gatherv(0, &[1u16; 2][..1 + world.rank() / 2], &mut [0; 3], &[1; 3]));
+    let result = local(3, |world| {
+        world.gatherv(0, &[1u16; 2][..1 + world.rank() / 2], &mut [0; 3], &[1; 3])
+    });
     assert_error(
         result,
         ErrorKind::CollectiveMismatch,
@@ -332,7 +440,10 @@ fn a_message_that_has_arrived_needs_nothing_more_of_its_sender() {
                 let start = Instant::now();
                 // Relaxed: the flag guards no other memory.
                 while !is_received.load(Relaxed) {
-                    assert!(start.elapsed().as_secs() < 60, "the receive waits for a rank that computes");
+                    assert!(
+                        start.elapsed().as_secs() < 60,
+                        "the receive waits for a rank that computes"
+                    );
                     std::thread::yield_now();
                 }
                 (0..300).try_for_each(|_| world.recv(1, Tag(2), &mut [0u8]).map(drop))?;

@@ -12,8 +12,13 @@ fn deadlocks_say_who_waits_for_whom() {
     for (mistake, words) in DEADLOCKS {
         run(&format!("rmpirun -n 4 scenario {mistake}")).failed(1, words);
     }
-    run("rmpirun -n 2 scenario receive-first")
-        .failed(1, &["rank 0  recv from rank 1, tag 7", "rank 1  recv from rank 0, tag 7"]);
+    run("rmpirun -n 2 scenario receive-first").failed(
+        1,
+        &[
+            "rank 0  recv from rank 1, tag 7",
+            "rank 1  recv from rank 0, tag 7",
+        ],
+    );
     run("scenario receive-first").exited(1, &["deadlock", "This is the only rank"]);
 }
 
@@ -28,13 +33,36 @@ fn synchronous_sends_expose_reliance_on_buffering() {
 fn mismatched_collectives_name_two_ranks_and_their_arguments() {
     for ranks in [2, 5, 11] {
         for (mistake, usual, odd) in [
-            ("wrong-op", "allreduce of 4 f64 with Sum", "allreduce of 4 f64 with Max"),
-            ("wrong-type", "allreduce of 4 f64 with Sum", "allreduce of 4 i64 with Sum"),
-            ("wrong-length", "allreduce of 4 f64 with Sum", "allreduce of 50000 f64 with Sum"),
-            ("two-roots", "broadcast of 1 u32, root 0", "broadcast of 1 u32, root "),
-            ("extra-call", "nothing that matches it", "broadcast of 1 u32"),
+            (
+                "wrong-op",
+                "allreduce of 4 f64 with Sum",
+                "allreduce of 4 f64 with Max",
+            ),
+            (
+                "wrong-type",
+                "allreduce of 4 f64 with Sum",
+                "allreduce of 4 i64 with Sum",
+            ),
+            (
+                "wrong-length",
+                "allreduce of 4 f64 with Sum",
+                "allreduce of 50000 f64 with Sum",
+            ),
+            (
+                "two-roots",
+                "broadcast of 1 u32, root 0",
+                "broadcast of 1 u32, root ",
+            ),
+            (
+                "extra-call",
+                "nothing that matches it",
+                "broadcast of 1 u32",
+            ),
         ] {
-            let (usual, odd) = (format!("called {usual}, but"), format!("but rank {} called {odd}", ranks - 1));
+            let (usual, odd) = (
+                format!("called {usual}, but"),
+                format!("but rank {} called {odd}", ranks - 1),
+            );
             let job = run(&format!("rmpirun -n {ranks} scenario {mistake}"))
                 .failed(1, &["mismatched collectives", &usual, &odd]);
             assert_eq!(job.out, "");
@@ -52,22 +80,30 @@ fn only_the_first_cause_is_blamed() {
             ("crash", 134, " was killed by SIGABRT"),
             ("exit", 1, " exited with status 0 without finalizing"),
         ] {
-            run(&format!("ulimit -c 0; rmpirun -n 4 --transport {transport} scenario {mistake}"))
-                .failed(status, &["rmpirun: rank 3 on ", words]);
+            run(&format!(
+                "ulimit -c 0; rmpirun -n 4 --transport {transport} scenario {mistake}"
+            ))
+            .failed(status, &["rmpirun: rank 3 on ", words]);
         }
     }
-    run("rmpirun -n 3 sh -c 'test $RMPI_RANK = 1 || exec hello'").failed(1, &["rank 1 on ", "without joining"]);
+    run("rmpirun -n 3 sh -c 'test $RMPI_RANK = 1 || exec hello'")
+        .failed(1, &["rank 1 on ", "without joining"]);
 }
 
 #[test]
 fn messages_never_received_draw_one_warning() {
-    run("rmpirun -n 3 scenario unreceived")
-        .failed(0, &["warning: 3 messages were never received, such as 2 f64 from rank 2 to rank 0, tag 9"]);
+    run("rmpirun -n 3 scenario unreceived").failed(
+        0,
+        &["warning: 3 messages were never received, such as 2 f64 from rank 2 to rank 0, tag 9"],
+    );
 }
 
 #[test]
 fn quit_and_timeout_show_what_the_ranks_are_doing() {
-    let words = ["ranks 0-1  barrier", "rank 2     running, not waiting in rmpi"];
+    let words = [
+        "ranks 0-1  barrier",
+        "rank 2     running, not waiting in rmpi",
+    ];
     let mut job = start("exec rmpirun -n 3 scenario straggle 4000");
     job.ready(3);
     signal(job.pid(), Signal::SIGQUIT);
@@ -77,12 +113,21 @@ fn quit_and_timeout_show_what_the_ranks_are_doing() {
 
 #[test]
 fn a_blocked_rank_sleeps_and_a_straggler_stands_out() {
-    for job in ["shm", "tcp"]
-        .map(|transport| start(&format!("rmpirun -n 2 --report --transport {transport} scenario straggle 5000")))
-    {
+    for job in ["shm", "tcp"].map(|transport| {
+        start(&format!(
+            "rmpirun -n 2 --report --transport {transport} scenario straggle 5000"
+        ))
+    }) {
         let job = job.finish();
-        let waits: Vec<&str> = job.err.lines().filter(|line| line.contains("%  ")).collect();
-        assert!(waits[0].ends_with("rank 1") && waits[1].ends_with("rank 0"), "{job:#?}");
+        let waits: Vec<&str> = job
+            .err
+            .lines()
+            .filter(|line| line.contains("%  "))
+            .collect();
+        assert!(
+            waits[0].ends_with("rank 1") && waits[1].ends_with("rank 0"),
+            "{job:#?}"
+        );
         assert!(job.number() < 50_000, "that is 1% of five seconds");
     }
 }
@@ -90,9 +135,13 @@ fn a_blocked_rank_sleeps_and_a_straggler_stands_out() {
 #[test]
 fn a_flood_is_held_back_in_order() {
     assert!(run("rmpirun -n 8 scenario flood 5000000 3000").number() < 128 << 10);
-    assert!(run("RMPI_UNMATCHED_BUDGET=1M rmpirun -n 3 scenario run-ahead 50000").number() < 32 << 10);
-    run("RMPI_UNMATCHED_BUDGET=1M rmpirun -n 3 scenario flood-in-vain")
-        .failed(1, &["deadlock", "budget of 1 MiB", "raise RMPI_UNMATCHED_BUDGET"]);
+    assert!(
+        run("RMPI_UNMATCHED_BUDGET=1M rmpirun -n 3 scenario run-ahead 50000").number() < 32 << 10
+    );
+    run("RMPI_UNMATCHED_BUDGET=1M rmpirun -n 3 scenario flood-in-vain").failed(
+        1,
+        &["deadlock", "budget of 1 MiB", "raise RMPI_UNMATCHED_BUDGET"],
+    );
 }
 
 #[test]
@@ -124,11 +173,22 @@ fn a_program_with_a_call_removed_never_hangs() {
     for seed in 1..=4 {
         let jobs: Vec<_> = (seed..40)
             .step_by(4)
-            .map(|step| start(&format!("rmpirun -n {} scenario random {seed} 0 {step}", 2 * seed)))
+            .map(|step| {
+                start(&format!(
+                    "rmpirun -n {} scenario random {seed} 0 {step}",
+                    2 * seed
+                ))
+            })
             .collect();
-        for job in jobs.into_iter().map(|job| job.finish()).filter(|job| job.status != 0) {
+        for job in jobs
+            .into_iter()
+            .map(|job| job.finish())
+            .filter(|job| job.status != 0)
+        {
             assert!(
-                job.status == 1 && (job.err.contains("deadlock: ") || job.err.contains("mismatched collectives")),
+                job.status == 1
+                    && (job.err.contains("deadlock: ")
+                        || job.err.contains("mismatched collectives")),
                 "{job:#?}"
             );
             diagnosed += 1;
@@ -140,8 +200,13 @@ fn a_program_with_a_call_removed_never_hangs() {
 /// Checks a trace of `examples/ring`.
 pub fn check_trace(json: &str, ranks: usize) {
     let trace: serde_json::Value = serde_json::from_str(json).unwrap();
-    let of_kind =
-        |kind: &'static str| trace["traceEvents"].as_array().unwrap().iter().filter(move |event| event["ph"] == kind);
+    let of_kind = |kind: &'static str| {
+        trace["traceEvents"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(move |event| event["ph"] == kind)
+    };
     let time = |event: &serde_json::Value| event["ts"].as_f64().unwrap();
     assert_eq!(
         of_kind("X")
@@ -152,10 +217,19 @@ pub fn check_trace(json: &str, ranks: usize) {
         ranks
     );
     assert_eq!((of_kind("s").count(), of_kind("f").count()), (ranks, ranks));
-    let id = |event: &serde_json::Value| u64::from_str_radix(&event["id"].as_str().unwrap()[2..], 16).unwrap();
-    assert_eq!(of_kind("s").map(id).collect::<HashSet<_>>().len(), ranks, "Perfetto needs distinct 64-bit ids");
+    let id = |event: &serde_json::Value| {
+        u64::from_str_radix(&event["id"].as_str().unwrap()[2..], 16).unwrap()
+    };
+    assert_eq!(
+        of_kind("s").map(id).collect::<HashSet<_>>().len(),
+        ranks,
+        "Perfetto needs distinct 64-bit ids"
+    );
     for end in of_kind("f") {
-        assert!(time(of_kind("s").find(|start| start["id"] == end["id"]).unwrap()) <= time(end) + 20_000.0);
+        assert!(
+            time(of_kind("s").find(|start| start["id"] == end["id"]).unwrap())
+                <= time(end) + 20_000.0
+        );
         assert!(of_kind("X").any(|call| call["tid"] == end["tid"]
             && (0.0..=call["dur"].as_f64().unwrap() + 0.01).contains(&(time(end) - time(call)))));
     }
@@ -163,13 +237,24 @@ pub fn check_trace(json: &str, ranks: usize) {
 
 #[test]
 fn a_trace_joins_each_send_to_its_receive() {
-    check_trace(&run("rmpirun -n 3 --trace t.json ring >/dev/null && cat t.json").succeeded().out, 3);
+    check_trace(
+        &run("rmpirun -n 3 --trace t.json ring >/dev/null && cat t.json")
+            .succeeded()
+            .out,
+        3,
+    );
     assert!(
         run("rmpirun -n 2 --trace /dev/null scenario churn 100000").number() < 2000,
         "a long trace does not pile up in a rank"
     );
-    run("cp $BIN/examples/ring app; rmpirun --trace ./app 1000; ./app").exited(0, &["this is a program"]);
+    run("cp $BIN/examples/ring app; rmpirun --trace ./app 1000; ./app")
+        .exited(0, &["this is a program"]);
     run("echo old >t; rmpirun --trace t ./missing; cat t").printed(&["old"]);
-    check_trace(&run("seq 99999 >t; rmpirun -n 2 --trace t ring >/dev/null && cat t").succeeded().out, 2);
+    check_trace(
+        &run("seq 99999 >t; rmpirun -n 2 --trace t ring >/dev/null && cat t")
+            .succeeded()
+            .out,
+        2,
+    );
     run("rmpirun --trace /nowhere/t.json true").failed(2, &["--trace /nowhere/t.json"]);
 }

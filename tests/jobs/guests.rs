@@ -5,12 +5,14 @@ use std::io::Write;
 use crate::harness::{Rig, Undo};
 use crate::programs::readme_command;
 
-const FABRIC_RULES: &str =
-    "nft 'table bridge t { chain c { type filter hook forward priority 0; iifname \"fabric*\" RULE drop; }; }'";
+const FABRIC_RULES: &str = "nft 'table bridge t { chain c { type filter hook forward priority 0; iifname \"fabric*\" RULE drop; }; }'";
 
 /// Drops the fabric's packets that fit `rule`.
 fn dropping<'a>(rig: &'a Rig, rule: &str) -> Undo<'a> {
-    rig.with(&FABRIC_RULES.replace("RULE", rule), "nft delete table bridge t")
+    rig.with(
+        &FABRIC_RULES.replace("RULE", rule),
+        "nft delete table bridge t",
+    )
 }
 
 #[test]
@@ -19,19 +21,43 @@ fn every_size_crosses_the_fabric_and_not_the_management_network() {
     let rig = Rig::guests();
     let counters = || -> Vec<u64> {
         let files = "/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_pkts /sys/class/net/eth1/statistics/rx_bytes /sys/class/net/eth0/statistics/rx_bytes";
-        rig.run(&format!("ssh node2 cat {files}")).succeeded().out.lines().map(|line| line.parse().unwrap()).collect()
+        rig.run(&format!("ssh node2 cat {files}"))
+            .succeeded()
+            .out
+            .lines()
+            .map(|line| line.parse().unwrap())
+            .collect()
     };
-    rig.run("ssh node2 'id -u; ulimit -l'").printed(&["1000", "8192"]);
+    rig.run("ssh node2 'id -u; ulimit -l'")
+        .printed(&["1000", "8192"]);
     for transport in ["verbs", "rc", "ud"] {
         let before = counters();
-        let job = rig.run(&format!("rmpirun -H node1:2,node2:2 --transport shm,{transport} --report conformance"));
+        let job = rig.run(&format!(
+            "rmpirun -H node1:2,node2:2 --transport shm,{transport} --report conformance"
+        ));
         let job = job
             .printed(&[&format!("4 ranks conform over {transport} with seed 1")])
             .exited(0, &[&format!("shm, {transport} on rxe0:1")]);
-        let is_unused = |lane: &str| job.err.lines().any(|line| line.split_whitespace().eq([lane, "0", "0", "B"]));
-        assert_eq!((is_unused("ud"), is_unused("rc")), (transport == "rc", transport == "ud"), "{}", job.err);
-        let grown: Vec<u64> = counters().into_iter().zip(before).map(|(after, before)| after - before).collect();
-        assert!(grown[0] > (16 << 20) / 4096 && grown[1] > 16 << 20 && grown[2] < 1 << 20, "{grown:?}");
+        let is_unused = |lane: &str| {
+            job.err
+                .lines()
+                .any(|line| line.split_whitespace().eq([lane, "0", "0", "B"]))
+        };
+        assert_eq!(
+            (is_unused("ud"), is_unused("rc")),
+            (transport == "rc", transport == "ud"),
+            "{}",
+            job.err
+        );
+        let grown: Vec<u64> = counters()
+            .into_iter()
+            .zip(before)
+            .map(|(after, before)| after - before)
+            .collect();
+        assert!(
+            grown[0] > (16 << 20) / 4096 && grown[1] > 16 << 20 && grown[2] < 1 << 20,
+            "{grown:?}"
+        );
     }
 }
 
@@ -39,20 +65,37 @@ fn every_size_crosses_the_fabric_and_not_the_management_network() {
 #[ignore = "needs the guests of tests/run"]
 fn the_readme_commands_check_the_hosts_and_use_rdma() {
     let rig = Rig::guests();
-    let check = rig.run(&readme_command("rmpirun -H node1:2,node2:2 --check")).succeeded().out;
+    let check = rig
+        .run(&readme_command("rmpirun -H node1:2,node2:2 --check"))
+        .succeeded()
+        .out;
     assert!(
-        ["node1, node2", "8 MiB", "rxe0:1", "ACTIVE", "RoCE", "4096", "will use verbs"]
-            .iter()
-            .all(|words| check.contains(words)),
+        [
+            "node1, node2",
+            "8 MiB",
+            "rxe0:1",
+            "ACTIVE",
+            "RoCE",
+            "4096",
+            "will use verbs"
+        ]
+        .iter()
+        .all(|words| check.contains(words)),
         "{check}"
     );
     rig.run(&readme_command("rmpirun -H node1:2,node2:2 --report").replace("./app", "hello"))
         .exited(0, &["verbs on rxe0:1", "ud and rc are RDMA"]);
     let table = rig
-        .run(&format!("{} --sizes 8,256K --seconds 0", readme_command("rmpirun -H node1:2,node2:2 rmpi-bench")))
+        .run(&format!(
+            "{} --sizes 8,256K --seconds 0",
+            readme_command("rmpirun -H node1:2,node2:2 rmpi-bench")
+        ))
         .succeeded()
         .out;
-    assert!(table.starts_with("# allreduce: 4 ranks on node1 node2, over shm + verbs on rxe0:1"), "{table}");
+    assert!(
+        table.starts_with("# allreduce: 4 ranks on node1 node2, over shm + verbs on rxe0:1"),
+        "{table}"
+    );
     assert!(
         rig.run("rmpirun -H node1,node2 rmpi-bench links --seconds 0 --csv")
             .succeeded()
@@ -60,7 +103,11 @@ fn the_readme_commands_check_the_hosts_and_use_rdma() {
             .contains("\"node1\",\"node2\",\"verbs on rxe0:1\"")
     );
     crate::diagnosis::check_trace(
-        &rig.run("t=$(mktemp); rmpirun -H node1,node2 --trace $t ring >/dev/null && cat $t && rm $t").succeeded().out,
+        &rig.run(
+            "t=$(mktemp); rmpirun -H node1,node2 --trace $t ring >/dev/null && cat $t && rm $t",
+        )
+        .succeeded()
+        .out,
         2,
     );
 }
@@ -75,8 +122,14 @@ fn nothing_is_wrong_with_three_percent_lost() {
         .run("rmpirun -H node1:2,node2 --transport shm,ud --report conformance 2 200000")
         .printed(&["3 ranks conform over ud with seed 2"]);
     assert!(!job.err.contains("resent: 0"), "{}", job.err);
-    rig.run("rmpirun -H node1,node2 conformance 3 200000").printed(&["2 ranks conform over verbs with seed 3"]);
-    assert_eq!(rig.run("rmpirun -H node1:2,node2:2 scenario random 5 1000").succeeded().err, "");
+    rig.run("rmpirun -H node1,node2 conformance 3 200000")
+        .printed(&["2 ranks conform over verbs with seed 3"]);
+    assert_eq!(
+        rig.run("rmpirun -H node1:2,node2:2 scenario random 5 1000")
+            .succeeded()
+            .err,
+        ""
+    );
 }
 
 #[test]
@@ -88,9 +141,11 @@ fn a_datagram_lost_before_a_long_computation_arrives() {
     let loss = dropping(&rig, "udp dport 4791 counter");
     writeln!(job.child.stdin.as_ref().unwrap()).unwrap();
     assert_eq!(job.line(), "sent");
-    rig.run("until nft list table bridge t | grep -q 'packets [1-9]'; do sleep 0.1; done").succeeded();
+    rig.run("until nft list table bridge t | grep -q 'packets [1-9]'; do sleep 0.1; done")
+        .succeeded();
     drop(loss);
-    job.finish().failed(1, &["rank 1 on node2 returned an error: got [42]"]);
+    job.finish()
+        .failed(1, &["rank 1 on node2 returned an error: got [42]"]);
 }
 
 #[test]
@@ -98,7 +153,8 @@ fn a_datagram_lost_before_a_long_computation_arrives() {
 fn a_dead_fabric_or_a_port_that_goes_down_names_the_hosts() {
     let rig = Rig::guests();
     let dead = dropping(&rig, "udp dport 4791");
-    rig.run("rmpirun -H node1,node2 --peer-timeout 10 pi").failed(1, &["the fabric has failed", "from node1 to node2"]);
+    rig.run("rmpirun -H node1,node2 --peer-timeout 10 pi")
+        .failed(1, &["the fabric has failed", "from node1 to node2"]);
     drop(dead);
     let mut job = rig.start("rmpirun -H node1,node2 scenario busy");
     job.ready(2);
@@ -109,16 +165,24 @@ fn a_dead_fabric_or_a_port_that_goes_down_names_the_hosts() {
     job.wait().failed(1, &["rank 1 on node2", "rxe0:1"]);
     let check = rig.run("rmpirun -H node1,node2 --check").exited(1, &[]).out;
     assert!(check.contains("node2: rxe0:1 is down"), "{check}");
-    let fallen_back = rig.run("rmpirun -H node1:2,node2:2 pi").printed(&["pi is about 3.141592654"]);
-    fallen_back.failed(0, &["warning: using TCP between nodes, because no RDMA port is active on node2"]);
-    rig.run("rmpirun -H node1,node2 --transport shm,verbs pi").failed(1, &["no RDMA port is active on node2"]);
+    let fallen_back = rig
+        .run("rmpirun -H node1:2,node2:2 pi")
+        .printed(&["pi is about 3.141592654"]);
+    fallen_back.failed(
+        0,
+        &["warning: using TCP between nodes, because no RDMA port is active on node2"],
+    );
+    rig.run("rmpirun -H node1,node2 --transport shm,verbs pi")
+        .failed(1, &["no RDMA port is active on node2"]);
 }
 
 #[test]
 #[ignore = "needs the guests of tests/run"]
 fn a_port_may_gain_an_address_but_not_lose_the_one_in_use() {
     let rig = Rig::guests();
-    let address = |change: &str, host: u8| format!("ssh root@node2 ip address {change} 10.{host}.0.2/24 dev eth1");
+    let address = |change: &str, host: u8| {
+        format!("ssh root@node2 ip address {change} 10.{host}.0.2/24 dev eth1")
+    };
     let mut job = rig.start("rmpirun -H node1,node2 scenario busy");
     job.ready(2);
     drop(rig.with(&address("add", 79), &address("delete", 79)));
@@ -126,8 +190,10 @@ fn a_port_may_gain_an_address_but_not_lose_the_one_in_use() {
     let mut job = rig.start("rmpirun -H node1,node2 scenario busy");
     job.ready(2);
     let _gone = rig.with(&address("delete", 78), &address("add", 78));
-    job.wait().failed(1, &["rank 1 on node2", "GID or P_Key has changed"]);
-    rig.run("rmpirun -H node1,node2 pi").failed(1, &["different kinds of RoCE", "10.78.0.1", "fe80::"]);
+    job.wait()
+        .failed(1, &["rank 1 on node2", "GID or P_Key has changed"]);
+    rig.run("rmpirun -H node1,node2 pi")
+        .failed(1, &["different kinds of RoCE", "10.78.0.1", "fe80::"]);
 }
 
 #[test]
@@ -135,38 +201,71 @@ fn a_port_may_gain_an_address_but_not_lose_the_one_in_use() {
 fn unusable_rdma_is_an_error_and_never_a_fallback() {
     let rig = Rig::guests();
     rig.run("rmpirun -H node1:2,node2:2 sh -c 'ulimit -l 64; exec pi'")
-        .failed(1, &["rxe0:1: cannot lock 4 MiB: the limit is 64 KiB", "ulimit -l", "--transport shm,tcp"]);
-    rig.run("rmpirun -H node1,node2 hello-without-verbs").failed(1, &["built without verbs", "--features verbs"]);
-    assert_eq!(rig.run("rmpirun -H node1,node2 --transport shm,tcp hello-without-verbs").succeeded().err, "");
-    rig.run("rmpirun -H node1,node2 --device mlx5_0 pi").failed(1, &["no RDMA port mlx5_0", "rxe0:1"]);
-    let _closed =
-        rig.with("ssh root@node2 'chmod 600 /dev/infiniband/*'", "ssh root@node2 'chmod 666 /dev/infiniband/*'");
-    rig.run("rmpirun -H node1,node2 pi").failed(1, &["rank 1 on node2", "/dev/infiniband"]);
+        .failed(
+            1,
+            &[
+                "rxe0:1: cannot lock 4 MiB: the limit is 64 KiB",
+                "ulimit -l",
+                "--transport shm,tcp",
+            ],
+        );
+    rig.run("rmpirun -H node1,node2 hello-without-verbs")
+        .failed(1, &["built without verbs", "--features verbs"]);
+    assert_eq!(
+        rig.run("rmpirun -H node1,node2 --transport shm,tcp hello-without-verbs")
+            .succeeded()
+            .err,
+        ""
+    );
+    rig.run("rmpirun -H node1,node2 --device mlx5_0 pi")
+        .failed(1, &["no RDMA port mlx5_0", "rxe0:1"]);
+    let _closed = rig.with(
+        "ssh root@node2 'chmod 600 /dev/infiniband/*'",
+        "ssh root@node2 'chmod 666 /dev/infiniband/*'",
+    );
+    rig.run("rmpirun -H node1,node2 pi")
+        .failed(1, &["rank 1 on node2", "/dev/infiniband"]);
 }
 
 #[test]
 #[ignore = "needs the guests of tests/run"]
 fn with_no_rdma_anywhere_only_a_dead_infiniband_port_draws_a_warning() {
     let rig = Rig::guests();
-    let on_both =
-        |line: &str| format!("for node in node1 node2; do ssh root@$node {line} /sys/class/infiniband || exit; done");
+    let on_both = |line: &str| {
+        format!(
+            "for node in node1 node2; do ssh root@$node {line} /sys/class/infiniband || exit; done"
+        )
+    };
     let _hidden = rig.with(&on_both("mount -t tmpfs none"), &on_both("umount"));
     assert_eq!(rig.run("rmpirun -H node1,node2 pi").succeeded().err, "");
     let files = "echo 1: CA >a/node_type; echo 2: INIT >a/ports/1/state; echo InfiniBand >a/ports/1/link_layer";
-    rig.run(&format!("ssh root@node2 'cd /sys/class/infiniband; mkdir -p a/ports/1; {files}'")).succeeded();
-    rig.run("rmpirun -H node1,node2 pi").failed(0, &["warning: using TCP", "no subnet manager, on node2"]);
+    rig.run(&format!(
+        "ssh root@node2 'cd /sys/class/infiniband; mkdir -p a/ports/1; {files}'"
+    ))
+    .succeeded();
+    rig.run("rmpirun -H node1,node2 pi")
+        .failed(0, &["warning: using TCP", "no subnet manager, on node2"]);
 }
 
 #[test]
 #[ignore = "needs the guests of tests/run"]
 fn ranks_lock_little_sleep_soundly_and_ignore_other_jobs() {
     let rig = Rig::guests();
-    assert!((1000..=4096).contains(&rig.run("rmpirun -H node1:2,node2:2 scenario locked").number()));
+    assert!(
+        (1000..=4096).contains(
+            &rig.run("rmpirun -H node1:2,node2:2 scenario locked")
+                .number()
+        )
+    );
     for transport in ["rc", "ud"] {
         let line = format!("rmpirun -H node1,node2 --transport {transport} scenario straggle 5000");
-        assert!(rig.run(&line).number() < 250_000, "even emulated, a rank that spun would use all five seconds");
+        assert!(
+            rig.run(&line).number() < 250_000,
+            "even emulated, a rank that spun would use all five seconds"
+        );
     }
-    rig.run("rmpirun -H node1,node2 scenario receive-first").failed(1, &["deadlock: every rank is waiting", "node2"]);
+    rig.run("rmpirun -H node1,node2 scenario receive-first")
+        .failed(1, &["deadlock: every rank is waiting", "node2"]);
     let mut other = rig.start("rmpirun -H node1,node2 --transport ud scenario busy");
     other.ready(2);
     rig.run("rmpirun -H node1,node2:2 -x RMPI_RC_LIMIT=1 -x RMPI_MTU=1024 conformance 4 20000")
@@ -179,7 +278,9 @@ fn ranks_lock_little_sleep_soundly_and_ignore_other_jobs() {
 #[ignore = "needs the guests of tests/run"]
 fn pmi_works_with_shared_memory_and_verbs() {
     let line = "$RMPI_TEST_MPICH/bin/mpiexec -launcher ssh -localhost 10.77.0.254 -hosts node1:2,node2:2 $BIN/conformance 6 200000";
-    Rig::guests().run(line).printed(&["4 ranks conform over verbs with seed 6"]);
+    Rig::guests()
+        .run(line)
+        .printed(&["4 ranks conform over verbs with seed 6"]);
 }
 
 /// The guests have Yama, which Ubuntu sets to 1. At 2, only root may trace.
@@ -187,10 +288,13 @@ fn pmi_works_with_shared_memory_and_verbs() {
 #[ignore = "needs the guests of tests/run"]
 fn the_kernel_copies_between_ranks_unless_tracing_is_forbidden() {
     let rig = Rig::guests();
-    let set = |scope: u8| format!("ssh root@node1 'echo {scope} >/proc/sys/kernel/yama/ptrace_scope'");
+    let set =
+        |scope: u8| format!("ssh root@node1 'echo {scope} >/proc/sys/kernel/yama/ptrace_scope'");
     for (scope, is_allowed) in [(1, true), (2, false)] {
         let _scope = rig.with(&set(scope), &set(0));
-        let job = rig.run("rmpirun -H node1:2 -x RMPI_KERNEL_COPY=1 --report scenario long-messages 1 40").succeeded();
+        let job = rig
+            .run("rmpirun -H node1:2 -x RMPI_KERNEL_COPY=1 --report scenario long-messages 1 40")
+            .succeeded();
         assert_eq!(job.err.contains("kernel copy"), is_allowed, "{}", job.err);
     }
 }

@@ -13,28 +13,53 @@ use nix::unistd::Pid;
 /// No test takes this long unless something hangs.
 const LIMIT: Duration = Duration::from_secs(600);
 
-pub static ROOT: LazyLock<&Path> = LazyLock::new(|| Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap());
+pub static ROOT: LazyLock<&Path> =
+    LazyLock::new(|| Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap());
 
 /// The folder of the workspace's programs. `cargo test` alone does not build them all.
 pub static BIN: LazyLock<PathBuf> = LazyLock::new(|| {
     if std::env::var_os("RMPI_TEST_BUILT").is_none() {
         let mut build = Command::new(env!("CARGO"));
-        build.args(["build", "--quiet", "--workspace", "--lib", "--bins", "--examples"]).current_dir(*ROOT);
+        build
+            .args([
+                "build",
+                "--quiet",
+                "--workspace",
+                "--lib",
+                "--bins",
+                "--examples",
+            ])
+            .current_dir(*ROOT);
         build
             .args(cfg!(feature = "verbs").then_some("--features=verbs"))
             .args(cfg!(feature = "simulator").then_some("--features=simulator"))
             .args((!cfg!(debug_assertions)).then_some("--release"));
         assert!(build.status().unwrap().success());
     }
-    Path::new(env!("CARGO_BIN_EXE_scenario")).parent().unwrap().into()
+    Path::new(env!("CARGO_BIN_EXE_scenario"))
+        .parent()
+        .unwrap()
+        .into()
 });
 
 /// `line` for bash, with the workspace's programs in `PATH`, on a host of a rig or here.
 pub fn shell(place: Option<(&str, &str)>, line: &str) -> Command {
-    let mut command = Command::new(place.map_or("env".into(), |(rig, _)| ROOT.join("tests/rig").join(rig)));
-    command.args(place.iter().flat_map(|(_, host)| ["on", host])).args(["bash", "-o", "pipefail", "-c", line]);
-    let path = format!("{0}:{0}/examples:{1}:/usr/sbin", BIN.display(), std::env::var("PATH").unwrap());
-    command.env("PATH", path).env("ROOT", *ROOT).env("BIN", &*BIN).env_remove("RUST_BACKTRACE").current_dir("/tmp");
+    let mut command =
+        Command::new(place.map_or("env".into(), |(rig, _)| ROOT.join("tests/rig").join(rig)));
+    command
+        .args(place.iter().flat_map(|(_, host)| ["on", host]))
+        .args(["bash", "-o", "pipefail", "-c", line]);
+    let path = format!(
+        "{0}:{0}/examples:{1}:/usr/sbin",
+        BIN.display(),
+        std::env::var("PATH").unwrap()
+    );
+    command
+        .env("PATH", path)
+        .env("ROOT", *ROOT)
+        .env("BIN", &*BIN)
+        .env_remove("RUST_BACKTRACE")
+        .current_dir("/tmp");
     command
 }
 
@@ -50,17 +75,29 @@ pub fn start(line: &str) -> Running {
 }
 
 /// The head of a rig. Tests change rigs, so only one uses each at a time.
-pub struct Rig(&'static str, &'static str, #[allow(dead_code)] MutexGuard<'static, ()>);
+pub struct Rig(
+    &'static str,
+    &'static str,
+    #[allow(dead_code)] MutexGuard<'static, ()>,
+);
 
 impl Rig {
     pub fn hosts() -> Self {
         static TURN: Mutex<()> = Mutex::new(());
-        Self("hosts", "head", TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner()))
+        Self(
+            "hosts",
+            "head",
+            TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner()),
+        )
     }
 
     pub fn guests() -> Self {
         static TURN: Mutex<()> = Mutex::new(());
-        Self("guests", "gate", TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner()))
+        Self(
+            "guests",
+            "gate",
+            TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner()),
+        )
     }
 
     pub fn start(&self, line: &str) -> Running {
@@ -105,22 +142,47 @@ fn drain(mut stream: impl Read + Send + 'static) -> JoinHandle<String> {
 
 impl Running {
     pub fn start(command: &mut Command) -> Self {
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let (out, err) = (child.stdout.take().map(BufReader::new), child.stderr.take().map(drain));
-        Self { line: command.get_args().last().unwrap().to_string_lossy().into(), child, out, err }
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let (out, err) = (
+            child.stdout.take().map(BufReader::new),
+            child.stderr.take().map(drain),
+        );
+        Self {
+            line: command.get_args().last().unwrap().to_string_lossy().into(),
+            child,
+            out,
+            err,
+        }
     }
 
     pub fn line(&mut self) -> String {
         let mut line = String::new();
         self.out.as_mut().unwrap().read_line(&mut line).unwrap();
-        assert!(!line.is_empty(), "{} ended early: {}", self.line, self.err.take().unwrap().join().unwrap());
+        assert!(
+            !line.is_empty(),
+            "{} ended early: {}",
+            self.line,
+            self.err.take().unwrap().join().unwrap()
+        );
         line.trim_end().into()
     }
 
     /// Reads a line of `ready RANK PID` from each rank, and returns the process ids in rank order.
     pub fn ready(&mut self, ranks: usize) -> Vec<i32> {
-        let mut lines: Vec<Vec<i32>> =
-            (0..ranks).map(|_| self.line().split(' ').skip(1).map(|word| word.parse().unwrap()).collect()).collect();
+        let mut lines: Vec<Vec<i32>> = (0..ranks)
+            .map(|_| {
+                self.line()
+                    .split(' ')
+                    .skip(1)
+                    .map(|word| word.parse().unwrap())
+                    .collect()
+            })
+            .collect();
         lines.sort();
         lines.into_iter().map(|numbers| numbers[1]).collect()
     }
@@ -140,7 +202,11 @@ impl Running {
         let (out, since) = (drain(self.out.take().unwrap()), Instant::now());
         let status = loop {
             match self.child.try_wait().unwrap() {
-                Some(status) => break status.code().unwrap_or_else(|| 128 + status.signal().unwrap()),
+                Some(status) => {
+                    break status
+                        .code()
+                        .unwrap_or_else(|| 128 + status.signal().unwrap());
+                }
                 None => assert!(since.elapsed() < LIMIT, "{} hangs", self.line),
             }
             thread::sleep(Duration::from_millis(5));
@@ -189,7 +255,14 @@ impl Finished {
     /// The same, and the launcher has named only one cause.
     #[track_caller]
     pub fn failed(self, status: i32, words: &[&str]) -> Self {
-        assert_eq!(self.err.lines().filter(|line| line.starts_with("rmpirun: ")).count(), 1, "{self:#?}");
+        assert_eq!(
+            self.err
+                .lines()
+                .filter(|line| line.starts_with("rmpirun: "))
+                .count(),
+            1,
+            "{self:#?}"
+        );
         self.exited(status, words)
     }
 
@@ -206,7 +279,14 @@ impl Finished {
     /// It succeeded, and its last line is a number.
     #[track_caller]
     pub fn number(self) -> u64 {
-        self.succeeded().out.lines().last().unwrap().trim().parse().unwrap()
+        self.succeeded()
+            .out
+            .lines()
+            .last()
+            .unwrap()
+            .trim()
+            .parse()
+            .unwrap()
     }
 }
 
@@ -218,37 +298,67 @@ pub fn signal(pid: i32, signal: Signal) {
 pub fn process(pid: i32) -> Option<(char, i32)> {
     let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     let mut fields = stat.rsplit(") ").next()?.split(' ');
-    Some((fields.next()?.chars().next()?, fields.next()?.parse().ok()?)).filter(|(state, _)| !"ZX".contains(*state))
+    Some((fields.next()?.chars().next()?, fields.next()?.parse().ok()?))
+        .filter(|(state, _)| !"ZX".contains(*state))
 }
 
 #[track_caller]
 pub fn eventually(what: &str, mut is_true: impl FnMut() -> bool) {
     let since = Instant::now();
     while !is_true() {
-        assert!(since.elapsed() < Duration::from_secs(60), "it never happens that {what}");
+        assert!(
+            since.elapsed() < Duration::from_secs(60),
+            "it never happens that {what}"
+        );
         thread::sleep(Duration::from_millis(10));
     }
 }
 
 #[track_caller]
 pub fn all_end(pids: &[i32]) {
-    eventually("all processes end", || pids.iter().all(|&pid| process(pid).is_none()));
+    eventually("all processes end", || {
+        pids.iter().all(|&pid| process(pid).is_none())
+    });
 }
 
 /// The mistakes that make a job of four ranks wait for ever, and what is said about each.
 pub const DEADLOCKS: [(&str, &[&str]); 5] = [
     (
         "receive-first",
-        &["deadlock: every rank is waiting", "ranks 0-3  recv from own rank + 1, tag 7  tests/src/bin/scenario.rs:"],
+        &[
+            "deadlock: every rank is waiting",
+            "ranks 0-3  recv from own rank + 1, tag 7  tests/src/bin/scenario.rs:",
+        ],
     ),
     (
         "wrong-tag",
-        &["recv from rank 3, tag 7", "ranks 1-2  barrier", "Rank 0 has an unmatched message from rank 3 with tag 8"],
+        &[
+            "recv from rank 3, tag 7",
+            "ranks 1-2  barrier",
+            "Rank 0 has an unmatched message from rank 3 with tag 8",
+        ],
     ),
-    ("finalize-early", &["deadlock: rank 3 on ", " finalized while rank 0 still needs it"]),
-    ("wrong-call", &["mismatched collectives", "called barrier", "rank 3 called broadcast of 1 u8, root 0"]),
+    (
+        "finalize-early",
+        &[
+            "deadlock: rank 3 on ",
+            " finalized while rank 0 still needs it",
+        ],
+    ),
+    (
+        "wrong-call",
+        &[
+            "mismatched collectives",
+            "called barrier",
+            "rank 3 called broadcast of 1 u8, root 0",
+        ],
+    ),
     (
         "no-root",
-        &["mismatched collectives", "called broadcast of 1 u32, root 3", "rank 3 called broadcast of 1 u32, root 0"],
+        &[
+            "mismatched collectives",
+            "called broadcast of 1 u32, root 3",
+            "rank 3 called broadcast of 1 u32, root 0",
+        ],
     ),
 ];

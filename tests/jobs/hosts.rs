@@ -13,7 +13,12 @@ fn on(host: &str, line: &str) -> String {
 /// A change that drops the packets that fit `rule` as they come to `host`, and its undoing.
 fn dropping(host: &str, rule: &str) -> (String, String) {
     (
-        on(host, &format!("nft 'table inet t {{ chain c {{ type filter hook input priority 0; {rule} drop; }}; }}'")),
+        on(
+            host,
+            &format!(
+                "nft 'table inet t {{ chain c {{ type filter hook input priority 0; {rule} drop; }}; }}'"
+            ),
+        ),
         on(host, "nft delete table inet t"),
     )
 }
@@ -22,7 +27,11 @@ fn dropping(host: &str, rule: &str) -> (String, String) {
 #[ignore = "needs the hosts of tests/run"]
 fn conforms_in_any_placement() {
     let rig = Rig::hosts();
-    for options in ["-H n1:4,n2:3", "-H n1:3,n2:3,head --map-by node", "-H n1:2,head:4,n2 --data-net ib0"] {
+    for options in [
+        "-H n1:4,n2:3",
+        "-H n1:3,n2:3,head --map-by node",
+        "-H n1:2,head:4,n2 --data-net ib0",
+    ] {
         assert_eq!(
             rig.run(&format!("rmpirun {options} conformance 5 4000000"))
                 .printed(&["7 ranks conform over tcp with seed 5"])
@@ -30,21 +39,39 @@ fn conforms_in_any_placement() {
             ""
         );
     }
-    rig.run("rmpirun -H n1,n2 --transport shm hello").failed(1, &["cannot join n1, n2"]);
-    rig.run("rmpirun -H n1,n2 --transport shm,verbs hello").failed(1, &["no RDMA port is active on n1, n2"]);
-    rig.run("rmpirun -H n1,n2 --data-net eth9 hello").failed(1, &["no address is on eth9", "ib0"]);
+    rig.run("rmpirun -H n1,n2 --transport shm hello")
+        .failed(1, &["cannot join n1, n2"]);
+    rig.run("rmpirun -H n1,n2 --transport shm,verbs hello")
+        .failed(1, &["no RDMA port is active on n1, n2"]);
+    rig.run("rmpirun -H n1,n2 --data-net eth9 hello")
+        .failed(1, &["no address is on eth9", "ib0"]);
 }
 
 #[test]
 #[ignore = "needs the hosts of tests/run"]
 fn two_names_are_one_node_and_the_report_shows_the_networks() {
     let rig = Rig::hosts();
-    let job =
-        rig.run("rmpirun -H n1,second,n1-ib --data-net 10.92.0.0/24 --report scenario nodes").printed(&["[2, 1, 2]"]);
-    job.exited(0, &["3 ranks on 2 nodes", "shm, tcp on ib0", "TCP ring over eth0 (10.91.0.0/24)"]);
-    rig.run("rmpirun -H n1,n2 --control-net ib0 --report hello").exited(0, &["TCP ring over ib0", "tcp on ib0"]);
-    let links = rig.run("rmpirun -H n1,n2,head rmpi-bench links --seconds 0").succeeded().out;
-    assert!(links.matches("tcp on eth0").count() == 3 && links.contains("slow nodes: "), "{links}");
+    let job = rig
+        .run("rmpirun -H n1,second,n1-ib --data-net 10.92.0.0/24 --report scenario nodes")
+        .printed(&["[2, 1, 2]"]);
+    job.exited(
+        0,
+        &[
+            "3 ranks on 2 nodes",
+            "shm, tcp on ib0",
+            "TCP ring over eth0 (10.91.0.0/24)",
+        ],
+    );
+    rig.run("rmpirun -H n1,n2 --control-net ib0 --report hello")
+        .exited(0, &["TCP ring over ib0", "tcp on ib0"]);
+    let links = rig
+        .run("rmpirun -H n1,n2,head rmpi-bench links --seconds 0")
+        .succeeded()
+        .out;
+    assert!(
+        links.matches("tcp on eth0").count() == 3 && links.contains("slow nodes: "),
+        "{links}"
+    );
 }
 
 #[test]
@@ -55,33 +82,60 @@ fn any_login_gets_the_same_bytes_and_runs_none_of_them() {
         show='printf "[%s]" "$@" "$ODD" "$LONG" "${EMPTY-unset}" | cksum; echo ${SSH_AUTH_SOCK-left behind}'
         expected=$(sh -c "$show" - "" "$ODD" "$LONG" | head -1)
         ./a*/rmpirun -H csh@n1,noisy@n2 sh -c "$show" - "" "$ODD" "$LONG" | sed "s/$expected/same/"; test ! -e run && rm -r "$PWD""#;
-    assert_eq!(Rig::hosts().run(line).printed(&["same", "same", "left behind", "left behind"]).err, "");
+    assert_eq!(
+        Rig::hosts()
+            .run(line)
+            .printed(&["same", "same", "left behind", "left behind"])
+            .err,
+        ""
+    );
 }
 
 #[test]
 #[ignore = "needs the hosts of tests/run"]
 fn a_login_that_fails_is_named_with_its_own_words() {
     let rig = Rig::hosts();
-    rig.run("rmpirun -H n1,nowhere true").failed(1, &["nowhere: ", "Could not resolve hostname"]);
+    rig.run("rmpirun -H n1,nowhere true")
+        .failed(1, &["nowhere: ", "Could not resolve hostname"]);
     rig.run("rmpirun -H n1,n2 --rsh 'ssh -o UserKnownHostsFile=/dev/null' true")
         .failed(1, &["Host key verification failed"]);
-    rig.run("rmpirun -H n1,stranger@n2 true").failed(1, &["n2: ", "Permission denied"]);
+    rig.run("rmpirun -H n1,stranger@n2 true")
+        .failed(1, &["n2: ", "Permission denied"]);
     let (change, undo) = dropping("n2", "tcp dport 22");
     let _firewall = rig.with(&change, &undo);
-    rig.run("rmpirun -H n1,n2 --peer-timeout 3 true").failed(1, &["n2: no answer"]);
+    rig.run("rmpirun -H n1,n2 --peer-timeout 3 true")
+        .failed(1, &["n2: no answer"]);
     let on_terminal = rig.run("script -qec 'rmpirun -H n1,n2 --peer-timeout 4 true' /dev/null");
-    assert!(on_terminal.out.contains("waiting for n2"), "{on_terminal:#?}");
-    let check = rig.run("rmpirun -H n1,n2 --check --peer-timeout 3").exited(1, &[]).out;
-    assert!(check.contains("FAILED") && check.contains("n2: no answer") && check.contains("none"), "{check}");
+    assert!(
+        on_terminal.out.contains("waiting for n2"),
+        "{on_terminal:#?}"
+    );
+    let check = rig
+        .run("rmpirun -H n1,n2 --check --peer-timeout 3")
+        .exited(1, &[])
+        .out;
+    assert!(
+        check.contains("FAILED") && check.contains("n2: no answer") && check.contains("none"),
+        "{check}"
+    );
 
     let mut starting = rig.start("exec rmpirun -H n1,n2 true");
-    let children =
-        || std::fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    let logins = || {
-        children().filter(|&pid| process(pid).is_some_and(|(_, parent)| parent == starting.pid())).collect::<Vec<i32>>()
+    let children = || {
+        std::fs::read_dir("/proc")
+            .unwrap()
+            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
     };
-    let is_ssh = |pid: &i32| std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "ssh\n");
-    eventually("both logins run", || logins().into_iter().filter(is_ssh).count() == 2);
+    let logins = || {
+        children()
+            .filter(|&pid| process(pid).is_some_and(|(_, parent)| parent == starting.pid()))
+            .collect::<Vec<i32>>()
+    };
+    let is_ssh = |pid: &i32| {
+        std::fs::read_to_string(format!("/proc/{pid}/comm")).is_ok_and(|name| name == "ssh\n")
+    };
+    eventually("both logins run", || {
+        logins().into_iter().filter(is_ssh).count() == 2
+    });
     let logins = logins();
     starting.child.kill().unwrap();
     all_end(&logins);
@@ -91,28 +145,38 @@ fn a_login_that_fails_is_named_with_its_own_words() {
 #[ignore = "needs the hosts of tests/run"]
 fn a_bare_node_needs_stage_and_is_left_clean() {
     let rig = Rig::hosts();
-    rig.run("rmpirun -H n1,n3 hello").failed(1, &["n3: rmpirun is neither at /", "--stage"]);
+    rig.run("rmpirun -H n1,n3 hello")
+        .failed(1, &["n3: rmpirun is neither at /", "--stage"]);
     rig.run("cd $(mktemp -d); cp $BIN/rmpirun .; ./rmpirun -H n1,n3 hello; status=$?; rm -r $PWD; exit $status")
         .failed(1, &["n3: cannot find the program hello", "--stage"]);
-    let old = r#"rmpirun -H n1 --rsh "sh -c 'printf \"\\0rmpi-ag\\7\\0\\0\\0\"; cat >/dev/null' -" true"#;
-    rig.run(old).failed(1, &["n1: ", "is version 0.0.7 there", "--stage"]);
-    rig.run("rmpirun -H n1,csh@n3:2 --stage scenario nodes").printed(&["[1, 2, 2]"]);
+    let old =
+        r#"rmpirun -H n1 --rsh "sh -c 'printf \"\\0rmpi-ag\\7\\0\\0\\0\"; cat >/dev/null' -" true"#;
+    rig.run(old)
+        .failed(1, &["n1: ", "is version 0.0.7 there", "--stage"]);
+    rig.run("rmpirun -H n1,csh@n3:2 --stage scenario nodes")
+        .printed(&["[1, 2, 2]"]);
     let mut job = rig.start("exec rmpirun -H n3 --stage scenario straggle 600000");
     let copy = std::fs::read_link(format!("/proc/{}/exe", job.ready(1)[0])).unwrap();
     assert!(copy.starts_with("/tmp"));
     signal(job.pid(), Signal::SIGKILL);
-    eventually("the copies are removed", || !copy.parent().unwrap().exists());
+    eventually("the copies are removed", || {
+        !copy.parent().unwrap().exists()
+    });
 }
 
 #[test]
 #[ignore = "needs the hosts of tests/run"]
 fn a_firewall_in_the_ring_is_named_and_a_port_range_gets_through() {
     let rig = Rig::hosts();
-    let (change, undo) = dropping("n2", "tcp flags syn / syn,ack tcp dport != { 22, 20000-20009 }");
+    let (change, undo) = dropping(
+        "n2",
+        "tcp flags syn / syn,ack tcp dport != { 22, 20000-20009 }",
+    );
     let _firewall = rig.with(&change, &undo);
     rig.run("rmpirun -H n1,n2 --peer-timeout 4 hello")
         .failed(1, &["n1: cannot reach n2", "10.91.0.12:", "--port-range"]);
-    rig.run("rmpirun -H n1:2,n2:2 --port-range 20000-20009 pi").printed(&["pi is about 3.141592654"]);
+    rig.run("rmpirun -H n1:2,n2:2 --port-range 20000-20009 pi")
+        .printed(&["pi is about 3.141592654"]);
 }
 
 /// The message takes twice the peer timeout, nearly all of it in one window.
@@ -120,7 +184,10 @@ fn a_firewall_in_the_ring_is_named_and_a_port_range_gets_through() {
 #[ignore = "needs the hosts of tests/run"]
 fn a_slow_link_is_no_failed_fabric() {
     let rig = Rig::hosts();
-    let change = on("n1", "tc qdisc add dev ib0 root tbf rate 800kbit burst 4k latency 1s");
+    let change = on(
+        "n1",
+        "tc qdisc add dev ib0 root tbf rate 800kbit burst 4k latency 1s",
+    );
     let _slow = rig.with(&change, &on("n1", "tc qdisc del dev ib0 root"));
     rig.run("rmpirun -H n1,n2 --data-net ib0 --peer-timeout 4 scenario transfer 960000")
         .printed(&["960000 bytes are intact"]);
@@ -135,7 +202,8 @@ fn a_node_that_is_frozen_or_cut_off_is_named_and_cleans_up() {
     let pids = job.ready(2);
     let agent = process(pids[1]).unwrap().1;
     signal(agent, Signal::SIGSTOP);
-    job.wait().failed(1, &["n2: no answer", "frozen or cut off"]);
+    job.wait()
+        .failed(1, &["n2: no answer", "frozen or cut off"]);
     process(agent).inspect(|_| signal(agent, Signal::SIGCONT));
     all_end(&pids);
 
@@ -157,8 +225,11 @@ fn strangers_at_the_listeners_change_nothing() {
     let mut job = rig.start(&format!("read -r SLOW <<'END'\n{slow_ssh}\nEND\n{line}"));
     let pester = |ports: &str| {
         let wait = "until (: >/dev/tcp/n1/$port) 2>/dev/null; do sleep 0.05; done; exec {silent}<>/dev/tcp/n1/$port";
-        let garbage = "for bytes in 5 36 100000; do head -c $bytes /dev/urandom >/dev/tcp/n1/$port; done";
-        let mut pest = rig.start(&format!("for port in {ports}; do {wait}; {garbage}; done; echo \"done\"; cat"));
+        let garbage =
+            "for bytes in 5 36 100000; do head -c $bytes /dev/urandom >/dev/tcp/n1/$port; done";
+        let mut pest = rig.start(&format!(
+            "for port in {ports}; do {wait}; {garbage}; done; echo \"done\"; cat"
+        ));
         assert_eq!(pest.line(), "done");
         pest
     };
@@ -174,11 +245,15 @@ fn strangers_at_the_listeners_change_nothing() {
 fn deadlocks_and_first_causes_are_found_across_hosts() {
     let rig = Rig::hosts();
     for (mistake, words) in DEADLOCKS {
-        rig.run(&format!("rmpirun -H n1,head,n2:2 scenario {mistake}")).failed(1, words);
+        rig.run(&format!("rmpirun -H n1,head,n2:2 scenario {mistake}"))
+            .failed(1, words);
     }
-    rig.run("ulimit -c 0; rmpirun -H n1:2,n2:2 scenario crash").failed(134, &["rank 3 on n2 was killed by SIGABRT"]);
+    rig.run("ulimit -c 0; rmpirun -H n1:2,n2:2 scenario crash")
+        .failed(134, &["rank 3 on n2 was killed by SIGABRT"]);
     diagnosis::check_trace(
-        &rig.run("t=$(mktemp); rmpirun -H n1:2,n2 --trace $t ring >/dev/null && cat $t && rm $t").succeeded().out,
+        &rig.run("t=$(mktemp); rmpirun -H n1:2,n2 --trace $t ring >/dev/null && cat $t && rm $t")
+            .succeeded()
+            .out,
         3,
     );
 }
@@ -197,5 +272,11 @@ fn streams_signals_and_clean_up_work_across_hosts() {
 fn a_job_on_128_hosts_starts_reduces_and_ends() {
     let job = run("rmpirun -H 'c[1-128]' --rsh \"$ROOT/tests/rig/crowd on\" --report pi")
         .printed(&["pi is about 3.141592654"]);
-    assert!(job.exited(0, &["128 ranks on 128 nodes", "tcp on eth0"]).err.lines().count() < 24);
+    assert!(
+        job.exited(0, &["128 ranks on 128 nodes", "tcp on eth0"])
+            .err
+            .lines()
+            .count()
+            < 24
+    );
 }

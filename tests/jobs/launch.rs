@@ -29,8 +29,14 @@ fn a_dry_run_follows_every_spelling_and_scheduler() {
         "SLURM_JOB_NODELIST=a,b SLURM_TASKS_PER_NODE='2(x2)' rmpirun",
         "SLURM_JOB_NODELIST=x rmpirun -f file",
     ] {
-        let job = run(&format!("printf 'a\\r\\na\\r\\nb SLOTS = 2' >file; {line} --dry-run")).succeeded();
-        assert_eq!(job.out, "rank 0 host a\nrank 1 host a\nrank 2 host b\nrank 3 host b\n", "{line}");
+        let job = run(&format!(
+            "printf 'a\\r\\na\\r\\nb SLOTS = 2' >file; {line} --dry-run"
+        ))
+        .succeeded();
+        assert_eq!(
+            job.out, "rank 0 host a\nrank 1 host a\nrank 2 host b\nrank 3 host b\n",
+            "{line}"
+        );
     }
 }
 
@@ -38,13 +44,19 @@ fn a_dry_run_follows_every_spelling_and_scheduler() {
 fn bad_usage_is_one_clear_error() {
     run("rmpirun --nonsense true").exited(2, &["--nonsense"]);
     run("rmpirun --check ./app").exited(2, &["'--check' cannot be used with"]);
-    run("rmpirun --transport carrier-pigeon true").exited(2, &["choose among shm, verbs, rc, ud and tcp"]);
+    run("rmpirun --transport carrier-pigeon true")
+        .exited(2, &["choose among shm, verbs, rc, ud and tcp"]);
     run("rmpirun -n 1000001 true").exited(2, &["limit of 1000000"]);
     run("rmpirun -H 'n[1-99999][1-99999]' true").failed(2, &["limit of 1000000 ranks"]);
     run("rmpirun -n 65536 true").failed(2, &["limit is 65535"]);
     run("rmpirun -n 1 echo a : -n 1 echo b").failed(2, &["one program"]);
     run("cargo-rmpirun -n 2 stray").exited(2, &["after `--`"]);
-    assert!(run("rmpirun --check --data-net eth9").exited(1, &[]).out.contains("no address is on eth9"));
+    assert!(
+        run("rmpirun --check --data-net eth9")
+            .exited(1, &[])
+            .out
+            .contains("no address is on eth9")
+    );
     run("rmpirun --mca btl tcp true").failed(2, &["--transport"]);
     run("RMPI_MTU=7 rmpirun true").failed(2, &["RMPI_MTU"]);
     run("printf 'a\\n-oProxyCommand=x' >hosts; rmpirun -f hosts --rsh 'touch reached' true || { test ! -e reached && exit 2; }").failed(2, &["hosts:2: "]);
@@ -61,27 +73,46 @@ fn the_status_is_that_of_the_first_rank_to_fail() {
 #[test]
 fn a_foreign_launcher_or_a_second_run_is_an_error() {
     run("OMPI_COMM_WORLD_SIZE=2 hello").exited(1, &["one of 2 tasks", "srun --mpi=pmi2"]);
-    assert!(run("SLURM_PROCID=0 hello").succeeded().out.starts_with("hello from rank 0 of 1"));
-    assert!(run("rmpirun -n 2 scenario twice").succeeded().out.contains("only once"));
+    assert!(
+        run("SLURM_PROCID=0 hello")
+            .succeeded()
+            .out
+            .starts_with("hello from rank 0 of 1")
+    );
+    assert!(
+        run("rmpirun -n 2 scenario twice")
+            .succeeded()
+            .out
+            .contains("only once")
+    );
 }
 
 /// `options` place four ranks.
 pub fn check_output(run: &dyn Fn(&str) -> crate::harness::Finished, options: &str) {
-    let fragments =
-        "for line in 1 2 3; do for part in $(seq 200); do printf %0500d 0 | tr 0 $RMPI_RANK; done; echo; done";
+    let fragments = "for line in 1 2 3; do for part in $(seq 200); do printf %0500d 0 | tr 0 $RMPI_RANK; done; echo; done";
     let ending = "printf last$RMPI_RANK >&2; scenario crash";
-    let job = run(&format!("ulimit -c 0; rmpirun {options} sh -c '{fragments}; {ending}'"))
-        .exited(134, &["last0", "last1", "last2", "last3"]);
+    let job = run(&format!(
+        "ulimit -c 0; rmpirun {options} sh -c '{fragments}; {ending}'"
+    ))
+    .exited(134, &["last0", "last1", "last2", "last3"]);
     let mut lines: Vec<&str> = job.out.lines().collect();
     lines.sort();
-    assert!(lines == (0..12).map(|line| (line / 3).to_string().repeat(100_000)).collect::<Vec<_>>());
+    assert!(
+        lines
+            == (0..12)
+                .map(|line| (line / 3).to_string().repeat(100_000))
+                .collect::<Vec<_>>()
+    );
 
     run(&format!("rmpirun {options} yes | head -1")).exited(141, &[]);
     let slow_reader = "(sleep 2; awk '/VmHWM/ {print $2}' /proc/$(cat $file)/status; wc -c)";
     let job = run(&format!(
         "export file=$(mktemp); sh -c 'echo $$ >$file; exec rmpirun {options} sh -c \"yes | head -c 50000000\"' | {slow_reader}; rm $file"
     ));
-    assert!(job.out.lines().next().unwrap().parse::<u32>().unwrap() < 30_000 && job.number() == 200_000_000);
+    assert!(
+        job.out.lines().next().unwrap().parse::<u32>().unwrap() < 30_000
+            && job.number() == 200_000_000
+    );
 
     let input = "head -c 100000000 <(seq 20000000)";
     let expected = run(&format!("{input} | cksum")).out;
@@ -101,7 +132,9 @@ fn streams_arrive_whole_and_nothing_hangs_on_them() {
 #[test]
 fn a_prompt_shows_before_its_answer() {
     // The filter ends the line that the prompt leaves open.
-    let mut job = start("rmpirun -n 1 sh -c 'printf \"name? \"; read name; echo $name' | { head -c 6; echo; cat; }");
+    let mut job = start(
+        "rmpirun -n 1 sh -c 'printf \"name? \"; read name; echo $name' | { head -c 6; echo; cat; }",
+    );
     assert_eq!(job.line(), "name?");
     writeln!(job.child.stdin.as_ref().unwrap(), "Ada").unwrap();
     job.finish().printed(&["Ada"]);
@@ -123,9 +156,14 @@ pub fn check_clean_up(start: &dyn Fn(&str) -> Running, options: &str) {
         (&[SIGKILL], 1),
         (&[SIGKILL], 2),
     ];
-    for (signals, ancestor, mut job) in attacks.map(|(signals, ancestor)| (signals, ancestor, start(&line))) {
+    for (signals, ancestor, mut job) in
+        attacks.map(|(signals, ancestor)| (signals, ancestor, start(&line)))
+    {
         let mut pids = job.ready(4);
-        let agents: Vec<i32> = pids[..2].iter().map(|&pid| process(pid).unwrap().1).collect();
+        let agents: Vec<i32> = pids[..2]
+            .iter()
+            .map(|&pid| process(pid).unwrap().1)
+            .collect();
         let victim = [job.pid(), agents[1], process(agents[1]).unwrap().1][ancestor];
         signals.iter().for_each(|&which| signal(victim, which));
         let job = job.finish();
@@ -166,9 +204,14 @@ pub fn check_signals(start: &dyn Fn(&str) -> Running, options: &str) {
     ));
     let pids = job.ready(2);
     // A shell that is starting a child waits for it, and then only the child shows as stopped.
-    let are_stopped = || pids.iter().all(|&pid| "TD".contains(process(pid).unwrap().0));
+    let are_stopped = || {
+        pids.iter()
+            .all(|&pid| "TD".contains(process(pid).unwrap().0))
+    };
     signal(job.pid(), Signal::SIGTSTP);
-    eventually("the job is paused", || process(job.pid()).unwrap().0 == 'T' && are_stopped());
+    eventually("the job is paused", || {
+        process(job.pid()).unwrap().0 == 'T' && are_stopped()
+    });
     std::thread::sleep(std::time::Duration::from_secs(4));
     signal(job.pid(), Signal::SIGCONT);
     for which in [Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGTERM] {
@@ -186,19 +229,36 @@ fn signals_reach_the_ranks_and_a_pause_is_no_failure() {
 #[test]
 fn binding_stays_inside_the_mask_and_piles_nothing_up() {
     let cpus = |prefix: &str, options: &str| -> Vec<String> {
-        let job = run(&format!("{prefix} rmpirun {options} awk '/Cpus_allowed_list/ {{print $2}}' /proc/self/status"))
-            .succeeded();
+        let job = run(&format!(
+            "{prefix} rmpirun {options} awk '/Cpus_allowed_list/ {{print $2}}' /proc/self/status"
+        ))
+        .succeeded();
         job.out.lines().map(String::from).collect()
     };
-    let (all, cores) = (cpus("", "-n 1 --bind-to none").remove(0), std::thread::available_parallelism().unwrap().get());
+    let (all, cores) = (
+        cpus("", "-n 1 --bind-to none").remove(0),
+        std::thread::available_parallelism().unwrap().get(),
+    );
     let mut own = cpus("", "");
     own.sort();
     own.dedup();
-    assert!(own.len() >= cores && own.iter().all(|cpu| cpu.parse::<usize>().is_ok()), "{own:?}");
-    assert!(cpus("", "-n 1") == [&*all] && cpus("", &format!("-n {}", own.len() + 1)).iter().all(|list| *list == all));
-    assert_eq!(cpus(&format!("taskset -c {}", own[1]), "-n 2"), [&*own[1]; 2]);
-    let mut first =
-        start("exec rmpirun -n 1 --bind-to core sh -c 'grep Cpus_allowed_list /proc/self/status | cut -f 2; cat'");
+    assert!(
+        own.len() >= cores && own.iter().all(|cpu| cpu.parse::<usize>().is_ok()),
+        "{own:?}"
+    );
+    assert!(
+        cpus("", "-n 1") == [&*all]
+            && cpus("", &format!("-n {}", own.len() + 1))
+                .iter()
+                .all(|list| *list == all)
+    );
+    assert_eq!(
+        cpus(&format!("taskset -c {}", own[1]), "-n 2"),
+        [&*own[1]; 2]
+    );
+    let mut first = start(
+        "exec rmpirun -n 1 --bind-to core sh -c 'grep Cpus_allowed_list /proc/self/status | cut -f 2; cat'",
+    );
     assert_ne!([first.line()], *cpus("", "-n 1 --bind-to core"));
 }
 
@@ -218,9 +278,15 @@ fn the_man_page_and_completions_have_the_options() {
 #[test]
 fn a_program_of_the_first_release_still_joins() {
     let join = r"\0rmpi-rk\1\0\0\0\4\0\0\0\0\0\0\0";
-    let rank = format!(r#"fd=${{RMPI_LINK%:*}}; printf "{join}" >&$fd; head -c 36 <&$fd | od -An -v -tu4 -w36"#);
+    let rank = format!(
+        r#"fd=${{RMPI_LINK%:*}}; printf "{join}" >&$fd; head -c 36 <&$fd | od -An -v -tu4 -w36"#
+    );
     let job = run(&format!("rmpirun -n 1 bash -c '{rank}'")).failed(1, &["without finalizing"]);
-    let words: Vec<u32> = job.out.split_whitespace().map(|word| word.parse().unwrap()).collect();
+    let words: Vec<u32> = job
+        .out
+        .split_whitespace()
+        .map(|word| word.parse().unwrap())
+        .collect();
     assert_eq!(
         (&words[..2], &words[4..]),
         (&[0x706d_7200, 0x6b72_2d69][..], &[0, 0, 0, 1, 0][..]),

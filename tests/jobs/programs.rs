@@ -16,9 +16,17 @@ fn conforms_over_shared_memory_and_tcp() {
         ("-n 5 -x RMPI_UNMATCHED_BUDGET=1K", "shm"),
     ] {
         let ranks = options.split(' ').nth(1).unwrap();
-        let job =
-            run(&format!("rmpirun {options} conformance {ranks} {}", if ranks == "19" { 1 << 20 } else { 16 << 20 }));
-        assert_eq!(job.printed(&[&format!("{ranks} ranks conform over {transport} with seed {ranks}")]).err, "");
+        let job = run(&format!(
+            "rmpirun {options} conformance {ranks} {}",
+            if ranks == "19" { 1 << 20 } else { 16 << 20 }
+        ));
+        assert_eq!(
+            job.printed(&[&format!(
+                "{ranks} ranks conform over {transport} with seed {ranks}"
+            )])
+            .err,
+            ""
+        );
     }
 }
 
@@ -28,18 +36,29 @@ fn conforms_over_shared_memory_and_tcp() {
 fn conforms_on_simulated_adapters() {
     for seed in 1..=40 {
         let budget = if seed % 5 < 2 { "20K" } else { "" };
-        run(&format!("RMPI_SIMULATOR={seed} RMPI_UNMATCHED_BUDGET={budget} simulated conformance"))
-            .printed(&[&format!("{} ranks passed with seed {seed}", 2 + seed % 3)]);
+        run(&format!(
+            "RMPI_SIMULATOR={seed} RMPI_UNMATCHED_BUDGET={budget} simulated conformance"
+        ))
+        .printed(&[&format!("{} ranks passed with seed {seed}", 2 + seed % 3)]);
     }
 }
 
 /// The benchmarks send from one buffer that changes with each call, so a shared copy that outlived its call would show.
 #[test]
 fn collectives_share_copies_and_need_no_buffering() {
-    for setting in ["RMPI_SYNC_SENDS=0", "RMPI_SYNC_SENDS=1", "RMPI_UNMATCHED_BUDGET=0", "RMPI_KERNEL_COPY=1"] {
+    for setting in [
+        "RMPI_SYNC_SENDS=0",
+        "RMPI_SYNC_SENDS=1",
+        "RMPI_UNMATCHED_BUDGET=0",
+        "RMPI_KERNEL_COPY=1",
+    ] {
         for ranks in [5, 11] {
-            let benchmarks = "broadcast allgather allreduce alltoall --sizes 8,1K,20K,700K --seconds 0 --json";
-            let job = run(&format!("{setting} rmpirun -n {ranks} rmpi-bench {benchmarks}")).succeeded();
+            let benchmarks =
+                "broadcast allgather allreduce alltoall --sizes 8,1K,20K,700K --seconds 0 --json";
+            let job = run(&format!(
+                "{setting} rmpirun -n {ranks} rmpi-bench {benchmarks}"
+            ))
+            .succeeded();
             assert_eq!((job.out.lines().count(), &*job.err), (16, ""));
         }
     }
@@ -49,14 +68,21 @@ fn collectives_share_copies_and_need_no_buffering() {
 #[ignore = "needs 9 GiB of memory; tests/run runs it"]
 fn a_message_may_be_longer_than_4_gib() {
     for kernel_copy in [0, 1] {
-        run(&format!("RMPI_KERNEL_COPY={kernel_copy} rmpirun -n 2 scenario transfer 4294971392"))
-            .printed(&["4294971392 bytes are intact"]);
+        run(&format!(
+            "RMPI_KERNEL_COPY={kernel_copy} rmpirun -n 2 scenario transfer 4294971392"
+        ))
+        .printed(&["4294971392 bytes are intact"]);
     }
 }
 
 /// Whether the kernel copied any of a job's long messages, all of which must be intact.
 fn kernel_copies(options: &str) -> bool {
-    run(&format!("rmpirun --report {options} scenario long-messages 1 3000")).succeeded().err.contains("kernel copy")
+    run(&format!(
+        "rmpirun --report {options} scenario long-messages 1 3000"
+    ))
+    .succeeded()
+    .err
+    .contains("kernel copy")
 }
 
 #[test]
@@ -70,13 +96,20 @@ fn long_messages_arrive_whoever_copies_them() {
 #[test]
 #[ignore = "needs root; tests/run runs it"]
 fn ranks_in_containers_of_their_own_do_without_the_kernel_copy() {
-    assert!(!kernel_copies("-n 2 -x RMPI_KERNEL_COPY=1 unshare --pid --fork setarch -R"));
+    assert!(!kernel_copies(
+        "-n 2 -x RMPI_KERNEL_COPY=1 unshare --pid --fork setarch -R"
+    ));
 }
 
 #[test]
 fn memory_stays_small() {
-    assert!(run("RMPI_CACHE_SIZE=2M rmpirun -n 128 scenario alltoall-memory 4096").number() <= 4096);
-    assert!(run("rmpirun -n 2 scenario churn 100000").number() < 500, "communicators leak");
+    assert!(
+        run("RMPI_CACHE_SIZE=2M rmpirun -n 128 scenario alltoall-memory 4096").number() <= 4096
+    );
+    assert!(
+        run("rmpirun -n 2 scenario churn 100000").number() < 500,
+        "communicators leak"
+    );
 }
 
 #[test]
@@ -92,7 +125,10 @@ fn the_examples_check_themselves() {
             ("workers", "5133 primes"),
         ] {
             assert!(
-                run(&format!("rmpirun -n {ranks} {example}")).succeeded().out.contains(words),
+                run(&format!("rmpirun -n {ranks} {example}"))
+                    .succeeded()
+                    .out
+                    .contains(words),
                 "{example} on {ranks}"
             );
         }
@@ -106,15 +142,27 @@ fn every_benchmark_checks_its_data_in_every_format() {
         "rmpirun -n 5 rmpi-bench {all} --sizes 0,8,200K --seconds 0 --json | tee 'a<b.json' && rmpi-bench --runs 'a<b.json' --plot p.svg && cat p.svg >&2"
     ));
     let job = job.exited(0, &["<svg", "a&lt;b", "reduce-scatter", "</svg>"]);
-    let rows: Vec<serde_json::Value> = job.out.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    let rows: Vec<serde_json::Value> = job
+        .out
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect();
     assert!(
         rows.len() == 37
-            && rows.iter().all(|row| row["transport"] == "shm" && row["median_us"].as_f64() <= row["p99_us"].as_f64())
+            && rows.iter().all(|row| row["transport"] == "shm"
+                && row["median_us"].as_f64() <= row["p99_us"].as_f64())
     );
-    let csv = run("rmpirun -n 2 rmpi-bench pingpong --sizes 8 --seconds 0 --csv --registered").succeeded().out;
-    assert!(csv.starts_with("benchmark,ranks,hosts,transport,bytes,") && csv.contains("\n\"pingpong\",2,"), "{csv}");
+    let csv = run("rmpirun -n 2 rmpi-bench pingpong --sizes 8 --seconds 0 --csv --registered")
+        .succeeded()
+        .out;
+    assert!(
+        csv.starts_with("benchmark,ranks,hosts,transport,bytes,")
+            && csv.contains("\n\"pingpong\",2,"),
+        "{csv}"
+    );
     run("rmpi-bench pingpong").exited(1, &["needs two ranks"]);
-    run("touch a.json; rmpi-bench --runs a.json --plot p.svg").exited(1, &["a.json: there are no rows"]);
+    run("touch a.json; rmpi-bench --runs a.json --plot p.svg")
+        .exited(1, &["a.json: there are no rows"]);
 }
 
 /// The README's blocks of one language.
@@ -132,7 +180,15 @@ pub fn readme_blocks(language: &str) -> Vec<String> {
 /// The README's command that starts with `words`, without its comment.
 pub fn readme_command(words: &str) -> String {
     let blocks = readme_blocks("sh").concat();
-    blocks.lines().find(|line| line.starts_with(words)).unwrap().split(" #").next().unwrap().trim().into()
+    blocks
+        .lines()
+        .find(|line| line.starts_with(words))
+        .unwrap()
+        .split(" #")
+        .next()
+        .unwrap()
+        .trim()
+        .into()
 }
 
 /// Builds a project of its own from the README's program and manifest lines, as a user would.
@@ -141,17 +197,28 @@ pub fn readme_command(words: &str) -> String {
 fn the_readme_works_in_a_new_project() {
     let project = tempfile::tempdir().unwrap();
     let by_path = |line: &str| match line.split_once(" = { git = \"URL\"") {
-        Some((name, rest)) => format!("{name} = {{ path = \"{}/crates/{name}\"{rest}\n", ROOT.display()),
+        Some((name, rest)) => format!(
+            "{name} = {{ path = \"{}/crates/{name}\"{rest}\n",
+            ROOT.display()
+        ),
         None => format!("{line}\n"),
     };
-    let manifest: String = readme_blocks("toml").concat().lines().map(by_path).collect();
+    let manifest: String = readme_blocks("toml")
+        .concat()
+        .lines()
+        .map(by_path)
+        .collect();
     std::fs::write(
         project.path().join("Cargo.toml"),
         format!("[package]\nname = \"app\"\nedition = \"2024\"\n{manifest}"),
     )
     .unwrap();
     std::fs::create_dir(project.path().join("src")).unwrap();
-    std::fs::write(project.path().join("src/main.rs"), &readme_blocks("rust")[0]).unwrap();
+    std::fs::write(
+        project.path().join("src/main.rs"),
+        &readme_blocks("rust")[0],
+    )
+    .unwrap();
     let command = readme_command("cargo rmpirun").replace(" --release", "");
     let own_runner = "CARGO_TARGET_X86_64_UNKNOWN_LINUX_GNU_RUNNER=env";
     let job = run(&format!(
@@ -169,8 +236,14 @@ fn the_readme_works_in_a_new_project() {
 #[test]
 #[ignore = "makes a release build; tests/run runs it"]
 fn the_readme_benchmark_runs_from_one_cargo_command() {
-    let job = run(&format!("cd $ROOT && {} --seconds 0", readme_command("cargo rmpi-bench"))).succeeded();
+    let job = run(&format!(
+        "cd $ROOT && {} --seconds 0",
+        readme_command("cargo rmpi-bench")
+    ))
+    .succeeded();
     assert!(
-        job.out.starts_with("# pingpong: 2 ranks on ") && job.out.contains("over shm") && job.out.contains("16777216")
+        job.out.starts_with("# pingpong: 2 ranks on ")
+            && job.out.contains("over shm")
+            && job.out.contains("16777216")
     );
 }

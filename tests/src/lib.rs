@@ -18,12 +18,17 @@ pub fn conformance(world: &Comm, seed: u64, max_bytes: usize) -> Result<()> {
     point::errors_consume_their_message(world, max_bytes)?;
     collectives::all_match_their_references(world, random, max_bytes)?;
     // The other way round, and with the nodes mixed up.
-    let shuffled = world.split(u32::from(world.rank() % 3 == 1), usize::MAX - world.rank() % 2 * 100 - world.rank())?;
+    let shuffled = world.split(
+        u32::from(world.rank() % 3 == 1),
+        usize::MAX - world.rank() % 2 * 100 - world.rank(),
+    )?;
     collectives::all_match_their_references(&shuffled, random, max_bytes / 16)?;
     collectives::sums_have_the_bits_of_one_tree(world, seed, max_bytes)
 }
 
 /// `len` numbers that differ for each `key`.
 pub fn numbers(key: usize, len: usize) -> Vec<u64> {
-    (0..len as u64).map(|index| (index + ((key as u64) << 32) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15)).collect()
+    (0..len as u64)
+        .map(|index| (index + ((key as u64) << 32) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+        .collect()
 }

@@ -32,7 +32,11 @@ pub fn every_size_arrives(world: &Comm, max_bytes: usize) -> Result<()> {
         max_bytes,
     ];
     for len in sizes.into_iter().filter(|&len| len <= max_bytes) {
-        let (mine, theirs, mut got) = (bytes(me + len, len), bytes(previous + len, len), vec![0; len + 1]);
+        let (mine, theirs, mut got) = (
+            bytes(me + len, len),
+            bytes(previous + len, len),
+            vec![0; len + 1],
+        );
         let status = world.sendrecv(next, &mine, previous, &mut got, Tag(1))?;
         assert!(
             (status.source, status.tag, status.bytes) == (previous, Tag(1), len)
@@ -63,25 +67,39 @@ pub fn matching_follows_the_model(world: &Comm, random: &mut Rng, max_bytes: usi
             index,
             random.usize(..world.size()),
             random.u32(..4),
-            if random.u8(..20) == 0 { longest } else { random.usize(1..20) },
+            if random.u8(..20) == 0 {
+                longest
+            } else {
+                random.usize(1..20)
+            },
         )
     };
     let mut left: Vec<(usize, usize, u32, usize)> = (0..120).map(message).collect();
-    let mine: Vec<_> =
-        left.iter().filter(|it| it.1 == world.rank()).map(|it| (Tag(it.2), numbers(it.0, it.3))).collect();
+    let mine: Vec<_> = left
+        .iter()
+        .filter(|it| it.1 == world.rank())
+        .map(|it| (Tag(it.2), numbers(it.0, it.3)))
+        .collect();
     let mut choices = random.fork();
     world.scope(|s| {
-        mine.iter().for_each(|(tag, data)| drop(s.isend(receiver, *tag, data)));
+        mine.iter()
+            .for_each(|(tag, data)| drop(s.isend(receiver, *tag, data)));
         while world.rank() == receiver && !left.is_empty() {
             // Several of one pattern at once, so that posted receives must match in order too.
             let (_, source, tag, _) = left[choices.usize(..left.len())];
-            let (source, tag) = (Some(source).filter(|_| choices.bool()), Some(tag).filter(|_| choices.bool()));
+            let (source, tag) = (
+                Some(source).filter(|_| choices.bool()),
+                Some(tag).filter(|_| choices.bool()),
+            );
             let accepts = |it: &(usize, usize, u32, usize)| {
                 source.is_none_or(|source| source == it.1) && tag.is_none_or(|tag| tag == it.2)
             };
             let mut buffers = vec![
                 vec![0u64; longest.max(20)];
-                left.iter().filter(|it| accepts(it)).count().min(choices.usize(1..4))
+                left.iter()
+                    .filter(|it| accepts(it))
+                    .count()
+                    .min(choices.usize(1..4))
             ];
             let statuses: Vec<Status> = world.scope(|s| {
                 let post = |buffer| match (source, tag.map(Tag)) {
@@ -90,14 +108,25 @@ pub fn matching_follows_the_model(world: &Comm, random: &mut Rng, max_bytes: usi
                     (None, Some(tag)) => s.irecv(Any, tag, buffer),
                     (None, None) => s.irecv(Any, Any, buffer),
                 };
-                let requests: Vec<_> = buffers.iter_mut().map(|buffer| &mut buffer[..]).map(post).collect();
-                requests.into_iter().map(|request| Ok(request.wait()?.1)).collect()
+                let requests: Vec<_> = buffers
+                    .iter_mut()
+                    .map(|buffer| &mut buffer[..])
+                    .map(post)
+                    .collect();
+                requests
+                    .into_iter()
+                    .map(|request| Ok(request.wait()?.1))
+                    .collect()
             })?;
             for (status, buffer) in statuses.into_iter().zip(buffers) {
-                let (index, _, tag, len) =
-                    left.remove(left.iter().position(|it| accepts(it) && it.1 == status.source).unwrap());
+                let (index, _, tag, len) = left.remove(
+                    left.iter()
+                        .position(|it| accepts(it) && it.1 == status.source)
+                        .unwrap(),
+                );
                 assert!(
-                    status.tag == Tag(tag) && buffer[..status.count::<u64>()] == numbers(index, len),
+                    status.tag == Tag(tag)
+                        && buffer[..status.count::<u64>()] == numbers(index, len),
                     "message {index}"
                 );
             }
@@ -109,13 +138,22 @@ pub fn matching_follows_the_model(world: &Comm, random: &mut Rng, max_bytes: usi
 }
 
 pub fn errors_consume_their_message(world: &Comm, max_bytes: usize) -> Result<()> {
-    let (next, previous) = ((world.rank() + 1) % world.size(), (world.rank() + world.size() - 1) % world.size());
+    let (next, previous) = (
+        (world.rank() + 1) % world.size(),
+        (world.rank() + world.size() - 1) % world.size(),
+    );
     for len in [3, max_bytes.min(600_000) / 8] {
         let (data, mut short) = (numbers(7, len), vec![0u64; len - 1]);
         world.scope(|s| {
             (0..3).for_each(|_| drop(s.isend(next, Tag(3), &data)));
-            assert_eq!(world.recv(previous, Tag(3), &mut short).unwrap_err().kind(), ErrorKind::Truncated);
-            assert_eq!(world.recv_vec::<f64>(previous, Tag(3)).unwrap_err().kind(), ErrorKind::TypeMismatch);
+            assert_eq!(
+                world.recv(previous, Tag(3), &mut short).unwrap_err().kind(),
+                ErrorKind::Truncated
+            );
+            assert_eq!(
+                world.recv_vec::<f64>(previous, Tag(3)).unwrap_err().kind(),
+                ErrorKind::TypeMismatch
+            );
             assert!(world.recv_vec::<u64>(previous, Tag(3))?.0 == data && short == data[..len - 1]);
             Ok(())
         })?;

@@ -15,7 +15,8 @@ pub fn run(world: &Comm, seed: u64, pause: Duration, omitted: Option<usize>) -> 
     for step in 0..STEPS {
         let (actor, kind, is_long) = (random.usize(..size), random.u8(..7), random.u8(..5) == 0);
         let (partner, tag) = ((actor + random.usize(1..size)) % size, Tag(step as u32));
-        let (mut data, is_partner_at_fault) = (vec![1u32; if is_long { 50_000 } else { 3 }], random.bool());
+        let (mut data, is_partner_at_fault) =
+            (vec![1u32; if is_long { 50_000 } else { 3 }], random.bool());
         if step % 16 == 7 && me == actor {
             std::thread::sleep(pause);
         }
@@ -30,7 +31,13 @@ pub fn run(world: &Comm, seed: u64, pause: Duration, omitted: Option<usize>) -> 
             3 => world.barrier()?,
             4 => world.broadcast(actor, &mut data)?,
             5 => world.scope(|s| s.iallreduce(&mut data[..3], Sum).wait().map(drop))?,
-            6 => drop(world.sendrecv((me + 1) % size, &[me], (me + size - 1) % size, &mut [0], tag)?),
+            6 => drop(world.sendrecv(
+                (me + 1) % size,
+                &[me],
+                (me + size - 1) % size,
+                &mut [0],
+                tag,
+            )?),
             _ => {}
         }
     }

@@ -48,13 +48,24 @@ impl Address {
     }
 
     /// Copies between `count` elements here, from the `first`, and the start of `packed`, as far as that goes.
-    pub fn transfer(self, kind: &Type, (first, count): (isize, usize), packed: SpanMut, direction: Direction) {
+    pub fn transfer(
+        self,
+        kind: &Type,
+        (first, count): (isize, usize),
+        packed: SpanMut,
+        direction: Direction,
+    ) {
         let mut position = 0;
-        for start in (first..).take(count).map(|index| index.wrapping_mul(kind.extent)) {
+        for start in (first..)
+            .take(count)
+            .map(|index| index.wrapping_mul(kind.extent))
+        {
             for &(offset, length) in &kind.stretches {
                 let length = length.min(packed.len() - position);
-                let (spread, together) =
-                    (self.span(start.wrapping_add(offset), length), packed.part(position..position + length));
+                let (spread, together) = (
+                    self.span(start.wrapping_add(offset), length),
+                    packed.part(position..position + length),
+                );
                 match direction {
                     Direction::Pack => together.copy_from(spread.span()),
                     Direction::Unpack => spread.copy_from(together.span()),
@@ -88,7 +99,11 @@ struct Copy {
 
 impl Buffer {
     /// For the ranks at which an argument does not count.
-    pub const NONE: Self = Self { bytes: SpanMut::EMPTY, element: Element::OPAQUE, copy: None };
+    pub const NONE: Self = Self {
+        bytes: SpanMut::EMPTY,
+        element: Element::OPAQUE,
+        copy: None,
+    };
 
     /// `count` elements at `address`.
     #[inline(always)]
@@ -100,9 +115,11 @@ impl Buffer {
     pub fn counted(mpi: Mpi, address: Address, count: usize, datatype: usize) -> Outcome<Self> {
         match mpi.dense_types.get(datatype.wrapping_sub(DATATYPE_NULL)) {
             // A count is at most an int for each rank, so this cannot overflow.
-            Some(&(size @ 1.., element)) if count > 0 && address.0.addr() > 1 => {
-                Ok(Self { bytes: address.span(0, size * count), element, copy: None })
-            }
+            Some(&(size @ 1.., element)) if count > 0 && address.0.addr() > 1 => Ok(Self {
+                bytes: address.span(0, size * count),
+                element,
+                copy: None,
+            }),
             _ => Self::of_any_type(mpi, address, count, datatype),
         }
     }
@@ -113,9 +130,16 @@ impl Buffer {
         let kind = mpi.committed(datatype)?;
         let bytes = checked_bytes(&kind, address, count)?;
         // No elements have no type.
-        let element = kind.element.filter(|_| bytes > 0).unwrap_or(Element::OPAQUE);
+        let element = kind
+            .element
+            .filter(|_| bytes > 0)
+            .unwrap_or(Element::OPAQUE);
         if kind.is_dense {
-            Ok(Self { bytes: address.span(0, bytes), element, copy: None })
+            Ok(Self {
+                bytes: address.span(0, bytes),
+                element,
+                copy: None,
+            })
         } else {
             Self::packed(kind, address, vec![(0, count)], bytes, element)
         }
@@ -123,7 +147,13 @@ impl Buffer {
 
     /// The same number of elements for each of `ranks`.
     #[inline(always)]
-    pub fn even(mpi: Mpi, address: Address, count: c_int, datatype: usize, ranks: usize) -> Outcome<(Self, Parts)> {
+    pub fn even(
+        mpi: Mpi,
+        address: Address,
+        count: c_int,
+        datatype: usize,
+        ranks: usize,
+    ) -> Outcome<(Self, Parts)> {
         let buffer = Self::counted(mpi, address, failure::count(count)? * ranks, datatype)?;
         let parts = Parts::Even(buffer.bytes.len() / ranks);
         Ok((buffer, parts))
@@ -138,15 +168,31 @@ impl Buffer {
         datatype: usize,
         ranks: usize,
     ) -> Outcome<(Self, Parts)> {
-        let run = |rank: usize| Ok((offsets.at(rank).get()? as isize, failure::count(counts.at(rank).get()?)?));
-        let (kind, runs) = (mpi.committed(datatype)?, (0..ranks).map(run).collect::<Outcome<Vec<_>>>()?);
+        let run = |rank: usize| {
+            Ok((
+                offsets.at(rank).get()? as isize,
+                failure::count(counts.at(rank).get()?)?,
+            ))
+        };
+        let (kind, runs) = (
+            mpi.committed(datatype)?,
+            (0..ranks).map(run).collect::<Outcome<Vec<_>>>()?,
+        );
         let bytes = checked_bytes(&kind, address, runs.iter().map(|(_, count)| count).sum())?;
-        let element = kind.element.filter(|_| bytes > 0).unwrap_or(Element::OPAQUE);
+        let element = kind
+            .element
+            .filter(|_| bytes > 0)
+            .unwrap_or(Element::OPAQUE);
         if !kind.is_dense {
             let parts = Parts::packed(runs.iter().map(|(_, count)| count * kind.size));
             return Ok((Self::packed(kind, address, runs, bytes, element)?, parts));
         }
-        let lowest = runs.iter().filter(|(_, count)| *count > 0).map(|(first, _)| *first).min().unwrap_or(0);
+        let lowest = runs
+            .iter()
+            .filter(|(_, count)| *count > 0)
+            .map(|(first, _)| *first)
+            .min()
+            .unwrap_or(0);
         let range = |&(first, count): &(isize, usize)| {
             if count == 0 {
                 0..0
@@ -155,8 +201,18 @@ impl Buffer {
             }
         };
         let ranges: Vec<_> = runs.iter().map(range).collect();
-        let bytes = address.span(lowest * kind.size as isize, ranges.iter().map(|range| range.end).max().unwrap_or(0));
-        Ok((Self { bytes, element, copy: None }, Parts::Varying(ranges)))
+        let bytes = address.span(
+            lowest * kind.size as isize,
+            ranges.iter().map(|range| range.end).max().unwrap_or(0),
+        );
+        Ok((
+            Self {
+                bytes,
+                element,
+                copy: None,
+            },
+            Parts::Varying(ranges),
+        ))
     }
 
     /// Even what is only to be written is packed first, so that unpacking all of it changes only what was.
@@ -169,7 +225,16 @@ impl Buffer {
         element: Element,
     ) -> Outcome<Self> {
         let (memory, bytes) = allocate(bytes)?;
-        let buffer = Self { bytes, element, copy: Some(Box::new(Copy { _memory: memory, address, kind, runs })) };
+        let buffer = Self {
+            bytes,
+            element,
+            copy: Some(Box::new(Copy {
+                _memory: memory,
+                address,
+                kind,
+                runs,
+            })),
+        };
         buffer.transfer(bytes.len(), Direction::Pack);
         Ok(buffer)
     }
@@ -196,7 +261,10 @@ impl Buffer {
 
     #[cold]
     fn transfer(&self, bytes: usize, direction: Direction) {
-        let (Some(copy), mut rest) = (&self.copy, self.bytes.part(0..bytes.min(self.bytes.len()))) else { return };
+        let (Some(copy), mut rest) = (&self.copy, self.bytes.part(0..bytes.min(self.bytes.len())))
+        else {
+            return;
+        };
         for &run in &copy.runs {
             copy.address.transfer(&copy.kind, run, rest, direction);
             rest = rest.part(rest.len().min(run.1 * copy.kind.size)..rest.len());
@@ -214,7 +282,8 @@ impl Buffer {
 fn checked_bytes(kind: &Type, address: Address, count: usize) -> Outcome<usize> {
     match kind.size.checked_mul(count) {
         Some(1..) if address.is_in_place() || address.0.is_null() && kind.is_dense => {
-            Err(Class::Buffer.because("the buffer is null, or MPI_IN_PLACE where that is not allowed"))
+            Err(Class::Buffer
+                .because("the buffer is null, or MPI_IN_PLACE where that is not allowed"))
         }
         bytes => bytes.ok_or_else(|| Class::Count.because("the buffer is larger than memory")),
     }
@@ -223,9 +292,11 @@ fn checked_bytes(kind: &Type, address: Address, count: usize) -> Outcome<usize> 
 /// Zeroed memory, aligned for any type, and a span that is valid while the vector lives.
 pub fn allocate(bytes: usize) -> Outcome<(Vec<u128>, SpanMut)> {
     let mut memory = Vec::new();
-    memory
-        .try_reserve_exact(bytes.div_ceil(16))
-        .map_err(|_| Class::NoMem.because(format_args!("there is no memory for a copy of {bytes} bytes")))?;
+    memory.try_reserve_exact(bytes.div_ceil(16)).map_err(|_| {
+        Class::NoMem.because(format_args!(
+            "there is no memory for a copy of {bytes} bytes"
+        ))
+    })?;
     memory.resize(bytes.div_ceil(16), 0);
     // SAFETY: every caller keeps the vector, untouched, for as long as the span is in use.
     let span = unsafe { SpanMut::new(memory.as_mut_ptr().cast(), bytes) };

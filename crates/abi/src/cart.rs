@@ -18,18 +18,29 @@ pub struct Cart {
 }
 
 fn cart(comm: &Comm) -> Outcome<&Cart> {
-    comm.cart.as_ref().ok_or_else(|| Class::Topology.because("the communicator has no Cartesian topology"))
+    comm.cart
+        .as_ref()
+        .ok_or_else(|| Class::Topology.because("the communicator has no Cartesian topology"))
 }
 
 fn lengths(count: c_int, dims: Pointer<c_int>) -> Outcome<Vec<usize>> {
     let length = |value: c_int| {
-        usize::try_from(value).map_err(|_| Class::Dims.because(format_args!("a dimension or their number is {value}")))
+        usize::try_from(value).map_err(|_| {
+            Class::Dims.because(format_args!("a dimension or their number is {value}"))
+        })
     };
-    dims.get_all(length(count)?)?.into_iter().map(length).collect()
+    dims.get_all(length(count)?)?
+        .into_iter()
+        .map(length)
+        .collect()
 }
 
 fn flags(count: usize, flags: Pointer<c_int>) -> Outcome<Vec<bool>> {
-    Ok(flags.get_all(count)?.into_iter().map(|flag| flag != 0).collect())
+    Ok(flags
+        .get_all(count)?
+        .into_iter()
+        .map(|flag| flag != 0)
+        .collect())
 }
 
 fn product(lengths: impl IntoIterator<Item = usize>) -> usize {
@@ -39,9 +50,10 @@ fn product(lengths: impl IntoIterator<Item = usize>) -> usize {
 /// Stores a number for each dimension in an array that has `room`.
 fn store(array: Pointer<c_int>, room: c_int, values: &[usize]) -> Outcome {
     if (room.max(0) as usize) < values.len() {
-        return Err(
-            Class::Arg.because(format_args!("the grid has {} dimensions, but there is room for {room}", values.len()))
-        );
+        return Err(Class::Arg.because(format_args!(
+            "the grid has {} dimensions, but there is room for {room}",
+            values.len()
+        )));
     }
     array.set_all(values.iter().map(|&value| value as c_int))
 }

@@ -22,7 +22,9 @@ impl All {
     #[inline(always)]
     fn open(self, mpi: Mpi, comm: &Comm) -> Outcome<(Buffer, Parts)> {
         match self {
-            Self::Even(address, count, datatype) => Buffer::even(mpi, address, count, datatype, comm.inner.size()),
+            Self::Even(address, count, datatype) => {
+                Buffer::even(mpi, address, count, datatype, comm.inner.size())
+            }
             Self::Varying(address, counts, offsets, datatype) => {
                 Buffer::varying(mpi, address, counts, offsets, datatype, comm.inner.size())
             }
@@ -48,18 +50,38 @@ impl Sides {
         all: All,
         (address, count, datatype): (Address, c_int, usize),
     ) -> Outcome<Self> {
-        let own =
-            (!(has_all && address.is_in_place())).then(|| Buffer::new(mpi, address, count, datatype)).transpose()?;
+        let own = (!(has_all && address.is_in_place()))
+            .then(|| Buffer::new(mpi, address, count, datatype))
+            .transpose()?;
         let Buffer { bytes, element, .. } = *own.as_ref().unwrap_or(&Buffer::NONE);
         if !has_all {
-            let parts =
-                if matches!(all, All::Even(..)) { Parts::Even(bytes.len()) } else { Parts::Varying(Vec::new()) };
-            return Ok(Self { all: Buffer::NONE, parts, own, mine: bytes, element });
+            let parts = if matches!(all, All::Even(..)) {
+                Parts::Even(bytes.len())
+            } else {
+                Parts::Varying(Vec::new())
+            };
+            return Ok(Self {
+                all: Buffer::NONE,
+                parts,
+                own,
+                mine: bytes,
+                element,
+            });
         }
         let (all, parts) = all.open(mpi, comm)?;
         let part = all.bytes.part(parts.of(comm.inner.rank()));
-        let mine = if own.is_some() { same_length(bytes, part).map(|()| bytes)? } else { part };
-        Ok(Self { element: all.element, all, parts, own, mine })
+        let mine = if own.is_some() {
+            same_length(bytes, part).map(|()| bytes)?
+        } else {
+            part
+        };
+        Ok(Self {
+            element: all.element,
+            all,
+            parts,
+            own,
+            mine,
+        })
     }
 }
 
@@ -75,11 +97,28 @@ fn same_length(one: SpanMut, other: SpanMut) -> Outcome {
     )))
 }
 
-fn gather(mpi: Mpi, own: (Address, c_int, usize), all: All, root: Option<c_int>, comm: usize) -> Outcome {
+fn gather(
+    mpi: Mpi,
+    own: (Address, c_int, usize),
+    all: All,
+    root: Option<c_int>,
+    comm: usize,
+) -> Outcome {
     let comm = mpi.comm(comm)?;
     let root = root.map(|root| comm.rank(root, Class::Root)).transpose()?;
-    let Sides { all, parts, mine, element, own: _own } =
-        Sides::open(mpi, &comm, root.is_none_or(|root| root == comm.inner.rank()), all, own)?;
+    let Sides {
+        all,
+        parts,
+        mine,
+        element,
+        own: _own,
+    } = Sides::open(
+        mpi,
+        &comm,
+        root.is_none_or(|root| root == comm.inner.rank()),
+        all,
+        own,
+    )?;
     mpi.call(|engine| match root {
         Some(root) => engine.gather(&comm.inner, root, element, mine.span(), all.bytes, &parts),
         None => engine.allgather(&comm.inner, element, mine.span(), all.bytes, &parts),
@@ -90,7 +129,13 @@ fn gather(mpi: Mpi, own: (Address, c_int, usize), all: All, root: Option<c_int>,
 fn scatter(mpi: Mpi, all: All, own: (Address, c_int, usize), root: c_int, comm: usize) -> Outcome {
     let comm = mpi.comm(comm)?;
     let root = comm.rank(root, Class::Root)?;
-    let Sides { all, parts, own, mine, element } = Sides::open(mpi, &comm, root == comm.inner.rank(), all, own)?;
+    let Sides {
+        all,
+        parts,
+        own,
+        mine,
+        element,
+    } = Sides::open(mpi, &comm, root == comm.inner.rank(), all, own)?;
     mpi.call(|engine| engine.scatter(&comm.inner, root, element, all.bytes.span(), &parts, mine))
         .map(|()| own.iter().for_each(Buffer::unpack_all))
 }
@@ -100,14 +145,25 @@ fn alltoall(mpi: Mpi, input: Option<All>, out: All, comm: usize) -> Outcome {
     let comm = mpi.comm(comm)?;
     let (me, (out, received)) = (comm.inner.rank(), out.open(mpi, &comm)?);
     // With varying counts, a rank's type says nothing about that of a rank it exchanges nothing with.
-    let element = if matches!(received, Parts::Even(_)) { out.element } else { Element::OPAQUE };
+    let element = if matches!(received, Parts::Even(_)) {
+        out.element
+    } else {
+        Element::OPAQUE
+    };
     let exchange = |input| {
         mpi.call(|engine| engine.alltoall(&comm.inner, element, input, (out.bytes, &received)))
             .map(|()| out.unpack_all())
     };
-    let Some(input) = input else { return out.snapshot().and_then(|(_memory, copy)| exchange((copy, &received))) };
+    let Some(input) = input else {
+        return out
+            .snapshot()
+            .and_then(|(_memory, copy)| exchange((copy, &received)));
+    };
     let (input, sent) = input.open(mpi, &comm)?;
-    same_length(input.bytes.part(sent.of(me)), out.bytes.part(received.of(me)))?;
+    same_length(
+        input.bytes.part(sent.of(me)),
+        out.bytes.part(received.of(me)),
+    )?;
     exchange((input.bytes.span(), &sent))
 }
 

@@ -33,7 +33,11 @@ pub struct Comm {
 
 impl Comm {
     pub fn new(inner: Rc<Communicator>, handler: Option<usize>, cart: Option<Cart>) -> Rc<Self> {
-        Rc::new(Self { inner, handler: handler.into(), cart })
+        Rc::new(Self {
+            inner,
+            handler: handler.into(),
+            cart,
+        })
     }
 
     #[inline(always)]
@@ -43,7 +47,11 @@ impl Comm {
 
     /// The handler, unless `may_pass` and the program has set none.
     pub fn own_handler(&self, may_pass: bool) -> Option<usize> {
-        if may_pass { self.handler.get() } else { Some(self.handler()) }
+        if may_pass {
+            self.handler.get()
+        } else {
+            Some(self.handler())
+        }
     }
 
     /// Checks a rank, or with [`Class::Root`] a root.
@@ -53,7 +61,11 @@ impl Comm {
         usize::try_from(rank)
             .ok()
             .filter(|&rank| rank < size)
-            .ok_or_else(|| class.because(format_args!("there is no rank {rank} in a communicator of {size}")))
+            .ok_or_else(|| {
+                class.because(format_args!(
+                    "there is no rank {rank} in a communicator of {size}"
+                ))
+            })
     }
 }
 
@@ -72,10 +84,23 @@ impl State {
 }
 
 /// Splits `parent`. A rank with no colour takes part, and gets a null handle.
-pub fn split(mpi: Mpi, parent: &Comm, colour: Option<u64>, key: c_int, cart: Option<Cart>) -> Outcome<usize> {
-    let inner =
-        mpi.call(|engine| engine.split(&parent.inner, colour.unwrap_or(u64::MAX), key.abs_diff(c_int::MIN).into()))?;
-    Ok(colour.map_or(COMM_NULL, |_| mpi.comms.add(Comm::new(inner, parent.handler.get(), cart))))
+pub fn split(
+    mpi: Mpi,
+    parent: &Comm,
+    colour: Option<u64>,
+    key: c_int,
+    cart: Option<Cart>,
+) -> Outcome<usize> {
+    let inner = mpi.call(|engine| {
+        engine.split(
+            &parent.inner,
+            colour.unwrap_or(u64::MAX),
+            key.abs_diff(c_int::MIN).into(),
+        )
+    })?;
+    Ok(colour.map_or(COMM_NULL, |_| {
+        mpi.comms.add(Comm::new(inner, parent.handler.get(), cart))
+    }))
 }
 
 functions! { mpi;

@@ -43,12 +43,22 @@ pub fn predefined() -> Vec<Option<Rc<Type>>> {
     // In the order of their numbers.
     const ALL: &[Operation] = &[Sum, Prod, Min, Max, BitAnd, BitOr, BitXor, And, Or, Xor];
     fn plain(size: usize, alignment: usize) -> Type {
-        Type { size, extent: size as isize, stretches: vec![(0, size)], is_dense: true, alignment, ..Type::default() }
+        Type {
+            size,
+            extent: size as isize,
+            stretches: vec![(0, size)],
+            is_dense: true,
+            alignment,
+            ..Type::default()
+        }
     }
     fn number<T: Number>(allowed: &[Operation]) -> Type {
         Type {
             element: Some(Element::of::<T>()),
-            reducers: ALL.iter().map(|it| allowed.contains(it).then(|| Reducer::built_in::<T>(*it))).collect(),
+            reducers: ALL
+                .iter()
+                .map(|it| allowed.contains(it).then(|| Reducer::built_in::<T>(*it)))
+                .collect(),
             ..plain(size_of::<T>(), size_of::<T>())
         }
     }
@@ -84,7 +94,11 @@ pub fn predefined() -> Vec<Option<Rc<Type>>> {
     ];
     let mut table = vec![None; PREDEFINED_TYPES];
     for (index, name, kind) in types {
-        table[index] = Some(Rc::new(Type { name: format!("MPI_{name}").into(), is_committed: true.into(), ..kind }));
+        table[index] = Some(Rc::new(Type {
+            name: format!("MPI_{name}").into(),
+            is_committed: true.into(),
+            ..kind
+        }));
     }
     table
 }
@@ -114,7 +128,10 @@ type Block = (Rc<Type>, c_int, i128);
 impl Type {
     /// Where the data of `count` elements starts and ends.
     pub fn true_bounds(&self, count: usize) -> (isize, isize) {
-        let ends = self.stretches.iter().flat_map(|&(offset, length)| [offset, offset + length as isize]);
+        let ends = self
+            .stretches
+            .iter()
+            .flat_map(|&(offset, length)| [offset, offset + length as isize]);
         let last = self.extent.saturating_mul(count.saturating_sub(1) as isize);
         (
             ends.clone().min().unwrap_or(0).saturating_add(last.min(0)),
@@ -136,56 +153,91 @@ impl Type {
         let bytes = old.size.checked_mul(count)?;
         let last = offset.checked_add(old.extent.checked_mul(count as isize - 1)?)?;
         if bytes > 0 {
-            self.element = old.element.filter(|_| self.size == 0 || self.element == old.element);
-            self.size = self.size.checked_add(bytes).filter(|&size| size <= isize::MAX as usize)?;
+            self.element = old
+                .element
+                .filter(|_| self.size == 0 || self.element == old.element);
+            self.size = self
+                .size
+                .checked_add(bytes)
+                .filter(|&size| size <= isize::MAX as usize)?;
             self.alignment = self.alignment.max(old.alignment);
         }
         if old.is_dense && bytes > 0 {
             self.add_stretch(offset, bytes)?;
         } else if bytes > 0 {
             for start in (0..count as isize).map(|index| offset + index * old.extent) {
-                old.stretches
-                    .iter()
-                    .try_for_each(|&(within, length)| self.add_stretch(start.checked_add(within)?, length))?;
+                old.stretches.iter().try_for_each(|&(within, length)| {
+                    self.add_stretch(start.checked_add(within)?, length)
+                })?;
             }
         }
         Some((
             offset.min(last).checked_add(old.lower)?,
-            offset.max(last).checked_add(old.lower)?.checked_add(old.extent)?,
+            offset
+                .max(last)
+                .checked_add(old.lower)?
+                .checked_add(old.extent)?,
         ))
     }
 }
 
 /// Makes a type of `blocks`. A struct's extent is padded as the compiler pads it.
-fn compose(mpi: Mpi, blocks: impl Iterator<Item = Outcome<Block>>, is_struct: bool, made: Pointer<usize>) -> Outcome {
+fn compose(
+    mpi: Mpi,
+    blocks: impl Iterator<Item = Outcome<Block>>,
+    is_struct: bool,
+    made: Pointer<usize>,
+) -> Outcome {
     let too_large = || {
-        Class::Arg
-            .because(format_args!("the datatype is too large, or passes the limit of {MAX_STRETCHES} separate pieces"))
+        Class::Arg.because(format_args!(
+            "the datatype is too large, or passes the limit of {MAX_STRETCHES} separate pieces"
+        ))
     };
     let (mut new, mut bounds) = (Type::default(), None);
     for block in blocks {
         let (old, count, offset) = block?;
-        let count @ 1.. = failure::count(count)? else { continue };
-        let (lower, upper) =
-            offset.try_into().ok().and_then(|offset| new.add_block(&old, count, offset)).ok_or_else(too_large)?;
+        let count @ 1.. = failure::count(count)? else {
+            continue;
+        };
+        let (lower, upper) = offset
+            .try_into()
+            .ok()
+            .and_then(|offset| new.add_block(&old, count, offset))
+            .ok_or_else(too_large)?;
         if old.is_resized && !std::mem::replace(&mut new.is_resized, true) {
             bounds = None;
         }
         if old.is_resized || !new.is_resized && old.size > 0 {
             bounds = Some(
-                bounds.map_or((lower, upper), |(least, most): (isize, isize)| (least.min(lower), most.max(upper))),
+                bounds.map_or((lower, upper), |(least, most): (isize, isize)| {
+                    (least.min(lower), most.max(upper))
+                }),
             );
         }
     }
     let (lower, upper) = bounds.unwrap_or_default();
     let extent = upper.checked_sub(lower).ok_or_else(too_large)?;
-    let padding =
-        if is_struct && !new.is_resized { extent.wrapping_neg().rem_euclid(new.alignment.max(1) as isize) } else { 0 };
-    finish(mpi, Type { lower, extent: extent.saturating_add(padding), ..new }, made)
+    let padding = if is_struct && !new.is_resized {
+        extent
+            .wrapping_neg()
+            .rem_euclid(new.alignment.max(1) as isize)
+    } else {
+        0
+    };
+    finish(
+        mpi,
+        Type {
+            lower,
+            extent: extent.saturating_add(padding),
+            ..new
+        },
+        made,
+    )
 }
 
 fn finish(mpi: Mpi, new: Type, made: Pointer<usize>) -> Outcome {
-    let is_dense = new.size == 0 || new.stretches == [(0, new.size)] && new.extent == new.size as isize;
+    let is_dense =
+        new.size == 0 || new.stretches == [(0, new.size)] && new.extent == new.size as isize;
     made.set(mpi.types.add(Rc::new(Type {
         is_dense,
         reducers: Vec::new(),
@@ -204,7 +256,9 @@ fn repeat(
     place: impl Fn(usize, i128) -> Outcome<(c_int, i128)>,
 ) -> Outcome {
     let old = mpi.datatype(old)?;
-    let block = |index: usize| place(index, old.extent as i128).map(|(length, offset)| (old.clone(), length, offset));
+    let block = |index: usize| {
+        place(index, old.extent as i128).map(|(length, offset)| (old.clone(), length, offset))
+    };
     compose(mpi, (0..failure::count(count)?).map(block), false, made)
 }
 

@@ -60,7 +60,8 @@ macro_rules! anytime {
 }
 
 fn error_words(code: c_int) -> Outcome<&'static str> {
-    failure::describe(code).ok_or_else(|| Class::Arg.because(format_args!("{code} is no error code")))
+    failure::describe(code)
+        .ok_or_else(|| Class::Arg.because(format_args!("{code} is no error code")))
 }
 
 anytime! {
@@ -114,7 +115,10 @@ anytime! {
 #[unsafe(no_mangle)]
 extern "C" fn MPI_Abort(_comm: usize, status: c_int) -> c_int {
     // A status of zero would hide the failure.
-    state::abort(format!(" called MPI_Abort with status {status}"), if status as u8 == 0 { 1 } else { status })
+    state::abort(
+        format!(" called MPI_Abort with status {status}"),
+        if status as u8 == 0 { 1 } else { status },
+    )
 }
 
 #[unsafe(no_mangle)]
@@ -124,11 +128,17 @@ extern "C" fn MPI_Wtime() -> f64 {
 
 #[unsafe(no_mangle)]
 extern "C" fn MPI_Wtick() -> f64 {
-    nix::time::ClockId::CLOCK_MONOTONIC.res().map_or(1e-9, |tick| std::time::Duration::from(tick).as_secs_f64())
+    nix::time::ClockId::CLOCK_MONOTONIC
+        .res()
+        .map_or(1e-9, |tick| std::time::Duration::from(tick).as_secs_f64())
 }
 
 fn layout(bytes: usize) -> Option<Layout> {
-    Layout::from_size_align(bytes.max(1), if bytes < PAGE_BYTES { 64 } else { PAGE_BYTES }).ok()
+    Layout::from_size_align(
+        bytes.max(1),
+        if bytes < PAGE_BYTES { 64 } else { PAGE_BYTES },
+    )
+    .ok()
 }
 
 functions! { mpi;

@@ -73,7 +73,11 @@ pub type Outcome<T = ()> = Result<T, Failure>;
 impl Class {
     #[cold]
     pub fn because(self, words: impl std::fmt::Display) -> Failure {
-        Failure(Box::new(Details { class: self, words: words.to_string(), handler: None }))
+        Failure(Box::new(Details {
+            class: self,
+            words: words.to_string(),
+            handler: None,
+        }))
     }
 }
 

@@ -26,12 +26,19 @@ impl State {
 }
 
 pub fn own_rank(mpi: Mpi, members: &[u32]) -> c_int {
-    members.iter().position(|&member| member as usize == mpi.world.inner.rank()).map_or(UNDEFINED, |rank| rank as c_int)
+    members
+        .iter()
+        .position(|&member| member as usize == mpi.world.inner.rank())
+        .map_or(UNDEFINED, |rank| rank as c_int)
 }
 
 pub fn without(members: &[u32], others: &[u32]) -> Vec<u32> {
     let others: HashSet<&u32> = others.iter().collect();
-    members.iter().filter(|member| !others.contains(member)).copied().collect()
+    members
+        .iter()
+        .filter(|member| !others.contains(member))
+        .copied()
+        .collect()
 }
 
 pub fn compare(first: &[u32], second: &[u32]) -> c_int {
@@ -43,7 +50,11 @@ pub fn compare(first: &[u32], second: &[u32]) -> c_int {
 }
 
 fn make(mpi: Mpi, members: Vec<u32>, made: Pointer<usize>) -> Outcome {
-    made.set(if members.is_empty() { GROUP_EMPTY } else { mpi.groups.add(members.into()) })
+    made.set(if members.is_empty() {
+        GROUP_EMPTY
+    } else {
+        mpi.groups.add(members.into())
+    })
 }
 
 fn member(members: &[u32], rank: c_int) -> Outcome<u32> {

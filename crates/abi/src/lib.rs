@@ -1,6 +1,10 @@
 //! `libmpi_abi.so`: the MPI 5.0 standard ABI as a thin face on rmpi's engine. It checks arguments, keeps handles, and
 //! packs derived datatypes. `include/mpi.h` lists what is here.
-#![allow(non_snake_case, clippy::too_many_arguments, reason = "the standard fixes names and signatures")]
+#![allow(
+    non_snake_case,
+    clippy::too_many_arguments,
+    reason = "the standard fixes names and signatures"
+)]
 
 /// Defines exported functions. A body gets the state as `$mpi`, and its error goes to the handler of the communicator
 /// named after `on`.

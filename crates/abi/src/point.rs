@@ -24,7 +24,9 @@ fn checked_tag(tag: c_int) -> Outcome<u32> {
 #[inline(always)]
 fn recipient(comm: &Comm, to: c_int, tag: c_int) -> Outcome<Option<(usize, u32)>> {
     let tag = checked_tag(tag)?;
-    (to != PROC_NULL).then(|| Ok((comm.rank(to, Class::Rank)?, tag))).transpose()
+    (to != PROC_NULL)
+        .then(|| Ok((comm.rank(to, Class::Rank)?, tag)))
+        .transpose()
 }
 
 /// What a receive wants, unless it is from nowhere.
@@ -32,7 +34,14 @@ fn recipient(comm: &Comm, to: c_int, tag: c_int) -> Outcome<Option<(usize, u32)>
 fn selector(comm: &Comm, from: c_int, tag: c_int) -> Outcome<Option<Selector>> {
     let tag = (tag != ANY_TAG).then(|| checked_tag(tag)).transpose()?;
     (from != PROC_NULL)
-        .then(|| Ok(Selector { source: (from != ANY_SOURCE).then(|| comm.rank(from, Class::Rank)).transpose()?, tag }))
+        .then(|| {
+            Ok(Selector {
+                source: (from != ANY_SOURCE)
+                    .then(|| comm.rank(from, Class::Rank))
+                    .transpose()?,
+                tag,
+            })
+        })
         .transpose()
 }
 
@@ -50,14 +59,18 @@ fn start_send(
     data: Span,
     is_sync: bool,
 ) -> rmpi_engine::Result<Request> {
-    let Some((to, tag)) = recipient else { return Ok(Request::Done) };
+    let Some((to, tag)) = recipient else {
+        return Ok(Request::Done);
+    };
     engine.isend(&comm.inner, to, tag, Element::OPAQUE, data, is_sync)
 }
 
 #[inline(always)]
 fn send(mpi: Mpi, data: Buffer, to: c_int, tag: c_int, comm: usize, is_sync: bool) -> Outcome {
     let comm = mpi.comm(comm)?;
-    let Some((to, tag)) = recipient(&comm, to, tag)? else { return Ok(()) };
+    let Some((to, tag)) = recipient(&comm, to, tag)? else {
+        return Ok(());
+    };
     let bytes = data.bytes.span();
     mpi.call(
         #[inline(always)]
@@ -83,7 +96,10 @@ fn isend(
         |engine| start_send(engine, &comm, recipient, bytes, is_sync),
     )? {
         Request::Done => Ok(()),
-        started => request.set(mpi.requests.add(Pending::new(started, Role::Send, &comm, data))),
+        started => request.set(
+            mpi.requests
+                .add(Pending::new(started, Role::Send, &comm, data)),
+        ),
     }
 }
 
@@ -98,18 +114,23 @@ fn exchange(
 ) -> Outcome {
     let received = mpi.call(|engine| {
         Ok(match (outgoing, from) {
-            (Some(((to, tag), data)), Some(from)) => {
-                Some(engine.sendrecv(&comm.inner, (to, tag, Element::OPAQUE, data), from, destination(buffer)))
-            }
+            (Some(((to, tag), data)), Some(from)) => Some(engine.sendrecv(
+                &comm.inner,
+                (to, tag, Element::OPAQUE, data),
+                from,
+                destination(buffer),
+            )),
             (None, Some(from)) => Some(engine.recv(&comm.inner, from, destination(buffer))),
-            (Some(((to, tag), data)), None) => {
-                engine.send(&comm.inner, to, tag, Element::OPAQUE, data, false).map(|()| None)?
-            }
+            (Some(((to, tag), data)), None) => engine
+                .send(&comm.inner, to, tag, Element::OPAQUE, data, false)
+                .map(|()| None)?,
             (None, None) => None,
         })
     })?;
-    received
-        .map_or_else(|| Status::FROM_NOWHERE.store(status), |received| request::deliver(received, Some(buffer), status))
+    received.map_or_else(
+        || Status::FROM_NOWHERE.store(status),
+        |received| request::deliver(received, Some(buffer), status),
+    )
 }
 
 functions! { mpi;

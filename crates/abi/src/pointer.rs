@@ -19,13 +19,21 @@ impl<T: Copy> Pointer<T> {
 
     #[inline(always)]
     fn checked(self) -> Outcome<*mut T> {
-        if self.is_null() { Err(Class::Arg.because("an argument is a null pointer")) } else { Ok(self.0) }
+        if self.is_null() {
+            Err(Class::Arg.because("an argument is a null pointer"))
+        } else {
+            Ok(self.0)
+        }
     }
 
     /// An element of the array that this points to. Null stays null.
     #[inline(always)]
     pub fn at(self, index: usize) -> Self {
-        if self.is_null() { self } else { Self(self.0.wrapping_add(index)) }
+        if self.is_null() {
+            self
+        } else {
+            Self(self.0.wrapping_add(index))
+        }
     }
 
     #[inline(always)]
@@ -37,7 +45,8 @@ impl<T: Copy> Pointer<T> {
     #[inline(always)]
     pub fn set(self, value: T) -> Outcome {
         // SAFETY: see the module's comment.
-        self.checked().map(|pointer| unsafe { pointer.write(value) })
+        self.checked()
+            .map(|pointer| unsafe { pointer.write(value) })
     }
 
     /// A field that starts `bytes` into the value.
@@ -51,19 +60,28 @@ impl<T: Copy> Pointer<T> {
     }
 
     pub fn set_all(self, values: impl IntoIterator<Item = T>) -> Outcome {
-        values.into_iter().enumerate().try_for_each(|(index, value)| self.at(index).set(value))
+        values
+            .into_iter()
+            .enumerate()
+            .try_for_each(|(index, value)| self.at(index).set(value))
     }
 }
 
 impl Pointer<c_char> {
     pub fn get_text(self) -> Outcome<String> {
         // SAFETY: see the module's comment. A string ends with a zero.
-        self.checked().map(|pointer| unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into())
+        self.checked()
+            .map(|pointer| unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into())
     }
 
     /// Stores as much of `text` as fits in `room` with its zero, and its length.
     pub fn set_text(self, text: &str, room: usize, length: Pointer<c_int>) -> Outcome {
-        self.set_all(text.bytes().take(room - 1).chain([0]).map(|byte| byte as c_char))?;
+        self.set_all(
+            text.bytes()
+                .take(room - 1)
+                .chain([0])
+                .map(|byte| byte as c_char),
+        )?;
         length.set(text.len().min(room - 1) as c_int)
     }
 }

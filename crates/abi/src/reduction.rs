@@ -3,7 +3,9 @@
 use std::ffi::c_int;
 use std::rc::Rc;
 
-use rmpi_engine::{Combine, Communicator, Element, Engine, Operation, Parts, Reducer, Span, SpanMut};
+use rmpi_engine::{
+    Combine, Communicator, Element, Engine, Operation, Parts, Reducer, Span, SpanMut,
+};
 
 use crate::buffer::{self, Address, Buffer, Direction};
 use crate::datatype::{DATATYPE_NULL, Type};
@@ -51,10 +53,17 @@ struct Reduction {
 impl Reduction {
     #[inline(always)]
     fn new(mpi: Mpi, op: usize, datatype: usize) -> Outcome<Self> {
-        let kind = mpi.predefined_types.get(datatype.wrapping_sub(DATATYPE_NULL)).and_then(Option::as_ref);
+        let kind = mpi
+            .predefined_types
+            .get(datatype.wrapping_sub(DATATYPE_NULL))
+            .and_then(Option::as_ref);
         let operation = predefined(op);
         match kind.and_then(|kind| kind.reducers.get(operation as usize)) {
-            Some(&Some(reducer)) => Ok(Self { reducer, combine: None, datatype }),
+            Some(&Some(reducer)) => Ok(Self {
+                reducer,
+                combine: None,
+                datatype,
+            }),
             _ => Self::through_c(mpi, operation, op, datatype),
         }
     }
@@ -62,9 +71,13 @@ impl Reduction {
     #[cold]
     fn through_c(mpi: Mpi, operation: Operation, op: usize, datatype: usize) -> Outcome<Self> {
         let kind = mpi.committed(datatype)?;
-        let function = mpi.ops.get(op).or_else(|| rmpi_native_reduction(op, datatype));
-        let function =
-            function.ok_or_else(|| Class::Op.because(format_args!("{op:#x} is no operation on this datatype")))?;
+        let function = mpi
+            .ops
+            .get(op)
+            .or_else(|| rmpi_native_reduction(op, datatype));
+        let function = function.ok_or_else(|| {
+            Class::Op.because(format_args!("{op:#x} is no operation on this datatype"))
+        })?;
         let layout = kind.clone();
         let combine: Rc<Combine> = Rc::new(move |out, left, right| {
             if let Err(failure) = apply(function, datatype, &layout, out, left, right) {
@@ -72,14 +85,30 @@ impl Reduction {
             }
         });
         // SAFETY: the function stays beside the reducer, and goes with it into any request.
-        let reducer =
-            unsafe { Reducer::lent(operation, kind.element.unwrap_or(Element::OPAQUE), kind.size, &*combine) };
-        Ok(Self { reducer, combine: Some(combine), datatype })
+        let reducer = unsafe {
+            Reducer::lent(
+                operation,
+                kind.element.unwrap_or(Element::OPAQUE),
+                kind.size,
+                &*combine,
+            )
+        };
+        Ok(Self {
+            reducer,
+            combine: Some(combine),
+            datatype,
+        })
     }
 
     /// The output, and the input unless that is the output too.
     #[inline(always)]
-    fn buffers(&self, mpi: Mpi, input: Address, out: Address, count: c_int) -> Outcome<(Buffer, Span, Buffer)> {
+    fn buffers(
+        &self,
+        mpi: Mpi,
+        input: Address,
+        out: Address,
+        count: c_int,
+    ) -> Outcome<(Buffer, Span, Buffer)> {
         let out = Buffer::new(mpi, out, count, self.datatype)?;
         if input.is_in_place() {
             return Ok((Buffer::NONE, out.bytes.span(), out));
@@ -91,11 +120,19 @@ impl Reduction {
 }
 
 /// Runs a C function on packed elements. It wants them laid out as the datatype says, and works in place.
-fn apply(function: UserFunction, mut datatype: usize, kind: &Type, out: SpanMut, left: Span, right: Span) -> Outcome {
+fn apply(
+    function: UserFunction,
+    mut datatype: usize,
+    kind: &Type,
+    out: SpanMut,
+    left: Span,
+    right: Span,
+) -> Outcome {
     let count = out.len().checked_div(kind.size).unwrap_or(0);
     // SAFETY: both hold `count` elements of the datatype, which is what the standard gives such a function.
-    let mut call =
-        |left: *mut u8, right: *mut u8| unsafe { function(left, right, &mut (count as c_int), &mut datatype) };
+    let mut call = |left: *mut u8, right: *mut u8| unsafe {
+        function(left, right, &mut (count as c_int), &mut datatype)
+    };
     if kind.is_dense && left.as_ptr() != out.span().as_ptr() {
         out.copy_from(right);
         call(left.as_ptr().cast_mut(), out.as_ptr());
@@ -107,8 +144,12 @@ fn apply(function: UserFunction, mut datatype: usize, kind: &Type, out: SpanMut,
     let spread = |packed: Span| {
         let (memory, bytes) = buffer::allocate(end.abs_diff(first))?;
         // SAFETY: the bounds cover `count` elements, and the vector outlives the address. The span is only read.
-        let (address, packed) =
-            unsafe { (Address::within(bytes.as_ptr(), first), SpanMut::new(packed.as_ptr().cast_mut(), packed.len())) };
+        let (address, packed) = unsafe {
+            (
+                Address::within(bytes.as_ptr(), first),
+                SpanMut::new(packed.as_ptr().cast_mut(), packed.len()),
+            )
+        };
         address.transfer(kind, (0, count), packed, Direction::Unpack);
         Outcome::Ok((memory, address))
     };
@@ -125,9 +166,16 @@ fn reduce_all(
     (input, out, count): (Address, Address, c_int),
     reduction: Reduction,
     comm: usize,
-    algorithm: impl FnOnce(&mut Engine, &Communicator, Span, SpanMut, Reducer) -> rmpi_engine::Result<()>,
+    algorithm: impl FnOnce(
+        &mut Engine,
+        &Communicator,
+        Span,
+        SpanMut,
+        Reducer,
+    ) -> rmpi_engine::Result<()>,
 ) -> Outcome {
-    let (comm, (_input, bytes, out)) = (mpi.comm(comm)?, reduction.buffers(mpi, input, out, count)?);
+    let (comm, (_input, bytes, out)) =
+        (mpi.comm(comm)?, reduction.buffers(mpi, input, out, count)?);
     let (target, reducer) = (out.bytes, reduction.reducer);
     mpi.call(
         #[inline(always)]
@@ -145,16 +193,28 @@ fn reduce_scatter(
     comm: usize,
 ) -> Outcome {
     let (comm, kind) = (mpi.comm(comm)?, mpi.committed(reduction.datatype)?);
-    let counts = (0..comm.inner.size()).map(|rank| failure::count(count_of(rank)?)).collect::<Outcome<Vec<usize>>>()?;
-    let all =
-        Buffer::counted(mpi, if input.is_in_place() { out } else { input }, counts.iter().sum(), reduction.datatype)?;
-    let (_memory, bytes) = if input.is_in_place() { all.snapshot()? } else { (Vec::new(), all.bytes.span()) };
+    let counts = (0..comm.inner.size())
+        .map(|rank| failure::count(count_of(rank)?))
+        .collect::<Outcome<Vec<usize>>>()?;
+    let all = Buffer::counted(
+        mpi,
+        if input.is_in_place() { out } else { input },
+        counts.iter().sum(),
+        reduction.datatype,
+    )?;
+    let (_memory, bytes) = if input.is_in_place() {
+        all.snapshot()?
+    } else {
+        (Vec::new(), all.bytes.span())
+    };
     let (out, parts) = (
         Buffer::counted(mpi, out, counts[comm.inner.rank()], reduction.datatype)?,
         Parts::packed(counts.iter().map(|count| count * kind.size)),
     );
-    mpi.call(|engine| engine.reduce_scatter(&comm.inner, bytes, &parts, out.bytes, reduction.reducer))
-        .map(|()| out.unpack_all())
+    mpi.call(|engine| {
+        engine.reduce_scatter(&comm.inner, bytes, &parts, out.bytes, reduction.reducer)
+    })
+    .map(|()| out.unpack_all())
 }
 
 functions! { mpi;

@@ -29,8 +29,15 @@ pub struct Status {
 }
 
 impl Status {
-    const EMPTY: Self = Self { from: [ANY_SOURCE, ANY_TAG], error: 0, private: [0; 5] };
-    pub const FROM_NOWHERE: Self = Self { from: [PROC_NULL, ANY_TAG], ..Self::EMPTY };
+    const EMPTY: Self = Self {
+        from: [ANY_SOURCE, ANY_TAG],
+        error: 0,
+        private: [0; 5],
+    };
+    pub const FROM_NOWHERE: Self = Self {
+        from: [PROC_NULL, ANY_TAG],
+        ..Self::EMPTY
+    };
 
     #[inline(always)]
     pub fn of(status: rmpi_engine::Status) -> Self {
@@ -51,7 +58,10 @@ impl Status {
         if status.is_null() {
             Ok(())
         } else {
-            status.field(0).set(self.from).and(status.field(offset_of!(Self, private)).set(self.private))
+            status
+                .field(0)
+                .set(self.from)
+                .and(status.field(offset_of!(Self, private)).set(self.private))
         }
     }
 }
@@ -89,7 +99,13 @@ impl Pending {
             request,
             role,
             handler: comm.handler(),
-            kept: buffer.is_copy().then(|| Box::new(Kept { buffer, _input: Buffer::NONE, _combine: None })),
+            kept: buffer.is_copy().then(|| {
+                Box::new(Kept {
+                    buffer,
+                    _input: Buffer::NONE,
+                    _combine: None,
+                })
+            }),
         }
     }
 
@@ -104,7 +120,11 @@ impl Pending {
             request,
             role: Role::Collective,
             handler: comm.handler(),
-            kept: Some(Box::new(Kept { buffer: out, _input: input, _combine: combine })),
+            kept: Some(Box::new(Kept {
+                buffer: out,
+                _input: input,
+                _combine: combine,
+            })),
         }
     }
 
@@ -123,14 +143,26 @@ impl Pending {
         let outcome = match self.role {
             Role::Receive => deliver(result, buffer, status),
             Role::FromNowhere => Status::FROM_NOWHERE.store(status),
-            Role::Cancelled => Status { private: [0, 0, 1, 0, 0], ..Status::EMPTY }.store(status),
+            Role::Cancelled => Status {
+                private: [0, 0, 1, 0, 0],
+                ..Status::EMPTY
+            }
+            .store(status),
             Role::Send | Role::Collective => {
-                buffer.filter(|_| self.role == Role::Collective).inspect(|buffer| buffer.unpack_all());
-                result.map_err(Failure::from).and_then(|_| Status::EMPTY.store(status))
+                buffer
+                    .filter(|_| self.role == Role::Collective)
+                    .inspect(|buffer| buffer.unpack_all());
+                result
+                    .map_err(Failure::from)
+                    .and_then(|_| Status::EMPTY.store(status))
             }
         };
-        outcome
-            .map_err(|Failure(details)| Failure(Box::new(failure::Details { handler: Some(self.handler), ..*details })))
+        outcome.map_err(|Failure(details)| {
+            Failure(Box::new(failure::Details {
+                handler: Some(self.handler),
+                ..*details
+            }))
+        })
     }
 }
 
@@ -141,7 +173,10 @@ pub fn deliver(
     buffer: Option<&Buffer>,
     status: Pointer<Status>,
 ) -> Outcome {
-    if let Some(got) = result.as_ref().map_or_else(rmpi_engine::Error::status, |got| Some(*got)) {
+    if let Some(got) = result
+        .as_ref()
+        .map_or_else(rmpi_engine::Error::status, |got| Some(*got))
+    {
         buffer.inspect(|buffer| buffer.unpack(got.bytes));
         Status::of(got).store(status)?;
     }
@@ -150,22 +185,32 @@ pub fn deliver(
 
 /// Gives the program a handle for what `start` starts. Nothing is started if there is nowhere to put the handle.
 #[inline(always)]
-pub fn issue(mpi: Mpi, request: Pointer<usize>, start: impl FnOnce() -> Outcome<Pending>) -> Outcome {
+pub fn issue(
+    mpi: Mpi,
+    request: Pointer<usize>,
+    start: impl FnOnce() -> Outcome<Pending>,
+) -> Outcome {
     request.set(REQUEST_NULL)?;
     request.set(mpi.requests.add(start()?))
 }
 
 /// Lets go of the freed requests that have finished.
 fn reap_detached(mpi: Mpi) {
-    let Ok(engine) = mpi.engine.try_borrow() else { return };
+    let Ok(engine) = mpi.engine.try_borrow() else {
+        return;
+    };
     let finished: Vec<Pending> = mpi
         .detached
         .borrow_mut()
-        .extract_if(.., |it| engine.check_alive().is_ok() && engine.is_done(it.request))
+        .extract_if(.., |it| {
+            engine.check_alive().is_ok() && engine.is_done(it.request)
+        })
         .collect();
     drop(engine);
     // The program has given up its only way to hear of an error.
-    finished.into_iter().for_each(|pending| drop(pending.finish(mpi, Pointer::NULL)));
+    finished
+        .into_iter()
+        .for_each(|pending| drop(pending.finish(mpi, Pointer::NULL)));
 }
 
 fn bad(handle: usize) -> Failure {
@@ -175,9 +220,19 @@ fn bad(handle: usize) -> Failure {
 #[inline(always)]
 fn with_pending<R>(mpi: Mpi, handle: usize, look: impl FnOnce(&mut Pending) -> R) -> Outcome<R> {
     if handle == FINISHED_SEND {
-        return Ok(look(&mut Pending { request: Request::Done, role: Role::Send, handler: 0, kept: None }));
+        return Ok(look(&mut Pending {
+            request: Request::Done,
+            role: Role::Send,
+            handler: 0,
+            kept: None,
+        }));
     }
-    mpi.requests.0.borrow_mut().get_mut(Table::<Pending, 5>::index(handle)).map(look).ok_or_else(|| bad(handle))
+    mpi.requests
+        .0
+        .borrow_mut()
+        .get_mut(Table::<Pending, 5>::index(handle))
+        .map(look)
+        .ok_or_else(|| bad(handle))
 }
 
 #[inline(always)]
@@ -202,21 +257,28 @@ fn wait_each(
     statuses: Pointer<Status>,
 ) -> Outcome {
     let mut first_failure = None;
-    let set_error = |slot: usize, code: c_int| drop(statuses.at(slot).field(offset_of!(Status, error)).set(code));
+    let set_error = |slot: usize, code: c_int| {
+        drop(statuses.at(slot).field(offset_of!(Status, error)).set(code))
+    };
     for (slot, index) in indices.enumerate() {
         match wait(mpi, requests.at(index), statuses.at(slot)) {
             Ok(()) if first_failure.is_none() => {}
             Ok(()) => set_error(slot, 0),
             Err(failure) if failure.0.handler.is_none() => return Err(failure),
             Err(failure) => {
-                (0..slot).filter(|_| first_failure.is_none()).for_each(|earlier| set_error(earlier, 0));
+                (0..slot)
+                    .filter(|_| first_failure.is_none())
+                    .for_each(|earlier| set_error(earlier, 0));
                 set_error(slot, failure.0.class as c_int);
                 first_failure.get_or_insert(failure);
             }
         }
     }
     first_failure.map_or(Ok(()), |Failure(details)| {
-        Err(Failure(Box::new(failure::Details { class: Class::InStatus, ..*details })))
+        Err(Failure(Box::new(failure::Details {
+            class: Class::InStatus,
+            ..*details
+        })))
     })
 }
 
@@ -228,20 +290,37 @@ enum Until {
 }
 
 /// The indices of the requests that are done, and how many are not null.
-fn survey(mpi: Mpi, count: c_int, requests: Pointer<usize>, until: Until) -> Outcome<(Vec<usize>, usize)> {
-    let listed =
-        requests.get_all(failure::count(count)?)?.into_iter().enumerate().filter(|(_, handle)| *handle != REQUEST_NULL);
+fn survey(
+    mpi: Mpi,
+    count: c_int,
+    requests: Pointer<usize>,
+    until: Until,
+) -> Outcome<(Vec<usize>, usize)> {
+    let listed = requests
+        .get_all(failure::count(count)?)?
+        .into_iter()
+        .enumerate()
+        .filter(|(_, handle)| *handle != REQUEST_NULL);
     let active = listed.map(|(index, handle)| with_pending(mpi, handle, |it| (index, it.request)));
     let (indices, active): (Vec<usize>, Vec<Request>) = active.collect::<Outcome<_>>()?;
     mpi.call(|engine| {
         match until {
             _ if active.is_empty() => {}
             Until::WaitAny => drop(engine.wait_any(&active)?),
-            Until::TestAny => drop(engine.poll_until(|engine| active.iter().any(|&it| engine.is_done(it)))?),
-            Until::TestAll => drop(engine.poll_until(|engine| active.iter().all(|&it| engine.is_done(it)))?),
+            Until::TestAny => {
+                drop(engine.poll_until(|engine| active.iter().any(|&it| engine.is_done(it)))?)
+            }
+            Until::TestAll => {
+                drop(engine.poll_until(|engine| active.iter().all(|&it| engine.is_done(it)))?)
+            }
         }
         Ok((
-            indices.into_iter().zip(&active).filter(|(_, it)| engine.is_done(**it)).map(|(index, _)| index).collect(),
+            indices
+                .into_iter()
+                .zip(&active)
+                .filter(|(_, it)| engine.is_done(**it))
+                .map(|(index, _)| index)
+                .collect(),
             active.len(),
         ))
     })
@@ -259,9 +338,17 @@ fn any(
 ) -> Outcome {
     let (done, active) = survey(mpi, count, requests, until)?;
     index.set(done.first().map_or(UNDEFINED, |&index| index as c_int))?;
-    flag.map_or(Ok(()), |flag| flag.set((active == 0 || !done.is_empty()).into()))?;
+    flag.map_or(Ok(()), |flag| {
+        flag.set((active == 0 || !done.is_empty()).into())
+    })?;
     done.first().map_or_else(
-        || if active == 0 { Status::EMPTY.store(status) } else { Ok(()) },
+        || {
+            if active == 0 {
+                Status::EMPTY.store(status)
+            } else {
+                Ok(())
+            }
+        },
         |&index| wait(mpi, requests.at(index), status),
     )
 }
@@ -276,7 +363,11 @@ fn some(
     statuses: Pointer<Status>,
 ) -> Outcome {
     let (done, active) = survey(mpi, count, requests, until)?;
-    done_count.set(if active == 0 { UNDEFINED } else { done.len() as c_int })?;
+    done_count.set(if active == 0 {
+        UNDEFINED
+    } else {
+        done.len() as c_int
+    })?;
     indices.set_all(done.iter().map(|&index| index as c_int))?;
     wait_each(mpi, requests, done.into_iter(), statuses)
 }

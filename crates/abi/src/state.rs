@@ -97,26 +97,42 @@ impl std::ops::Deref for Mpi {
 impl Mpi {
     #[inline(always)]
     pub fn engine(self) -> Outcome<RefMut<'static, Engine>> {
-        self.state.engine.try_borrow_mut().map_err(|_| Class::Other.because("an operation may not communicate"))
+        self.state
+            .engine
+            .try_borrow_mut()
+            .map_err(|_| Class::Other.because("an operation may not communicate"))
     }
 
     /// Calls the engine.
     #[inline(always)]
     pub fn call<R>(self, body: impl FnOnce(&mut Engine) -> rmpi_engine::Result<R>) -> Outcome<R> {
-        Ok(self.engine()?.serve(Call { name: self.name, site: None }, body)?)
+        Ok(self.engine()?.serve(
+            Call {
+                name: self.name,
+                site: None,
+            },
+            body,
+        )?)
     }
 }
 
 /// Runs the body of function `name`. An error goes to the handler of `comm`.
 #[inline(always)]
 pub fn enter(name: &'static str, comm: usize, body: impl FnOnce(Mpi) -> Outcome) -> c_int {
-    let outcome = STATE.get().ok_or_else(|| Class::Other.because("MPI_Init has not been called"));
+    let outcome = STATE
+        .get()
+        .ok_or_else(|| Class::Other.because("MPI_Init has not been called"));
     code(
         name,
         comm,
         outcome.and_then(
             #[inline(always)]
-            |state| body(Mpi { state: &state.0, name }),
+            |state| {
+                body(Mpi {
+                    state: &state.0,
+                    name,
+                })
+            },
         ),
     )
 }
@@ -138,7 +154,11 @@ fn handle(name: &str, comm: usize, Failure(failure): Failure) -> c_int {
     if failure.handler.or_else(|| STATE.get().and_then(handler)) == Some(ERRORS_RETURN) {
         return failure.class as c_int;
     }
-    let words = if failure.words.starts_with("MPI_") { failure.words } else { format!("{name}: {}", failure.words) };
+    let words = if failure.words.starts_with("MPI_") {
+        failure.words
+    } else {
+        format!("{name}: {}", failure.words)
+    };
     abort(format!(": {words}"), 1)
 }
 
@@ -149,8 +169,18 @@ pub fn abort(words: String, status: c_int) -> ! {
         .and_then(|state| state.0.engine.try_borrow_mut().ok())
         .filter(|engine| engine.check_alive().is_ok());
     if engine.as_ref().is_none_or(|engine| engine.is_alone()) {
-        let _ = writeln!(std::io::stderr(), "rmpi{}{words}", if words.starts_with(':') { "" } else { ": the program" });
+        let _ = writeln!(
+            std::io::stderr(),
+            "rmpi{}{words}",
+            if words.starts_with(':') {
+                ""
+            } else {
+                ": the program"
+            }
+        );
     }
-    engine.iter_mut().for_each(|engine| engine.abort(words.clone(), status));
+    engine
+        .iter_mut()
+        .for_each(|engine| engine.abort(words.clone(), status));
     rmpi_engine::exit_at_once(status)
 }

@@ -40,20 +40,31 @@ pub enum Benchmark {
 
 impl Benchmark {
     pub fn is_pairwise(self) -> bool {
-        matches!(self, Self::Pingpong | Self::Bandwidth | Self::MessageRate | Self::Links)
+        matches!(
+            self,
+            Self::Pingpong | Self::Bandwidth | Self::MessageRate | Self::Links
+        )
     }
 }
 
 impl fmt::Display for Benchmark {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.to_possible_value().as_ref().map_or("", |value| value.get_name()))
+        f.write_str(
+            self.to_possible_value()
+                .as_ref()
+                .map_or("", |value| value.get_name()),
+        )
     }
 }
 
 type Numbers = Box<dyn DerefMut<Target = [f64]>>;
 
 fn numbers(comm: &Comm, len: usize, is_registered: bool) -> Result<Numbers> {
-    Ok(if is_registered { Box::new(comm.buffer::<f64>(len)?) } else { Box::new(vec![0.0; len]) })
+    Ok(if is_registered {
+        Box::new(comm.buffer::<f64>(len)?)
+    } else {
+        Box::new(vec![0.0; len])
+    })
 }
 
 /// What `rank` sends at `index`. These are small whole numbers, so every sum is exact.
@@ -63,22 +74,40 @@ fn sent(rank: usize, index: usize, step: u64) -> f64 {
 
 #[inline]
 fn check(got: &[f64], expected: impl Fn(usize) -> f64) -> Result<()> {
-    match got.iter().enumerate().find(|&(index, &got)| got != expected(index)) {
-        Some((index, got)) => {
-            Err(Error::other(format!("wrong data: element {index} is {got}, not {}", expected(index))))
-        }
+    match got
+        .iter()
+        .enumerate()
+        .find(|&(index, &got)| got != expected(index))
+    {
+        Some((index, got)) => Err(Error::other(format!(
+            "wrong data: element {index} is {got}, not {}",
+            expected(index)
+        ))),
         None => Ok(()),
     }
 }
 
 /// Measures one size, which is rounded up to whole `f64`s.
-pub fn measure(comm: &Comm, benchmark: Benchmark, bytes: usize, args: &Args) -> Result<Measurement> {
+pub fn measure(
+    comm: &Comm,
+    benchmark: Benchmark,
+    bytes: usize,
+    args: &Args,
+) -> Result<Measurement> {
     use Benchmark::*;
     let (me, size, len) = (comm.rank(), comm.size(), bytes.div_ceil(8));
     let window = (WINDOW_BYTES / bytes.max(1)).clamp(1, WINDOW);
-    let pairs = if benchmark == MessageRate { size / 2 } else { 1 };
+    let pairs = if benchmark == MessageRate {
+        size / 2
+    } else {
+        1
+    };
     let (sends, receives) = (me < pairs, me >= size - pairs);
-    let peer = if sends { me + size - pairs } else { (me + pairs) % size };
+    let peer = if sends {
+        me + size - pairs
+    } else {
+        (me + pairs) % size
+    };
     let (in_parts, out_parts) = match benchmark {
         ReduceScatter | Scatter => (size, 1),
         Gather | Allgather => (1, size),
@@ -86,14 +115,20 @@ pub fn measure(comm: &Comm, benchmark: Benchmark, bytes: usize, args: &Args) -> 
         Bandwidth | MessageRate => (usize::from(sends), if receives { window } else { 0 }),
         _ => (1, 1),
     };
-    let (mut input, mut output) =
-        (numbers(comm, in_parts * len, args.registered)?, numbers(comm, out_parts * len, args.registered)?);
+    let (mut input, mut output) = (
+        numbers(comm, in_parts * len, args.registered)?,
+        numbers(comm, out_parts * len, args.registered)?,
+    );
     let (input, output): (&mut [f64], &mut [f64]) = (&mut input, &mut output);
-    input.iter_mut().enumerate().for_each(|(index, number)| *number = sent(me, index, 0));
+    input
+        .iter_mut()
+        .enumerate()
+        .for_each(|(index, number)| *number = sent(me, index, 0));
 
     let root = |step: u64| step as usize % size;
-    let sum =
-        |ranks: usize, index: usize, step: u64| sent(0, index, step) * ranks as f64 + (ranks * (ranks - 1) / 2) as f64;
+    let sum = |ranks: usize, index: usize, step: u64| {
+        sent(0, index, step) * ranks as f64 + (ranks * (ranks - 1) / 2) as f64
+    };
     let has_result = |step: u64| match benchmark {
         Pingpong => sends || receives,
         Broadcast => me != root(step),
@@ -114,23 +149,40 @@ pub fn measure(comm: &Comm, benchmark: Benchmark, bytes: usize, args: &Args) -> 
 
     let mut last_step = 0;
     // A root that moves on keeps one call from overlapping the next.
-    let period = if matches!(benchmark, Broadcast | Reduce | Gather | Scatter) { size } else { 1 };
+    let period = if matches!(benchmark, Broadcast | Reduce | Gather | Scatter) {
+        size
+    } else {
+        1
+    };
     let (median_us, p99_us) = timing::time(comm, args.seconds, period, |step| {
         last_step = step;
-        input.iter_mut().take(1).for_each(|first| *first = sent(me, 0, step));
+        input
+            .iter_mut()
+            .take(1)
+            .for_each(|first| *first = sent(me, 0, step));
         match benchmark {
-            Pingpong if sends => {
-                comm.send(peer, Tag(0), input).and_then(|()| comm.recv(peer, Tag(0), output).map(drop))?
+            Pingpong if sends => comm
+                .send(peer, Tag(0), input)
+                .and_then(|()| comm.recv(peer, Tag(0), output).map(drop))?,
+            Pingpong if receives => comm
+                .recv(peer, Tag(0), output)
+                .and_then(|_| comm.send(peer, Tag(0), input))?,
+            Bandwidth | MessageRate if sends || receives => {
+                stream(comm, peer, sends.then_some(input), output, window)?
             }
-            Pingpong if receives => comm.recv(peer, Tag(0), output).and_then(|_| comm.send(peer, Tag(0), input))?,
-            Bandwidth | MessageRate if sends || receives => stream(comm, peer, sends.then_some(input), output, window)?,
             Pingpong | Bandwidth | MessageRate | Links => {}
             Barrier => comm.barrier()?,
-            Broadcast => comm.broadcast(root(step), if me == root(step) { input } else { output })?,
+            Broadcast => {
+                comm.broadcast(root(step), if me == root(step) { input } else { output })?
+            }
             Allreduce => comm.allreduce_into(input, output, Sum)?,
             Reduce | Scan => {
                 output.copy_from_slice(input);
-                if benchmark == Scan { comm.scan(output, Sum)? } else { comm.reduce(root(step), output, Sum)? }
+                if benchmark == Scan {
+                    comm.scan(output, Sum)?
+                } else {
+                    comm.reduce(root(step), output, Sum)?
+                }
             }
             ReduceScatter => comm.reduce_scatter(input, output, Sum)?,
             Gather => comm.gather(root(step), input, output)?,
@@ -138,20 +190,35 @@ pub fn measure(comm: &Comm, benchmark: Benchmark, bytes: usize, args: &Args) -> 
             Allgather => comm.allgather(input, output)?,
             Alltoall => comm.alltoall(input, output)?,
         }
-        check(&output[..output.len().min(has_result(step).into())], |index| expected(index, step))
+        check(
+            &output[..output.len().min(has_result(step).into())],
+            |index| expected(index, step),
+        )
     })?;
-    check(if has_result(last_step) { output } else { &[] }, |index| expected(index, last_step))?;
+    check(if has_result(last_step) { output } else { &[] }, |index| {
+        expected(index, last_step)
+    })?;
 
     let messages = match benchmark {
         Pingpong => 2.0,
         Bandwidth | MessageRate => (window * pairs) as f64,
         _ => 1.0,
     };
-    Ok(Measurement::new(8 * len, median_us / messages, p99_us / messages))
+    Ok(Measurement::new(
+        8 * len,
+        median_us / messages,
+        p99_us / messages,
+    ))
 }
 
 /// A window of messages one way, and an empty one back.
-fn stream(comm: &Comm, peer: usize, input: Option<&mut [f64]>, output: &mut [f64], window: usize) -> Result<()> {
+fn stream(
+    comm: &Comm,
+    peer: usize,
+    input: Option<&mut [f64]>,
+    output: &mut [f64],
+    window: usize,
+) -> Result<()> {
     let (input, mut rest) = (input.as_deref(), output);
     let len = rest.len() / window;
     comm.scope(|s| {
@@ -163,5 +230,9 @@ fn stream(comm: &Comm, peer: usize, input: Option<&mut [f64]>, output: &mut [f64
         }
         Ok(())
     })?;
-    if input.is_some() { comm.recv::<u8>(peer, Tag(1), &mut []).map(drop) } else { comm.send::<u8>(peer, Tag(1), &[]) }
+    if input.is_some() {
+        comm.recv::<u8>(peer, Tag(1), &mut []).map(drop)
+    } else {
+        comm.send::<u8>(peer, Tag(1), &[])
+    }
 }

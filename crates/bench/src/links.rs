@@ -27,7 +27,15 @@ struct Link {
     is_slow: bool,
 }
 
-const COLUMNS: [&str; 7] = ["from", "to", "transport", "latency_us", "gbit_per_s", "rated_gbit_per_s", "is_slow"];
+const COLUMNS: [&str; 7] = [
+    "from",
+    "to",
+    "transport",
+    "latency_us",
+    "gbit_per_s",
+    "rated_gbit_per_s",
+    "is_slow",
+];
 
 pub fn run(world: &Comm, args: &Args, format: Format) -> Result<()> {
     let is_leader = world.split_by_node()?.rank() == 0;
@@ -49,7 +57,9 @@ pub fn run(world: &Comm, args: &Args, format: Format) -> Result<()> {
             mine.extend((pair.rank() == 0).then_some(link));
         }
     }
-    let Some(links) = leaders.gather_value(0, &mine)? else { return Ok(()) };
+    let Some(links) = leaders.gather_value(0, &mine)? else {
+        return Ok(());
+    };
     let mut links = links.concat();
     let slow_nodes = judge(&mut links);
     match format {
@@ -66,24 +76,49 @@ pub fn run(world: &Comm, args: &Args, format: Format) -> Result<()> {
         Format::Json => {}
     }
     for link in &links {
-        let Link { from, to, transport, latency_us, gbit_per_s, .. } = link;
+        let Link {
+            from,
+            to,
+            transport,
+            latency_us,
+            gbit_per_s,
+            ..
+        } = link;
         let (rated, mark) = (
-            link.rated_gbit_per_s.map_or("-".into(), |rate| rate.to_string()),
+            link.rated_gbit_per_s
+                .map_or("-".into(), |rate| rate.to_string()),
             if link.is_slow { "  SLOW" } else { "" },
         );
         print_row(
             format,
-            &format!("{from:<16} {to:<16} {latency_us:>11.2} {gbit_per_s:>8.2} {rated:>11}  {transport}{mark}"),
+            &format!(
+                "{from:<16} {to:<16} {latency_us:>11.2} {gbit_per_s:>8.2} {rated:>11}  {transport}{mark}"
+            ),
             link,
             &COLUMNS,
         )?;
     }
     if format == Format::Text {
-        let slow_links =
-            links.iter().filter(|it| it.is_slow && !slow_nodes.contains(&it.from) && !slow_nodes.contains(&it.to));
-        let or_none = |names: Vec<String>| if names.is_empty() { "none".into() } else { names.join(", ") };
-        let slow_links = or_none(slow_links.map(|link| format!("{} to {}", link.from, link.to)).collect());
-        writeln!(stdout(), "slow nodes: {}\nother slow links: {slow_links}", or_none(slow_nodes))?;
+        let slow_links = links.iter().filter(|it| {
+            it.is_slow && !slow_nodes.contains(&it.from) && !slow_nodes.contains(&it.to)
+        });
+        let or_none = |names: Vec<String>| {
+            if names.is_empty() {
+                "none".into()
+            } else {
+                names.join(", ")
+            }
+        };
+        let slow_links = or_none(
+            slow_links
+                .map(|link| format!("{} to {}", link.from, link.to))
+                .collect(),
+        );
+        writeln!(
+            stdout(),
+            "slow nodes: {}\nother slow links: {slow_links}",
+            or_none(slow_nodes)
+        )?;
     }
     Ok(())
 }
@@ -101,11 +136,16 @@ fn partner(node: usize, round: usize, nodes: usize) -> usize {
 fn measure(pair: &Comm, args: &Args) -> Result<Link> {
     let (here, there) = (pair.route(0)?, pair.route(1)?);
     Ok(Link {
-        gbit_per_s: kernels::measure(pair, Benchmark::Bandwidth, MESSAGE_BYTES, args)?.mb_per_s * 8e-3,
+        gbit_per_s: kernels::measure(pair, Benchmark::Bandwidth, MESSAGE_BYTES, args)?.mb_per_s
+            * 8e-3,
         latency_us: kernels::measure(pair, Benchmark::Pingpong, 8, args)?.median_us,
         from: here.host,
         to: there.host,
-        transport: format!("{} on {}", there.transport, there.device.unwrap_or_default()),
+        transport: format!(
+            "{} on {}",
+            there.transport,
+            there.device.unwrap_or_default()
+        ),
         rated_gbit_per_s: there.gbit_per_s,
         is_slow: false,
     })
@@ -119,15 +159,24 @@ fn judge(links: &mut [Link]) -> Vec<String> {
         costs.sort_by(f64::total_cmp);
         costs[costs.len() / 4]
     };
-    let (latency, slowness) = (norm(|link| link.latency_us), norm(|link| 1.0 / link.gbit_per_s));
-    links
-        .iter_mut()
-        .for_each(|link| link.is_slow = link.latency_us > SLOW * latency || 1.0 / link.gbit_per_s > SLOW * slowness);
+    let (latency, slowness) = (
+        norm(|link| link.latency_us),
+        norm(|link| 1.0 / link.gbit_per_s),
+    );
+    links.iter_mut().for_each(|link| {
+        link.is_slow = link.latency_us > SLOW * latency || 1.0 / link.gbit_per_s > SLOW * slowness
+    });
     let mut is_slow = std::collections::BTreeMap::new();
     for link in links.iter() {
-        [&link.from, &link.to].into_iter().for_each(|node| *is_slow.entry(node).or_insert(true) &= link.is_slow);
+        [&link.from, &link.to]
+            .into_iter()
+            .for_each(|node| *is_slow.entry(node).or_insert(true) &= link.is_slow);
     }
-    is_slow.into_iter().filter(|(_, is_slow)| *is_slow).map(|(node, _)| node.clone()).collect()
+    is_slow
+        .into_iter()
+        .filter(|(_, is_slow)| *is_slow)
+        .map(|(node, _)| node.clone())
+        .collect()
 }
 
 #[cfg(test)]
@@ -139,11 +188,22 @@ mod tests {
         for nodes in 2..=9usize {
             for node in 0..nodes {
                 let rounds = 0..nodes.next_multiple_of(2) - 1;
-                assert!(rounds.clone().all(|round| partner(partner(node, round, nodes), round, nodes) == node));
-                let mut met: Vec<_> =
-                    rounds.map(|round| partner(node, round, nodes)).filter(|&other| other < nodes).collect();
+                assert!(rounds.clone().all(|round| partner(
+                    partner(node, round, nodes),
+                    round,
+                    nodes
+                ) == node));
+                let mut met: Vec<_> = rounds
+                    .map(|round| partner(node, round, nodes))
+                    .filter(|&other| other < nodes)
+                    .collect();
                 met.sort();
-                assert_eq!(met, (0..nodes).filter(|&other| other != node).collect::<Vec<_>>());
+                assert_eq!(
+                    met,
+                    (0..nodes)
+                        .filter(|&other| other != node)
+                        .collect::<Vec<_>>()
+                );
             }
         }
     }
@@ -157,7 +217,10 @@ mod tests {
             gbit_per_s: if to == 4 { 25.0 } else { 97.0 },
             ..Link::default()
         };
-        let mut links: Vec<_> = (0..5).flat_map(|from| (from + 1..5).map(move |to| (from, to))).map(link).collect();
+        let mut links: Vec<_> = (0..5)
+            .flat_map(|from| (from + 1..5).map(move |to| (from, to)))
+            .map(link)
+            .collect();
         assert_eq!(judge(&mut links), ["4"]);
         assert_eq!(links.iter().filter(|link| link.is_slow).count(), 5);
     }

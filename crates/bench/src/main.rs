@@ -58,14 +58,22 @@ struct Args {
 }
 
 fn size(text: &str) -> Result<usize, String> {
-    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
-    let power = ["", "K", "M", "G"]
-        .iter()
-        .position(|name| name.eq_ignore_ascii_case(unit.trim_end_matches('B').trim_end_matches('i')));
-    let bytes = digits.parse::<usize>().ok().zip(power).and_then(|(count, power)| count.checked_mul(1 << (10 * power)));
-    bytes
-        .filter(|&bytes| bytes <= MAX_BYTES)
-        .ok_or(format!("give a size such as 8, 4K or 2M, up to {}G", MAX_BYTES >> 30))
+    let (digits, unit) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit())
+            .unwrap_or(text.len()),
+    );
+    let power = ["", "K", "M", "G"].iter().position(|name| {
+        name.eq_ignore_ascii_case(unit.trim_end_matches('B').trim_end_matches('i'))
+    });
+    let bytes = digits
+        .parse::<usize>()
+        .ok()
+        .zip(power)
+        .and_then(|(count, power)| count.checked_mul(1 << (10 * power)));
+    bytes.filter(|&bytes| bytes <= MAX_BYTES).ok_or(format!(
+        "give a size such as 8, 4K or 2M, up to {}G",
+        MAX_BYTES >> 30
+    ))
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -81,7 +89,11 @@ fn main() -> ExitCode {
     let args = Args::try_parse().unwrap_or_else(|error| {
         // One rank says what is wrong. The others give it time to.
         if std::env::var("RMPI_RANK").is_ok_and(|rank| rank != "0") {
-            std::thread::sleep(Duration::from_millis(if error.use_stderr() { 500 } else { 0 }));
+            std::thread::sleep(Duration::from_millis(if error.use_stderr() {
+                500
+            } else {
+                0
+            }));
             std::process::exit(error.exit_code());
         }
         error.exit()
@@ -105,13 +117,22 @@ fn measure(world: &Comm, args: &Args) -> Result<()> {
     } else {
         Format::Text
     };
-    let mut runs =
-        args.runs.iter().filter(|_| world.rank() == 0).map(|path| plot::read(path)).collect::<Result<Vec<_>>>()?;
+    let mut runs = args
+        .runs
+        .iter()
+        .filter(|_| world.rank() == 0)
+        .map(|path| plot::read(path))
+        .collect::<Result<Vec<_>>>()?;
     let plot = args.plot.as_ref().filter(|_| world.rank() == 0);
-    let about_plot = |path: &Path, error: io::Error| Error::other(format!("--plot {}: {error}", path.display()));
+    let about_plot =
+        |path: &Path, error: io::Error| Error::other(format!("--plot {}: {error}", path.display()));
     // A bad path should show before the measuring, and an older plot stays until there is a new one.
     if let Some(path) = plot {
-        File::options().append(true).create(true).open(path).map_err(|error| about_plot(path, error))?;
+        File::options()
+            .append(true)
+            .create(true)
+            .open(path)
+            .map_err(|error| about_plot(path, error))?;
     }
     let mut table = Table::new(format, world.rank() == 0);
     for &benchmark in &args.benchmarks {
@@ -125,7 +146,11 @@ fn measure(world: &Comm, args: &Args) -> Result<()> {
             continue;
         }
         table.begin(world, benchmark)?;
-        for &bytes in if benchmark == Benchmark::Barrier { &[0][..] } else { &args.sizes } {
+        for &bytes in if benchmark == Benchmark::Barrier {
+            &[0][..]
+        } else {
+            &args.sizes
+        } {
             table.add(kernels::measure(world, benchmark, bytes, args)?)?;
         }
     }

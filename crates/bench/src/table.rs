@@ -28,7 +28,13 @@ pub struct Measurement {
 
 impl Measurement {
     pub fn new(bytes: usize, median_us: f64, p99_us: f64) -> Self {
-        Self { bytes, median_us, p99_us, mb_per_s: bytes as f64 / median_us, per_s: 1e6 / median_us }
+        Self {
+            bytes,
+            median_us,
+            p99_us,
+            mb_per_s: bytes as f64 / median_us,
+            per_s: 1e6 / median_us,
+        }
     }
 }
 
@@ -43,8 +49,17 @@ pub struct Row {
     pub measurement: Measurement,
 }
 
-const COLUMNS: [&str; 9] =
-    ["benchmark", "ranks", "hosts", "transport", "bytes", "median_us", "p99_us", "mb_per_s", "per_s"];
+const COLUMNS: [&str; 9] = [
+    "benchmark",
+    "ranks",
+    "hosts",
+    "transport",
+    "bytes",
+    "median_us",
+    "p99_us",
+    "mb_per_s",
+    "per_s",
+];
 
 pub struct Table {
     format: Format,
@@ -56,7 +71,12 @@ pub struct Table {
 
 impl Table {
     pub fn new(format: Format, is_printed: bool) -> Self {
-        Self { format, is_printed, heading: Row::default(), rows: Vec::new() }
+        Self {
+            format,
+            is_printed,
+            heading: Row::default(),
+            rows: Vec::new(),
+        }
     }
 
     /// Starts a benchmark, with the hosts and the transports that it really uses.
@@ -70,15 +90,23 @@ impl Table {
         let (mut hosts, mut transports) = (Vec::new(), Vec::new());
         for &rank in ranks.iter().filter(|_| self.is_printed) {
             let route = world.route(rank)?;
-            let transport =
-                route.device.map_or(route.transport.into(), |device| format!("{} on {device}", route.transport));
+            let transport = route.device.map_or(route.transport.into(), |device| {
+                format!("{} on {device}", route.transport)
+            });
             hosts.extend(Some(route.host).filter(|host| !hosts.contains(host)));
-            transports.extend(Some(transport).filter(|it| (rank > 0 || world.size() == 1) && !transports.contains(it)));
+            transports.extend(
+                Some(transport)
+                    .filter(|it| (rank > 0 || world.size() == 1) && !transports.contains(it)),
+            );
         }
         let (hosts, transport) = (hosts.join(" "), transports.join(" + "));
         match self.format {
             Format::Text if self.is_printed => {
-                writeln!(stdout(), "# {benchmark}: {} ranks on {hosts}, over {transport}", ranks.len())?;
+                writeln!(
+                    stdout(),
+                    "# {benchmark}: {} ranks on {hosts}, over {transport}",
+                    ranks.len()
+                )?;
                 writeln!(
                     stdout(),
                     "{:>10} {:>12} {:>12} {:>12} {:>12}",
@@ -89,7 +117,9 @@ impl Table {
                     "per second"
                 )?;
             }
-            Format::Csv if self.is_printed && self.rows.is_empty() => writeln!(stdout(), "{}", COLUMNS.join(","))?,
+            Format::Csv if self.is_printed && self.rows.is_empty() => {
+                writeln!(stdout(), "{}", COLUMNS.join(","))?
+            }
             _ => {}
         }
         self.heading = Row {
@@ -103,10 +133,21 @@ impl Table {
     }
 
     pub fn add(&mut self, measurement: Measurement) -> Result<()> {
-        let Measurement { bytes, median_us, p99_us, mb_per_s, per_s } = measurement;
-        let row = Row { measurement, ..self.heading.clone() };
+        let Measurement {
+            bytes,
+            median_us,
+            p99_us,
+            mb_per_s,
+            per_s,
+        } = measurement;
+        let row = Row {
+            measurement,
+            ..self.heading.clone()
+        };
         if self.is_printed {
-            let text = format!("{bytes:>10} {median_us:>12.3} {p99_us:>12.3} {mb_per_s:>12.1} {per_s:>12.0}");
+            let text = format!(
+                "{bytes:>10} {median_us:>12.3} {p99_us:>12.3} {mb_per_s:>12.1} {per_s:>12.0}"
+            );
             print_row(self.format, &text, &row, &COLUMNS)?;
         }
         self.rows.push(row);
@@ -121,7 +162,11 @@ pub fn print_row(format: Format, text: &str, row: &impl Serialize, columns: &[&s
         // A spreadsheet would take a name that starts with one of these for a formula.
         Value::String(text) => format!(
             "\"{}{}\"",
-            if text.starts_with(['=', '+', '-', '@']) { "'" } else { "" },
+            if text.starts_with(['=', '+', '-', '@']) {
+                "'"
+            } else {
+                ""
+            },
             text.replace('"', "\"\"")
         ),
         Value::Null => String::new(),
@@ -130,6 +175,10 @@ pub fn print_row(format: Format, text: &str, row: &impl Serialize, columns: &[&s
     Ok(match format {
         Format::Text => writeln!(stdout(), "{text}"),
         Format::Json => writeln!(stdout(), "{row}"),
-        Format::Csv => writeln!(stdout(), "{}", columns.iter().map(cell).collect::<Vec<_>>().join(",")),
+        Format::Csv => writeln!(
+            stdout(),
+            "{}",
+            columns.iter().map(cell).collect::<Vec<_>>().join(",")
+        ),
     }?)
 }

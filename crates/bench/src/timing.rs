@@ -39,9 +39,12 @@ pub fn time(
             time => break time,
         }
     };
-    let samples = ((budget.as_secs_f64() / estimate) as usize).clamp(*SAMPLES.start(), *SAMPLES.end());
+    let samples =
+        ((budget.as_secs_f64() / estimate) as usize).clamp(*SAMPLES.start(), *SAMPLES.end());
     // The first tenth makes connections and touches memory.
     run(samples / 10, steps)?;
     let times = run(samples, steps)?;
-    Ok([50, 99].map(|percent| times[samples * percent / 100] * 1e6 / steps as f64).into())
+    Ok([50, 99]
+        .map(|percent| times[samples * percent / 100] * 1e6 / steps as f64)
+        .into())
 }

@@ -64,7 +64,12 @@ pub struct Census {
 impl Census {
     /// `patience` is how long frames may be under way while nothing moves.
     pub fn new(patience: Duration, now: Instant) -> Self {
-        Self { patience, is_closing: false, due: Some(now + PAUSE), last: None }
+        Self {
+            patience,
+            is_closing: false,
+            due: Some(now + PAUSE),
+            last: None,
+        }
     }
 
     /// Notes that every rank has entered the closing barrier, after which waves follow each other at once.
@@ -85,7 +90,10 @@ impl Census {
 
     /// Takes the sums of the wave that was out. No wave follows a verdict.
     pub fn judge(&mut self, sums: Tally, now: Instant) -> Option<Verdict> {
-        let unchanged_for = self.last.filter(|(last, _)| *last == sums).map(|(_, time)| time);
+        let unchanged_for = self
+            .last
+            .filter(|(last, _)| *last == sums)
+            .map(|(_, time)| time);
         let is_quiet = sums.sent == sums.received && sums.pending == 0;
         let pause = match unchanged_for {
             Some(_) if is_quiet && sums.blocked == 0 => return Some(Verdict::Finished),
@@ -109,19 +117,41 @@ mod tests {
     fn verdicts(waves: &[(u64, u64, u64, u64)]) -> Vec<Option<Verdict>> {
         let now = Instant::now();
         let mut census = Census::new(2 * PAUSE, now);
-        let judge = |&(sent, received, pending, blocked)| census.judge(Tally { sent, received, pending, blocked }, now);
+        let judge = |&(sent, received, pending, blocked)| {
+            census.judge(
+                Tally {
+                    sent,
+                    received,
+                    pending,
+                    blocked,
+                },
+                now,
+            )
+        };
         waves.iter().map(judge).collect()
     }
 
     #[test]
     fn a_verdict_needs_two_equal_waves() {
-        assert_eq!(verdicts(&[(1, 1, 0, 2), (2, 2, 0, 2), (2, 2, 0, 2)]), [None, None, Some(Verdict::Deadlock)]);
-        assert_eq!(verdicts(&[(2, 2, 0, 1), (2, 2, 0, 0), (2, 2, 0, 0)]), [None, None, Some(Verdict::Finished)]);
+        assert_eq!(
+            verdicts(&[(1, 1, 0, 2), (2, 2, 0, 2), (2, 2, 0, 2)]),
+            [None, None, Some(Verdict::Deadlock)]
+        );
+        assert_eq!(
+            verdicts(&[(2, 2, 0, 1), (2, 2, 0, 0), (2, 2, 0, 0)]),
+            [None, None, Some(Verdict::Finished)]
+        );
     }
 
     #[test]
     fn frames_under_way_are_no_deadlock() {
-        assert_eq!(verdicts(&[(2, 1, 0, 2); 3]), [None, None, Some(Verdict::FabricFailed)]);
-        assert_eq!(verdicts(&[(2, 2, 1, 2); 3]), [None, None, Some(Verdict::FabricFailed)]);
+        assert_eq!(
+            verdicts(&[(2, 1, 0, 2); 3]),
+            [None, None, Some(Verdict::FabricFailed)]
+        );
+        assert_eq!(
+            verdicts(&[(2, 2, 1, 2); 3]),
+            [None, None, Some(Verdict::FabricFailed)]
+        );
     }
 }

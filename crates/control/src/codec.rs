@@ -15,7 +15,9 @@ const MAX_STACK_BYTES: usize = 1 << 20;
 pub fn encode_into<T: Serialize + ?Sized>(value: &T, bytes: &mut Vec<u8>) -> Result<(), String> {
     // With integers of fixed width, no honest input claims more bytes than it has.
     let config = bincode::config::standard().with_fixed_int_encoding();
-    bincode::serde::encode_into_std_write(value, bytes, config).map(drop).map_err(|error| error.to_string())
+    bincode::serde::encode_into_std_write(value, bytes, config)
+        .map(drop)
+        .map_err(|error| error.to_string())
 }
 
 /// The encoding of `value`.
@@ -26,16 +28,25 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>, String> {
 
 /// Decodes a value that takes up exactly `bytes`.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
-    let config = bincode::config::standard().with_fixed_int_encoding().with_limit::<CLAIMABLE_BYTES>();
-    let reader = ShallowReader { bytes: SliceReader::new(bytes), stack_base: stack_position() };
+    let config = bincode::config::standard()
+        .with_fixed_int_encoding()
+        .with_limit::<CLAIMABLE_BYTES>();
+    let reader = ShallowReader {
+        bytes: SliceReader::new(bytes),
+        stack_base: stack_position(),
+    };
     let mut decoder = DecoderImpl::new(reader, config, ());
     let decoded = decoder
         .claim_bytes_read(CLAIMABLE_BYTES - bytes.len())
         .and_then(|()| bincode::serde::Compat::<T>::decode(&mut decoder));
     match decoded {
-        Ok(_) if decoder.reader().bytes.peek_read(1).is_some() => Err("bytes are left over after the value".into()),
+        Ok(_) if decoder.reader().bytes.peek_read(1).is_some() => {
+            Err("bytes are left over after the value".into())
+        }
         Ok(value) => Ok(value.0),
-        Err(DecodeError::LimitExceeded | DecodeError::UnexpectedEnd { .. }) => Err("the bytes end too early".into()),
+        Err(DecodeError::LimitExceeded | DecodeError::UnexpectedEnd { .. }) => {
+            Err("the bytes end too early".into())
+        }
         Err(DecodeError::Other(reason)) => Err(reason.into()),
         Err(DecodeError::OtherString(reason)) => Err(reason),
         Err(error) => Err(error.to_string()),
@@ -70,7 +81,14 @@ mod tests {
 
     #[test]
     fn honest_values_fit_the_limit_exactly() {
-        let value = (vec!["é".to_string(); 3], Some('\u{10ffff}'), true, vec![1u128, 2], -1.5f32, vec![0u8; 999]);
+        let value = (
+            vec!["é".to_string(); 3],
+            Some('\u{10ffff}'),
+            true,
+            vec![1u128, 2],
+            -1.5f32,
+            vec![0u8; 999],
+        );
         assert_eq!(decode(&encode(&value).unwrap()), Ok(value));
     }
 
@@ -91,6 +109,10 @@ mod tests {
     fn endless_nesting_is_an_error() {
         #[derive(serde::Deserialize, Debug)]
         struct List(#[allow(dead_code)] Option<Box<List>>);
-        assert!(decode::<List>(&vec![1; 10 << 20]).unwrap_err().contains("nested too deeply"));
+        assert!(
+            decode::<List>(&vec![1; 10 << 20])
+                .unwrap_err()
+                .contains("nested too deeply")
+        );
     }
 }

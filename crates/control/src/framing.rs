@@ -37,7 +37,12 @@ struct Decoder {
 
 impl Decoder {
     fn new(magic: [u8; 8]) -> Self {
-        Self { magic, version: None, bytes: Vec::new(), start: 0 }
+        Self {
+            magic,
+            version: None,
+            bytes: Vec::new(),
+            start: 0,
+        }
     }
 
     fn feed(&mut self, bytes: &[u8]) {
@@ -47,12 +52,21 @@ impl Decoder {
 
     fn version(&mut self) -> io::Result<Option<u32>> {
         if self.version.is_none() {
-            match self.bytes.windows(12).position(|window| window[..8] == self.magic) {
+            match self
+                .bytes
+                .windows(12)
+                .position(|window| window[..8] == self.magic)
+            {
                 Some(at) => {
-                    self.version = self.bytes[at + 8..].first_chunk().copied().map(u32::from_le_bytes);
+                    self.version = self.bytes[at + 8..]
+                        .first_chunk()
+                        .copied()
+                        .map(u32::from_le_bytes);
                     self.start = at + 12;
                 }
-                None if self.bytes.len() > MAX_BANNER_BYTES => return Err(invalid("it does not speak rmpi".into())),
+                None if self.bytes.len() > MAX_BANNER_BYTES => {
+                    return Err(invalid("it does not speak rmpi".into()));
+                }
                 None => {}
             }
         }
@@ -63,14 +77,22 @@ impl Decoder {
         if self.version()?.is_none() {
             return Ok(None);
         }
-        let Some((length, rest)) = self.bytes[self.start..].split_first_chunk() else { return Ok(None) };
+        let Some((length, rest)) = self.bytes[self.start..].split_first_chunk() else {
+            return Ok(None);
+        };
         let length = u32::from_le_bytes(*length) as usize;
         if length > MAX_FRAME_BYTES {
-            return Err(invalid(format!("a control frame of {length} bytes passes the limit of {MAX_FRAME_BYTES}")));
+            return Err(invalid(format!(
+                "a control frame of {length} bytes passes the limit of {MAX_FRAME_BYTES}"
+            )));
         }
-        let Some(body) = rest.get(..length) else { return Ok(None) };
+        let Some(body) = rest.get(..length) else {
+            return Ok(None);
+        };
         self.start += 4 + length;
-        codec::decode(body).map(Some).map_err(|reason| invalid(format!("a bad control frame: {reason}")))
+        codec::decode(body)
+            .map(Some)
+            .map_err(|reason| invalid(format!("a bad control frame: {reason}")))
     }
 }
 
@@ -98,7 +120,11 @@ impl Connection {
         for descriptor in writer.iter().chain([&reader]) {
             system::set_nonblocking(descriptor)?;
         }
-        let unsent = preamble.magic.into_iter().chain(preamble.version.to_le_bytes()).collect();
+        let unsent = preamble
+            .magic
+            .into_iter()
+            .chain(preamble.version.to_le_bytes())
+            .collect();
         Ok(Self {
             reader: reader.into(),
             writer: writer.map(File::from),
@@ -112,9 +138,13 @@ impl Connection {
 
     /// Reports `token` whenever [`Self::receive`] or [`Self::flush`] may get further.
     pub fn register(&self, registry: &Registry, token: Token) -> io::Result<()> {
-        let watch = |file: &File, interest| registry.register(&mut SourceFd(&file.as_raw_fd()), token, interest);
+        let watch = |file: &File, interest| {
+            registry.register(&mut SourceFd(&file.as_raw_fd()), token, interest)
+        };
         match &self.writer {
-            Some(writer) => watch(&self.reader, Interest::READABLE).and(watch(writer, Interest::WRITABLE)),
+            Some(writer) => {
+                watch(&self.reader, Interest::READABLE).and(watch(writer, Interest::WRITABLE))
+            }
             None => watch(&self.reader, Interest::READABLE | Interest::WRITABLE),
         }
     }
@@ -129,7 +159,8 @@ impl Connection {
     pub fn queue(&mut self, message: &impl Serialize) {
         let mut body = Vec::new();
         codec::encode_into(message, &mut body).expect("control messages are plain data");
-        self.unsent.extend(u32::try_from(body.len()).unwrap_or(u32::MAX).to_le_bytes());
+        self.unsent
+            .extend(u32::try_from(body.len()).unwrap_or(u32::MAX).to_le_bytes());
         self.unsent.extend(&body);
     }
 
@@ -143,7 +174,12 @@ impl Connection {
     pub fn flush(&mut self) {
         while !self.unsent.is_empty() && self.allowance > 0 {
             let bytes = self.unsent.as_slices().0;
-            match self.writer.as_ref().unwrap_or(&self.reader).write(&bytes[..bytes.len().min(self.allowance)]) {
+            match self
+                .writer
+                .as_ref()
+                .unwrap_or(&self.reader)
+                .write(&bytes[..bytes.len().min(self.allowance)])
+            {
                 Ok(written) => {
                     self.unsent.drain(..written);
                     self.allowance -= written;
@@ -174,17 +210,29 @@ impl Connection {
 
     /// What the peer has printed instead of a preamble.
     pub fn banner(&self) -> &[u8] {
-        if self.decoder.version.is_none() { &self.decoder.bytes } else { &[] }
+        if self.decoder.version.is_none() {
+            &self.decoder.bytes
+        } else {
+            &[]
+        }
     }
 
-    fn read_until<T>(&mut self, parse: fn(&mut Decoder) -> io::Result<Option<T>>) -> io::Result<Option<T>> {
+    fn read_until<T>(
+        &mut self,
+        parse: fn(&mut Decoder) -> io::Result<Option<T>>,
+    ) -> io::Result<Option<T>> {
         loop {
             if let Some(parsed) = parse(&mut self.decoder)? {
                 return Ok(Some(parsed));
             }
             let mut bytes = [0; 16 << 10];
             match self.reader.read(&mut bytes) {
-                Ok(0) => return Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection closed")),
+                Ok(0) => {
+                    return Err(io::Error::new(
+                        ErrorKind::UnexpectedEof,
+                        "the connection closed",
+                    ));
+                }
                 Ok(count) => {
                     self.decoder.feed(&bytes[..count]);
                     self.bytes_read += count;
@@ -246,7 +294,13 @@ mod tests {
     fn an_oversized_frame_and_an_endless_banner_are_refused() {
         let mut decoder = Decoder::new(PREAMBLE.magic);
         decoder.feed(&[opening(), vec![0xff; 4]].concat());
-        assert!(decoder.message::<String>().unwrap_err().to_string().contains("passes the limit"));
+        assert!(
+            decoder
+                .message::<String>()
+                .unwrap_err()
+                .to_string()
+                .contains("passes the limit")
+        );
 
         let mut decoder = Decoder::new(PREAMBLE.magic);
         decoder.feed(&vec![b'x'; MAX_BANNER_BYTES + 1]);

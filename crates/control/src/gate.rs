@@ -28,20 +28,34 @@ pub struct Secret {
 impl Secret {
     /// A new secret from the kernel.
     pub fn generate() -> io::Result<Self> {
-        let (datagram_key, fabric_seed) = (u64::from_ne_bytes(random()?), u64::from_ne_bytes(random()?));
-        Ok(Self { stream_key: random()?, datagram_key, fabric_seed })
+        let (datagram_key, fabric_seed) =
+            (u64::from_ne_bytes(random()?), u64::from_ne_bytes(random()?));
+        Ok(Self {
+            stream_key: random()?,
+            datagram_key,
+            fabric_seed,
+        })
     }
 
     /// What member `from` of the job writes first on a connection to member `to`.
     pub fn greeting(&self, from: usize, to: usize) -> Vec<u8> {
-        [&MAGIC_AND_VERSION[..], &self.stream_key, &(to as u32).to_le_bytes(), &(from as u32).to_le_bytes()].concat()
+        [
+            &MAGIC_AND_VERSION[..],
+            &self.stream_key,
+            &(to as u32).to_le_bytes(),
+            &(from as u32).to_le_bytes(),
+        ]
+        .concat()
     }
 
     /// Who sent `greeting`, if it has the secret and is meant for member `to`.
     pub fn greeter(&self, greeting: &[u8; GREETING_BYTES], to: usize) -> Option<usize> {
         let (proof, from) = greeting.split_last_chunk::<4>()?;
         // No early exit: the time taken must not tell how much was right.
-        let difference = proof.iter().zip(self.greeting(0, to)).fold(0, |sum, (got, wanted)| sum | (got ^ wanted));
+        let difference = proof
+            .iter()
+            .zip(self.greeting(0, to))
+            .fold(0, |sum, (got, wanted)| sum | (got ^ wanted));
         (difference == 0).then_some(u32::from_le_bytes(*from) as usize)
     }
 }
@@ -55,7 +69,9 @@ impl fmt::Debug for Secret {
 /// Unpredictable bytes.
 pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
-    File::open("/dev/urandom")?.read_exact(&mut bytes).map(|()| bytes)
+    File::open("/dev/urandom")?
+        .read_exact(&mut bytes)
+        .map(|()| bytes)
 }
 
 /// A listener, and the connections to it that have not yet shown the secret.
@@ -106,13 +122,21 @@ impl Gate {
                 Ok((mut stream, _)) => {
                     registry.register(&mut stream, self.token, Interest::READABLE)?;
                     self.examine(
-                        Candidate { stream, greeting: [0; GREETING_BYTES], filled: 0 },
+                        Candidate {
+                            stream,
+                            greeting: [0; GREETING_BYTES],
+                            filled: 0,
+                        },
                         registry,
                         &mut admitted,
                     )?;
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(admitted),
-                Err(error) if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::ConnectionAborted) => {}
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::Interrupted | ErrorKind::ConnectionAborted
+                    ) => {}
                 // Out of descriptors: a stranger gives one up.
                 Err(_) if self.candidates.pop_front().is_some() => {}
                 Err(error) => return Err(error),
@@ -127,7 +151,10 @@ impl Gate {
         admitted: &mut Vec<(usize, TcpStream)>,
     ) -> io::Result<()> {
         while candidate.filled < GREETING_BYTES {
-            match candidate.stream.read(&mut candidate.greeting[candidate.filled..]) {
+            match candidate
+                .stream
+                .read(&mut candidate.greeting[candidate.filled..])
+            {
                 Ok(count @ 1..) => candidate.filled += count,
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     if self.candidates.len() == self.max_candidates {

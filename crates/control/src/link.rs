@@ -47,17 +47,30 @@ impl Link {
         static HAS_JOINED: AtomicBool = AtomicBool::new(false);
         // Relaxed: it pairs with nothing, as only the flag itself is shared.
         if HAS_JOINED.swap(true, Ordering::Relaxed) {
-            return Err(io::Error::other("this process has already joined its job, and can do so only once"));
+            return Err(io::Error::other(
+                "this process has already joined its job, and can do so only once",
+            ));
         }
         system::start_logging().map_err(io::Error::other)?;
         let number = |name: &str| variable::<usize>(name).map_err(io::Error::other);
         let (host, secret) = (system::hostname(), Secret::generate()?);
-        let alone = Welcome { rank: 0, size: 1, node: 0, host, address: None, traced: false, secret };
+        let alone = Welcome {
+            rank: 0,
+            size: 1,
+            node: 0,
+            host,
+            address: None,
+            traced: false,
+            secret,
+        };
 
         if let Ok(name) = std::env::var(LINK_VARIABLE) {
-            let named = name.split_once(':').and_then(|(fd, inode)| fd.parse().ok().zip(inode.parse().ok()));
+            let named = name
+                .split_once(':')
+                .and_then(|(fd, inode)| fd.parse().ok().zip(inode.parse().ok()));
             let (descriptor, inode) = named.unwrap_or((-1, 0));
-            let connection = Connection::new(inherited_socket(descriptor, Some(inode))?, None, PREAMBLE)?;
+            let connection =
+                Connection::new(inherited_socket(descriptor, Some(inode))?, None, PREAMBLE)?;
             let mut link = Self::new(Starter::Agent(connection), alone)?;
             link.tell(&FromRank::Join)?;
             link.welcome = link.await_message(|message| match message {
@@ -76,13 +89,25 @@ impl Link {
             }
             let mut pmi = Pmi::connect(inherited_socket(descriptor as RawFd, None)?)?;
             if rank == 0 {
-                pmi.put("rmpi-secret", &codec::encode(&secret).map_err(io::Error::other)?)?;
+                pmi.put(
+                    "rmpi-secret",
+                    &codec::encode(&secret).map_err(io::Error::other)?,
+                )?;
             }
             pmi.barrier()?;
             let secret = codec::decode(&pmi.get("rmpi-secret")?).map_err(io::Error::other)?;
             let mut node = DefaultHasher::new();
             system::node_identity().hash(&mut node);
-            return Self::new(Starter::Pmi(pmi), Welcome { rank, size, secret, node: node.finish(), ..alone });
+            return Self::new(
+                Starter::Pmi(pmi),
+                Welcome {
+                    rank,
+                    size,
+                    secret,
+                    node: node.finish(),
+                    ..alone
+                },
+            );
         }
         for name in ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"] {
             if let Ok(Some(tasks @ 2..)) = number(name) {
@@ -96,12 +121,23 @@ impl Link {
     }
 
     pub(crate) fn for_thread(socket: UnixStream, welcome: Welcome) -> io::Result<Self> {
-        Self::new(Starter::Supervisor(Connection::new(socket.into(), None, PREAMBLE)?), welcome)
+        Self::new(
+            Starter::Supervisor(Connection::new(socket.into(), None, PREAMBLE)?),
+            welcome,
+        )
     }
 
     fn new(starter: Starter, welcome: Welcome) -> io::Result<Self> {
         let (poll, events) = (Poll::new()?, Events::with_capacity(8));
-        let link = Self { poll, events, starter, welcome, query: None, is_closing: false, is_released: false };
+        let link = Self {
+            poll,
+            events,
+            starter,
+            welcome,
+            query: None,
+            is_closing: false,
+            is_released: false,
+        };
         match &link.starter {
             Starter::Agent(connection) | Starter::Supervisor(connection) => {
                 connection.register(link.poll.registry(), ANYTHING)?;
@@ -135,7 +171,9 @@ impl Link {
             Starter::Pmi(pmi) => {
                 pmi.put(&format!("rmpi-{topic}-{rank}"), &card)?;
                 pmi.barrier()?;
-                (0..size).map(|rank| pmi.get(&format!("rmpi-{topic}-{rank}"))).collect()
+                (0..size)
+                    .map(|rank| pmi.get(&format!("rmpi-{topic}-{rank}")))
+                    .collect()
             }
             Starter::Agent(_) | Starter::Supervisor(_) => {
                 self.tell(&FromRank::Card(card))?;
@@ -154,7 +192,9 @@ impl Link {
 
     /// Makes input on `descriptor` end a [`Self::sleep`].
     pub fn watch(&self, descriptor: RawFd) -> io::Result<()> {
-        self.poll.registry().register(&mut SourceFd(&descriptor), ANYTHING, Interest::READABLE)
+        self.poll
+            .registry()
+            .register(&mut SourceFd(&descriptor), ANYTHING, Interest::READABLE)
     }
 
     /// Sleeps until there is new input anywhere, and then does [`Self::check`].
@@ -179,7 +219,8 @@ impl Link {
 
     /// Sends to the agent, if there is one, and waits until the message has left.
     pub fn tell(&mut self, message: &FromRank) -> io::Result<()> {
-        let (Starter::Agent(connection) | Starter::Supervisor(connection)) = &mut self.starter else {
+        let (Starter::Agent(connection) | Starter::Supervisor(connection)) = &mut self.starter
+        else {
             if let (FromRank::Warning(warning), 0) = (message, self.welcome.rank) {
                 let _ = writeln!(io::stderr(), "rmpi: warning: {warning}");
             }
@@ -217,7 +258,11 @@ impl Link {
         if let Some(warning) = diagnosis::unreceived([&summary]) {
             let _ = writeln!(io::stderr(), "rmpi: warning: {warning}");
         }
-        if let Starter::Pmi(pmi) = &mut self.starter { pmi.finalize() } else { Ok(()) }
+        if let Starter::Pmi(pmi) = &mut self.starter {
+            pmi.finalize()
+        } else {
+            Ok(())
+        }
     }
 
     /// Ends the job. This process lives on for a moment, to exit with a status of its own.
@@ -235,7 +280,9 @@ impl Link {
     /// the user reads the reason once, from the launcher, and not from every rank.
     pub fn give_up(&mut self, failure: Failure) {
         self.fail(failure, 1);
-        while matches!(self.starter, Starter::Agent(_)) && self.check().and_then(|()| self.sleep(None)).is_ok() {}
+        while matches!(self.starter, Starter::Agent(_))
+            && self.check().and_then(|()| self.sleep(None)).is_ok()
+        {}
     }
 
     fn await_message<T>(&mut self, mut accept: impl FnMut(ToRank) -> Option<T>) -> io::Result<T> {
@@ -249,7 +296,10 @@ impl Link {
     }
 
     fn receive(&mut self) -> io::Result<Option<ToRank>> {
-        let (Starter::Agent(connection) | Starter::Supervisor(connection)) = &mut self.starter else { return Ok(None) };
+        let (Starter::Agent(connection) | Starter::Supervisor(connection)) = &mut self.starter
+        else {
+            return Ok(None);
+        };
         let reason = match connection.receive() {
             Ok(Some(ToRank::Stop(reason))) => reason,
             Ok(message) => {
@@ -282,7 +332,9 @@ pub fn exit_at_once(status: i32) -> ! {
 /// Takes over the socket that the launcher left open, and hides it from this process's children.
 fn inherited_socket(descriptor: RawFd, inode: Option<u64>) -> io::Result<OwnedFd> {
     let found = std::fs::metadata(format!("/proc/self/fd/{descriptor}"));
-    if !found.is_ok_and(|found| found.file_type().is_socket() && inode.is_none_or(|inode| inode == found.ino())) {
+    if !found.is_ok_and(|found| {
+        found.file_type().is_socket() && inode.is_none_or(|inode| inode == found.ino())
+    }) {
         return Err(io::Error::other(format!(
             "the connection to the launcher (descriptor {descriptor}) is closed\n  A wrapper must leave it open. \
              To run a program on its own from inside a job, unset {LINK_VARIABLE} and PMI_FD."

@@ -13,7 +13,10 @@ use crate::framing::Preamble;
 use crate::gate::Secret;
 
 /// Opens the connection between a rank and its agent.
-pub const PREAMBLE: Preamble = Preamble { magic: *b"\0rmpi-rk", version: 1 };
+pub const PREAMBLE: Preamble = Preamble {
+    magic: *b"\0rmpi-rk",
+    version: 1,
+};
 /// The variable that names a rank's end of that connection, as `DESCRIPTOR:INODE`.
 pub const LINK_VARIABLE: &str = "RMPI_LINK";
 
@@ -171,9 +174,23 @@ pub struct Volume {
 #[allow(missing_docs, reason = "the fields' names say it all")]
 pub enum TraceEvent {
     /// A call of the API, and where the program made it.
-    Call { name: Cow<'static, str>, site: String, start_ns: u64, end_ns: u64 },
+    Call {
+        name: Cow<'static, str>,
+        site: String,
+        start_ns: u64,
+        end_ns: u64,
+    },
     /// The `ordinal`th message to `peer` was handed over.
-    Sent { peer: usize, ordinal: u64, bytes: u64, at_ns: u64 },
+    Sent {
+        peer: usize,
+        ordinal: u64,
+        bytes: u64,
+        at_ns: u64,
+    },
     /// The `ordinal`th message from `peer` met its receive.
-    Matched { peer: usize, ordinal: u64, at_ns: u64 },
+    Matched {
+        peer: usize,
+        ordinal: u64,
+        at_ns: u64,
+    },
 }

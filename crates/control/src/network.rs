@@ -8,7 +8,9 @@ use std::{fmt, str::FromStr};
 use ipnet::IpNet;
 use mio::net::TcpListener;
 use nix::net::if_::InterfaceFlags;
-use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, sockopt};
+use nix::sys::socket::{
+    self, AddressFamily, Backlog, SockFlag, SockType, SockaddrStorage, sockopt,
+};
 use serde::{Deserialize, Serialize};
 
 /// One address of an interface that is up.
@@ -35,10 +37,17 @@ impl FromStr for NetworkChoice {
     fn from_str(text: &str) -> Result<Self, String> {
         match text.parse() {
             Ok(block) => Ok(Self::Block(block)),
-            Err(_) if !text.is_empty() && !text.contains(['/', ' ']) && text.parse::<IpAddr>().is_err() => {
+            Err(_)
+                if !text.is_empty()
+                    && !text.contains(['/', ' '])
+                    && text.parse::<IpAddr>().is_err() =>
+            {
                 Ok(Self::Named(text.into()))
             }
-            Err(_) => Err("give an interface, such as ib0, or a block of addresses, such as 10.1.0.0/16".into()),
+            Err(_) => Err(
+                "give an interface, such as ib0, or a block of addresses, such as 10.1.0.0/16"
+                    .into(),
+            ),
         }
     }
 }
@@ -54,14 +63,21 @@ impl fmt::Display for NetworkChoice {
 
 /// The addresses that fit `choice`, IPv4 first. With no choice, all but the loopback ones.
 pub fn interfaces(choice: Option<&NetworkChoice>) -> Result<Vec<Interface>, String> {
-    let entries = nix::ifaddrs::getifaddrs().map_err(|error| format!("cannot list the network interfaces: {error}"))?;
+    let entries = nix::ifaddrs::getifaddrs()
+        .map_err(|error| format!("cannot list the network interfaces: {error}"))?;
     let up = entries.filter(|entry| entry.flags.contains(InterfaceFlags::IFF_UP));
     let mut all: Vec<Interface> = up
         .filter_map(|entry| {
-            let network = IpNet::with_netmask(ip_address(&entry.address?)?, ip_address(&entry.netmask?)?).ok()?;
+            let network =
+                IpNet::with_netmask(ip_address(&entry.address?)?, ip_address(&entry.netmask?)?)
+                    .ok()?;
             // A link-local address means nothing without a scope, which differs between nodes.
-            let is_scoped = matches!(network.addr(), IpAddr::V6(address) if address.is_unicast_link_local());
-            (!is_scoped).then_some(Interface { name: entry.interface_name, network })
+            let is_scoped =
+                matches!(network.addr(), IpAddr::V6(address) if address.is_unicast_link_local());
+            (!is_scoped).then_some(Interface {
+                name: entry.interface_name,
+                network,
+            })
         })
         .collect();
     all.sort_by_key(|interface| interface.network.addr().is_ipv6());
@@ -73,22 +89,42 @@ pub fn interfaces(choice: Option<&NetworkChoice>) -> Result<Vec<Interface>, Stri
     let chosen: Vec<Interface> = all.iter().filter(fits).cloned().collect();
     match choice {
         Some(choice) if chosen.is_empty() => {
-            let known: Vec<String> = all.iter().map(|it| format!("{} {}", it.name, it.network)).collect();
-            Err(format!("no address is on {choice}\n  Choose among {}.", known.join(", ")))
+            let known: Vec<String> = all
+                .iter()
+                .map(|it| format!("{} {}", it.name, it.network))
+                .collect();
+            Err(format!(
+                "no address is on {choice}\n  Choose among {}.",
+                known.join(", ")
+            ))
         }
         _ => Ok(chosen),
     }
 }
 
 fn ip_address(address: &SockaddrStorage) -> Option<IpAddr> {
-    address.as_sockaddr_in().map(|v4| v4.ip().into()).or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
+    address
+        .as_sockaddr_in()
+        .map(|v4| v4.ip().into())
+        .or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
 }
 
 /// A peer's addresses in the order worth trying. One that this node has too, as docker0's, would only lead back here.
 pub fn by_promise(theirs: &[IpAddr], mine: &[Interface]) -> Vec<IpAddr> {
-    let is_mine = |address: &IpAddr| mine.iter().any(|interface| interface.network.addr() == *address);
-    let mut addresses: Vec<IpAddr> = theirs.iter().copied().filter(|address| !is_mine(address)).collect();
-    addresses.sort_by_key(|address| !mine.iter().any(|interface| interface.network.contains(address)));
+    let is_mine = |address: &IpAddr| {
+        mine.iter()
+            .any(|interface| interface.network.addr() == *address)
+    };
+    let mut addresses: Vec<IpAddr> = theirs
+        .iter()
+        .copied()
+        .filter(|address| !is_mine(address))
+        .collect();
+    addresses.sort_by_key(|address| {
+        !mine
+            .iter()
+            .any(|interface| interface.network.contains(address))
+    });
     addresses
 }
 
@@ -115,7 +151,10 @@ impl fmt::Display for PortRange {
 }
 
 /// Listens on `address`, or on all addresses, at a free port of `range` or at any free port.
-pub fn listen(address: Option<IpAddr>, range: Option<PortRange>) -> Result<(TcpListener, u16), String> {
+pub fn listen(
+    address: Option<IpAddr>,
+    range: Option<PortRange>,
+) -> Result<(TcpListener, u16), String> {
     let PortRange(first, last) = range.unwrap_or(PortRange(0, 0));
     for port in first..=last {
         let bound = match address {
@@ -135,8 +174,17 @@ pub fn listen(address: Option<IpAddr>, range: Option<PortRange>) -> Result<(TcpL
 }
 
 fn listen_at(address: SocketAddr) -> io::Result<(TcpListener, u16)> {
-    let family = if address.is_ipv6() { AddressFamily::Inet6 } else { AddressFamily::Inet };
-    let descriptor = socket::socket(family, SockType::Stream, SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK, None)?;
+    let family = if address.is_ipv6() {
+        AddressFamily::Inet6
+    } else {
+        AddressFamily::Inet
+    };
+    let descriptor = socket::socket(
+        family,
+        SockType::Stream,
+        SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK,
+        None,
+    )?;
     socket::setsockopt(&descriptor, sockopt::ReuseAddr, &true)?;
     if address.is_ipv6() {
         socket::setsockopt(&descriptor, sockopt::Ipv6V6Only, &false)?;
@@ -155,9 +203,12 @@ mod tests {
 
     #[test]
     fn a_shared_subnet_comes_first_and_a_shared_address_never() {
-        let mine =
-            ["172.17.0.1/16", "10.0.0.1/24"].map(|net| Interface { name: "".into(), network: net.parse().unwrap() });
-        let theirs = ["172.17.0.1", "192.168.1.2", "10.0.0.2"].map(|address| address.parse().unwrap());
+        let mine = ["172.17.0.1/16", "10.0.0.1/24"].map(|net| Interface {
+            name: "".into(),
+            network: net.parse().unwrap(),
+        });
+        let theirs =
+            ["172.17.0.1", "192.168.1.2", "10.0.0.2"].map(|address| address.parse().unwrap());
         assert_eq!(by_promise(&theirs, &mine), [theirs[2], theirs[1]]);
     }
 }

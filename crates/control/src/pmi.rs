@@ -18,10 +18,17 @@ pub(crate) struct Pmi {
 
 impl Pmi {
     pub fn connect(socket: OwnedFd) -> io::Result<Self> {
-        let mut pmi = Self { server: BufReader::new(socket.into()), line: String::new(), space: String::new() };
+        let mut pmi = Self {
+            server: BufReader::new(socket.into()),
+            line: String::new(),
+            space: String::new(),
+        };
         pmi.server.get_ref().set_nonblocking(false)?;
         pmi.request("cmd=init pmi_version=1 pmi_subversion=1")?;
-        pmi.space = pmi.request("cmd=get_my_kvsname")?.remove("kvsname").unwrap_or_default();
+        pmi.space = pmi
+            .request("cmd=get_my_kvsname")?
+            .remove("kvsname")
+            .unwrap_or_default();
         Ok(pmi)
     }
 
@@ -36,7 +43,10 @@ impl Pmi {
             let piece = value[index * PIECE_BYTES..].iter().take(PIECE_BYTES);
             let digits: String = piece.map(|byte| format!("{byte:02x}")).collect();
             let ending = if index == last { '.' } else { '+' };
-            self.request(&format!("cmd=put kvsname={} key={key}-{index} value={digits}{ending}", self.space))?;
+            self.request(&format!(
+                "cmd=put kvsname={} key={key}-{index} value={digits}{ending}",
+                self.space
+            ))?;
         }
         Ok(())
     }
@@ -44,10 +54,16 @@ impl Pmi {
     pub fn get(&mut self, key: &str) -> io::Result<Vec<u8>> {
         let mut value = Vec::new();
         for index in 0.. {
-            let mut reply = self.request(&format!("cmd=get kvsname={} key={key}-{index}", self.space))?;
+            let mut reply =
+                self.request(&format!("cmd=get kvsname={} key={key}-{index}", self.space))?;
             let piece = reply.remove("value").unwrap_or_default();
             let digit = |byte: u8| char::from(byte).to_digit(16).unwrap_or(0) as u8;
-            value.extend(piece.as_bytes().chunks_exact(2).map(|pair| digit(pair[0]) << 4 | digit(pair[1])));
+            value.extend(
+                piece
+                    .as_bytes()
+                    .chunks_exact(2)
+                    .map(|pair| digit(pair[0]) << 4 | digit(pair[1])),
+            );
             if !piece.ends_with('+') {
                 break;
             }
@@ -68,7 +84,9 @@ impl Pmi {
     pub fn has_left_barrier(&mut self) -> io::Result<bool> {
         match self.reply() {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
-            reply => reply.and(self.server.get_ref().set_nonblocking(false)).map(|()| true),
+            reply => reply
+                .and(self.server.get_ref().set_nonblocking(false))
+                .map(|()| true),
         }
     }
 
@@ -88,16 +106,27 @@ impl Pmi {
 
     fn write(&mut self, line: &str) -> io::Result<()> {
         // Slurm needs each request in one write.
-        self.server.get_ref().write_all(format!("{line}\n").as_bytes())
+        self.server
+            .get_ref()
+            .write_all(format!("{line}\n").as_bytes())
     }
 
     fn reply(&mut self) -> io::Result<HashMap<String, String>> {
-        self.server.by_ref().take(4 * MAX_LINE_BYTES as u64).read_line(&mut self.line)?;
+        self.server
+            .by_ref()
+            .take(4 * MAX_LINE_BYTES as u64)
+            .read_line(&mut self.line)?;
         let line = std::mem::take(&mut self.line);
-        let pairs = line.split_whitespace().filter_map(|word| word.split_once('='));
-        let reply: HashMap<String, String> = pairs.map(|(key, value)| (key.into(), value.into())).collect();
+        let pairs = line
+            .split_whitespace()
+            .filter_map(|word| word.split_once('='));
+        let reply: HashMap<String, String> = pairs
+            .map(|(key, value)| (key.into(), value.into()))
+            .collect();
         if !line.ends_with('\n') || reply.get("rc").is_some_and(|code| code != "0") {
-            return Err(io::Error::other(format!("the PMI server answered {line:?}")));
+            return Err(io::Error::other(format!(
+                "the PMI server answered {line:?}"
+            )));
         }
         Ok(reply)
     }

@@ -50,21 +50,29 @@ pub fn discover() -> Vec<Port> {
 
 fn discover_in(root: &Path) -> Vec<Port> {
     // iWARP and EFA adapters are listed here too, but do not have both RC and UD.
-    let adapters = entries(root).into_iter().filter(|(_, adapter)| read(adapter.join("node_type")).ends_with(": CA"));
+    let adapters = entries(root)
+        .into_iter()
+        .filter(|(_, adapter)| read(adapter.join("node_type")).ends_with(": CA"));
     let ports = adapters.flat_map(|(device, adapter)| {
-        entries(&adapter.join("ports")).into_iter().filter_map(move |(number, folder)| {
-            Some(Port {
-                device: device.clone(),
-                number: number.parse().ok()?,
-                state: read(folder.join("state")).rsplit(' ').next()?.into(),
-                is_infiniband: read(folder.join("link_layer")) == "InfiniBand",
-                gbit_per_s: read(folder.join("rate")).split(' ').next()?.parse().unwrap_or(0.0),
-                is_virtual_function: is_virtual_function(&adapter.join("device")),
-                near_cpus: cpu_ranges(&read(adapter.join("device/local_cpulist"))),
-                lid: hexadecimal(&read(folder.join("lid"))).unwrap_or(0),
-                folder,
+        entries(&adapter.join("ports"))
+            .into_iter()
+            .filter_map(move |(number, folder)| {
+                Some(Port {
+                    device: device.clone(),
+                    number: number.parse().ok()?,
+                    state: read(folder.join("state")).rsplit(' ').next()?.into(),
+                    is_infiniband: read(folder.join("link_layer")) == "InfiniBand",
+                    gbit_per_s: read(folder.join("rate"))
+                        .split(' ')
+                        .next()?
+                        .parse()
+                        .unwrap_or(0.0),
+                    is_virtual_function: is_virtual_function(&adapter.join("device")),
+                    near_cpus: cpu_ranges(&read(adapter.join("device/local_cpulist"))),
+                    lid: hexadecimal(&read(folder.join("lid"))).unwrap_or(0),
+                    folder,
+                })
             })
-        })
     });
     ports.collect()
 }
@@ -74,7 +82,10 @@ fn is_virtual_function(device: &Path) -> bool {
     let id = |file: &str| hexadecimal(&read(device.join(file)));
     device.join("physfn").exists()
         || id("vendor") == Some(0x15b3)
-            && matches!(id("device"), Some(0x1004 | 0x1012 | 0x1014 | 0x1016 | 0x1018 | 0x101a | 0x101c | 0x101e))
+            && matches!(
+                id("device"),
+                Some(0x1004 | 0x1012 | 0x1014 | 0x1016 | 0x1018 | 0x101a | 0x101c | 0x101e)
+            )
 }
 
 impl Port {
@@ -87,13 +98,19 @@ impl Port {
     pub fn trouble(&self) -> Option<String> {
         (!self.is_active()).then(|| match self.state.as_str() {
             "DOWN" => format!("{self} is down: check its cable, switch port and driver"),
-            _ => format!("{self} has a link but no address: start a subnet manager, such as opensm"),
+            _ => {
+                format!("{self} has a link but no address: start a subnet manager, such as opensm")
+            }
         })
     }
 
     /// "InfiniBand" or "RoCE".
     pub fn link_layer(&self) -> &'static str {
-        if self.is_infiniband { "InfiniBand" } else { "RoCE" }
+        if self.is_infiniband {
+            "InfiniBand"
+        } else {
+            "RoCE"
+        }
     }
 
     /// The GID table without its holes.
@@ -101,16 +118,25 @@ impl Port {
         let gid = |(index, file): (String, PathBuf)| {
             let address: Ipv6Addr = read(file).parse().ok()?;
             let is_v2 = || read(self.folder.join("gid_attrs/types").join(&index)) == "RoCE v2";
-            (address.to_bits() as u64 != 0).then_some(Gid { index: index.parse().ok()?, address, is_v2: is_v2() })
+            (address.to_bits() as u64 != 0).then_some(Gid {
+                index: index.parse().ok()?,
+                address,
+                is_v2: is_v2(),
+            })
         };
-        let mut gids: Vec<Gid> = entries(&self.folder.join("gids")).into_iter().filter_map(gid).collect();
+        let mut gids: Vec<Gid> = entries(&self.folder.join("gids"))
+            .into_iter()
+            .filter_map(gid)
+            .collect();
         gids.sort_by_key(|gid| gid.index);
         gids
     }
 
     /// The P_Key table.
     pub fn pkeys(&self) -> Vec<u16> {
-        (0..).map_while(|index: u16| hexadecimal(&read(self.folder.join(format!("pkeys/{index}"))))).collect()
+        (0..)
+            .map_while(|index: u16| hexadecimal(&read(self.folder.join(format!("pkeys/{index}")))))
+            .collect()
     }
 }
 
@@ -135,9 +161,14 @@ impl FromStr for DeviceChoice {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.split_once(':').map(|(device, port)| (device, port.parse())) {
+        match text
+            .split_once(':')
+            .map(|(device, port)| (device, port.parse()))
+        {
             None if !text.is_empty() => Ok(Self(text.into(), None)),
-            Some((device, Ok(port @ 1..))) if !device.is_empty() => Ok(Self(device.into(), Some(port))),
+            Some((device, Ok(port @ 1..))) if !device.is_empty() => {
+                Ok(Self(device.into(), Some(port)))
+            }
             _ => Err("give an adapter and perhaps a port, such as mlx5_0 or mlx5_0:1".into()),
         }
     }
@@ -145,7 +176,12 @@ impl FromStr for DeviceChoice {
 
 impl fmt::Display for DeviceChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.0, self.1.map_or(String::new(), |port| format!(":{port}")))
+        write!(
+            f,
+            "{}{}",
+            self.0,
+            self.1.map_or(String::new(), |port| format!(":{port}"))
+        )
     }
 }
 
@@ -155,7 +191,9 @@ fn read(file: PathBuf) -> String {
 
 fn entries(folder: &Path) -> Vec<(String, PathBuf)> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut named: Vec<_> = entries.map(|entry| (entry.file_name().to_string_lossy().into(), entry.path())).collect();
+    let mut named: Vec<_> = entries
+        .map(|entry| (entry.file_name().to_string_lossy().into(), entry.path()))
+        .collect();
     named.sort();
     named
 }
@@ -165,8 +203,12 @@ fn hexadecimal(text: &str) -> Option<u16> {
 }
 
 fn cpu_ranges(list: &str) -> Vec<(usize, usize)> {
-    let ranges = list.split(',').map(|range| range.split_once('-').unwrap_or((range, range)));
-    ranges.filter_map(|(first, last)| first.parse().ok().zip(last.parse().ok())).collect()
+    let ranges = list
+        .split(',')
+        .map(|range| range.split_once('-').unwrap_or((range, range)));
+    ranges
+        .filter_map(|(first, last)| first.parse().ok().zip(last.parse().ok()))
+        .collect()
 }
 
 #[cfg(test)]
@@ -187,8 +229,14 @@ mod tests {
             ("mlx5_0/ports/1/link_layer", "InfiniBand"),
             ("mlx5_0/ports/1/rate", "200 Gb/sec (4X HDR)"),
             ("mlx5_0/ports/1/lid", "0x2a"),
-            ("mlx5_0/ports/1/gids/0", "fe80:0000:0000:0000:0015:5dff:fd33:ff0b"),
-            ("mlx5_0/ports/1/gids/1", "fe80:0000:0000:0000:0000:0000:0000:0000"),
+            (
+                "mlx5_0/ports/1/gids/0",
+                "fe80:0000:0000:0000:0015:5dff:fd33:ff0b",
+            ),
+            (
+                "mlx5_0/ports/1/gids/1",
+                "fe80:0000:0000:0000:0000:0000:0000:0000",
+            ),
             ("mlx5_0/ports/1/pkeys/0", "0x7fff"),
             ("mlx5_0/ports/1/pkeys/1", "0x800b"),
             ("mlx5_0/ports/2/state", "2: INIT"),
@@ -197,11 +245,19 @@ mod tests {
             fs::create_dir_all(file.parent().unwrap()).unwrap();
             fs::write(file, format!("{text}\n")).unwrap();
         }
-        let [first, second] = &discover_in(root.path())[..] else { panic!("expected two ports") };
+        let [first, second] = &discover_in(root.path())[..] else {
+            panic!("expected two ports")
+        };
         assert!(first.is_active() && first.is_infiniband && first.is_virtual_function);
-        assert_eq!((first.to_string(), first.lid, first.gbit_per_s), ("mlx5_0:1".into(), 42, 200.0));
+        assert_eq!(
+            (first.to_string(), first.lid, first.gbit_per_s),
+            ("mlx5_0:1".into(), 42, 200.0)
+        );
         assert_eq!(first.near_cpus, [(0, 3), (8, 8)]);
-        assert_eq!((first.gids().len(), first.pkeys()), (1, vec![0x7fff, 0x800b]));
+        assert_eq!(
+            (first.gids().len(), first.pkeys()),
+            (1, vec![0x7fff, 0x800b])
+        );
         assert!(second.trouble().unwrap().contains("subnet manager"));
     }
 }

@@ -42,21 +42,30 @@ impl Roster {
 
     /// The next message from a rank that the roster does not deal with itself.
     pub fn receive(&mut self, index: usize) -> Option<FromRank> {
-        let failed = |words: &str| Some(FromRank::Failed(Failure { words: words.into(), is_echo: false }));
+        let failed = |words: &str| {
+            Some(FromRank::Failed(Failure {
+                words: words.into(),
+                is_echo: false,
+            }))
+        };
         let member = &mut self.members[index];
         loop {
             let connection = member.connection.as_mut()?;
             connection.flush();
             if matches!(connection.version(), Ok(Some(version)) if version > PREAMBLE.version) {
                 member.connection = None;
-                return failed(" was built with a newer rmpi than this rmpirun\n  Install the newer rmpirun.");
+                return failed(
+                    " was built with a newer rmpi than this rmpirun\n  Install the newer rmpirun.",
+                );
             }
             match connection.receive() {
                 Ok(Some(FromRank::Join)) => {
                     member.has_joined = true;
                     return Some(FromRank::Join);
                 }
-                Ok(Some(FromRank::Waiting(number, waiting))) => member.answer = Some((number, *waiting)),
+                Ok(Some(FromRank::Waiting(number, waiting))) => {
+                    member.answer = Some((number, *waiting))
+                }
                 Ok(Some(FromRank::Finalizing)) => member.is_finalizing = true,
                 Ok(message) => return message,
                 Err(error) => {
@@ -86,19 +95,27 @@ impl Roster {
     /// Asks every rank what it waits for, and returns the number of the query.
     pub fn ask(&mut self, traffic: bool) -> u64 {
         self.last_query += 1;
-        self.broadcast(&ToRank::Query(Query { number: self.last_query, traffic }));
+        self.broadcast(&ToRank::Query(Query {
+            number: self.last_query,
+            traffic,
+        }));
         self.last_query
     }
 
     /// Each rank's answer, if it has given one since query `number`.
     pub fn answers(&self, number: u64) -> impl Iterator<Item = Option<&Waiting>> {
         let answers = self.members.iter().map(|member| member.answer.as_ref());
-        answers.map(move |answer| answer.filter(|(answered, _)| *answered >= number).map(|(_, waiting)| waiting))
+        answers.map(move |answer| {
+            answer
+                .filter(|(answered, _)| *answered >= number)
+                .map(|(_, waiting)| waiting)
+        })
     }
 
     /// The sums of those answers, once all are in.
     pub fn tally(&self, number: u64) -> Option<Tally> {
-        self.answers(number).try_fold(Tally::default(), |sum, waiting| Some(sum + waiting?.tally))
+        self.answers(number)
+            .try_fold(Tally::default(), |sum, waiting| Some(sum + waiting?.tally))
     }
 
     /// Whether a rank has called `run` or `MPI_Init`.

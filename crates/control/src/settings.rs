@@ -81,10 +81,13 @@ impl Settings {
             gid_index: up_to("RMPI_GID_INDEX", 255)?.map(|index| index as u8),
             pkey: up_to("RMPI_PKEY", 0xffff)?.map(|key| key as u16),
             mtu: parse(lookup, "RMPI_MTU", mtu)?,
-            service_level: up_to("RMPI_SERVICE_LEVEL", 15)?.map_or(default.service_level, |level| level as u8),
-            traffic_class: up_to("RMPI_TRAFFIC_CLASS", 255)?.map_or(default.traffic_class, |class| class as u8),
+            service_level: up_to("RMPI_SERVICE_LEVEL", 15)?
+                .map_or(default.service_level, |level| level as u8),
+            traffic_class: up_to("RMPI_TRAFFIC_CLASS", 255)?
+                .map_or(default.traffic_class, |class| class as u8),
             rc_limit: up_to("RMPI_RC_LIMIT", crate::MAX_RANKS)?.unwrap_or(default.rc_limit),
-            unmatched_budget: parse(lookup, "RMPI_UNMATCHED_BUDGET", size)?.unwrap_or(default.unmatched_budget),
+            unmatched_budget: parse(lookup, "RMPI_UNMATCHED_BUDGET", size)?
+                .unwrap_or(default.unmatched_budget),
             sync_sends: up_to("RMPI_SYNC_SENDS", 1)? == Some(1),
             kernel_copy: up_to("RMPI_KERNEL_COPY", 1)?.map(|value| value == 1),
             cache_bytes: parse(lookup, "RMPI_CACHE_SIZE", size)?,
@@ -94,7 +97,9 @@ impl Settings {
 
 /// The value of one variable of this process. An empty one counts as unset.
 pub fn variable<T: FromStr<Err: fmt::Display>>(name: &str) -> Result<Option<T>, String> {
-    parse(&environment, name, |text| text.parse().map_err(|error: T::Err| error.to_string()))
+    parse(&environment, name, |text| {
+        text.parse().map_err(|error: T::Err| error.to_string())
+    })
 }
 
 fn environment(name: &str) -> Option<String> {
@@ -107,26 +112,43 @@ fn parse<T>(
     convert: impl Fn(&str) -> Result<T, String>,
 ) -> Result<Option<T>, String> {
     let text = lookup(name).filter(|text| !text.is_empty());
-    text.map(|text| convert(text.trim()).map_err(|advice| format!("{name}={text:?}: {advice}"))).transpose()
+    text.map(|text| convert(text.trim()).map_err(|advice| format!("{name}={text:?}: {advice}")))
+        .transpose()
 }
 
 fn number(text: &str, most: usize) -> Result<usize, String> {
-    let parsed = text.strip_prefix("0x").map_or_else(|| text.parse(), |digits| usize::from_str_radix(digits, 16));
-    parsed.ok().filter(|&value| value <= most).ok_or_else(|| format!("give a number from 0 to {most}"))
+    let parsed = text
+        .strip_prefix("0x")
+        .map_or_else(|| text.parse(), |digits| usize::from_str_radix(digits, 16));
+    parsed
+        .ok()
+        .filter(|&value| value <= most)
+        .ok_or_else(|| format!("give a number from 0 to {most}"))
 }
 
 fn mtu(text: &str) -> Result<usize, String> {
-    let valid = text.parse().ok().filter(|mtu| [256, 512, 1024, 2048, 4096].contains(mtu));
+    let valid = text
+        .parse()
+        .ok()
+        .filter(|mtu| [256, 512, 1024, 2048, 4096].contains(mtu));
     valid.ok_or_else(|| "give 256, 512, 1024, 2048 or 4096".into())
 }
 
 /// Reads "4096", "64K" or "2 MiB" as bytes.
 pub fn size(text: &str) -> Result<usize, String> {
-    let (digits, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()));
+    let (digits, unit) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit())
+            .unwrap_or(text.len()),
+    );
     let unit = unit.trim().to_ascii_lowercase();
-    let power =
-        ["", "k", "m", "g", "t"].iter().position(|name| *name == unit.trim_end_matches('b').trim_end_matches('i'));
-    let bytes = digits.parse::<usize>().ok().zip(power).and_then(|(count, power)| count.checked_mul(1 << (10 * power)));
+    let power = ["", "k", "m", "g", "t"]
+        .iter()
+        .position(|name| *name == unit.trim_end_matches('b').trim_end_matches('i'));
+    let bytes = digits
+        .parse::<usize>()
+        .ok()
+        .zip(power)
+        .and_then(|(count, power)| count.checked_mul(1 << (10 * power)));
     bytes.ok_or_else(|| "give a number of bytes, such as 4096, 64K or 2G".into())
 }
 
@@ -165,7 +187,11 @@ pub struct Transports {
 
 impl Transports {
     /// What may be used when the user does not say.
-    pub const ALL: Self = Self { shm: true, verbs: Some(VerbsMode::Hybrid), tcp: true };
+    pub const ALL: Self = Self {
+        shm: true,
+        verbs: Some(VerbsMode::Hybrid),
+        tcp: true,
+    };
 }
 
 impl FromStr for Transports {
@@ -174,13 +200,21 @@ impl FromStr for Transports {
     fn from_str(text: &str) -> Result<Self, String> {
         let mut allowed = Self::default();
         for name in text.split(',').map(str::trim) {
-            let mode = [VerbsMode::Hybrid, VerbsMode::Rc, VerbsMode::Ud].into_iter().find(|mode| mode.name() == name);
+            let mode = [VerbsMode::Hybrid, VerbsMode::Rc, VerbsMode::Ud]
+                .into_iter()
+                .find(|mode| mode.name() == name);
             match (name, mode) {
                 ("shm", _) => allowed.shm = true,
                 ("tcp", _) => allowed.tcp = true,
-                (_, Some(_)) if allowed.verbs.is_none_or(|earlier| Some(earlier) == mode) => allowed.verbs = mode,
+                (_, Some(_)) if allowed.verbs.is_none_or(|earlier| Some(earlier) == mode) => {
+                    allowed.verbs = mode
+                }
                 (_, Some(_)) => allowed.verbs = Some(VerbsMode::Hybrid),
-                _ => return Err(format!("{name:?} is no transport: choose among shm, verbs, rc, ud and tcp")),
+                _ => {
+                    return Err(format!(
+                        "{name:?} is no transport: choose among shm, verbs, rc, ud and tcp"
+                    ));
+                }
             }
         }
         Ok(allowed)
@@ -189,7 +223,11 @@ impl FromStr for Transports {
 
 impl fmt::Display for Transports {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = [self.shm.then_some("shm"), self.verbs.map(VerbsMode::name), self.tcp.then_some("tcp")];
+        let names = [
+            self.shm.then_some("shm"),
+            self.verbs.map(VerbsMode::name),
+            self.tcp.then_some("tcp"),
+        ];
         f.write_str(&names.into_iter().flatten().collect::<Vec<_>>().join(","))
     }
 }
@@ -205,14 +243,34 @@ mod tests {
     #[test]
     fn values_are_read_as_people_write_them() {
         assert_eq!(with("RMPI_PKEY", "0x800b").unwrap().pkey, Some(0x800b));
-        assert_eq!(with("RMPI_UNMATCHED_BUDGET", "2 MiB").unwrap().unmatched_budget, 2 << 20);
-        assert_eq!(with("RMPI_TRANSPORT", "ud, shm,rc").unwrap().transports.unwrap().to_string(), "shm,verbs");
+        assert_eq!(
+            with("RMPI_UNMATCHED_BUDGET", "2 MiB")
+                .unwrap()
+                .unmatched_budget,
+            2 << 20
+        );
+        assert_eq!(
+            with("RMPI_TRANSPORT", "ud, shm,rc")
+                .unwrap()
+                .transports
+                .unwrap()
+                .to_string(),
+            "shm,verbs"
+        );
     }
 
     #[test]
     fn a_bad_value_is_named() {
-        for (name, value) in [("RMPI_MTU", "1500"), ("RMPI_SERVICE_LEVEL", "16"), ("RMPI_UNMATCHED_BUDGET", "1.5G")] {
-            assert!(with(name, value).unwrap_err().starts_with(&format!("{name}=\"{value}\": give")));
+        for (name, value) in [
+            ("RMPI_MTU", "1500"),
+            ("RMPI_SERVICE_LEVEL", "16"),
+            ("RMPI_UNMATCHED_BUDGET", "1.5G"),
+        ] {
+            assert!(
+                with(name, value)
+                    .unwrap_err()
+                    .starts_with(&format!("{name}=\"{value}\": give"))
+            );
         }
     }
 }

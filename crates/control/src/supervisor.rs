@@ -36,7 +36,15 @@ impl Supervisor {
         let (poll, mut roster) = (Poll::new()?, Roster::default());
         let (secret, host) = (Secret::generate()?, system::hostname());
         let link = |rank: usize| {
-            let welcome = Welcome { rank, size, node: 0, host: host.clone(), address: None, traced: false, secret };
+            let welcome = Welcome {
+                rank,
+                size,
+                node: 0,
+                host: host.clone(),
+                address: None,
+                traced: false,
+                secret,
+            };
             Link::for_thread(roster.enrol(poll.registry(), Token(rank))?, welcome)
         };
         let links = (0..size).map(link).collect::<io::Result<_>>()?;
@@ -49,7 +57,9 @@ impl Supervisor {
         let mut census = Census::new(Duration::MAX, Instant::now());
         let (mut cards, mut summaries, mut wave) = (Vec::new(), Vec::new(), None);
         while summaries.len() < self.size {
-            let timeout = census.due().map(|due| due.saturating_duration_since(Instant::now()));
+            let timeout = census
+                .due()
+                .map(|due| due.saturating_duration_since(Instant::now()));
             system::wait(&mut self.poll, &mut events, timeout)?;
             for Token(rank) in events.iter().map(|event| event.token()) {
                 while let Some(message) = self.roster.receive(rank) {
@@ -57,7 +67,8 @@ impl Supervisor {
                         FromRank::Card(card) => cards.push((rank, card)),
                         FromRank::Finished(summary) => summaries.push(summary),
                         FromRank::Failed(failure) => {
-                            self.roster.broadcast(&ToRank::Stop(format!("rank {rank}{}", failure.words)));
+                            self.roster
+                                .broadcast(&ToRank::Stop(format!("rank {rank}{}", failure.words)));
                             return Ok(Ending::Failed(rank));
                         }
                         _ => {}
@@ -65,12 +76,15 @@ impl Supervisor {
                 }
             }
             if cards.len() == self.size {
-                self.roster.broadcast(&ToRank::Cards(std::mem::take(&mut cards)));
+                self.roster
+                    .broadcast(&ToRank::Cards(std::mem::take(&mut cards)));
             }
             if self.roster.all_finalizing() {
                 census.close(Instant::now());
             }
-            if let Some((number, sums)) = wave.and_then(|number| Some((number, self.roster.tally(number)?))) {
+            if let Some((number, sums)) =
+                wave.and_then(|number| Some((number, self.roster.tally(number)?)))
+            {
                 wave = None;
                 match census.judge(sums, Instant::now()) {
                     Some(Verdict::Finished) => self.roster.broadcast(&ToRank::Release),
@@ -87,7 +101,10 @@ impl Supervisor {
 
     fn stop_deadlocked(&mut self, query: u64) -> Ending {
         let host = system::hostname();
-        let states = self.roster.answers(query).map(|answer| RankState { host: &host, state: answer.ok_or("running") });
+        let states = self.roster.answers(query).map(|answer| RankState {
+            host: &host,
+            state: answer.ok_or("running"),
+        });
         let report = diagnosis::deadlock(&states.collect::<Vec<_>>());
         self.roster.broadcast(&ToRank::Stop(report.clone()));
         Ending::Deadlock(report)

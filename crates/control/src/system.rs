@@ -13,34 +13,50 @@ use nix::unistd::Pid;
 
 /// The name that this node gives itself.
 pub fn hostname() -> String {
-    nix::unistd::gethostname().map_or_else(|_| "localhost".into(), |name| name.to_string_lossy().into_owned())
+    nix::unistd::gethostname().map_or_else(
+        |_| "localhost".into(),
+        |name| name.to_string_lossy().into_owned(),
+    )
 }
 
 /// Equal for exactly those processes that can reach each other's abstract sockets, and so share memory. Containers
 /// on one machine have one boot id but different network namespaces.
 pub fn node_identity() -> String {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| hostname());
+    let boot =
+        std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| hostname());
     let namespace = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
-    format!("{} {} {}", boot.trim(), namespace.display(), nix::unistd::geteuid())
+    format!(
+        "{} {} {}",
+        boot.trim(),
+        namespace.display(),
+        nix::unistd::geteuid()
+    )
 }
 
 /// The CPUs that this thread may run on.
 pub fn allowed_cpus() -> Vec<usize> {
     match sched_getaffinity(Pid::from_raw(0)) {
-        Ok(set) => (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).collect(),
+        Ok(set) => (0..CpuSet::count())
+            .filter(|&cpu| set.is_set(cpu) == Ok(true))
+            .collect(),
         Err(_) => (0..std::thread::available_parallelism().map_or(1, usize::from)).collect(),
     }
 }
 
 /// The size of a CPU's cache of level 2 or 3, if the kernel knows it. Its list starts with the two of level 1.
 pub fn cache_bytes(cpu: usize, level: usize) -> Option<usize> {
-    let text = std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/cache/index{level}/size")).ok()?;
+    let text = std::fs::read_to_string(format!(
+        "/sys/devices/system/cpu/cpu{cpu}/cache/index{level}/size"
+    ))
+    .ok()?;
     crate::settings::size(&text).ok()
 }
 
 /// The node's monotonic clock, which all its processes share.
 pub fn clock_ns() -> u64 {
-    ClockId::CLOCK_MONOTONIC.now().map_or(0, |time| Duration::from(time).as_nanos() as u64)
+    ClockId::CLOCK_MONOTONIC
+        .now()
+        .map_or(0, |time| Duration::from(time).as_nanos() as u64)
 }
 
 /// How many bytes this process may lock, or `None` for any amount.
@@ -64,13 +80,22 @@ pub fn set_nonblocking(descriptor: &impl AsFd) -> io::Result<()> {
 
 /// Waits for events. A signal is not an error: it only cuts the wait short.
 pub fn wait(poll: &mut Poll, events: &mut Events, timeout: Option<Duration>) -> io::Result<()> {
-    poll.poll(events, timeout).or_else(|error| if error.kind() == ErrorKind::Interrupted { Ok(()) } else { Err(error) })
+    poll.poll(events, timeout).or_else(|error| {
+        if error.kind() == ErrorKind::Interrupted {
+            Ok(())
+        } else {
+            Err(error)
+        }
+    })
 }
 
 /// Sends `tracing` output to stderr if `RMPI_LOG` names a level, unless the program has a subscriber of its own.
 pub fn start_logging() -> Result<(), String> {
     if let Some(level) = crate::settings::variable::<tracing::Level>("RMPI_LOG")? {
-        let _ = tracing_subscriber::fmt().with_max_level(level).with_writer(io::stderr).try_init();
+        let _ = tracing_subscriber::fmt()
+            .with_max_level(level)
+            .with_writer(io::stderr)
+            .try_init();
     }
     Ok(())
 }

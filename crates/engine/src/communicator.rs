@@ -57,14 +57,22 @@ impl Communicator {
 
     #[inline(never)]
     fn look_up(&self, world_rank: u32) -> usize {
-        let ranks = self.ranks_by_world_rank.get_or_init(|| self.members.iter().copied().zip(0..).collect());
+        let ranks = self
+            .ranks_by_world_rank
+            .get_or_init(|| self.members.iter().copied().zip(0..).collect());
         ranks.get(&world_rank).copied().unwrap_or_default()
     }
 
     pub(crate) fn ranks_by_node(&self, fabric: &Fabric) -> &[Vec<usize>] {
         self.ranks_by_node.get_or_init(|| {
-            let nodes = self.members.iter().map(|&member| fabric.node(member as usize));
-            text::group(nodes.zip(0..)).into_iter().map(|(_, ranks)| ranks).collect()
+            let nodes = self
+                .members
+                .iter()
+                .map(|&member| fabric.node(member as usize));
+            text::group(nodes.zip(0..))
+                .into_iter()
+                .map(|(_, ranks)| ranks)
+                .collect()
         })
     }
 }
@@ -91,7 +99,9 @@ impl Contexts {
     }
 
     pub fn lowest_member(&self, context: u64) -> usize {
-        self.live.get(&(context & !1)).map_or(0, |&member| member as usize)
+        self.live
+            .get(&(context & !1))
+            .map_or(0, |&member| member as usize)
     }
 
     /// A context whose communicator has been dropped since the last call.
@@ -106,22 +116,33 @@ impl Engine {
     /// A communicator of the world ranks `members`, each of which makes it in the same turn and with no message.
     /// Only for a face's start-up, before any other is made.
     pub fn predefined(&mut self, members: impl Iterator<Item = usize>) -> Rc<Communicator> {
-        self.communicator(self.messages.contexts.next, members.map(|member| member as u32).collect())
+        self.communicator(
+            self.messages.contexts.next,
+            members.map(|member| member as u32).collect(),
+        )
     }
 
     fn communicator(&mut self, context: u64, members: Rc<[u32]>) -> Rc<Communicator> {
         let contexts = &mut self.messages.contexts;
         contexts.next = context + 2;
-        contexts.live.insert(context, members.iter().copied().min().unwrap_or(0));
+        contexts
+            .live
+            .insert(context, members.iter().copied().min().unwrap_or(0));
         let node = |rank: usize| self.fabric.node(members[rank] as usize);
         let boundaries = (1..members.len()).filter(|&rank| node(rank) != node(rank - 1));
         Rc::new(Communicator {
             context,
-            rank: members.iter().position(|&member| member as usize == self.link.welcome().rank).unwrap_or_default(),
+            rank: members
+                .iter()
+                .position(|&member| member as usize == self.link.welcome().rank)
+                .unwrap_or_default(),
             calls: Cell::new(0),
             nodes: (0..members.len()).map(node).collect::<FxHashSet<_>>().len(),
             local_block: 1
-                << boundaries.map(usize::trailing_zeros).min().unwrap_or(members.len().next_power_of_two().ilog2()),
+                << boundaries
+                    .map(usize::trailing_zeros)
+                    .min()
+                    .unwrap_or(members.len().next_power_of_two().ilog2()),
             members,
             ranks_by_world_rank: OnceCell::new(),
             ranks_by_node: OnceCell::new(),
@@ -130,11 +151,21 @@ impl Engine {
     }
 
     /// Gives each rank a communicator of those with its colour, in order of key and then of rank.
-    pub fn split(&mut self, comm: &Communicator, colour: u64, key: u64) -> Result<Rc<Communicator>> {
+    pub fn split(
+        &mut self,
+        comm: &Communicator,
+        colour: u64,
+        key: u64,
+    ) -> Result<Rc<Communicator>> {
         let (context, wishes) = self.agree(comm, Collective::Split, colour, key)?;
-        let mut ranks: Vec<usize> = (0..comm.size()).filter(|&rank| wishes[rank][1] == colour).collect();
+        let mut ranks: Vec<usize> = (0..comm.size())
+            .filter(|&rank| wishes[rank][1] == colour)
+            .collect();
         ranks.sort_by_key(|&rank| wishes[rank][2]);
-        Ok(self.communicator(context, ranks.into_iter().map(|rank| comm.members[rank]).collect()))
+        Ok(self.communicator(
+            context,
+            ranks.into_iter().map(|rank| comm.members[rank]).collect(),
+        ))
     }
 
     /// The colour that [`Self::split`] needs to split by node.
@@ -149,12 +180,24 @@ impl Engine {
     }
 
     /// A context that none of the ranks has used, and each rank's next context, colour and key.
-    fn agree(&mut self, comm: &Communicator, call: Collective, colour: u64, key: u64) -> Result<(u64, Vec<[u64; 3]>)> {
+    fn agree(
+        &mut self,
+        comm: &Communicator,
+        call: Collective,
+        colour: u64,
+        key: u64,
+    ) -> Result<(u64, Vec<[u64; 3]>)> {
         self.messages.forget_dropped();
         let mut wishes = vec![[self.messages.contexts.next, colour, key]; comm.size()];
         // SAFETY: the call is over, or fenced, before the vector is used again.
         let all = unsafe { SpanMut::of(&mut wishes) };
-        self.gather_all(comm, call, Run::new(Element::OPAQUE, 0), all, &crate::Parts::Even(size_of::<[u64; 3]>()))?;
+        self.gather_all(
+            comm,
+            call,
+            Run::new(Element::OPAQUE, 0),
+            all,
+            &crate::Parts::Even(size_of::<[u64; 3]>()),
+        )?;
         match wishes.iter().map(|wish| wish[0]).max() {
             Some(context @ ..=MAX_CONTEXT) => Ok((context, wishes)),
             _ => Err(self.give_up(

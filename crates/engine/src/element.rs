@@ -52,6 +52,7 @@ impl Element {
     #[inline(always)]
     pub(crate) fn fits(self, other: Self) -> bool {
         let is_raw = |element: Self| element == Self::OPAQUE || element == Self::of::<u8>();
-        self == other || (is_raw(self) || is_raw(other)) && self != Self::VALUE && other != Self::VALUE
+        self == other
+            || (is_raw(self) || is_raw(other)) && self != Self::VALUE && other != Self::VALUE
     }
 }

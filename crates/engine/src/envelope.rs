@@ -51,7 +51,11 @@ pub mod kind {
 
 /// The header of any frame but the first of a message.
 pub fn header(kind: u8, label: usize, words: [usize; 3]) -> Header {
-    Header { label: label as u32, detail: kind.into(), words: words.map(|word| word as u64) }
+    Header {
+        label: label as u32,
+        detail: kind.into(),
+        words: words.map(|word| word as u64),
+    }
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -115,13 +119,24 @@ impl Envelope {
     #[inline(always)]
     pub fn new(context: u64, tag: u32, element: Element, bytes: usize) -> Self {
         let detail = u32::from(kind::START) | (element.0 as u32) << 8;
-        Self(Header { label: tag, detail, words: [context << ROOT_BITS, bytes as u64, 0] })
+        Self(Header {
+            label: tag,
+            detail,
+            words: [context << ROOT_BITS, bytes as u64, 0],
+        })
     }
 
     /// Adds a collective's arguments. `bytes` is a length that all ranks must agree on.
     #[inline(always)]
-    pub fn of_call(mut self, collective: Collective, root: usize, operation: Option<Operation>, bytes: usize) -> Self {
-        self.0.detail |= (collective as u32) << 16 | operation.map_or(0, |operation| operation as u32 + 1) << 24;
+    pub fn of_call(
+        mut self,
+        collective: Collective,
+        root: usize,
+        operation: Option<Operation>,
+        bytes: usize,
+    ) -> Self {
+        self.0.detail |=
+            (collective as u32) << 16 | operation.map_or(0, |operation| operation as u32 + 1) << 24;
         self.0.words[0] |= root as u64;
         self.0.words[2] = bytes as u64;
         self
@@ -169,8 +184,17 @@ impl Envelope {
     #[inline(always)]
     pub fn is_exchange(&self) -> bool {
         use Collective::{Allgather, Allgatherv, Allreduce, Alltoall, Alltoallv, ReduceScatter};
-        let exchanges = [Allreduce, ReduceScatter, Allgather, Allgatherv, Alltoall, Alltoallv];
-        exchanges.iter().any(|&exchange| exchange as u8 == (self.0.detail >> 16) as u8)
+        let exchanges = [
+            Allreduce,
+            ReduceScatter,
+            Allgather,
+            Allgatherv,
+            Alltoall,
+            Alltoallv,
+        ];
+        exchanges
+            .iter()
+            .any(|&exchange| exchange as u8 == (self.0.detail >> 16) as u8)
     }
 
     /// In a collective, the number of the call on its communicator.
@@ -192,34 +216,44 @@ impl Envelope {
     /// What a receive is matched with, if this is from `peer`.
     #[inline(always)]
     pub fn pattern(&self, peer: usize) -> Pattern {
-        Pattern { context: self.context(), source: Some(peer as u32), tag: Some(self.tag()) }
+        Pattern {
+            context: self.context(),
+            source: Some(peer as u32),
+            tag: Some(self.tag()),
+        }
     }
 
     /// Equal for calls that agree, the element aside.
     #[inline(always)]
     pub fn fingerprint(&self) -> [u64; 2] {
-        [self.0.words[0] << (64 - ROOT_BITS) | u64::from(self.0.detail >> 16), self.0.words[2]]
+        [
+            self.0.words[0] << (64 - ROOT_BITS) | u64::from(self.0.detail >> 16),
+            self.0.words[2],
+        ]
     }
 
     /// Whether two ranks passed the same to a collective. Bytes may stand for any type, except in a reduction.
     #[inline(always)]
     pub fn is_same_call(&self, other: &Self) -> bool {
         let (mine, theirs) = (self.element(), other.element());
-        self.fingerprint() == other.fingerprint() && (mine == theirs || !self.is_reduction() && mine.fits(theirs))
+        self.fingerprint() == other.fingerprint()
+            && (mine == theirs || !self.is_reduction() && mine.fits(theirs))
     }
 
     /// "allreduce of 4 f64 with Sum".
     pub fn call_words(&self) -> String {
-        let (name, is_rooted) =
-            COLLECTIVES.get((self.0.detail >> 16) as u8 as usize).unwrap_or(&("a collective", false));
+        let (name, is_rooted) = COLLECTIVES
+            .get((self.0.detail >> 16) as u8 as usize)
+            .unwrap_or(&("a collective", false));
         let mut words = name.to_string();
         match self.0.words[2] as usize {
             0 if self.element() == Element::OPAQUE => {}
             _ if name.ends_with('v') => words += &format!(" of {}", self.element().name()),
             bytes => words += &format!(" of {}", self.element().amount(bytes)),
         }
-        if let Some(operation) =
-            (self.0.detail as usize >> 24).checked_sub(1).and_then(|code| Operation::NAMES.get(code))
+        if let Some(operation) = (self.0.detail as usize >> 24)
+            .checked_sub(1)
+            .and_then(|code| Operation::NAMES.get(code))
         {
             words += &format!(" with {operation}");
         }

@@ -36,7 +36,9 @@ pub use point::Selector;
 pub use pool::Pool;
 pub use reduction::{Combine, Number, Operation, Reducer, zip};
 pub use request::Request;
-pub use rmpi_control::{codec, link::Link, link::exit_at_once, settings::Settings, supervisor, system};
+pub use rmpi_control::{
+    codec, link::Link, link::exit_at_once, settings::Settings, supervisor, system,
+};
 use rmpi_transport::Fabric;
 pub use rmpi_transport::{Route, Span, SpanMut};
 use slab::Slab;
@@ -78,7 +80,8 @@ pub struct Call {
 impl Call {
     /// The site as "file:line".
     fn place(&self) -> Option<String> {
-        self.site.map(|site| format!("{}:{}", site.file(), site.line()))
+        self.site
+            .map(|site| format!("{}:{}", site.file(), site.line()))
     }
 }
 
@@ -99,14 +102,20 @@ impl Engine {
 
     #[cold]
     fn begin_unusual_call(&mut self) -> Result<()> {
-        self.messages.trace.iter_mut().for_each(trace::Trace::begin_call);
+        self.messages
+            .trace
+            .iter_mut()
+            .for_each(trace::Trace::begin_call);
         self.ended.clone().map_or(Ok(()), Err)
     }
 
     /// An error in the arguments of the current call.
     #[cold]
     pub fn invalid(&self, words: impl std::fmt::Display) -> Error {
-        Error::new(ErrorKind::InvalidArgument, format!("{}: {words}", self.call.name))
+        Error::new(
+            ErrorKind::InvalidArgument,
+            format!("{}: {words}", self.call.name),
+        )
     }
 
     /// The panic that made the last call fail, for the face to resume.
@@ -122,7 +131,9 @@ impl Engine {
     /// Keeps `memory` registered with the adapter, if there is one, until [`Self::forget_registered`].
     pub fn keep_registered(&mut self, memory: SpanMut) -> Result<()> {
         let words = |fault: rmpi_transport::Fault| format!("{}: {}", self.call.name, fault.words());
-        self.fabric.keep_registered(memory).map_err(|fault| Error::new(ErrorKind::Transport, words(fault)))
+        self.fabric
+            .keep_registered(memory)
+            .map_err(|fault| Error::new(ErrorKind::Transport, words(fault)))
     }
 
     /// Must come before kept memory is freed.

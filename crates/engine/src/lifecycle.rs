@@ -14,28 +14,41 @@ use crate::{Call, Engine, Error, ErrorKind, Link, Result, Settings};
 impl Engine {
     /// Joins the job that this process was started in.
     pub fn join() -> Result<Self> {
-        let link = Link::join().map_err(|error| Error::new(ErrorKind::Startup, error.to_string()))?;
+        let link =
+            Link::join().map_err(|error| Error::new(ErrorKind::Startup, error.to_string()))?;
         Self::start(link, Settings::from_environment())
     }
 
     /// Meets the other ranks at the far end of `link`.
     pub fn start(mut link: Link, settings: std::result::Result<Settings, String>) -> Result<Self> {
-        let opened =
-            settings.map_err(Fault::from).and_then(|settings| Ok((Fabric::open(&mut link, &settings)?, settings)));
+        let opened = settings
+            .map_err(Fault::from)
+            .and_then(|settings| Ok((Fabric::open(&mut link, &settings)?, settings)));
         let (fabric, settings) = opened.map_err(|fault| {
-            link.give_up(Failure { words: format!(": {}", fault.words()), is_echo: false });
+            link.give_up(Failure {
+                words: format!(": {}", fault.words()),
+                is_echo: false,
+            });
             Error::new(ErrorKind::Startup, fault.words())
         })?;
         let me = link.welcome();
         Ok(Self {
             is_unusual: me.traced,
-            messages: Messages::new((me.rank, me.size), &fabric, &settings, me.traced.then(|| Trace::new(me.size))),
+            messages: Messages::new(
+                (me.rank, me.size),
+                &fabric,
+                &settings,
+                me.traced.then(|| Trace::new(me.size)),
+            ),
             fabric,
             link,
             schedules: Default::default(),
             running: Vec::new(),
             workspace: Default::default(),
-            call: Call { name: "start", site: None },
+            call: Call {
+                name: "start",
+                site: None,
+            },
             ended: None,
             panic: None,
             unchecked_polls: 0,
@@ -56,7 +69,9 @@ impl Engine {
 
     /// Passes the closing barrier, and only then takes the transports down: a peer may need them until that moment.
     pub fn finalize(&mut self) -> Result<()> {
-        self.link.start_closing().map_err(|error| self.stopped(error))?;
+        self.link
+            .start_closing()
+            .map_err(|error| self.stopped(error))?;
         self.block_until(Awaited::Release, |engine| engine.link.is_released())?;
         self.poll_until(|_| false)?;
         self.messages.forget_all();
@@ -67,9 +82,19 @@ impl Engine {
         self.flush_trace(1);
         self.messages.trace = None;
         let (elapsed_ns, unreceived) = (clock_ns() - self.started_ns, self.messages.strays.take());
-        let summary = Summary { elapsed_ns, waited_ns: self.waited_ns, unreceived, ..self.fabric.summary() };
-        self.end(Error::new(ErrorKind::Finalized, "this rank has already left its job"));
-        self.link.leave(summary).map_err(|error| Error::new(ErrorKind::Aborted, error.to_string()))
+        let summary = Summary {
+            elapsed_ns,
+            waited_ns: self.waited_ns,
+            unreceived,
+            ..self.fabric.summary()
+        };
+        self.end(Error::new(
+            ErrorKind::Finalized,
+            "this rank has already left its job",
+        ));
+        self.link
+            .leave(summary)
+            .map_err(|error| Error::new(ErrorKind::Aborted, error.to_string()))
     }
 
     /// Ends the job because the program has failed. `words` read on from "rank 3 on node7". When this returns, nothing
@@ -77,8 +102,17 @@ impl Engine {
     pub fn abort(&mut self, words: String, status: i32) {
         if self.ended.is_none() {
             self.flush_trace(1);
-            let error = Error::new(ErrorKind::Aborted, format!("the job has ended: rank {}{words}", self.place().0));
-            self.link.fail(Failure { words, is_echo: false }, status);
+            let error = Error::new(
+                ErrorKind::Aborted,
+                format!("the job has ended: rank {}{words}", self.place().0),
+            );
+            self.link.fail(
+                Failure {
+                    words,
+                    is_echo: false,
+                },
+                status,
+            );
             self.end(error);
         }
     }
@@ -87,13 +121,17 @@ impl Engine {
     #[cold]
     pub(crate) fn give_up(&mut self, kind: ErrorKind, words: String, is_echo: bool) -> Error {
         self.flush_trace(1);
-        self.link.give_up(Failure { words: format!(": {words}"), is_echo });
+        self.link.give_up(Failure {
+            words: format!(": {words}"),
+            is_echo,
+        });
         self.end(Error::new(kind, words))
     }
 
     #[cold]
     pub(crate) fn fault(&mut self, fault: Fault) -> Error {
-        let towards = |peer: usize| format!("cannot reach rank {peer} on {}: ", self.fabric.host(peer));
+        let towards =
+            |peer: usize| format!("cannot reach rank {peer} on {}: ", self.fabric.host(peer));
         let words = fault.peer().map(towards).unwrap_or_default() + fault.words();
         self.give_up(ErrorKind::Transport, words, fault.peer().is_some())
     }
@@ -101,7 +139,10 @@ impl Engine {
     /// Somebody else has ended the job.
     #[cold]
     pub(crate) fn stopped(&mut self, reason: io::Error) -> Error {
-        self.end(Error::new(ErrorKind::Aborted, format!("the job has ended: {reason}")))
+        self.end(Error::new(
+            ErrorKind::Aborted,
+            format!("the job has ended: {reason}"),
+        ))
     }
 
     /// Every error after which an operation may still be under way comes through here.
@@ -114,6 +155,8 @@ impl Engine {
     /// Fails if the job has ended. Then no request may be used any more.
     #[inline]
     pub fn check_alive(&self) -> Result<()> {
-        self.ended.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+        self.ended
+            .as_ref()
+            .map_or(Ok(()), |error| Err(error.clone()))
     }
 }

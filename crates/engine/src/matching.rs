@@ -32,7 +32,11 @@ impl Pattern {
     }
 
     fn widened(&self, shape: usize) -> Self {
-        Self { source: self.source.filter(|_| shape & 1 == 0), tag: self.tag.filter(|_| shape & 2 == 0), ..*self }
+        Self {
+            source: self.source.filter(|_| shape & 1 == 0),
+            tag: self.tag.filter(|_| shape & 2 == 0),
+            ..*self
+        }
     }
 }
 
@@ -69,20 +73,30 @@ impl<const HOLDS_MESSAGES: bool> Queue<HOLDS_MESSAGES> {
 
     #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, id: usize) {
-        self.recent.push_back(Entry { pattern, age: self.next_age, id });
+        self.recent.push_back(Entry {
+            pattern,
+            age: self.next_age,
+            id,
+        });
         self.next_age += 1;
     }
 
     /// Removes what was pushed with `pattern`, and given `age` then.
     pub fn withdraw(&mut self, pattern: Pattern, age: u64) {
-        self.remove(&Entry { pattern, age, id: 0 });
+        self.remove(&Entry {
+            pattern,
+            age,
+            id: 0,
+        });
     }
 
     /// Shows `take` the oldest entry of all, if the queue is short, and removes it if that returns true.
     #[inline(always)]
     pub fn take_oldest(&mut self, take: impl FnOnce(usize) -> bool) -> bool {
         match self.recent.front() {
-            Some(entry) if self.index.is_empty() => take(entry.id) && self.recent.pop_front().is_some(),
+            Some(entry) if self.index.is_empty() => {
+                take(entry.id) && self.recent.pop_front().is_some()
+            }
             _ => false,
         }
     }
@@ -95,8 +109,13 @@ impl<const HOLDS_MESSAGES: bool> Queue<HOLDS_MESSAGES> {
         {
             return Some(entry);
         }
-        let matches =
-            |entry: &&Entry| if HOLDS_MESSAGES { other.accepts(&entry.pattern) } else { entry.pattern.accepts(other) };
+        let matches = |entry: &&Entry| {
+            if HOLDS_MESSAGES {
+                other.accepts(&entry.pattern)
+            } else {
+                entry.pattern.accepts(other)
+            }
+        };
         match self.recent.iter().take(MATCH_SCAN).find(matches) {
             None if self.recent.len() > MATCH_SCAN => self.index_recent(other),
             found => found.copied(),
@@ -106,7 +125,9 @@ impl<const HOLDS_MESSAGES: bool> Queue<HOLDS_MESSAGES> {
     /// Finds and removes.
     #[inline]
     pub fn take(&mut self, other: &Pattern) -> Option<usize> {
-        self.find(other).inspect(|entry| self.remove(entry)).map(|entry| entry.id)
+        self.find(other)
+            .inspect(|entry| self.remove(entry))
+            .map(|entry| entry.id)
     }
 
     #[inline(always)]
@@ -118,7 +139,10 @@ impl<const HOLDS_MESSAGES: bool> Queue<HOLDS_MESSAGES> {
     }
 
     fn remove_within(&mut self, entry: &Entry) {
-        match self.recent.binary_search_by_key(&entry.age, |entry| entry.age) {
+        match self
+            .recent
+            .binary_search_by_key(&entry.age, |entry| entry.age)
+        {
             Ok(position) => drop(self.recent.remove(position)),
             Err(_) => self.keys(*entry).for_each(|key| {
                 self.index.remove(&key);
@@ -128,7 +152,8 @@ impl<const HOLDS_MESSAGES: bool> Queue<HOLDS_MESSAGES> {
 
     fn keys(&self, entry: Entry) -> impl Iterator<Item = (Pattern, u64)> + use<HOLDS_MESSAGES> {
         let shapes = self.wildcard_shapes;
-        let in_use = (0..SHAPES).filter(move |&shape| shape == 0 || HOLDS_MESSAGES && shapes[shape]);
+        let in_use =
+            (0..SHAPES).filter(move |&shape| shape == 0 || HOLDS_MESSAGES && shapes[shape]);
         in_use.map(move |shape| (entry.pattern.widened(shape), entry.age))
     }
 
@@ -146,17 +171,31 @@ impl<const HOLDS_MESSAGES: bool> Queue<HOLDS_MESSAGES> {
     }
 
     fn search_index(&mut self, other: &Pattern) -> Option<Entry> {
-        if HOLDS_MESSAGES && other.shape() != 0 && !std::mem::replace(&mut self.wildcard_shapes[other.shape()], true) {
-            let messages: Vec<Entry> =
-                self.index.iter().filter(|((key, _), _)| key.shape() == 0).map(|(_, entry)| *entry).collect();
+        if HOLDS_MESSAGES
+            && other.shape() != 0
+            && !std::mem::replace(&mut self.wildcard_shapes[other.shape()], true)
+        {
+            let messages: Vec<Entry> = self
+                .index
+                .iter()
+                .filter(|((key, _), _)| key.shape() == 0)
+                .map(|(_, entry)| *entry)
+                .collect();
             messages.into_iter().for_each(|entry| self.file(entry));
         }
-        let oldest = |key: Pattern| self.index.range((key, 0)..=(key, u64::MAX)).next().map(|(_, entry)| *entry);
+        let oldest = |key: Pattern| {
+            self.index
+                .range((key, 0)..=(key, u64::MAX))
+                .next()
+                .map(|(_, entry)| *entry)
+        };
         if HOLDS_MESSAGES {
             return oldest(*other);
         }
         let shapes = (0..SHAPES).filter(|&shape| self.wildcard_shapes[shape]);
-        shapes.filter_map(|shape| oldest(other.widened(shape))).min_by_key(|entry| entry.age)
+        shapes
+            .filter_map(|shape| oldest(other.widened(shape)))
+            .min_by_key(|entry| entry.age)
     }
 }
 
@@ -167,8 +206,14 @@ mod tests {
     use super::*;
 
     /// Takes and removes the first in `model` that passes `test`.
-    fn take_first(model: &mut Vec<(Pattern, usize)>, test: impl Fn(&Pattern) -> bool) -> Option<usize> {
-        model.iter().position(|(pattern, _)| test(pattern)).map(|position| model.remove(position).1)
+    fn take_first(
+        model: &mut Vec<(Pattern, usize)>,
+        test: impl Fn(&Pattern) -> bool,
+    ) -> Option<usize> {
+        model
+            .iter()
+            .position(|(pattern, _)| test(pattern))
+            .map(|position| model.remove(position).1)
     }
 
     proptest! {

@@ -10,7 +10,9 @@ use crate::matching::Pattern;
 use crate::messages::{Meanwhile, Origin, Outgoing};
 use crate::tuning::{UNHEARD_BYTES, UNMATCHED_OVERHEAD_BYTES};
 use crate::waiting::Awaited;
-use crate::{Communicator, Destination, Element, Engine, Error, ErrorKind, Request, Result, Span, Status};
+use crate::{
+    Communicator, Destination, Element, Engine, Error, ErrorKind, Request, Result, Span, Status,
+};
 
 /// Which messages a receive or a probe is for. `None` is a wildcard.
 #[derive(Clone, Copy)]
@@ -23,8 +25,15 @@ pub struct Selector {
 
 impl std::fmt::Display for Selector {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let source = self.source.map_or("any rank".into(), |rank| format!("rank {rank}"));
-        write!(f, "{source}, {}", self.tag.map_or("any tag".into(), |tag| format!("tag {tag}")))
+        let source = self
+            .source
+            .map_or("any rank".into(), |rank| format!("rank {rank}"));
+        write!(
+            f,
+            "{source}, {}",
+            self.tag
+                .map_or("any tag".into(), |tag| format!("tag {tag}"))
+        )
     }
 }
 
@@ -71,7 +80,13 @@ impl Engine {
         let Some(&peer) = comm.members().get(to) else {
             return Err(self.no_such_rank(comm, "to", to, Some(tag)));
         };
-        self.post_send(peer as usize, &Envelope::new(comm.context, tag, element, data.len()), data, is_sync, meanwhile)
+        self.post_send(
+            peer as usize,
+            &Envelope::new(comm.context, tag, element, data.len()),
+            data,
+            is_sync,
+            meanwhile,
+        )
     }
 
     #[inline(always)]
@@ -85,43 +100,88 @@ impl Engine {
     ) -> Result<Request> {
         let mut pushed = None;
         if data.len() <= ALWAYS_EAGER_BYTES && !is_sync && self.messages.is_way_clear(peer) {
-            pushed = self.fabric.try_send(peer, &envelope.0, data).map_err(|fault| self.fault(fault))?;
+            pushed = self
+                .fabric
+                .try_send(peer, &envelope.0, data)
+                .map_err(|fault| self.fault(fault))?;
             if pushed == Some(data.len()) {
                 return self.count_unheard(peer, data.len()).map(|()| Request::Done);
             }
         }
-        self.queue_send(Outgoing { call: self.call.name, peer, envelope: *envelope, data, is_sync, meanwhile }, pushed)
+        self.queue_send(
+            Outgoing {
+                call: self.call.name,
+                peer,
+                envelope: *envelope,
+                data,
+                is_sync,
+                meanwhile,
+            },
+            pushed,
+        )
     }
 
     #[inline(never)]
     fn queue_send(&mut self, outgoing: Outgoing, mut pushed: Option<usize>) -> Result<Request> {
-        if let Some(id) = self.messages.send_directly(&mut self.fabric, &outgoing).map_err(|fault| self.fault(fault))? {
+        if let Some(id) = self
+            .messages
+            .send_directly(&mut self.fabric, &outgoing)
+            .map_err(|fault| self.fault(fault))?
+        {
             return Ok(Request::Send(id));
         }
-        let Outgoing { peer, envelope, data, is_sync, meanwhile, .. } = outgoing;
+        let Outgoing {
+            peer,
+            envelope,
+            data,
+            is_sync,
+            meanwhile,
+            ..
+        } = outgoing;
         let eager_bytes = self.fabric.eager_bytes(peer, data);
         // The receiver can start on the first piece while the rest is being queued.
-        if data.len() > ALWAYS_EAGER_BYTES && eager_bytes == data.len() && !is_sync && self.messages.is_way_clear(peer)
+        if data.len() > ALWAYS_EAGER_BYTES
+            && eager_bytes == data.len()
+            && !is_sync
+            && self.messages.is_way_clear(peer)
         {
             let piece = data.first(meanwhile.piece_bytes(&self.fabric, peer, data));
-            pushed = self.fabric.try_send(peer, &envelope.0, piece).map_err(|fault| self.fault(fault))?;
+            pushed = self
+                .fabric
+                .try_send(peer, &envelope.0, piece)
+                .map_err(|fault| self.fault(fault))?;
         }
-        let id = self.messages.queue_send(&mut self.fabric, outgoing, pushed).map_err(|fault| self.fault(fault))?;
-        self.count_unheard(peer, eager_bytes).map(|()| id.map_or(Request::Done, Request::Send))
+        let id = self
+            .messages
+            .queue_send(&mut self.fabric, outgoing, pushed)
+            .map_err(|fault| self.fault(fault))?;
+        self.count_unheard(peer, eager_bytes)
+            .map(|()| id.map_or(Request::Done, Request::Send))
     }
 
     #[inline(always)]
     fn count_unheard(&mut self, peer: usize, bytes: usize) -> Result<()> {
         let unheard_bytes = &mut self.messages.peers[peer].unheard_bytes;
         *unheard_bytes += bytes + UNMATCHED_OVERHEAD_BYTES;
-        if *unheard_bytes > UNHEARD_BYTES { self.listen_for_throttle(peer) } else { Ok(()) }
+        if *unheard_bytes > UNHEARD_BYTES {
+            self.listen_for_throttle(peer)
+        } else {
+            Ok(())
+        }
     }
 
     /// Receives.
     #[inline(always)]
-    pub fn recv(&mut self, comm: &Rc<Communicator>, from: Selector, destination: Destination) -> Result<Status> {
+    pub fn recv(
+        &mut self,
+        comm: &Rc<Communicator>,
+        from: Selector,
+        destination: Destination,
+    ) -> Result<Status> {
         let (pattern, destination) = (self.pattern(comm, from)?, destination.within(comm.context));
-        if let (Some(source), Some((tag, bytes))) = (from.source, self.receive_directly(pattern, &destination)) {
+        if let (Some(source), Some((tag, bytes))) =
+            (from.source, self.receive_directly(pattern, &destination))
+        {
             return Ok(Status { source, tag, bytes });
         }
         self.recv_slowly(comm, from, pattern, destination)
@@ -135,18 +195,31 @@ impl Engine {
         pattern: Pattern,
         destination: Destination,
     ) -> Result<Status> {
-        if let (Some(source), Some((tag, bytes))) = (from.source, self.receive_after_yielding(pattern, &destination)) {
+        if let (Some(source), Some((tag, bytes))) = (
+            from.source,
+            self.receive_after_yielding(pattern, &destination),
+        ) {
             return Ok(Status { source, tag, bytes });
         }
-        let request = self.post_awaited_receive(Origin::new(comm, from.source), pattern, destination)?;
+        let request =
+            self.post_awaited_receive(Origin::new(comm, from.source), pattern, destination)?;
         self.wait(request)
     }
 
     /// Posts a receive.
     #[inline(always)]
-    pub fn irecv(&mut self, comm: &Rc<Communicator>, from: Selector, destination: Destination) -> Result<Request> {
+    pub fn irecv(
+        &mut self,
+        comm: &Rc<Communicator>,
+        from: Selector,
+        destination: Destination,
+    ) -> Result<Request> {
         let pattern = self.pattern(comm, from)?;
-        self.post_receive(Origin::new(comm, from.source), pattern, destination.within(comm.context))
+        self.post_receive(
+            Origin::new(comm, from.source),
+            pattern,
+            destination.within(comm.context),
+        )
     }
 
     #[inline(always)]
@@ -156,7 +229,9 @@ impl Engine {
         pattern: Pattern,
         destination: Destination,
     ) -> Result<Request> {
-        let id = self.messages.post_receive(self.call.name, origin, pattern, destination);
+        let id = self
+            .messages
+            .post_receive(self.call.name, origin, pattern, destination);
         // The go-ahead should be on its way while the program computes.
         self.settle()?;
         Ok(Request::Receive(id))
@@ -174,7 +249,9 @@ impl Engine {
         self.pattern(comm, from)?;
         let send = self.start_send(comm, (to, tag, element, data), false, Meanwhile::Exchanges)?;
         let received = self.recv(comm, from, destination);
-        self.check_alive().and_then(|()| self.wait(send)).and(received)
+        self.check_alive()
+            .and_then(|()| self.wait(send))
+            .and(received)
     }
 
     /// Waits for a message, and leaves it to be received.
@@ -203,19 +280,40 @@ impl Engine {
     #[inline(always)]
     fn pattern(&self, comm: &Communicator, from: Selector) -> Result<Pattern> {
         let source = match from.source {
-            Some(rank) if rank >= comm.size() => return Err(self.no_such_rank(comm, "from", rank, from.tag)),
+            Some(rank) if rank >= comm.size() => {
+                return Err(self.no_such_rank(comm, "from", rank, from.tag));
+            }
             Some(rank) => Some(comm.members()[rank]),
             None => None,
         };
-        Ok(Pattern { context: comm.context, source, tag: from.tag })
+        Ok(Pattern {
+            context: comm.context,
+            source,
+            tag: from.tag,
+        })
     }
 
     #[cold]
-    fn no_such_rank(&self, comm: &Communicator, direction: &str, rank: usize, tag: Option<u32>) -> Error {
-        let (peer, size) = (Selector { source: Some(rank), tag }, text::counted(comm.size(), "rank"));
+    fn no_such_rank(
+        &self,
+        comm: &Communicator,
+        direction: &str,
+        rank: usize,
+        tag: Option<u32>,
+    ) -> Error {
+        let (peer, size) = (
+            Selector {
+                source: Some(rank),
+                tag,
+            },
+            text::counted(comm.size(), "rank"),
+        );
         Error::new(
             ErrorKind::InvalidArgument,
-            format!("{} {direction} {peer}: the communicator has only {size}", self.call.name),
+            format!(
+                "{} {direction} {peer}: the communicator has only {size}",
+                self.call.name
+            ),
         )
     }
 }

@@ -14,7 +14,10 @@ pub struct Pool<T> {
 
 impl<T> Default for Pool<T> {
     fn default() -> Self {
-        Self { places: Vec::new(), free: Vec::new() }
+        Self {
+            places: Vec::new(),
+            free: Vec::new(),
+        }
     }
 }
 
@@ -94,13 +97,15 @@ impl<T> Index<usize> for Pool<T> {
 
     #[inline(always)]
     fn index(&self, id: usize) -> &T {
-        self.get(id).expect("a request is used only until it is ended")
+        self.get(id)
+            .expect("a request is used only until it is ended")
     }
 }
 
 impl<T> IndexMut<usize> for Pool<T> {
     #[inline(always)]
     fn index_mut(&mut self, id: usize) -> &mut T {
-        self.get_mut(id).expect("a request is used only until it is ended")
+        self.get_mut(id)
+            .expect("a request is used only until it is ended")
     }
 }

@@ -6,7 +6,8 @@ use rmpi_control::diagnosis::{self, RankState};
 use rmpi_control::message::FromRank;
 
 use crate::tuning::{
-    CROWDED_YIELD, DIRECT_YIELDS, NETWORK_POLLS_PER_CLOCK, POLLS_PER_CHECK, POLLS_PER_CLOCK, SPIN, YIELD,
+    CROWDED_YIELD, DIRECT_YIELDS, NETWORK_POLLS_PER_CLOCK, POLLS_PER_CHECK, POLLS_PER_CLOCK, SPIN,
+    YIELD,
 };
 use crate::waiting::Awaited;
 use crate::{Engine, Error, ErrorKind, Result};
@@ -48,11 +49,17 @@ impl Engine {
     fn settle_slowly(&mut self) -> Result<bool> {
         if let Some((kind, mut words)) = self.messages.fatal.take() {
             if let (ErrorKind::CollectiveMismatch, Some(place)) = (kind, self.call.place()) {
-                words += &format!("\n  Rank {} noticed this in {}, at {place}.", self.place().0, self.call.name);
+                words += &format!(
+                    "\n  Rank {} noticed this in {}, at {place}.",
+                    self.place().0,
+                    self.call.name
+                );
             }
             return Err(self.give_up(kind, words, false));
         }
-        self.messages.flush(&mut self.fabric).map_err(|fault| self.fault(fault))
+        self.messages
+            .flush(&mut self.fabric)
+            .map_err(|fault| self.fault(fault))
     }
 
     /// A rank that only sends would never see a throttle.
@@ -91,7 +98,11 @@ impl Engine {
 
     /// Makes progress until `is_ready`.
     #[inline]
-    pub(crate) fn block_until(&mut self, awaited: Awaited, mut is_ready: impl FnMut(&mut Self) -> bool) -> Result<()> {
+    pub(crate) fn block_until(
+        &mut self,
+        awaited: Awaited,
+        mut is_ready: impl FnMut(&mut Self) -> bool,
+    ) -> Result<()> {
         while !is_ready(self) {
             if !self.progress()? {
                 self.idle(awaited)?;
@@ -106,11 +117,16 @@ impl Engine {
         if !is_crowded && self.spin()? {
             return Ok(());
         }
-        let (since, patience) = (Instant::now(), if is_crowded { CROWDED_YIELD } else { YIELD });
+        let (since, patience) = (
+            Instant::now(),
+            if is_crowded { CROWDED_YIELD } else { YIELD },
+        );
         let mut has_moved = false;
         while !has_moved {
             has_moved = match since.elapsed() {
-                waited if waited >= patience || matches!(awaited, Awaited::Release) => self.sleep(awaited)?,
+                waited if waited >= patience || matches!(awaited, Awaited::Release) => {
+                    self.sleep(awaited)?
+                }
                 waited if waited < SPIN && !is_crowded => self.spin()?,
                 _ => {
                     std::thread::yield_now();
@@ -125,13 +141,19 @@ impl Engine {
     /// Lets other ranks have the core a few times, until `peer` has sent something.
     pub(crate) fn give_way_to(&mut self, peer: usize) {
         let since = Instant::now();
-        (0..DIRECT_YIELDS).take_while(|_| self.fabric.is_silent(peer)).for_each(|_| std::thread::yield_now());
+        (0..DIRECT_YIELDS)
+            .take_while(|_| self.fabric.is_silent(peer))
+            .for_each(|_| std::thread::yield_now());
         self.waited_ns += since.elapsed().as_nanos() as u64;
     }
 
     fn spin(&mut self) -> Result<bool> {
         let has_network = self.fabric.has_network();
-        for _ in 0..if has_network { NETWORK_POLLS_PER_CLOCK } else { POLLS_PER_CLOCK } {
+        for _ in 0..if has_network {
+            NETWORK_POLLS_PER_CLOCK
+        } else {
+            POLLS_PER_CLOCK
+        } {
             // A poll of the network is pause enough.
             if !has_network {
                 std::hint::spin_loop();
@@ -152,15 +174,26 @@ impl Engine {
         self.flush_trace(1);
         self.link.check().map_err(|error| self.stopped(error))?;
         if let Some(query) = self.link.take_query() {
-            let answer = FromRank::Waiting(query.number, self.describe(awaited, query.traffic).into());
-            return self.link.tell(&answer).map(|()| false).map_err(|error| self.stopped(error));
+            let answer =
+                FromRank::Waiting(query.number, self.describe(awaited, query.traffic).into());
+            return self
+                .link
+                .tell(&answer)
+                .map(|()| false)
+                .map_err(|error| self.stopped(error));
         }
-        self.fabric.arm(&self.messages.backlogged).map_err(|fault| self.fault(fault))?;
+        self.fabric
+            .arm(&self.messages.backlogged)
+            .map_err(|fault| self.fault(fault))?;
         let has_moved = self.progress()? || self.link.is_released();
         if !has_moved && self.link.is_alone() {
             return Err(self.deadlock_alone(awaited));
         }
-        let slept = if has_moved { Ok(()) } else { self.link.sleep(self.fabric.timeout()) };
+        let slept = if has_moved {
+            Ok(())
+        } else {
+            self.link.sleep(self.fabric.timeout())
+        };
         self.fabric.disarm();
         slept.map_err(|error| self.stopped(error))?;
         Ok(has_moved || self.progress()?)
@@ -168,7 +201,10 @@ impl Engine {
 
     fn deadlock_alone(&mut self, awaited: Awaited) -> Error {
         let waiting = self.describe(awaited, false);
-        let report = diagnosis::deadlock(&[RankState { host: "", state: Ok(&waiting) }]);
+        let report = diagnosis::deadlock(&[RankState {
+            host: "",
+            state: Ok(&waiting),
+        }]);
         self.give_up(
             ErrorKind::Deadlock,
             format!("{report}\n  This is the only rank. Start more with `rmpirun -n`."),

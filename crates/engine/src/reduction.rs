@@ -137,10 +137,21 @@ impl Reducer {
     ///
     /// # Safety
     /// `combine` must live until every operation that was given the reducer has finished, or the job has ended.
-    pub unsafe fn lent(operation: Operation, element: Element, element_bytes: usize, combine: &Combine) -> Self {
+    pub unsafe fn lent(
+        operation: Operation,
+        element: Element,
+        element_bytes: usize,
+        combine: &Combine,
+    ) -> Self {
         // SAFETY: only the lifetime changes, and the caller vouches for that.
-        let combine = unsafe { std::mem::transmute::<&Combine, &'static Combine<'static>>(combine) };
-        Self { operation, element, element_bytes: element_bytes.max(1), function: Function::Lent(combine) }
+        let combine =
+            unsafe { std::mem::transmute::<&Combine, &'static Combine<'static>>(combine) };
+        Self {
+            operation,
+            element,
+            element_bytes: element_bytes.max(1),
+            function: Function::Lent(combine),
+        }
     }
 
     /// See [`Combine`].
@@ -166,14 +177,24 @@ pub fn zip<T: Pod>(out: SpanMut, left: Span, right: Span, apply: impl Fn(T, T) -
 #[inline(always)]
 fn blocks<T: Pod>(out: SpanMut, left: Span, right: Span, apply: impl Fn(T, T) -> T) {
     const LANES: usize = 32;
-    zip(out, left, right, |mut block: [T; LANES], other: [T; LANES]| {
-        for lane in 0..LANES {
-            block[lane] = apply(block[lane], other[lane]);
-        }
-        block
-    });
+    zip(
+        out,
+        left,
+        right,
+        |mut block: [T; LANES], other: [T; LANES]| {
+            for lane in 0..LANES {
+                block[lane] = apply(block[lane], other[lane]);
+            }
+            block
+        },
+    );
     let rest = out.len() - out.len() % size_of::<[T; LANES]>()..out.len();
-    zip(out.part(rest.clone()), left.part(rest.clone()), right.part(rest), apply);
+    zip(
+        out.part(rest.clone()),
+        left.part(rest.clone()),
+        right.part(rest),
+        apply,
+    );
 }
 
 #[inline(always)]
@@ -212,11 +233,20 @@ mod tests {
         let rising = [f64::NEG_INFINITY, -1.0, -0.0, 0.0, 2.5, f64::INFINITY];
         for (i, &a) in rising.iter().enumerate() {
             for (j, &b) in rising.iter().enumerate() {
-                assert_eq!(f64::apply(Operation::Min, a, b).to_bits(), rising[i.min(j)].to_bits());
-                assert_eq!(f64::apply(Operation::Max, a, b).to_bits(), rising[i.max(j)].to_bits());
+                assert_eq!(
+                    f64::apply(Operation::Min, a, b).to_bits(),
+                    rising[i.min(j)].to_bits()
+                );
+                assert_eq!(
+                    f64::apply(Operation::Max, a, b).to_bits(),
+                    rising[i.max(j)].to_bits()
+                );
             }
             for operation in [Operation::Min, Operation::Max] {
-                assert!(f64::apply(operation, a, f64::NAN).is_nan() && f64::apply(operation, f64::NAN, a).is_nan());
+                assert!(
+                    f64::apply(operation, a, f64::NAN).is_nan()
+                        && f64::apply(operation, f64::NAN, a).is_nan()
+                );
             }
         }
     }

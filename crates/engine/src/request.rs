@@ -46,7 +46,9 @@ impl Engine {
 
     #[inline(never)]
     fn block_on(&mut self, request: Request) -> Result<()> {
-        self.block_until(Awaited::Requests(&[request]), |engine| engine.is_done(request))
+        self.block_until(Awaited::Requests(&[request]), |engine| {
+            engine.is_done(request)
+        })
     }
 
     /// Waits until one of `requests` is done, and gives its index. There must be at least one.
@@ -61,8 +63,17 @@ impl Engine {
 
     /// Ends a receive that has no message yet, and says whether it was one.
     pub fn cancel(&mut self, request: Request) -> bool {
-        let Request::Receive(id) = request else { return false };
-        let Receive { pattern, stage: Stage::Posted(age), .. } = self.messages.receives[id] else { return false };
+        let Request::Receive(id) = request else {
+            return false;
+        };
+        let Receive {
+            pattern,
+            stage: Stage::Posted(age),
+            ..
+        } = self.messages.receives[id]
+        else {
+            return false;
+        };
         self.messages.posted.withdraw(pattern, age);
         self.messages.end_receive(id);
         true
@@ -89,10 +100,15 @@ impl Engine {
 fn outcome(receive: &Receive) -> Result<Status> {
     match &receive.stage {
         Stage::Posted(_) => Ok(Status::default()),
-        Stage::Whole(status) => Ok(Status { source: receive.origin.rank(status.source), ..*status }),
-        Stage::Matched(Transfer { opening, .. }) => {
-            judge(receive, &opening.envelope, opening.status(receive.origin.rank(opening.peer)))
-        }
+        Stage::Whole(status) => Ok(Status {
+            source: receive.origin.rank(status.source),
+            ..*status
+        }),
+        Stage::Matched(Transfer { opening, .. }) => judge(
+            receive,
+            &opening.envelope,
+            opening.status(receive.origin.rank(opening.peer)),
+        ),
     }
 }
 
@@ -101,22 +117,47 @@ fn judge(receive: &Receive, message: &Envelope, status: Status) -> Result<Status
     if receive.destination.holds_whole(message) {
         return Ok(status);
     }
-    let Destination { buffer, expected, element_bytes, .. } = receive.destination;
+    let Destination {
+        buffer,
+        expected,
+        element_bytes,
+        ..
+    } = receive.destination;
     let (theirs, mine) = (message.element(), expected.element());
     let (kind, words) = if !theirs.fits(mine) {
-        (ErrorKind::TypeMismatch, format!("{} came, but {} was expected", theirs.amount(status.bytes), mine.name()))
+        (
+            ErrorKind::TypeMismatch,
+            format!(
+                "{} came, but {} was expected",
+                theirs.amount(status.bytes),
+                mine.name()
+            ),
+        )
     } else if !receive.destination.suits(message) {
         (
             ErrorKind::TypeMismatch,
-            format!("{} bytes came, which is no whole number of {element_bytes}-byte elements", status.bytes),
+            format!(
+                "{} bytes came, which is no whole number of {element_bytes}-byte elements",
+                status.bytes
+            ),
         )
     } else {
         (
             ErrorKind::Truncated,
-            format!("{} came, but the buffer holds only {}", mine.amount(status.bytes), mine.amount(buffer.len())),
+            format!(
+                "{} came, but the buffer holds only {}",
+                mine.amount(status.bytes),
+                mine.amount(buffer.len())
+            ),
         )
     };
-    let from = Selector { source: Some(status.source), tag: Some(status.tag) };
+    let from = Selector {
+        source: Some(status.source),
+        tag: Some(status.tag),
+    };
     let error = Error::new(kind, format!("{} from {from}: {words}", receive.call));
-    Err(error.with_status(Status { bytes: status.bytes.min(buffer.len()), ..status }))
+    Err(error.with_status(Status {
+        bytes: status.bytes.min(buffer.len()),
+        ..status
+    }))
 }

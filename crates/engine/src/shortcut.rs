@@ -18,7 +18,8 @@ impl Engine {
             && messages.backlogged.is_empty()
             && !self.is_unusual
             && self.running.is_empty()
-            && (messages.unmatched.is_empty() || !messages.has_unmatched(pattern.context, pattern.source, pattern.tag))
+            && (messages.unmatched.is_empty()
+                || !messages.has_unmatched(pattern.context, pattern.source, pattern.tag))
     }
 
     /// A second try at [`Self::receive_directly`] for ranks that share cores, once the sender has had a turn.
@@ -39,7 +40,11 @@ impl Engine {
     /// The fast path: takes a short message straight from its sender's queue, with no request. It gives up, having
     /// done nothing, unless all is calm and the message comes soon.
     #[inline(always)]
-    pub(crate) fn receive_directly(&mut self, pattern: Pattern, destination: &Destination) -> Option<(u32, usize)> {
+    pub(crate) fn receive_directly(
+        &mut self,
+        pattern: Pattern,
+        destination: &Destination,
+    ) -> Option<(u32, usize)> {
         if !self.is_calm(pattern) {
             return None;
         }
@@ -61,7 +66,11 @@ impl Engine {
 
     #[inline(always)]
     fn direct_polls(&self) -> u32 {
-        if self.fabric.is_crowded() { 1 } else { DIRECT_POLLS }
+        if self.fabric.is_crowded() {
+            1
+        } else {
+            DIRECT_POLLS
+        }
     }
 
     /// [`Self::post_receive`] for a rank that has nothing to do but wait. It first takes what it can of a message that
@@ -76,7 +85,9 @@ impl Engine {
         if destination.buffer.len() > SHM_MIN_PIECE_BYTES
             && let Some((opening, arrived)) = self.take_pieces(pattern, &destination)
         {
-            let id = self.messages.adopt_receive(self.call.name, origin, destination, &opening, arrived);
+            let id =
+                self.messages
+                    .adopt_receive(self.call.name, origin, destination, &opening, arrived);
             return Ok(Request::Receive(id));
         }
         self.post_receive(origin, pattern, destination)
@@ -84,7 +95,11 @@ impl Engine {
 
     /// Gives the message that has begun to arrive, if one has, and how much has. It stops at a pause or another frame.
     #[inline(never)]
-    fn take_pieces(&mut self, pattern: Pattern, destination: &Destination) -> Option<(Opening, usize)> {
+    fn take_pieces(
+        &mut self,
+        pattern: Pattern,
+        destination: &Destination,
+    ) -> Option<(Opening, usize)> {
         if !self.is_calm(pattern) {
             return None;
         }
@@ -103,7 +118,8 @@ impl Engine {
         let (opening, mut arrived) = begun?;
         while arrived < opening.eager_bytes
             && self.fabric.take_from(peer, polls, |header, piece| {
-                let is_next = header.detail as u8 == kind::MORE && piece.len() <= opening.eager_bytes - arrived;
+                let is_next = header.detail as u8 == kind::MORE
+                    && piece.len() <= opening.eager_bytes - arrived;
                 if is_next {
                     destination.store(arrived, piece);
                     arrived += piece.len();

@@ -16,7 +16,11 @@ pub struct Trace {
 
 impl Trace {
     pub fn new(size: usize) -> Self {
-        Self { events: Vec::new(), call_start_ns: 0, ordinals: vec![[0; 2]; size] }
+        Self {
+            events: Vec::new(),
+            call_start_ns: 0,
+            ordinals: vec![[0; 2]; size],
+        }
     }
 
     pub fn begin_call(&mut self) {
@@ -42,7 +46,11 @@ impl Trace {
 
     #[cold]
     pub fn matched(&mut self, peer: usize, ordinal: u64) {
-        self.events.push(TraceEvent::Matched { peer, ordinal, at_ns: clock_ns() });
+        self.events.push(TraceEvent::Matched {
+            peer,
+            ordinal,
+            at_ns: clock_ns(),
+        });
     }
 }
 
@@ -63,7 +71,14 @@ impl Engine {
 
     /// Hands the events over if there are at least `threshold`.
     pub(crate) fn flush_trace(&mut self, threshold: usize) {
-        let Some(trace) = self.messages.trace.as_mut().filter(|trace| trace.events.len() >= threshold) else { return };
+        let Some(trace) = self
+            .messages
+            .trace
+            .as_mut()
+            .filter(|trace| trace.events.len() >= threshold)
+        else {
+            return;
+        };
         for batch in std::mem::take(&mut trace.events).chunks(TRACE_EVENTS) {
             // A link that has failed shows at the next wait.
             let _ = self.link.tell(&FromRank::Trace(batch.to_vec()));

@@ -38,7 +38,11 @@ pub const DIRECT_SAMPLES: usize = 3;
 /// Messages that the kernel gets to try, of a kind that takes this long to stage. One is enough if an interrupt would
 /// be lost in it.
 pub fn direct_trials(staging: Duration) -> usize {
-    if staging < Duration::from_micros(250) { DIRECT_SAMPLES } else { 1 }
+    if staging < Duration::from_micros(250) {
+        DIRECT_SAMPLES
+    } else {
+        1
+    }
 }
 /// The kernel's first two copies take up to this many times as long as later ones, so a smaller loss settles nothing.
 pub const DIRECT_COLD: f32 = 2.0;
@@ -52,7 +56,11 @@ pub const DIRECT_PAUSES: [u32; 4] = [256, 64, 256, 1024];
 /// program pays more for its next use of both buffers, which no timing of the copy shows. Where ranks share cores,
 /// nothing stays in a cache anyway.
 pub fn direct_handicap(message_bytes: usize, cache: Cache, is_crowded: bool) -> f32 {
-    if message_bytes <= cache.bytes() && !is_crowded { 1.5 } else { 1.05 }
+    if message_bytes <= cache.bytes() && !is_crowded {
+        1.5
+    } else {
+        1.05
+    }
 }
 /// What the receiver copies of a message that both ranks copy. It starts about a page's time before the sender can.
 pub fn receivers_share(message_bytes: usize) -> usize {

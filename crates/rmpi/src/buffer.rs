@@ -34,10 +34,18 @@ impl Comm {
     /// ```
     #[track_caller]
     pub fn buffer<T: Pod>(&self, len: usize) -> Result<Buffer<T>> {
-        let items = bytemuck::try_zeroed_slice_box(len)
-            .map_err(|()| Error::new(ErrorKind::InvalidArgument, format!("buffer: no memory for {len} elements")))?;
-        let mut buffer = Buffer { items: NonNull::from(Box::leak(items)), engine: self.engine.clone() };
-        self.call("buffer", |engine, _| engine.keep_registered(buffer.span())).map(|()| buffer)
+        let items = bytemuck::try_zeroed_slice_box(len).map_err(|()| {
+            Error::new(
+                ErrorKind::InvalidArgument,
+                format!("buffer: no memory for {len} elements"),
+            )
+        })?;
+        let mut buffer = Buffer {
+            items: NonNull::from(Box::leak(items)),
+            engine: self.engine.clone(),
+        };
+        self.call("buffer", |engine, _| engine.keep_registered(buffer.span()))
+            .map(|()| buffer)
     }
 }
 

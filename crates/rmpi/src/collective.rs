@@ -12,14 +12,23 @@ type Checked<T> = rmpi_engine::Result<T>;
 fn check_length<T>(engine: &Engine, name: &str, buffer: &[T], wanted: usize) -> Checked<()> {
     match buffer.len() {
         length if length == wanted => Ok(()),
-        length => Err(engine.invalid(format_args!("`{name}` has {length} elements, but must have {wanted}"))),
+        length => Err(engine.invalid(format_args!(
+            "`{name}` has {length} elements, but must have {wanted}"
+        ))),
     }
 }
 
 /// The parts of a buffer with `count` elements for each rank.
 #[inline]
-fn even<T>(engine: &Engine, comm: &Communicator, name: &str, buffer: &[T], count: usize) -> Checked<Parts> {
-    check_length(engine, name, buffer, count.saturating_mul(comm.size())).map(|()| Parts::Even(count * size_of::<T>()))
+fn even<T>(
+    engine: &Engine,
+    comm: &Communicator,
+    name: &str,
+    buffer: &[T],
+    count: usize,
+) -> Checked<Parts> {
+    check_length(engine, name, buffer, count.saturating_mul(comm.size()))
+        .map(|()| Parts::Even(count * size_of::<T>()))
 }
 
 /// The parts of a buffer with `counts` elements for the ranks, this one's being `own`.
@@ -32,9 +41,18 @@ fn varying<T>(
     own: usize,
 ) -> Checked<Parts> {
     check_length(engine, "counts", counts, comm.size())?;
-    check_length(engine, name, buffer, counts.iter().fold(0, |sum, count| count.saturating_add(sum)))?;
+    check_length(
+        engine,
+        name,
+        buffer,
+        counts
+            .iter()
+            .fold(0, |sum, count| count.saturating_add(sum)),
+    )?;
     match counts[comm.rank()] {
-        count if count == own => Ok(Parts::packed(counts.iter().map(|count| count * size_of::<T>()))),
+        count if count == own => Ok(Parts::packed(
+            counts.iter().map(|count| count * size_of::<T>()),
+        )),
         count => Err(engine.invalid(format_args!(
             "the count for rank {} is {count}, but its own part has {own} elements",
             comm.rank()
@@ -68,7 +86,9 @@ impl Comm {
     pub fn broadcast<T: Pod>(&self, root: usize, data: &mut [T]) -> Result<()> {
         // SAFETY: the borrow outlasts the call.
         let span = unsafe { SpanMut::of(data) };
-        self.call("broadcast", |engine, comm| engine.broadcast(comm, root, Element::of::<T>(), span))
+        self.call("broadcast", |engine, comm| {
+            engine.broadcast(comm, root, Element::of::<T>(), span)
+        })
     }
 
     #[track_caller]
@@ -109,19 +129,30 @@ impl Comm {
     #[track_caller]
     #[inline]
     pub fn allreduce_one<T: Pod>(&self, mut item: T, op: impl Op<T>) -> Result<T> {
-        self.allreduce(std::slice::from_mut(&mut item), op).map(|()| item)
+        self.allreduce(std::slice::from_mut(&mut item), op)
+            .map(|()| item)
     }
 
     /// An [`allreduce`](Self::allreduce) that leaves its input as it is.
     #[track_caller]
     #[inline]
-    pub fn allreduce_into<T: Pod>(&self, input: &[T], output: &mut [T], op: impl Op<T>) -> Result<()> {
+    pub fn allreduce_into<T: Pod>(
+        &self,
+        input: &[T],
+        output: &mut [T],
+        op: impl Op<T>,
+    ) -> Result<()> {
         let wanted = output.len();
-        self.reducing("allreduce_into", output, op, |engine, comm, out, reducer| {
-            check_length(engine, "input", input, wanted)?;
-            // SAFETY: the borrow outlasts the call.
-            engine.allreduce(comm, unsafe { Span::of(input) }, out, reducer)
-        })
+        self.reducing(
+            "allreduce_into",
+            output,
+            op,
+            |engine, comm, out, reducer| {
+                check_length(engine, "input", input, wanted)?;
+                // SAFETY: the borrow outlasts the call.
+                engine.allreduce(comm, unsafe { Span::of(input) }, out, reducer)
+            },
+        )
     }
 
     /// An [`allreduce`](Self::allreduce) whose result only the root gets. The others' `data` stays as it is.
@@ -135,7 +166,9 @@ impl Comm {
     /// Replaces `data` with the reduction over the ranks up to and including this one.
     #[track_caller]
     pub fn scan<T: Pod>(&self, data: &mut [T], op: impl Op<T>) -> Result<()> {
-        self.reducing("scan", data, op, |engine, comm, data, reducer| engine.scan(comm, data.span(), data, reducer))
+        self.reducing("scan", data, op, |engine, comm, data, reducer| {
+            engine.scan(comm, data.span(), data, reducer)
+        })
     }
 
     /// Replaces `data` with the reduction over the ranks before this one. Rank 0's stays as it is.
@@ -148,7 +181,12 @@ impl Comm {
 
     /// Reduces `input` over all ranks, and gives each rank its part of the result. The parts are as long as `mine`.
     #[track_caller]
-    pub fn reduce_scatter<T: Pod>(&self, input: &[T], mine: &mut [T], op: impl Op<T>) -> Result<()> {
+    pub fn reduce_scatter<T: Pod>(
+        &self,
+        input: &[T],
+        mine: &mut [T],
+        op: impl Op<T>,
+    ) -> Result<()> {
         let count = mine.len();
         self.reducing("reduce_scatter", mine, op, |engine, comm, mine, reducer| {
             let parts = even(engine, comm, "input", input, count)?;
@@ -159,13 +197,24 @@ impl Comm {
 
     /// A [`reduce_scatter`](Self::reduce_scatter) with parts of different lengths.
     #[track_caller]
-    pub fn reduce_scatterv<T: Pod>(&self, input: &[T], counts: &[usize], mine: &mut [T], op: impl Op<T>) -> Result<()> {
+    pub fn reduce_scatterv<T: Pod>(
+        &self,
+        input: &[T],
+        counts: &[usize],
+        mine: &mut [T],
+        op: impl Op<T>,
+    ) -> Result<()> {
         let own = mine.len();
-        self.reducing("reduce_scatterv", mine, op, |engine, comm, mine, reducer| {
-            let parts = varying(engine, comm, "input", input, counts, own)?;
-            // SAFETY: the borrow outlasts the call.
-            engine.reduce_scatter(comm, unsafe { Span::of(input) }, &parts, mine, reducer)
-        })
+        self.reducing(
+            "reduce_scatterv",
+            mine,
+            op,
+            |engine, comm, mine, reducer| {
+                let parts = varying(engine, comm, "input", input, counts, own)?;
+                // SAFETY: the borrow outlasts the call.
+                engine.reduce_scatter(comm, unsafe { Span::of(input) }, &parts, mine, reducer)
+            },
+        )
     }
 
     /// Fills the root's `all` with every rank's `mine`, in rank order.
@@ -176,7 +225,13 @@ impl Comm {
 
     /// A [`gather`](Self::gather) of parts whose lengths are the root's `counts`.
     #[track_caller]
-    pub fn gatherv<T: Pod>(&self, root: usize, mine: &[T], all: &mut [T], counts: &[usize]) -> Result<()> {
+    pub fn gatherv<T: Pod>(
+        &self,
+        root: usize,
+        mine: &[T],
+        all: &mut [T],
+        counts: &[usize],
+    ) -> Result<()> {
         self.gather_as("gatherv", Element::of::<T>(), root, mine, all, Some(counts))
     }
 
@@ -206,7 +261,13 @@ impl Comm {
 
     /// A [`scatter`](Self::scatter) of parts whose lengths are the root's `counts`.
     #[track_caller]
-    pub fn scatterv<T: Pod>(&self, root: usize, all: &[T], counts: &[usize], mine: &mut [T]) -> Result<()> {
+    pub fn scatterv<T: Pod>(
+        &self,
+        root: usize,
+        all: &[T],
+        counts: &[usize],
+        mine: &mut [T],
+    ) -> Result<()> {
         self.scatter_as("scatterv", root, all, Some(counts), mine)
     }
 
@@ -261,7 +322,13 @@ impl Comm {
     #[inline]
     pub fn alltoall<T: Pod>(&self, input: &[T], output: &mut [T]) -> Result<()> {
         self.call("alltoall", |engine, comm| {
-            let parts = even(engine, comm, "input", input, input.len().div_ceil(comm.size()))?;
+            let parts = even(
+                engine,
+                comm,
+                "input",
+                input,
+                input.len().div_ceil(comm.size()),
+            )?;
             check_length(engine, "output", output, input.len())?;
             // SAFETY: the borrows outlast the call.
             let (input, output) = unsafe { lend(input, output) };
@@ -284,7 +351,12 @@ impl Comm {
             let received = varying(engine, comm, "output", output, output_counts, own)?;
             // SAFETY: the borrows outlast the call.
             let (input, output) = unsafe { lend(input, output) };
-            engine.alltoall(comm, Element::of::<T>(), (input, &sent), (output, &received))
+            engine.alltoall(
+                comm,
+                Element::of::<T>(),
+                (input, &sent),
+                (output, &received),
+            )
         })
     }
 }

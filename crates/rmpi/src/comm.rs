@@ -40,7 +40,11 @@ pub struct Route {
 impl Comm {
     pub(crate) fn world(mut engine: Engine) -> Self {
         let inner = engine.predefined(0..engine.place().1);
-        Self { engine: Rc::new(engine.into()), inner, spare_ledger: Cell::default() }
+        Self {
+            engine: Rc::new(engine.into()),
+            inner,
+            spare_ledger: Cell::default(),
+        }
     }
 
     /// This rank's number, from 0.
@@ -67,27 +71,36 @@ impl Comm {
     /// ```
     #[track_caller]
     pub fn split(&self, color: u32, key: usize) -> Result<Comm> {
-        self.call("split", |engine, comm| engine.split(comm, color.into(), key as u64)).map(|inner| self.with(inner))
+        self.call("split", |engine, comm| {
+            engine.split(comm, color.into(), key as u64)
+        })
+        .map(|inner| self.with(inner))
     }
 
     /// Gives each rank a communicator of the ranks on its node. Collective.
     #[track_caller]
     pub fn split_by_node(&self) -> Result<Comm> {
-        self.call("split_by_node", |engine, comm| engine.split(comm, engine.node(), 0)).map(|inner| self.with(inner))
+        self.call("split_by_node", |engine, comm| {
+            engine.split(comm, engine.node(), 0)
+        })
+        .map(|inner| self.with(inner))
     }
 
     /// The same ranks in a space of their own, as a library wants. Collective.
     #[track_caller]
     pub fn duplicate(&self) -> Result<Comm> {
-        self.call("duplicate", |engine, comm| engine.duplicate(comm)).map(|inner| self.with(inner))
+        self.call("duplicate", |engine, comm| engine.duplicate(comm))
+            .map(|inner| self.with(inner))
     }
 
     /// Where `rank` is, and what messages to it really travel over.
     #[track_caller]
     pub fn route(&self, rank: usize) -> Result<Route> {
         self.call("route", |engine, comm| {
-            let member =
-                comm.members().get(rank).ok_or_else(|| engine.invalid(format_args!("there is no rank {rank}")))?;
+            let member = comm
+                .members()
+                .get(rank)
+                .ok_or_else(|| engine.invalid(format_args!("there is no rank {rank}")))?;
             let (host, route) = engine.route(*member as usize);
             Ok(Route {
                 host: host.into(),
@@ -99,7 +112,11 @@ impl Comm {
     }
 
     fn with(&self, inner: Rc<Communicator>) -> Self {
-        Self { engine: self.engine.clone(), inner, spare_ledger: Cell::default() }
+        Self {
+            engine: self.engine.clone(),
+            inner,
+            spare_ledger: Cell::default(),
+        }
     }
 
     /// Runs `body` as the public call `name`, made where the program called that.
@@ -110,7 +127,13 @@ impl Comm {
         name: &'static str,
         body: impl FnOnce(&mut Engine, &Rc<Communicator>) -> rmpi_engine::Result<R>,
     ) -> Result<R> {
-        self.serve(Call { name, site: Some(Location::caller()) }, body)
+        self.serve(
+            Call {
+                name,
+                site: Some(Location::caller()),
+            },
+            body,
+        )
     }
 
     /// When this returns, the engine has finished with the memory that a blocking call lent it, or has been fenced.
@@ -120,7 +143,9 @@ impl Comm {
         call: Call,
         body: impl FnOnce(&mut Engine, &Rc<Communicator>) -> rmpi_engine::Result<R>,
     ) -> Result<R> {
-        let Ok(mut engine) = self.engine.try_borrow_mut() else { return Err(reentered(call.name)) };
+        let Ok(mut engine) = self.engine.try_borrow_mut() else {
+            return Err(reentered(call.name));
+        };
         let guard = FenceOnUnwind(&mut engine);
         let result = guard.0.serve(
             call,
@@ -151,7 +176,10 @@ impl Drop for FenceOnUnwind<'_> {
 
 #[cold]
 fn reentered(name: &str) -> Error {
-    Error::new(ErrorKind::InvalidArgument, format!("{name}: a reduction may not call rmpi"))
+    Error::new(
+        ErrorKind::InvalidArgument,
+        format!("{name}: a reduction may not call rmpi"),
+    )
 }
 
 #[cold]
@@ -164,6 +192,9 @@ fn failed(engine: &mut Engine, error: rmpi_engine::Error) -> Error {
 
 impl fmt::Debug for Comm {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Comm").field("rank", &self.rank()).field("size", &self.size()).finish_non_exhaustive()
+        f.debug_struct("Comm")
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish_non_exhaustive()
     }
 }

@@ -24,8 +24,15 @@ pub struct Grid<const D: usize> {
 impl<const D: usize> Grid<D> {
     /// A grid of these dimensions. A periodic one wraps round.
     pub fn new(dimensions: [usize; D], periodic: [bool; D]) -> Result<Self> {
-        match dimensions.iter().try_fold(1, |product: usize, &length| product.checked_mul(length)) {
-            Some(ranks @ 1..) => Ok(Self { dimensions, periodic, ranks }),
+        match dimensions
+            .iter()
+            .try_fold(1, |product: usize, &length| product.checked_mul(length))
+        {
+            Some(ranks @ 1..) => Ok(Self {
+                dimensions,
+                periodic,
+                ranks,
+            }),
             _ => Err(Error::new(
                 ErrorKind::InvalidArgument,
                 format!("Grid::new: {dimensions:?} holds no ranks, or too many"),
@@ -35,7 +42,9 @@ impl<const D: usize> Grid<D> {
 
     /// The grid of exactly `ranks` whose dimensions lie closest together, the longest first.
     pub fn balanced(ranks: usize, periodic: [bool; D]) -> Result<Self> {
-        let dimensions = u32::try_from(ranks).ok().and_then(|_| grid::balanced(ranks, D)?.try_into().ok());
+        let dimensions = u32::try_from(ranks)
+            .ok()
+            .and_then(|_| grid::balanced(ranks, D)?.try_into().ok());
         let impossible = || {
             Error::new(
                 ErrorKind::InvalidArgument,
@@ -52,17 +61,30 @@ impl<const D: usize> Grid<D> {
 
     /// Where `rank` lies, if it is on the grid.
     pub fn coordinates(&self, rank: usize) -> Option<[usize; D]> {
-        grid::coordinates(&self.dimensions, rank).try_into().ok().filter(|_| rank < self.ranks)
+        grid::coordinates(&self.dimensions, rank)
+            .try_into()
+            .ok()
+            .filter(|_| rank < self.ranks)
     }
 
     /// The rank at `coordinates`, if they are on the grid.
     pub fn rank(&self, coordinates: [usize; D]) -> Option<usize> {
-        grid::rank(&self.dimensions, &self.periodic, coordinates.map(|coordinate| coordinate as i128))
+        grid::rank(
+            &self.dimensions,
+            &self.periodic,
+            coordinates.map(|coordinate| coordinate as i128),
+        )
     }
 
     /// The rank that lies `distance` from `rank` along `dimension`, if there is one.
     pub fn neighbor(&self, rank: usize, dimension: usize, distance: isize) -> Option<usize> {
-        grid::neighbor(&self.dimensions, &self.periodic, rank, dimension, distance as i128)
-            .filter(|_| rank < self.ranks && dimension < D)
+        grid::neighbor(
+            &self.dimensions,
+            &self.periodic,
+            rank,
+            dimension,
+            distance as i128,
+        )
+        .filter(|_| rank < self.ranks && dimension < D)
     }
 }

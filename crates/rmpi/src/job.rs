@@ -30,7 +30,11 @@ const STACK_BYTES: usize = 8 << 20;
 /// ```
 #[track_caller]
 pub fn run<R, E: From<Error> + Display>(body: impl FnOnce(&Comm) -> Result<R, E>) -> Result<R, E> {
-    as_rank(Engine::join().map_err(Error::from_engine)?, Location::caller(), body)
+    as_rank(
+        Engine::join().map_err(Error::from_engine)?,
+        Location::caller(),
+        body,
+    )
 }
 
 fn as_rank<R, E: From<Error> + Display>(
@@ -41,7 +45,13 @@ fn as_rank<R, E: From<Error> + Display>(
     let world = Comm::world(engine);
     match panic::catch_unwind(AssertUnwindSafe(|| body(&world))) {
         Ok(Ok(value)) => Ok(world
-            .serve(Call { name: "finalize", site: Some(site) }, |engine, _| engine.finalize())
+            .serve(
+                Call {
+                    name: "finalize",
+                    site: Some(site),
+                },
+                |engine, _| engine.finalize(),
+            )
             .map(|()| value)?),
         Ok(Err(error)) => {
             world.abort(format!(" returned an error: {error}"), 1);
@@ -72,12 +82,23 @@ pub fn local<R: Send>(ranks: usize, body: impl Fn(&Comm) -> Result<R> + Sync) ->
             format!("local: ask for 1 to {MAX_LOCAL_RANKS} ranks, not {ranks}"),
         ));
     }
-    let failed =
-        |error: std::io::Error| Error::new(ErrorKind::Startup, format!("local: cannot run {ranks} ranks: {error}"));
+    let failed = |error: std::io::Error| {
+        Error::new(
+            ErrorKind::Startup,
+            format!("local: cannot run {ranks} ranks: {error}"),
+        )
+    };
     let (site, body) = (Location::caller(), &body);
     let rank = move |link: Link| {
-        let settings = Settings::from_environment().map(|settings| Settings { transports: None, ..settings });
-        as_rank(Engine::start(link, settings).map_err(Error::from_engine)?, site, body)
+        let settings = Settings::from_environment().map(|settings| Settings {
+            transports: None,
+            ..settings
+        });
+        as_rank(
+            Engine::start(link, settings).map_err(Error::from_engine)?,
+            site,
+            body,
+        )
     };
     thread::scope(|scope| {
         let (supervisor, links) = Supervisor::new(ranks).map_err(failed)?;
@@ -87,15 +108,25 @@ pub fn local<R: Send>(ranks: usize, body: impl Fn(&Comm) -> Result<R> + Sync) ->
                 .stack_size(STACK_BYTES)
                 .spawn_scoped(scope, move || rank(link))
         };
-        let threads: Vec<_> = links.into_iter().enumerate().map(spawn).collect::<Result<_, _>>().map_err(failed)?;
+        let threads: Vec<_> = links
+            .into_iter()
+            .enumerate()
+            .map(spawn)
+            .collect::<Result<_, _>>()
+            .map_err(failed)?;
         let ending = supervisor.run();
         let mut outcomes: Vec<_> = threads.into_iter().map(|thread| thread.join()).collect();
         match ending.map_err(failed)? {
             Ending::Finished(None) => {}
-            Ending::Finished(Some(warning)) => drop(writeln!(std::io::stderr(), "rmpi: warning: {warning}")),
+            Ending::Finished(Some(warning)) => {
+                drop(writeln!(std::io::stderr(), "rmpi: warning: {warning}"))
+            }
             Ending::Failed(first) => outcomes.swap(0, first),
             Ending::Deadlock(report) => return Err(Error::new(ErrorKind::Deadlock, report)),
         }
-        outcomes.into_iter().map(|outcome| outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))).collect()
+        outcomes
+            .into_iter()
+            .map(|outcome| outcome.unwrap_or_else(|payload| panic::resume_unwind(payload)))
+            .collect()
     })
 }

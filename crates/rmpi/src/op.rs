@@ -46,8 +46,13 @@ impl<T, F: Fn(T, T) -> T> sealed::Apply<T> for F {
 #[inline]
 pub(crate) fn combiner<T: Pod>(
     op: impl Op<T>,
-) -> (Option<Reducer>, impl Fn(rmpi_engine::SpanMut, rmpi_engine::Span, rmpi_engine::Span)) {
-    (op.built_in(), move |out, left, right| rmpi_engine::zip(out, left, right, |a, b| op.apply(a, b)))
+) -> (
+    Option<Reducer>,
+    impl Fn(rmpi_engine::SpanMut, rmpi_engine::Span, rmpi_engine::Span),
+) {
+    (op.built_in(), move |out, left, right| {
+        rmpi_engine::zip(out, left, right, |a, b| op.apply(a, b))
+    })
 }
 
 /// The reducer for what [`combiner`] gave.
@@ -57,7 +62,14 @@ pub(crate) fn combiner<T: Pod>(
 #[inline]
 pub(crate) unsafe fn reducer<T: Pod>(built_in: Option<Reducer>, combine: &Combine) -> Reducer {
     // SAFETY: the caller's.
-    built_in.unwrap_or_else(|| unsafe { Reducer::lent(Operation::Custom, Element::of::<T>(), size_of::<T>(), combine) })
+    built_in.unwrap_or_else(|| unsafe {
+        Reducer::lent(
+            Operation::Custom,
+            Element::of::<T>(),
+            size_of::<T>(),
+            combine,
+        )
+    })
 }
 
 macro_rules! operations {

@@ -51,7 +51,10 @@ impl<T> sealed::Wanted<T> for Any {
 
 #[inline]
 pub(crate) fn selector(from: impl Source, tag: impl TagFilter) -> Selector {
-    Selector { source: from.wanted(), tag: tag.wanted() }
+    Selector {
+        source: from.wanted(),
+        tag: tag.wanted(),
+    }
 }
 
 /// Lends `buffer` to a receive.
@@ -61,7 +64,11 @@ pub(crate) fn selector(from: impl Source, tag: impl TagFilter) -> Selector {
 #[inline]
 pub(crate) unsafe fn destination<T: Pod>(buffer: &mut [T]) -> Destination {
     // SAFETY: the caller's.
-    Destination::new(unsafe { SpanMut::of(buffer) }, Element::of::<T>(), size_of::<T>())
+    Destination::new(
+        unsafe { SpanMut::of(buffer) },
+        Element::of::<T>(),
+        size_of::<T>(),
+    )
 }
 
 /// What a receive got, or a probe found.
@@ -84,7 +91,11 @@ impl Status {
 
     #[inline]
     pub(crate) fn new(status: rmpi_engine::Status) -> Self {
-        Self { source: status.source, tag: Tag(status.tag), bytes: status.bytes }
+        Self {
+            source: status.source,
+            tag: Tag(status.tag),
+            bytes: status.bytes,
+        }
     }
 }
 
@@ -98,7 +109,9 @@ impl Comm {
     pub fn send<T: Pod>(&self, to: usize, tag: Tag, data: &[T]) -> Result<()> {
         // SAFETY: the borrow outlasts the call.
         let span = unsafe { Span::of(data) };
-        self.call("send", |engine, comm| engine.send(comm, to, tag.0, Element::of::<T>(), span, false))
+        self.call("send", |engine, comm| {
+            engine.send(comm, to, tag.0, Element::of::<T>(), span, false)
+        })
     }
 
     /// A synchronous send: it returns only when its receive has been posted.
@@ -106,7 +119,9 @@ impl Comm {
     pub fn ssend<T: Pod>(&self, to: usize, tag: Tag, data: &[T]) -> Result<()> {
         // SAFETY: the borrow outlasts the call.
         let span = unsafe { Span::of(data) };
-        self.call("ssend", |engine, comm| engine.send(comm, to, tag.0, Element::of::<T>(), span, true))
+        self.call("ssend", |engine, comm| {
+            engine.send(comm, to, tag.0, Element::of::<T>(), span, true)
+        })
     }
 
     /// Receives a message into the start of `buffer`. A longer one is [`ErrorKind::Truncated`].
@@ -128,15 +143,26 @@ impl Comm {
     /// ```
     #[track_caller]
     #[inline]
-    pub fn recv<T: Pod>(&self, from: impl Source, tag: impl TagFilter, buffer: &mut [T]) -> Result<Status> {
+    pub fn recv<T: Pod>(
+        &self,
+        from: impl Source,
+        tag: impl TagFilter,
+        buffer: &mut [T],
+    ) -> Result<Status> {
         // SAFETY: the borrow outlasts the call.
-        self.call("recv", |engine, comm| engine.recv(comm, selector(from, tag), unsafe { destination(buffer) }))
-            .map(Status::new)
+        self.call("recv", |engine, comm| {
+            engine.recv(comm, selector(from, tag), unsafe { destination(buffer) })
+        })
+        .map(Status::new)
     }
 
     /// Receives a message of any length.
     #[track_caller]
-    pub fn recv_vec<T: Pod>(&self, from: impl Source, tag: impl TagFilter) -> Result<(Vec<T>, Status)> {
+    pub fn recv_vec<T: Pod>(
+        &self,
+        from: impl Source,
+        tag: impl TagFilter,
+    ) -> Result<(Vec<T>, Status)> {
         self.recv_sized("recv_vec", selector(from, tag), Element::of::<T>())
     }
 
@@ -150,11 +176,15 @@ impl Comm {
         let found = Status::new(self.call(name, |engine, comm| engine.probe(comm, from))?);
         let from = selector(found.source, found.tag);
         let mut items = bytemuck::try_zeroed_vec(found.count::<T>()).map_err(|()| {
-            Error::new(ErrorKind::Other, format!("{name} from {from}: no memory for {} bytes", found.bytes))
+            Error::new(
+                ErrorKind::Other,
+                format!("{name} from {from}: no memory for {} bytes", found.bytes),
+            )
         })?;
         // SAFETY: the vector outlasts the call.
         let buffer = Destination::new(unsafe { SpanMut::of(&mut items) }, element, size_of::<T>());
-        self.call(name, |engine, comm| engine.recv(comm, from, buffer)).map(|_| (items, found))
+        self.call(name, |engine, comm| engine.recv(comm, from, buffer))
+            .map(|_| (items, found))
     }
 
     /// Sends and receives at once, so that ranks can do it to each other without a deadlock.
@@ -171,20 +201,27 @@ impl Comm {
         // SAFETY: the borrows outlast the call.
         let (data, buffer) = unsafe { (Span::of(data), destination(buffer)) };
         let outgoing = (to, tag.0, Element::of::<T>(), data);
-        self.call("sendrecv", |engine, comm| engine.sendrecv(comm, outgoing, selector(from, tag), buffer))
-            .map(Status::new)
+        self.call("sendrecv", |engine, comm| {
+            engine.sendrecv(comm, outgoing, selector(from, tag), buffer)
+        })
+        .map(Status::new)
     }
 
     /// Waits for a message, and leaves it to be received.
     #[track_caller]
     pub fn probe(&self, from: impl Source, tag: impl TagFilter) -> Result<Status> {
-        self.call("probe", |engine, comm| engine.probe(comm, selector(from, tag))).map(Status::new)
+        self.call("probe", |engine, comm| {
+            engine.probe(comm, selector(from, tag))
+        })
+        .map(Status::new)
     }
 
     /// Like [`probe`](Self::probe), but does not wait.
     #[track_caller]
     pub fn try_probe(&self, from: impl Source, tag: impl TagFilter) -> Result<Option<Status>> {
-        self.call("try_probe", |engine, comm| engine.try_probe(comm, selector(from, tag)))
-            .map(|found| found.map(Status::new))
+        self.call("try_probe", |engine, comm| {
+            engine.try_probe(comm, selector(from, tag))
+        })
+        .map(|found| found.map(Status::new))
     }
 }

@@ -7,19 +7,34 @@ use crate::point::selector;
 use crate::{Comm, Error, ErrorKind, Result, Source, Status, Tag, TagFilter};
 
 fn encode<V: Serialize + ?Sized>(value: &V, call: std::fmt::Arguments) -> Result<Vec<u8>> {
-    codec::encode(value)
-        .map_err(|reason| Error::new(ErrorKind::InvalidArgument, format!("{call}: cannot encode the value: {reason}")))
+    codec::encode(value).map_err(|reason| {
+        Error::new(
+            ErrorKind::InvalidArgument,
+            format!("{call}: cannot encode the value: {reason}"),
+        )
+    })
 }
 
 fn decode<V: DeserializeOwned>(bytes: &[u8], call: std::fmt::Arguments) -> Result<V> {
     let name = std::any::type_name::<V>();
-    codec::decode(bytes)
-        .map_err(|reason| Error::new(ErrorKind::Decode, format!("{call}: the value is no {name}: {reason}")))
+    codec::decode(bytes).map_err(|reason| {
+        Error::new(
+            ErrorKind::Decode,
+            format!("{call}: the value is no {name}: {reason}"),
+        )
+    })
 }
 
-fn decode_each<V: DeserializeOwned>(mut bytes: &[u8], lengths: &[usize], call: &str) -> Result<Vec<V>> {
+fn decode_each<V: DeserializeOwned>(
+    mut bytes: &[u8],
+    lengths: &[usize],
+    call: &str,
+) -> Result<Vec<V>> {
     let next = |(rank, &length): (usize, &usize)| {
-        decode(bytes.split_off(..length).unwrap_or_default(), format_args!("{call} from rank {rank}"))
+        decode(
+            bytes.split_off(..length).unwrap_or_default(),
+            format_args!("{call} from rank {rank}"),
+        )
     };
     lengths.iter().enumerate().map(next).collect()
 }
@@ -42,32 +57,59 @@ impl Comm {
     /// ```
     #[track_caller]
     pub fn send_value<V: Serialize + ?Sized>(&self, to: usize, tag: Tag, value: &V) -> Result<()> {
-        let bytes = encode(value, format_args!("send_value to rank {to}, tag {}", tag.0))?;
+        let bytes = encode(
+            value,
+            format_args!("send_value to rank {to}, tag {}", tag.0),
+        )?;
         // SAFETY: the vector outlasts the call.
         let span = unsafe { Span::of(&bytes) };
-        self.call("send_value", |engine, comm| engine.send(comm, to, tag.0, Element::VALUE, span, false))
+        self.call("send_value", |engine, comm| {
+            engine.send(comm, to, tag.0, Element::VALUE, span, false)
+        })
     }
 
     /// Receives one value.
     #[track_caller]
-    pub fn recv_value<V: DeserializeOwned>(&self, from: impl Source, tag: impl TagFilter) -> Result<(V, Status)> {
+    pub fn recv_value<V: DeserializeOwned>(
+        &self,
+        from: impl Source,
+        tag: impl TagFilter,
+    ) -> Result<(V, Status)> {
         let (bytes, status) = self.recv_sized("recv_value", selector(from, tag), Element::VALUE)?;
-        Ok((decode(&bytes, format_args!("recv_value from {}", selector(status.source, status.tag)))?, status))
+        Ok((
+            decode(
+                &bytes,
+                format_args!("recv_value from {}", selector(status.source, status.tag)),
+            )?,
+            status,
+        ))
     }
 
     /// Replaces every other rank's `value` with the root's. Collective.
     #[track_caller]
-    pub fn broadcast_value<V: Serialize + DeserializeOwned>(&self, root: usize, value: &mut V) -> Result<()> {
+    pub fn broadcast_value<V: Serialize + DeserializeOwned>(
+        &self,
+        root: usize,
+        value: &mut V,
+    ) -> Result<()> {
         const NAME: &str = "broadcast_value";
-        let mut bytes = if self.rank() == root { encode(value, format_args!("{NAME}"))? } else { Vec::new() };
+        let mut bytes = if self.rank() == root {
+            encode(value, format_args!("{NAME}"))?
+        } else {
+            Vec::new()
+        };
         let mut length = [bytes.len()];
         // SAFETY: the array outlasts the call.
         let span = unsafe { SpanMut::of(&mut length) };
-        self.call(NAME, |engine, comm| engine.broadcast(comm, root, Element::VALUE, span))?;
+        self.call(NAME, |engine, comm| {
+            engine.broadcast(comm, root, Element::VALUE, span)
+        })?;
         bytes.resize(length[0], 0);
         // SAFETY: the vector outlasts the call.
         let span = unsafe { SpanMut::of(&mut bytes) };
-        self.call(NAME, |engine, comm| engine.broadcast(comm, root, Element::VALUE, span))?;
+        self.call(NAME, |engine, comm| {
+            engine.broadcast(comm, root, Element::VALUE, span)
+        })?;
         if self.rank() != root {
             *value = decode(&bytes, format_args!("{NAME} from rank {root}"))?;
         }
@@ -76,14 +118,27 @@ impl Comm {
 
     /// Gives the root every rank's value, in rank order, and the others `None`. Collective.
     #[track_caller]
-    pub fn gather_value<V: Serialize + DeserializeOwned>(&self, root: usize, value: &V) -> Result<Option<Vec<V>>> {
+    pub fn gather_value<V: Serialize + DeserializeOwned>(
+        &self,
+        root: usize,
+        value: &V,
+    ) -> Result<Option<Vec<V>>> {
         const NAME: &str = "gather_value";
         let mine = encode(value, format_args!("{NAME}"))?;
         let mut lengths = vec![0; if self.rank() == root { self.size() } else { 0 }];
-        self.gather_as(NAME, Element::VALUE, root, &[mine.len()], &mut lengths, None)?;
+        self.gather_as(
+            NAME,
+            Element::VALUE,
+            root,
+            &[mine.len()],
+            &mut lengths,
+            None,
+        )?;
         let mut all = vec![0; lengths.iter().sum()];
         self.gather_as(NAME, Element::VALUE, root, &mine, &mut all, Some(&lengths))?;
-        (self.rank() == root).then(|| decode_each(&all, &lengths, NAME)).transpose()
+        (self.rank() == root)
+            .then(|| decode_each(&all, &lengths, NAME))
+            .transpose()
     }
 
     /// Gives every rank every rank's value, in rank order. Collective.

@@ -59,17 +59,28 @@ mod x86 {
         let start = (target.as_ptr().addr().wrapping_neg() % size_of::<Block>()).min(source.len());
         let end = source.len() - (source.len() - start) % size_of::<Block>();
         target.copy_from(source.first(start));
-        let (from, to) = (source.part(start..end).as_ptr(), target.part(start..end).as_ptr());
+        let (from, to) = (
+            source.part(start..end).as_ptr(),
+            target.part(start..end).as_ptr(),
+        );
         // SAFETY: the processor has AVX2. These parts are apart, and the target's is empty or aligned to a block.
-        unsafe { copy_blocks::<IS_STREAMING>(to.cast(), from.cast(), (end - start) / size_of::<Block>()) };
-        target.part(end..source.len()).copy_from(source.part(end..source.len()));
+        unsafe {
+            copy_blocks::<IS_STREAMING>(to.cast(), from.cast(), (end - start) / size_of::<Block>())
+        };
+        target
+            .part(end..source.len())
+            .copy_from(source.part(end..source.len()));
         true
     }
 
     /// # Safety
     /// `from` must be readable for that many blocks, and `to` writable and aligned.
     #[target_feature(enable = "avx2")]
-    unsafe fn copy_blocks<const IS_STREAMING: bool>(to: *mut Vector, from: *const Block, blocks: usize) {
+    unsafe fn copy_blocks<const IS_STREAMING: bool>(
+        to: *mut Vector,
+        from: *const Block,
+        blocks: usize,
+    ) {
         // SAFETY: the caller's. The fence orders streaming stores before every later one, as ordinary ones would be.
         unsafe {
             for block in 0..blocks {
@@ -117,7 +128,10 @@ mod tests {
             expected.copy_within(from..from + len, to);
             // SAFETY: the memory outlives the copy.
             let whole = unsafe { SpanMut::of(&mut memory) };
-            ways[seed as usize % ways.len()](whole.part(to..BYTES), whole.span().part(from..from + len));
+            ways[seed as usize % ways.len()](
+                whole.part(to..BYTES),
+                whole.span().part(from..from + len),
+            );
             assert!(memory == expected, "seed {seed}");
         }
     }

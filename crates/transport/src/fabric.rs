@@ -39,7 +39,12 @@ impl Fabric {
     /// Sends a frame with as much of `payload` as fits, and says how much that was. `None` means full: poll, and try
     /// again. What was taken arrives without any further call.
     #[inline(always)]
-    pub fn try_send(&mut self, peer: usize, header: &Header, payload: Span) -> Result<Option<usize>, Fault> {
+    pub fn try_send(
+        &mut self,
+        peer: usize,
+        header: &Header,
+        payload: Span,
+    ) -> Result<Option<usize>, Fault> {
         let taken = match self.shm.try_send_short(peer, header, payload) {
             true => Some(payload.len()),
             false => self.try_send_any(peer, *header, payload)?,
@@ -49,12 +54,20 @@ impl Fabric {
     }
 
     #[inline(never)]
-    fn try_send_any(&mut self, peer: usize, header: Header, payload: Span) -> Result<Option<usize>, Fault> {
+    fn try_send_any(
+        &mut self,
+        peer: usize,
+        header: Header,
+        payload: Span,
+    ) -> Result<Option<usize>, Fault> {
         if self.shares_memory(peer) {
             return Ok(self.shm.try_send(peer, &header, payload));
         }
-        let Some(network) = self.network() else { return Ok(None) };
-        let taken = network.with(|network, clock| network.try_send(peer, &header, payload, clock))?;
+        let Some(network) = self.network() else {
+            return Ok(None);
+        };
+        let taken =
+            network.with(|network, clock| network.try_send(peer, &header, payload, clock))?;
         self.nodes[self.node_of[peer] as usize].sent += u64::from(taken.is_some());
         Ok(taken)
     }
@@ -73,7 +86,9 @@ impl Fabric {
                     }
                     Event::PutDone(_) | Event::GetDone(_) => bulk_ended = true,
                     // As a frame to itself, this shows the census that a slow link works, and keeps the balance.
-                    Event::Progress => (self.frames_sent, frames) = (self.frames_sent + 1, frames + 1),
+                    Event::Progress => {
+                        (self.frames_sent, frames) = (self.frames_sent + 1, frames + 1)
+                    }
                 }
                 sink(event, false);
             })?;
@@ -85,7 +100,12 @@ impl Fabric {
     /// A short cut past [`Self::poll`], if `peer` has a queue of its own to this rank: looks there up to `tries`
     /// times, shows the next frame to `take`, and removes it if that returns true. Says whether it did.
     #[inline(always)]
-    pub fn take_from(&mut self, peer: usize, tries: u32, take: impl FnOnce(&Header, Span) -> bool) -> bool {
+    pub fn take_from(
+        &mut self,
+        peer: usize,
+        tries: u32,
+        take: impl FnOnce(&Header, Span) -> bool,
+    ) -> bool {
         let is_taken = self.shm.take_from(peer, tries, take);
         self.frames_received += u64::from(is_taken);
         is_taken
@@ -103,7 +123,11 @@ impl Fabric {
         match self.network() {
             Some(network) if data.len() > ALWAYS_EAGER_BYTES && !self.shares_memory(peer) => {
                 let (whole, prefix) = network.with(|network, _| network.eager_bytes(data));
-                if data.len() <= whole { data.len() } else { prefix }
+                if data.len() <= whole {
+                    data.len()
+                } else {
+                    prefix
+                }
             }
             _ => data.len().min(SHM_EAGER_BYTES),
         }
@@ -112,7 +136,11 @@ impl Fabric {
     /// The most that one frame of a message should carry.
     #[inline]
     pub fn piece_bytes(&self, peer: usize, data: Span) -> usize {
-        if self.shares_memory(peer) && !self.shm.repeats(data) { shm_piece_bytes(data.len()) } else { data.len() }
+        if self.shares_memory(peer) && !self.shm.repeats(data) {
+            shm_piece_bytes(data.len())
+        } else {
+            data.len()
+        }
     }
 
     /// Promises that `payload` stays as it is until the next call of this. Frames that carry just that, one after the
@@ -134,18 +162,29 @@ impl Fabric {
 
     /// Starts filling all of `target` from an address of `peer`, which has this key if it is on another node.
     /// [`Event::GetDone`] brings `token` back.
-    pub fn get(&mut self, peer: usize, source: (u64, u32), target: SpanMut, token: usize) -> Result<Bulk, Fault> {
+    pub fn get(
+        &mut self,
+        peer: usize,
+        source: (u64, u32),
+        target: SpanMut,
+        token: usize,
+    ) -> Result<Bulk, Fault> {
         if self.shares_memory(peer) {
             let is_done = self.shm.visits.get(peer, source.0, target);
             return Ok(self.copied_by_kernel(is_done, target.len()));
         }
-        let get = |network: &Tended| network.with(|network, _| network.get(peer, source, target, token));
+        let get =
+            |network: &Tended| network.with(|network, _| network.get(peer, source, target, token));
         self.network().map_or(Ok(Bulk::Unavailable), get)
     }
 
     fn copied_by_kernel(&mut self, is_done: bool, bytes: usize) -> Bulk {
         self.kernel_volume.bytes += if is_done { bytes as u64 } else { 0 };
-        if is_done { Bulk::Done } else { Bulk::Unavailable }
+        if is_done {
+            Bulk::Done
+        } else {
+            Bulk::Unavailable
+        }
     }
 
     /// True for the first of a node's ranks to ask about a loan of `owner`. Loans are numbered from 1, and each must be
@@ -161,19 +200,31 @@ impl Fabric {
 
     /// [`Self::expose`] for a peer on this node. The window covers all of `target`.
     pub fn expose_nearby(&mut self, peer: usize, target: SpanMut) -> Option<Window> {
-        let (address, bytes) = (target.as_ptr().expose_provenance() as u64, target.len() as u64);
-        self.can_visit(peer).then_some(Window { address, bytes, key: 0, id: 0 })
+        let (address, bytes) = (
+            target.as_ptr().expose_provenance() as u64,
+            target.len() as u64,
+        );
+        self.can_visit(peer).then_some(Window {
+            address,
+            bytes,
+            key: 0,
+            id: 0,
+        })
     }
 
     /// Lets `peer`, which is on another node, write to the start of `target`, as far as the window says, until
     /// [`Self::withdraw`].
     pub fn expose(&mut self, peer: usize, target: SpanMut) -> Option<Window> {
-        self.network().filter(|_| !self.shares_memory(peer))?.with(|network, _| network.expose(peer, target))
+        self.network()
+            .filter(|_| !self.shares_memory(peer))?
+            .with(|network, _| network.expose(peer, target))
     }
 
     /// Lets `peer`, which is on another node, read all of `data` until [`Self::withdraw`], if there is room for that.
     pub fn share(&mut self, peer: usize, data: Span) -> Option<Window> {
-        self.network().filter(|_| !self.shares_memory(peer))?.with(|network, _| network.share(peer, data))
+        self.network()
+            .filter(|_| !self.shares_memory(peer))?
+            .with(|network, _| network.share(peer, data))
     }
 
     /// Closes the window of this id, which `peer` is done with.
@@ -184,24 +235,39 @@ impl Fabric {
     }
 
     /// Starts writing `data` to a window of `peer`, at `offset`. [`Event::PutDone`] brings `token` back.
-    pub fn put(&mut self, peer: usize, data: Span, window: Window, offset: usize, token: usize) -> Result<Bulk, Fault> {
-        let window = Window { address: window.address.wrapping_add(offset as u64), ..window };
+    pub fn put(
+        &mut self,
+        peer: usize,
+        data: Span,
+        window: Window,
+        offset: usize,
+        token: usize,
+    ) -> Result<Bulk, Fault> {
+        let window = Window {
+            address: window.address.wrapping_add(offset as u64),
+            ..window
+        };
         if self.shares_memory(peer) {
             let is_done = self.shm.visits.put(peer, window.address, data);
             return Ok(self.copied_by_kernel(is_done, data.len()));
         }
-        let put = |network: &Tended| network.with(|network, clock| network.put(peer, data, window, token, clock));
+        let put = |network: &Tended| {
+            network.with(|network, clock| network.put(peer, data, window, token, clock))
+        };
         self.network().map_or(Ok(Bulk::Unavailable), put)
     }
 
     /// Registers `memory` until [`Self::forget_registered`], so that bulk transfers need not.
     pub fn keep_registered(&mut self, memory: SpanMut) -> Result<(), Fault> {
-        self.network().map_or(Ok(()), |network| network.with(|network, _| network.keep_registered(memory)))
+        self.network().map_or(Ok(()), |network| {
+            network.with(|network, _| network.keep_registered(memory))
+        })
     }
 
     /// Undoes [`Self::keep_registered`].
     pub fn forget_registered(&mut self, memory: SpanMut) {
-        self.network().inspect(|network| network.with(|network, _| network.forget_registered(memory)));
+        self.network()
+            .inspect(|network| network.with(|network, _| network.forget_registered(memory)));
     }
 
     /// Ends all bulk transfers for good. No device or other rank uses lent memory after this.
@@ -219,7 +285,8 @@ impl Fabric {
 
     /// How long the rank may sleep.
     pub fn timeout(&self) -> Option<Duration> {
-        self.network()?.with(|network, clock| network.timeout(clock))
+        self.network()?
+            .with(|network, clock| network.timeout(clock))
     }
 
     /// Undoes [`Self::arm`].
@@ -271,7 +338,10 @@ impl Fabric {
     pub fn route(&self, peer: usize) -> Route {
         match &self.network {
             Some((_, route)) if !self.shares_memory(peer) => route.clone(),
-            _ => Route { transport: "shm", ..Route::default() },
+            _ => Route {
+                transport: "shm",
+                ..Route::default()
+            },
         }
     }
 
@@ -283,18 +353,26 @@ impl Fabric {
     /// The same for each node that the network leads to, counting a frame more for each rank in `full`.
     pub fn traffic(&self, full: &[usize]) -> Vec<Traffic> {
         let mut nodes = self.nodes.clone();
-        full.iter().filter(|&&peer| !self.shares_memory(peer)).for_each(|&peer| nodes[self.node(peer)].sent += 1);
+        full.iter()
+            .filter(|&&peer| !self.shares_memory(peer))
+            .for_each(|&peer| nodes[self.node(peer)].sent += 1);
         nodes.retain(|node| node.sent + node.received > 0);
         nodes
     }
 
     /// The transports' part of a rank's summary.
     pub fn summary(&self) -> Summary {
-        let mut summary = Summary { sent: vec![("shm".into(), self.shm.volume)], ..Summary::default() };
+        let mut summary = Summary {
+            sent: vec![("shm".into(), self.shm.volume)],
+            ..Summary::default()
+        };
         if self.kernel_volume.messages + self.kernel_volume.bytes > 0 {
-            summary.sent.push(("kernel copy".into(), self.kernel_volume));
+            summary
+                .sent
+                .push(("kernel copy".into(), self.kernel_volume));
         }
-        self.network().inspect(|network| network.with(|network, _| network.summarize(&mut summary)));
+        self.network()
+            .inspect(|network| network.with(|network, _| network.summarize(&mut summary)));
         summary
     }
 }

@@ -32,7 +32,11 @@ impl Header {
     #[inline(always)]
     pub(crate) fn count(&self, payload_bytes: usize, volume: &mut rmpi_control::message::Volume) {
         volume.messages += u64::from(self.detail & Self::OPENS_MESSAGE);
-        volume.bytes += if self.detail & Self::CARRIES_DATA == 0 { 0 } else { payload_bytes as u64 };
+        volume.bytes += if self.detail & Self::CARRIES_DATA == 0 {
+            0
+        } else {
+            payload_bytes as u64
+        };
     }
 }
 

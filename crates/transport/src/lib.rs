@@ -13,7 +13,10 @@ mod span;
 
 mod tcp;
 pub mod tuning;
-#[cfg_attr(not(feature = "verbs"), allow(dead_code, reason = "without a device, only the simulator runs it"))]
+#[cfg_attr(
+    not(feature = "verbs"),
+    allow(dead_code, reason = "without a device, only the simulator runs it")
+)]
 mod verbs;
 
 pub use fabric::{Fabric, Route};

@@ -20,7 +20,13 @@ pub type Opened = (Box<dyn Network>, crate::Route);
 
 /// See the methods of the same names on [`crate::Fabric`].
 pub trait Network: Send {
-    fn try_send(&mut self, peer: usize, header: &Header, payload: Span, clock: Clock) -> Result<Option<usize>, Fault>;
+    fn try_send(
+        &mut self,
+        peer: usize,
+        header: &Header,
+        payload: Span,
+        clock: Clock,
+    ) -> Result<Option<usize>, Fault>;
     fn poll(&mut self, clock: Clock, sink: &mut dyn FnMut(Event)) -> Result<(), Fault>;
     /// Does what a poll does, except hand over frames.
     fn tend(&mut self, clock: Clock) -> Result<(), Fault>;
@@ -45,11 +51,24 @@ pub trait Network: Send {
 
     fn withdraw(&mut self, _window: u32) {}
 
-    fn put(&mut self, _peer: usize, _data: Span, _window: Window, _token: usize, _clock: Clock) -> Result<Bulk, Fault> {
+    fn put(
+        &mut self,
+        _peer: usize,
+        _data: Span,
+        _window: Window,
+        _token: usize,
+        _clock: Clock,
+    ) -> Result<Bulk, Fault> {
         Ok(Bulk::Unavailable)
     }
 
-    fn get(&mut self, _peer: usize, _source: (u64, u32), _target: SpanMut, _token: usize) -> Result<Bulk, Fault> {
+    fn get(
+        &mut self,
+        _peer: usize,
+        _source: (u64, u32),
+        _target: SpanMut,
+        _token: usize,
+    ) -> Result<Bulk, Fault> {
         Ok(Bulk::Unavailable)
     }
 
@@ -93,21 +112,35 @@ impl Tended {
             fault: None,
         }));
         let (theirs, epoch) = (shared.clone(), Instant::now());
-        let thread = thread::Builder::new().name("rmpi-timer".into()).spawn(move || {
-            while let Some(pause) = Self::tick(&theirs, epoch) {
-                thread::park_timeout(pause);
-            }
-        })?;
-        Ok(Self { shared, thread: Some(thread), epoch })
+        let thread = thread::Builder::new()
+            .name("rmpi-timer".into())
+            .spawn(move || {
+                while let Some(pause) = Self::tick(&theirs, epoch) {
+                    thread::park_timeout(pause);
+                }
+            })?;
+        Ok(Self {
+            shared,
+            thread: Some(thread),
+            epoch,
+        })
     }
 
     fn tick(shared: &Mutex<Shared>, epoch: Instant) -> Option<Duration> {
         let shared = &mut *lock(shared);
-        if !std::mem::take(&mut shared.was_polled) && !shared.is_rank_asleep && shared.fault.is_none() {
+        if !std::mem::take(&mut shared.was_polled)
+            && !shared.is_rank_asleep
+            && shared.fault.is_none()
+        {
             shared.fault = shared.network.tend(&|| epoch.elapsed()).err();
         }
-        shared.is_thread_dozing = shared.is_rank_asleep || shared.fault.is_some() || !shared.network.needs_tending();
-        (!shared.must_stop).then_some(if shared.is_thread_dozing { IDLE_TICK } else { BUSY_TICK })
+        shared.is_thread_dozing =
+            shared.is_rank_asleep || shared.fault.is_some() || !shared.network.needs_tending();
+        (!shared.must_stop).then_some(if shared.is_thread_dozing {
+            IDLE_TICK
+        } else {
+            BUSY_TICK
+        })
     }
 
     /// Calls the network, and rouses the thread if that leaves a timer running.
@@ -122,7 +155,9 @@ impl Tended {
         let result = call(shared, &|| self.epoch.elapsed());
         if shared.is_thread_dozing && !shared.is_rank_asleep && shared.network.needs_tending() {
             shared.is_thread_dozing = false;
-            self.thread.iter().for_each(|thread| thread.thread().unpark());
+            self.thread
+                .iter()
+                .for_each(|thread| thread.thread().unpark());
         }
         result
     }
@@ -130,7 +165,10 @@ impl Tended {
     pub fn poll(&self, sink: &mut dyn FnMut(Event)) -> Result<(), Fault> {
         self.with_shared(|shared, clock| {
             shared.was_polled = true;
-            shared.fault.clone().map_or_else(|| shared.network.poll(clock, sink), Err)
+            shared
+                .fault
+                .clone()
+                .map_or_else(|| shared.network.poll(clock, sink), Err)
         })
     }
 

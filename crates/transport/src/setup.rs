@@ -54,7 +54,10 @@ pub(crate) fn exchange<T: Serialize + DeserializeOwned>(
     mine: &T,
 ) -> Result<Vec<T>, Fault> {
     let cards = link.exchange(topic, codec::encode(mine)?)?;
-    cards.iter().map(|card| codec::decode(card).map_err(|_| mixed_releases())).collect()
+    cards
+        .iter()
+        .map(|card| codec::decode(card).map_err(|_| mixed_releases()))
+        .collect()
 }
 
 fn mixed_releases() -> Fault {
@@ -66,7 +69,11 @@ impl Fabric {
     pub fn open(link: &mut Link, settings: &Settings) -> Result<Self, Fault> {
         let me = link.welcome().clone();
         let (doorbell, cpus) = (Doorbell::new()?, system::allowed_cpus());
-        let ports = if link.is_thread() || me.size == 1 { Vec::new() } else { ports::discover() };
+        let ports = if link.is_thread() || me.size == 1 {
+            Vec::new()
+        } else {
+            ports::discover()
+        };
         let badge = Badge::new(doorbell.id);
         let card = Card {
             release: RELEASE.into(),
@@ -78,20 +85,31 @@ impl Fabric {
             has_membarrier: !link.is_thread() && me.size > 1 && Fences::register(),
             first_cpu: cpus.first().copied().unwrap_or(0),
             cpus: cpus.len(),
-            cache_bytes: settings.cache_bytes.or_else(|| system::cache_bytes(*cpus.first()?, 2)),
+            cache_bytes: settings
+                .cache_bytes
+                .or_else(|| system::cache_bytes(*cpus.first()?, 2)),
         };
         let cards = exchange(link, "node", &card)?;
         if cards.iter().any(|card| card.release != RELEASE) {
             return Err(mixed_releases());
         }
 
-        let nodes = text::group(cards.iter().enumerate().map(|(rank, card)| (card.node, rank)));
+        let nodes = text::group(
+            cards
+                .iter()
+                .enumerate()
+                .map(|(rank, card)| (card.node, rank)),
+        );
         let mut node_of = vec![0; me.size];
         for (node, (_, ranks)) in nodes.iter().enumerate() {
             ranks.iter().for_each(|&rank| node_of[rank] = node as u32);
         }
         let neighbours = &nodes[node_of[me.rank] as usize].1;
-        let by_cpus = text::group(neighbours.iter().map(|&rank| ((cards[rank].first_cpu, cards[rank].cpus), ())));
+        let by_cpus = text::group(
+            neighbours
+                .iter()
+                .map(|&rank| ((cards[rank].first_cpu, cards[rank].cpus), ())),
+        );
         let is_crowded = by_cpus.iter().any(|((_, cpus), ranks)| ranks.len() > *cpus);
 
         // A rank always reaches itself through memory.
@@ -100,34 +118,79 @@ impl Fabric {
         let simulated = verbs::simulator::job::open(link, settings)?;
         #[cfg(not(feature = "simulator"))]
         let simulated = None;
-        let sharers = if allowed.shm && simulated.is_none() { &neighbours[..] } else { &[me.rank] };
-        let members: Vec<_> = sharers.iter().map(|&rank| (rank, cards[rank].doorbell, cards[rank].process)).collect();
-        let fences = Fences { has_membarrier: sharers.iter().all(|&rank| cards[rank].has_membarrier) };
-        let level2_bytes = cards.iter().filter_map(|card| card.cache_bytes).min().unwrap_or(Cache::USUAL_BYTES);
-        let cache = Cache::new(level2_bytes, system::cache_bytes(card.first_cpu, 3), is_crowded);
+        let sharers = if allowed.shm && simulated.is_none() {
+            &neighbours[..]
+        } else {
+            &[me.rank]
+        };
+        let members: Vec<_> = sharers
+            .iter()
+            .map(|&rank| (rank, cards[rank].doorbell, cards[rank].process))
+            .collect();
+        let fences = Fences {
+            has_membarrier: sharers.iter().all(|&rank| cards[rank].has_membarrier),
+        };
+        let level2_bytes = cards
+            .iter()
+            .filter_map(|card| card.cache_bytes)
+            .min()
+            .unwrap_or(Cache::USUAL_BYTES);
+        let cache = Cache::new(
+            level2_bytes,
+            system::cache_bytes(card.first_cpu, 3),
+            is_crowded,
+        );
         let shm = Shm::open(link, (doorbell, badge), &members, fences, cache)
             .map_err(|error| format!("cannot set up shared memory: {error}"))?;
 
-        let hosts: Vec<(&str, Rdma)> =
-            nodes.iter().map(|(_, ranks)| &cards[ranks[0]]).map(|it| (&*it.host, it.rdma)).collect();
+        let hosts: Vec<(&str, Rdma)> = nodes
+            .iter()
+            .map(|(_, ranks)| &cards[ranks[0]])
+            .map(|it| (&*it.host, it.rdma))
+            .collect();
         let network = match simulated {
-            None if sharers.len() < me.size => {
-                Some(open_network(link, settings, choose(allowed, settings.device.is_some(), &hosts)?, &ports, &cpus)?)
-            }
+            None if sharers.len() < me.size => Some(open_network(
+                link,
+                settings,
+                choose(allowed, settings.device.is_some(), &hosts)?,
+                &ports,
+                &cpus,
+            )?),
             simulated => simulated,
         };
         let network = network.map(|(network, route)| {
-            network.descriptors().into_iter().try_for_each(|descriptor| link.watch(descriptor))?;
+            network
+                .descriptors()
+                .into_iter()
+                .try_for_each(|descriptor| link.watch(descriptor))?;
             Tended::start(network).map(|network| (network, route))
         });
         let network = network.transpose()?;
-        let nodes = hosts.iter().map(|(host, _)| Traffic { host: host.to_string(), sent: 0, received: 0 }).collect();
+        let nodes = hosts
+            .iter()
+            .map(|(host, _)| Traffic {
+                host: host.to_string(),
+                sent: 0,
+                received: 0,
+            })
+            .collect();
 
         let near = (sharers.len() > 1 || network.is_none()).then(|| "shm".to_owned());
-        let far =
-            network.as_ref().map(|(_, it)| format!("{} on {}", it.transport, it.device.as_deref().unwrap_or("?")));
+        let far = network.as_ref().map(|(_, it)| {
+            format!(
+                "{} on {}",
+                it.transport,
+                it.device.as_deref().unwrap_or("?")
+            )
+        });
         let routes = near.into_iter().chain(far).collect::<Vec<_>>().join(", ");
-        tracing::debug!(rank = me.rank, routes, is_crowded, ?cache, "the fabric is open");
+        tracing::debug!(
+            rank = me.rank,
+            routes,
+            is_crowded,
+            ?cache,
+            "the fabric is open"
+        );
         link.tell(&FromRank::Attached(routes))?;
         Ok(Self {
             shm,
@@ -150,7 +213,12 @@ fn open_network(
     cpus: &[usize],
 ) -> Result<Opened, Fault> {
     match choice {
-        Choice::Verbs(mode) => verbs::open(link, settings, mode, verbs::choose_port(ports, settings, cpus)?),
+        Choice::Verbs(mode) => verbs::open(
+            link,
+            settings,
+            mode,
+            verbs::choose_port(ports, settings, cpus)?,
+        ),
         Choice::Tcp(warning) => {
             if let Some(warning) = warning.filter(|_| link.welcome().rank == 0) {
                 link.tell(&FromRank::Warning(warning))?;
@@ -172,10 +240,23 @@ impl Rdma {
     }
 }
 
-fn choose(allowed: Transports, is_device_named: bool, hosts: &[(&str, Rdma)]) -> Result<Choice, String> {
-    let names =
-        |wanted: fn(Rdma) -> bool| text::names(hosts.iter().filter(|(_, it)| wanted(*it)).map(|(host, _)| *host));
-    let (lacking, down) = (names(|it| it != Rdma::Active), names(|it| it == Rdma::InfinibandDown));
+fn choose(
+    allowed: Transports,
+    is_device_named: bool,
+    hosts: &[(&str, Rdma)],
+) -> Result<Choice, String> {
+    let names = |wanted: fn(Rdma) -> bool| {
+        text::names(
+            hosts
+                .iter()
+                .filter(|(_, it)| wanted(*it))
+                .map(|(host, _)| *host),
+        )
+    };
+    let (lacking, down) = (
+        names(|it| it != Rdma::Active),
+        names(|it| it == Rdma::InfinibandDown),
+    );
     let mut reason = format!("no RDMA port is active on {lacking}");
     if !down.is_empty() {
         reason += &format!(" (InfiniBand is down, or has no subnet manager, on {down})");
@@ -185,11 +266,16 @@ fn choose(allowed: Transports, is_device_named: bool, hosts: &[(&str, Rdma)]) ->
         Some(_) if !allowed.tcp || is_device_named => Err(format!(
             "verbs was asked for, but {reason}\n  `rmpirun --check` shows the ports. To do without RDMA, pass --transport shm,tcp."
         )),
-        Some(_) if hosts.iter().any(|(_, it)| *it != Rdma::Absent) => Ok(Choice::Tcp(Some(format!(
-            "using TCP between nodes, because {reason}\n  `rmpirun --check` shows the ports. --transport shm,tcp silences this."
-        )))),
+        Some(_) if hosts.iter().any(|(_, it)| *it != Rdma::Absent) => {
+            Ok(Choice::Tcp(Some(format!(
+                "using TCP between nodes, because {reason}\n  `rmpirun --check` shows the ports. --transport shm,tcp silences this."
+            ))))
+        }
         _ if allowed.tcp => Ok(Choice::Tcp(None)),
-        _ => Err(format!("--transport {allowed} cannot join {}\n  Add verbs or tcp to it.", names(|_| true))),
+        _ => Err(format!(
+            "--transport {allowed} cannot join {}\n  Add verbs or tcp to it.",
+            names(|_| true)
+        )),
     }
 }
 
@@ -205,14 +291,26 @@ mod tests {
     #[test]
     fn tcp_is_never_a_silent_fallback() {
         let all = "shm,verbs,tcp";
-        assert_eq!(chosen(all, Active, Active), Ok(Choice::Verbs(VerbsMode::Hybrid)));
+        assert_eq!(
+            chosen(all, Active, Active),
+            Ok(Choice::Verbs(VerbsMode::Hybrid))
+        );
         assert_eq!(chosen(all, Absent, Absent), Ok(Choice::Tcp(None)));
         assert_eq!(chosen("shm,tcp", Active, Active), Ok(Choice::Tcp(None)));
-        for (a, b, words) in [(Active, Absent, "active on b"), (Absent, InfinibandDown, "subnet manager, on b")] {
-            assert!(matches!(chosen(all, a, b), Ok(Choice::Tcp(Some(warning))) if warning.contains(words)));
+        for (a, b, words) in [
+            (Active, Absent, "active on b"),
+            (Absent, InfinibandDown, "subnet manager, on b"),
+        ] {
+            assert!(
+                matches!(chosen(all, a, b), Ok(Choice::Tcp(Some(warning))) if warning.contains(words))
+            );
             assert!(chosen("shm,rc", a, b).unwrap_err().contains(words));
         }
-        assert!(chosen("shm", Active, Active).unwrap_err().contains("cannot join a, b"));
+        assert!(
+            chosen("shm", Active, Active)
+                .unwrap_err()
+                .contains("cannot join a, b")
+        );
         assert!(choose(Transports::ALL, true, &[("a", Absent)]).is_err());
     }
 }

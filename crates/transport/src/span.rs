@@ -25,7 +25,10 @@ unsafe impl Send for Span {}
 
 impl Span {
     /// No bytes.
-    pub const EMPTY: Self = Self { start: ptr::dangling(), len: 0 };
+    pub const EMPTY: Self = Self {
+        start: ptr::dangling(),
+        len: 0,
+    };
 
     /// Lends `len` bytes at `start`.
     ///
@@ -43,13 +46,19 @@ impl Span {
     /// As for [`Self::new`].
     #[inline(always)]
     pub unsafe fn of<T: Pod>(items: &[T]) -> Self {
-        Self { start: items.as_ptr().cast(), len: size_of_val(items) }
+        Self {
+            start: items.as_ptr().cast(),
+            len: size_of_val(items),
+        }
     }
 
     /// Lends `bytes` for the length of one call, which must not keep the span.
     #[inline(always)]
     pub fn during<R>(bytes: &[u8], call: impl FnOnce(Self) -> R) -> R {
-        call(Self { start: bytes.as_ptr(), len: bytes.len() })
+        call(Self {
+            start: bytes.as_ptr(),
+            len: bytes.len(),
+        })
     }
 
     /// The number of bytes.
@@ -73,14 +82,23 @@ impl Span {
     /// A part. Like slicing, it panics out of bounds.
     #[inline(always)]
     pub fn part(self, range: Range<usize>) -> Self {
-        assert!(range.start <= range.end && range.end <= self.len, "a part lies within its span");
-        Self { start: self.start.wrapping_add(range.start), len: range.end - range.start }
+        assert!(
+            range.start <= range.end && range.end <= self.len,
+            "a part lies within its span"
+        );
+        Self {
+            start: self.start.wrapping_add(range.start),
+            len: range.end - range.start,
+        }
     }
 
     /// Up to `len` bytes from the start.
     #[inline(always)]
     pub fn first(self, len: usize) -> Self {
-        Self { start: self.start, len: len.min(self.len) }
+        Self {
+            start: self.start,
+            len: len.min(self.len),
+        }
     }
 
     /// The value at a byte offset, however aligned.
@@ -95,13 +113,21 @@ impl Span {
     #[inline(always)]
     pub fn inspect<R>(self, look: impl FnOnce(&[u8]) -> R) -> R {
         // SAFETY: the bytes are readable and stay as they are during the call. An empty span may be null.
-        look(if self.len == 0 { &[] } else { unsafe { std::slice::from_raw_parts(self.start, self.len) } })
+        look(if self.len == 0 {
+            &[]
+        } else {
+            unsafe { std::slice::from_raw_parts(self.start, self.len) }
+        })
     }
 
     /// Copies the bytes to the start of `target`.
     #[inline(always)]
     pub(crate) fn copy_into(self, target: &mut [u8]) {
-        SpanMut(Self { start: target.as_mut_ptr(), len: target.len() }).copy_from(self);
+        SpanMut(Self {
+            start: target.as_mut_ptr(),
+            len: target.len(),
+        })
+        .copy_from(self);
     }
 }
 
@@ -124,7 +150,10 @@ impl SpanMut {
     /// As for [`Self::new`].
     #[inline(always)]
     pub unsafe fn of<T: Pod>(items: &mut [T]) -> Self {
-        Self(Span { len: size_of_val(items), start: items.as_mut_ptr().cast() })
+        Self(Span {
+            len: size_of_val(items),
+            start: items.as_mut_ptr().cast(),
+        })
     }
 
     /// The same bytes, for reading.
@@ -185,7 +214,8 @@ impl SpanMut {
     /// Fills the start of this span with one read, and says how much that was.
     pub(crate) fn read_from(self, source: BorrowedFd) -> io::Result<usize> {
         // SAFETY: the bytes are writable.
-        let count = unsafe { nix::libc::read(source.as_raw_fd(), self.as_ptr().cast(), self.len()) };
+        let count =
+            unsafe { nix::libc::read(source.as_raw_fd(), self.as_ptr().cast(), self.len()) };
         usize::try_from(count).map_err(|_| io::Error::last_os_error())
     }
 

@@ -32,9 +32,15 @@ impl Cache {
     /// Server cores have from 512 KiB to 2 MiB. A larger figure is for a group of cores, or a hypervisor's invention.
     pub fn new(level2_bytes: usize, level3_bytes: Option<usize>, is_shared: bool) -> Self {
         let bytes = 1 << level2_bytes.clamp(512 << 10, 2 << 20).ilog2();
-        let free_bytes = level3_bytes.map_or(usize::MAX, |all| all.saturating_sub(Self::TAKEN_LEVEL3_BYTES));
+        let free_bytes = level3_bytes.map_or(usize::MAX, |all| {
+            all.saturating_sub(Self::TAKEN_LEVEL3_BYTES)
+        });
         let uncached_bytes = (free_bytes / 2).clamp(8 * bytes, 32 * bytes);
-        Self { bytes, uncached_bytes, is_shared }
+        Self {
+            bytes,
+            uncached_bytes,
+            is_shared,
+        }
     }
 
     /// Its size, as a power of two.
@@ -60,8 +66,16 @@ impl Cache {
     /// level 3 is overwritten sooner than one that its reader still holds. Many ranks get less, to stay under 4 MiB
     /// each. Ranks that take turns on a core read through one cache, and there half of it is the better size.
     pub fn arena_bytes(self, ranks: usize) -> usize {
-        let most = if ranks <= 4 * SHM_GROUP { 2 << 20 } else { 1 << 20 };
-        if self.is_shared { self.working_bytes() / 2 } else { most.min(2 * self.bytes) }
+        let most = if ranks <= 4 * SHM_GROUP {
+            2 << 20
+        } else {
+            1 << 20
+        };
+        if self.is_shared {
+            self.working_bytes() / 2
+        } else {
+            most.min(2 * self.bytes)
+        }
     }
 
     /// The tray of a pair on a node of this many ranks. A rank's halves of all its trays are at most another arena.
@@ -73,7 +87,8 @@ impl Cache {
 /// A message goes through shared memory in about eighths, so that the receiver starts while the sender is still copying.
 #[inline]
 pub fn shm_piece_bytes(message_bytes: usize) -> usize {
-    (message_bytes / 8 / SHM_MIN_PIECE_BYTES * SHM_MIN_PIECE_BYTES).clamp(SHM_MIN_PIECE_BYTES, SHM_MAX_PIECE_BYTES)
+    (message_bytes / 8 / SHM_MIN_PIECE_BYTES * SHM_MIN_PIECE_BYTES)
+        .clamp(SHM_MIN_PIECE_BYTES, SHM_MAX_PIECE_BYTES)
 }
 
 /// Slots in a shared-memory queue: a burst of small messages fits, and a queue still takes only four pages.

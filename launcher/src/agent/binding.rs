@@ -15,13 +15,26 @@ pub fn plan(bind_to: BindTo, ranks: usize) -> (Vec<Vec<usize>>, Vec<UnixDatagram
     }
     let mut located: Vec<_> = cpus.into_iter().map(|cpu| (location(cpu), cpu)).collect();
     located.sort();
-    let shares = share_out(text::group(located).into_iter().map(|(_, threads)| threads).collect(), ranks);
+    let shares = share_out(
+        text::group(located)
+            .into_iter()
+            .map(|(_, threads)| threads)
+            .collect(),
+        ranks,
+    );
     if bind_to == BindTo::Auto {
-        return (shares.iter().map(|cores| cores.concat()).collect(), Vec::new());
+        return (
+            shares.iter().map(|cores| cores.concat()).collect(),
+            Vec::new(),
+        );
     }
     // Holding a core's name tells other jobs on the node to pick another one.
-    let claim =
-        |core: &[usize]| UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("rmpi-core-{}", core[0]))?);
+    let claim = |core: &[usize]| {
+        UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!(
+            "rmpi-core-{}",
+            core[0]
+        ))?)
+    };
     let mut claims = Vec::new();
     let mut pick = |cores: &Vec<Vec<usize>>| {
         cores
@@ -35,16 +48,31 @@ pub fn plan(bind_to: BindTo, ranks: usize) -> (Vec<Vec<usize>>, Vec<UnixDatagram
 
 /// A CPU's socket, last-level cache and core, each known by its lowest CPU.
 fn location(cpu: usize) -> [usize; 3] {
-    ["topology/core_siblings_list", "cache/index3/shared_cpu_list", "topology/thread_siblings_list"].map(|file| {
-        let list = std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/{file}")).unwrap_or_default();
-        list.split(|c: char| !c.is_ascii_digit()).next().and_then(|first| first.parse().ok()).unwrap_or(cpu)
+    [
+        "topology/core_siblings_list",
+        "cache/index3/shared_cpu_list",
+        "topology/thread_siblings_list",
+    ]
+    .map(|file| {
+        let list = std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/{file}"))
+            .unwrap_or_default();
+        list.split(|c: char| !c.is_ascii_digit())
+            .next()
+            .and_then(|first| first.parse().ok())
+            .unwrap_or(cpu)
     })
 }
 
 /// Gives each rank neighbouring cores. A core's threads are parted only if there are too few cores.
 fn share_out(cores: Vec<Vec<usize>>, ranks: usize) -> Vec<Vec<Vec<usize>>> {
-    let units = if ranks <= cores.len() { cores } else { cores.concat().into_iter().map(|cpu| vec![cpu]).collect() };
-    (0..ranks).map(|rank| units[rank * units.len() / ranks..(rank + 1) * units.len() / ranks].to_vec()).collect()
+    let units = if ranks <= cores.len() {
+        cores
+    } else {
+        cores.concat().into_iter().map(|cpu| vec![cpu]).collect()
+    };
+    (0..ranks)
+        .map(|rank| units[rank * units.len() / ranks..(rank + 1) * units.len() / ranks].to_vec())
+        .collect()
 }
 
 #[cfg(test)]

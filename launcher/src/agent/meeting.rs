@@ -61,7 +61,13 @@ impl Meeting {
         }
     }
 
-    fn on_cards(&mut self, origin: usize, cards: Vec<RankCard>, roster: &mut Roster, ring: &mut Ring) {
+    fn on_cards(
+        &mut self,
+        origin: usize,
+        cards: Vec<RankCard>,
+        roster: &mut Roster,
+        ring: &mut Ring,
+    ) {
         // Passed on first, so that no card of a later exchange can overtake these.
         if (self.node + 1) % self.nodes != origin {
             ring.send(RingMessage::Cards(origin, cards.clone()));
@@ -71,13 +77,19 @@ impl Meeting {
             self.cards_given = (self.cards_given + self.cards.len()) % self.size;
             roster.broadcast(&ToRank::Cards(std::mem::take(&mut self.cards)));
             if self.node == 0 {
-                self.census.get_or_insert_with(|| Census::new(self.patience.silence(), Instant::now()));
+                self.census
+                    .get_or_insert_with(|| Census::new(self.patience.silence(), Instant::now()));
             }
         }
     }
 
     /// Returns a verdict that ends the job.
-    pub fn on_ring(&mut self, message: RingMessage, roster: &mut Roster, ring: &mut Ring) -> Option<Verdict> {
+    pub fn on_ring(
+        &mut self,
+        message: RingMessage,
+        roster: &mut Roster,
+        ring: &mut Ring,
+    ) -> Option<Verdict> {
         match (message, &mut self.census) {
             (RingMessage::Cards(origin, cards), _) => self.on_cards(origin, cards, roster, ring),
             (RingMessage::Wave(sums), Some(census)) => match census.judge(sums, Instant::now())? {
@@ -100,10 +112,16 @@ impl Meeting {
 
     /// Passes on the tokens that may go, and says whether there was one.
     pub fn advance(&mut self, roster: &mut Roster, ring: &mut Ring) -> bool {
-        if self.census.as_mut().is_some_and(|census| census.start_wave(Instant::now())) {
+        if self
+            .census
+            .as_mut()
+            .is_some_and(|census| census.start_wave(Instant::now()))
+        {
             self.wave = Some((roster.ask(false), Tally::default()));
         }
-        let sums = self.wave.and_then(|(query, sums)| Some(sums + roster.tally(query)?));
+        let sums = self
+            .wave
+            .and_then(|(query, sums)| Some(sums + roster.tally(query)?));
         if let Some(sums) = sums {
             self.wave = None;
             ring.send(RingMessage::Wave(sums));

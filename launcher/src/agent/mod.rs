@@ -61,12 +61,13 @@ impl Source {
 
 /// `stage` is the folder that holds this executable, if that was sent here.
 pub fn main(stage: Option<PathBuf>) -> ExitCode {
-    let status =
-        warden::split().and_then(|status| status.map_or_else(|| Agent::serve(stage.as_deref()).map(|()| 0), Ok));
+    let status = warden::split()
+        .and_then(|status| status.map_or_else(|| Agent::serve(stage.as_deref()).map(|()| 0), Ok));
     warden::kill_descendants();
-    if let Some(stage) = stage
-        .filter(|stage| std::env::current_exe().is_ok_and(|own| own.parent() == stage.canonicalize().ok().as_deref()))
-    {
+    if let Some(stage) = stage.filter(|stage| {
+        std::env::current_exe()
+            .is_ok_and(|own| own.parent() == stage.canonicalize().ok().as_deref())
+    }) {
         let _ = std::fs::remove_dir_all(stage);
     }
     status.map_or_else(
@@ -96,11 +97,19 @@ impl<'a> Agent<'a> {
         system::raise_limit(Resource::RLIMIT_MEMLOCK);
         let poll = Poll::new()?;
         let mut signals = Signals::catch(
-            [Signal::SIGCHLD, Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP],
+            [
+                Signal::SIGCHLD,
+                Signal::SIGTERM,
+                Signal::SIGINT,
+                Signal::SIGHUP,
+            ],
             poll.registry(),
             Source::Other.token(),
         )?;
-        let (input, output) = (io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
+        let (input, output) = (
+            io::stdin().as_fd().try_clone_to_owned()?,
+            io::stdout().as_fd().try_clone_to_owned()?,
+        );
         let launcher = Connection::new(input, Some(output), PREAMBLE)?;
         launcher.register(poll.registry(), Source::Other.token())?;
         let now = Instant::now();
@@ -116,13 +125,19 @@ impl<'a> Agent<'a> {
             node: None,
         };
         let mut events = Events::with_capacity(256);
-        while !std::iter::from_fn(|| signals.next()).any(signals::is_request_to_end) && agent.turn(&events) {
+        while !std::iter::from_fn(|| signals.next()).any(signals::is_request_to_end)
+            && agent.turn(&events)
+        {
             let due = agent
                 .node
                 .as_ref()
                 .and_then(Node::due)
                 .map_or(agent.next_heartbeat, |due| due.min(agent.next_heartbeat));
-            system::wait(&mut agent.poll, &mut events, Some(due.saturating_duration_since(Instant::now())))?;
+            system::wait(
+                &mut agent.poll,
+                &mut events,
+                Some(due.saturating_duration_since(Instant::now())),
+            )?;
         }
         Ok(())
     }
@@ -135,7 +150,10 @@ impl<'a> Agent<'a> {
                 Ok(Some(message)) => {
                     self.last_heard = Instant::now();
                     if let Err(error) = self.obey(message) {
-                        self.launcher.queue(&FromAgent::Failed(Failure { words: error.to_string(), is_echo: false }));
+                        self.launcher.queue(&FromAgent::Failed(Failure {
+                            words: error.to_string(),
+                            is_echo: false,
+                        }));
                     }
                 }
                 Ok(None) => break,
@@ -146,16 +164,27 @@ impl<'a> Agent<'a> {
             let bytes = std::mem::take(&mut self.launcher.bytes_read);
             self.launcher.queue(&FromAgent::Read(bytes));
         }
-        let setup = self.node.as_ref().map(|node| &node.setup).or(self.setup.as_ref().map(|(setup, _)| setup));
-        let (now, patience) = (Instant::now(), setup.map_or(FIRST_PATIENCE, |setup| setup.patience));
+        let setup = self
+            .node
+            .as_ref()
+            .map(|node| &node.setup)
+            .or(self.setup.as_ref().map(|(setup, _)| setup));
+        let (now, patience) = (
+            Instant::now(),
+            setup.map_or(FIRST_PATIENCE, |setup| setup.patience),
+        );
         // Silence counts only while this process is awake to hear it broken, and the job is not paused.
         if self.is_paused || now > self.next_heartbeat + 2 * patience.heartbeat() {
             self.last_heard = now;
-            self.node.iter_mut().for_each(|node| node.ring.last_heard = now);
+            self.node
+                .iter_mut()
+                .for_each(|node| node.ring.last_heard = now);
         }
         if now >= self.next_heartbeat || self.next_heartbeat > now + patience.heartbeat() {
             self.next_heartbeat = now + patience.heartbeat();
-            self.node.iter_mut().for_each(|node| node.ring.send(RingMessage::Heartbeat));
+            self.node
+                .iter_mut()
+                .for_each(|node| node.ring.send(RingMessage::Heartbeat));
             if !self.is_paused {
                 self.launcher.queue(&FromAgent::Heartbeat);
             }
@@ -171,8 +200,13 @@ impl<'a> Agent<'a> {
         let staged_path = self.stage.map(|stage| stage.join("program"));
         match message {
             ToAgent::Stage(bytes) => {
-                let create =
-                    || File::options().write(true).create_new(true).mode(0o700).open(staged_path.unwrap_or_default());
+                let create = || {
+                    File::options()
+                        .write(true)
+                        .create_new(true)
+                        .mode(0o700)
+                        .open(staged_path.unwrap_or_default())
+                };
                 let written = self
                     .staged_program
                     .take()
@@ -185,10 +219,15 @@ impl<'a> Agent<'a> {
                 })?;
             }
             ToAgent::Setup(setup) => {
-                let listening = setup.listens.then(|| network::listen(None, setup.port_range)).transpose();
+                let listening = setup
+                    .listens
+                    .then(|| network::listen(None, setup.port_range))
+                    .transpose();
                 let (listener, port) = listening.map_err(io::Error::other)?.unzip();
                 self.launcher.queue(&FromAgent::Hello(
-                    survey::hello(&setup, port.unwrap_or(0)).map_err(io::Error::other)?.into(),
+                    survey::hello(&setup, port.unwrap_or(0))
+                        .map_err(io::Error::other)?
+                        .into(),
                 ));
                 self.setup = Some((setup, listener));
             }
@@ -196,21 +235,39 @@ impl<'a> Agent<'a> {
                 let (setup, listener) = self.setup.take().ok_or(io::ErrorKind::InvalidData)?;
                 // A file that is open for writing cannot be run.
                 let mut staged = self.staged_program.take().and(staged_path);
-                if let (Some(path), Some(name)) =
-                    (&mut staged, Path::new(&start.program.path).file_name().filter(|name| *name != "rmpirun"))
-                {
-                    std::fs::rename(&*path, path.with_file_name(name)).map(|()| path.set_file_name(name))?;
+                if let (Some(path), Some(name)) = (
+                    &mut staged,
+                    Path::new(&start.program.path)
+                        .file_name()
+                        .filter(|name| *name != "rmpirun"),
+                ) {
+                    std::fs::rename(&*path, path.with_file_name(name))
+                        .map(|()| path.set_file_name(name))?;
                 }
-                let ring = Ring::new(listener, self.poll.registry(), Source::Other.token(), &setup, &start)?;
+                let ring = Ring::new(
+                    listener,
+                    self.poll.registry(),
+                    Source::Other.token(),
+                    &setup,
+                    &start,
+                )?;
                 let node = self.node.insert(Node::new(*start, setup, ring));
                 // Starting many ranks takes a while, so the launcher hears from this node meanwhile.
                 let mut tell = |message: FromAgent| self.launcher.send(&message);
-                node.ranks.start(&node.start, staged.as_deref(), &mut node.roster, self.poll.registry(), &mut tell)?;
+                node.ranks.start(
+                    &node.start,
+                    staged.as_deref(),
+                    &mut node.roster,
+                    self.poll.registry(),
+                    &mut tell,
+                )?;
             }
-            ToAgent::Ping(value) => self.launcher.send(&FromAgent::Clock(value, system::clock_ns())),
+            ToAgent::Ping(value) => self
+                .launcher
+                .send(&FromAgent::Clock(value, system::clock_ns())),
             message => {
-                self.is_paused =
-                    matches!(message, ToAgent::Pause) || self.is_paused && !matches!(message, ToAgent::Resume);
+                self.is_paused = matches!(message, ToAgent::Pause)
+                    || self.is_paused && !matches!(message, ToAgent::Resume);
                 if let Some(node) = &mut self.node {
                     node.obey(message);
                 }

@@ -64,26 +64,44 @@ impl Node {
 
     pub fn due(&self) -> Option<Instant> {
         let ring = self.ring.due().filter(|_| !self.has_ring_failed);
-        [ring, self.meeting.due(), self.inquiry.map(|(_, deadline)| deadline), self.kill_at].into_iter().flatten().min()
+        [
+            ring,
+            self.meeting.due(),
+            self.inquiry.map(|(_, deadline)| deadline),
+            self.kill_at,
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 
     pub fn obey(&mut self, message: ToAgent) {
         match message {
             ToAgent::Stdin(chunk) => self.ranks.on_input(chunk),
             ToAgent::Credit(bytes) => self.ranks.credit += bytes,
-            ToAgent::Signal(number) => {
-                Signal::try_from(number).into_iter().for_each(|signal| self.ranks.signal(signal))
-            }
+            ToAgent::Signal(number) => Signal::try_from(number)
+                .into_iter()
+                .for_each(|signal| self.ranks.signal(signal)),
             ToAgent::Pause => self.ranks.signal(Signal::SIGSTOP),
             ToAgent::Resume => self.ranks.signal(Signal::SIGCONT),
-            ToAgent::Ask { traffic } => self.inquiry = Some((self.roster.ask(traffic), Instant::now() + ANSWER_TIME)),
-            ToAgent::Abort { grace, was_signalled } => {
+            ToAgent::Ask { traffic } => {
+                self.inquiry = Some((self.roster.ask(traffic), Instant::now() + ANSWER_TIME))
+            }
+            ToAgent::Abort {
+                grace,
+                was_signalled,
+            } => {
                 if !was_signalled {
-                    self.roster.broadcast(&ToRank::Stop("another rank has failed".into()));
+                    self.roster
+                        .broadcast(&ToRank::Stop("another rank has failed".into()));
                 }
                 self.kill_at.get_or_insert(Instant::now() + grace);
             }
-            ToAgent::Stage(_) | ToAgent::Setup(_) | ToAgent::Start(_) | ToAgent::Ping(_) | ToAgent::Heartbeat => {}
+            ToAgent::Stage(_)
+            | ToAgent::Setup(_)
+            | ToAgent::Start(_)
+            | ToAgent::Ping(_)
+            | ToAgent::Heartbeat => {}
         }
     }
 
@@ -108,15 +126,22 @@ impl Node {
             launcher.queue(&FromAgent::StdinTaken);
         }
         while let Some((index, is_error, bytes)) = self.ranks.read_output() {
-            launcher.queue(&FromAgent::Output { rank: self.start.ranks[index], is_error, bytes });
+            launcher.queue(&FromAgent::Output {
+                rank: self.start.ranks[index],
+                is_error,
+                bytes,
+            });
         }
         let is_answered = |query: u64| self.roster.answers(query).all(|answer| answer.is_some());
-        if let Some((query, _)) =
-            self.inquiry.filter(|&(query, deadline)| is_answered(query) || deadline <= Instant::now())
+        if let Some((query, _)) = self
+            .inquiry
+            .filter(|&(query, deadline)| is_answered(query) || deadline <= Instant::now())
         {
             let answers = self.start.ranks.iter().zip(self.roster.answers(query));
             launcher.queue(&FromAgent::States(
-                answers.filter_map(|(&rank, answer)| Some((rank, answer?.clone()))).collect(),
+                answers
+                    .filter_map(|(&rank, answer)| Some((rank, answer?.clone())))
+                    .collect(),
             ));
             self.inquiry = None;
         }
@@ -129,7 +154,10 @@ impl Node {
         while launcher.unsent_bytes() < max_unsent {
             match self.roster.receive(index) {
                 None => return true,
-                Some(FromRank::Card(card)) => self.meeting.on_card((rank, card), &mut self.roster, &mut self.ring),
+                Some(FromRank::Card(card)) => {
+                    self.meeting
+                        .on_card((rank, card), &mut self.roster, &mut self.ring)
+                }
                 Some(FromRank::Join) => {
                     self.unwelcomed.push(index);
                     if !std::mem::replace(&mut self.has_anyone_joined, true) {
@@ -147,19 +175,39 @@ impl Node {
             && let Err(error) = self.ring.form(poll.registry())
         {
             self.has_ring_failed = true;
-            launcher.queue(&FromAgent::Failed(Failure { words: error.to_string(), is_echo: true }));
+            launcher.queue(&FromAgent::Failed(Failure {
+                words: error.to_string(),
+                is_echo: true,
+            }));
         }
         if self.ring.is_formed() {
-            if let (false, Some(address)) = (std::mem::replace(&mut self.is_ringed, true), self.ring.address) {
-                let interface =
-                    network::interfaces(None).unwrap_or_default().into_iter().find(|it| it.network.addr() == address);
+            if let (false, Some(address)) = (
+                std::mem::replace(&mut self.is_ringed, true),
+                self.ring.address,
+            ) {
+                let interface = network::interfaces(None)
+                    .unwrap_or_default()
+                    .into_iter()
+                    .find(|it| it.network.addr() == address);
                 launcher.queue(&FromAgent::Ringed(
-                    interface.map_or(address.to_string(), |it| format!("{} ({})", it.name, it.network.trunc())),
+                    interface.map_or(address.to_string(), |it| {
+                        format!("{} ({})", it.name, it.network.trunc())
+                    }),
                 ));
             }
-            let Start { size, node: (node, _), ref host, traced, .. } = self.start;
+            let Start {
+                size,
+                node: (node, _),
+                ref host,
+                traced,
+                ..
+            } = self.start;
             for index in self.unwelcomed.drain(..) {
-                let (rank, address, secret) = (self.start.ranks[index], self.ring.address, self.setup.secret);
+                let (rank, address, secret) = (
+                    self.start.ranks[index],
+                    self.ring.address,
+                    self.setup.secret,
+                );
                 self.roster.send(
                     index,
                     &ToRank::Welcome(Welcome {
@@ -177,8 +225,12 @@ impl Node {
         loop {
             match self.ring.receive() {
                 Ok(Some(message)) => {
-                    let verdict = self.meeting.on_ring(message, &mut self.roster, &mut self.ring);
-                    verdict.into_iter().for_each(|verdict| launcher.queue(&FromAgent::Verdict(verdict)));
+                    let verdict = self
+                        .meeting
+                        .on_ring(message, &mut self.roster, &mut self.ring);
+                    verdict
+                        .into_iter()
+                        .for_each(|verdict| launcher.queue(&FromAgent::Verdict(verdict)));
                 }
                 Ok(None) if self.meeting.advance(&mut self.roster, &mut self.ring) => {}
                 Ok(None) => return self.ring.flush(),

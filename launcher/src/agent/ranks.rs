@@ -41,7 +41,10 @@ pub struct Ranks {
 }
 
 /// The program's file and the working directory on this node, and perhaps a warning.
-fn locate(program: &Program, staged: Option<&Path>) -> Result<(PathBuf, PathBuf, Option<String>), String> {
+fn locate(
+    program: &Program,
+    staged: Option<&Path>,
+) -> Result<(PathBuf, PathBuf, Option<String>), String> {
     let (mut wdir, mut warning) = (PathBuf::from(&program.wdir), None);
     if let Err(error) = std::env::set_current_dir(&wdir) {
         if program.is_wdir_required {
@@ -53,7 +56,11 @@ fn locate(program: &Program, staged: Option<&Path>) -> Result<(PathBuf, PathBuf,
         ));
         wdir = std::env::current_dir().unwrap_or_else(|_| "/".into());
     }
-    let search_path = program.environment.iter().find(|(name, _)| name == "PATH").map(|(_, value)| value.clone());
+    let search_path = program
+        .environment
+        .iter()
+        .find(|(name, _)| name == "PATH")
+        .map(|(_, value)| value.clone());
     let search_path = std::env::join_paths(
         search_path
             .into_iter()
@@ -61,8 +68,9 @@ fn locate(program: &Program, staged: Option<&Path>) -> Result<(PathBuf, PathBuf,
             .flat_map(|it| std::env::split_paths(&it).collect::<Vec<_>>()),
     )
     .ok();
-    let found =
-        staged.map(PathBuf::from).or_else(|| find_program(program.path.as_ref(), search_path.as_deref(), &wdir));
+    let found = staged
+        .map(PathBuf::from)
+        .or_else(|| find_program(program.path.as_ref(), search_path.as_deref(), &wdir));
     let missing = || {
         format!(
             "cannot find the program {}\n  Check the path. For a host that lacks it, pass --stage.",
@@ -90,7 +98,9 @@ impl Ranks {
         tell: &mut dyn FnMut(FromAgent),
     ) -> io::Result<()> {
         let (file, wdir, warning) = locate(&start.program, staged).map_err(io::Error::other)?;
-        warning.into_iter().for_each(|words| tell(FromAgent::Warning(words)));
+        warning
+            .into_iter()
+            .for_each(|words| tell(FromAgent::Warning(words)));
         let descriptor_limits = system::raise_limit(Resource::RLIMIT_NOFILE);
         let (cpus, claims) = binding::plan(start.bind_to, start.ranks.len());
         self._core_claims = claims;
@@ -102,11 +112,19 @@ impl Ranks {
                 ("RMPI_LOCAL_RANK", index),
                 ("RMPI_LOCAL_SIZE", start.ranks.len()),
             ];
-            command.args(&start.program.arguments).envs(start.program.environment.iter().cloned()).env("PWD", &wdir);
+            command
+                .args(&start.program.arguments)
+                .envs(start.program.environment.iter().cloned())
+                .env("PWD", &wdir);
             command.envs(place.map(|(name, value)| (name, OsString::from(value.to_string()))));
-            command.stdin(if start.stdin_rank == Some(rank) { Stdio::piped() } else { Stdio::null() });
+            command.stdin(if start.stdin_rank == Some(rank) {
+                Stdio::piped()
+            } else {
+                Stdio::null()
+            });
             let link = roster.enrol(registry, Source::Link(index).token());
-            let spawned = link.and_then(|link| self.spawn(command, link, &cpus, descriptor_limits, registry));
+            let spawned =
+                link.and_then(|link| self.spawn(command, link, &cpus, descriptor_limits, registry));
             let pid = spawned.map_err(|error| {
                 let advice = match error.kind() {
                     ErrorKind::NotFound => {
@@ -130,7 +148,14 @@ impl Ranks {
         limits: Option<(u64, u64)>,
         registry: &Registry,
     ) -> io::Result<u32> {
-        command.env(LINK_VARIABLE, format!("{}:{}", link.as_raw_fd(), nix::sys::stat::fstat(&link)?.st_ino));
+        command.env(
+            LINK_VARIABLE,
+            format!(
+                "{}:{}",
+                link.as_raw_fd(),
+                nix::sys::stat::fstat(&link)?.st_ino
+            ),
+        );
         let (mut cpu_set, is_bound) = (CpuSet::new(), !cpus.is_empty());
         cpus.iter().try_for_each(|&cpu| cpu_set.set(cpu))?;
         let agent = std::process::id();
@@ -139,37 +164,67 @@ impl Ranks {
             // In a group of its own, a rank's signals reach what a wrapper script has started too.
             setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
             fcntl(&link, FcntlArg::F_SETFD(FdFlag::empty()))?;
-            limits.map_or(Ok(()), |(soft, hard)| setrlimit(Resource::RLIMIT_NOFILE, soft, hard))?;
-            if is_bound { sched_setaffinity(Pid::from_raw(0), &cpu_set) } else { Ok(()) }
+            limits.map_or(Ok(()), |(soft, hard)| {
+                setrlimit(Resource::RLIMIT_NOFILE, soft, hard)
+            })?;
+            if is_bound {
+                sched_setaffinity(Pid::from_raw(0), &cpu_set)
+            } else {
+                Ok(())
+            }
         };
         // SAFETY: those are system calls.
         unsafe { signals::tether(&mut command, Signal::SIGKILL, prepare) };
-        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn()?;
+        let mut child = command
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()?;
         self.pids.push(Some(Pid::from_raw(child.id() as i32)));
         let watch = |pipe: OwnedFd, token: Token, interest: Interest| {
             system::set_nonblocking(&pipe)?;
-            registry.register(&mut SourceFd(&pipe.as_raw_fd()), token, interest).map(|()| File::from(pipe))
+            registry
+                .register(&mut SourceFd(&pipe.as_raw_fd()), token, interest)
+                .map(|()| File::from(pipe))
         };
-        for pipe in [child.stdout.take().map(OwnedFd::from), child.stderr.take().map(OwnedFd::from)] {
+        for pipe in [
+            child.stdout.take().map(OwnedFd::from),
+            child.stderr.take().map(OwnedFd::from),
+        ] {
             self.pipes.push(
-                pipe.map(|pipe| watch(pipe, Source::Pipe(self.pipes.len()).token(), Interest::READABLE)).transpose()?,
+                pipe.map(|pipe| {
+                    watch(
+                        pipe,
+                        Source::Pipe(self.pipes.len()).token(),
+                        Interest::READABLE,
+                    )
+                })
+                .transpose()?,
             );
         }
         if let Some(stdin) = child.stdin.take() {
-            self.stdin = Some(watch(stdin.into(), Source::Other.token(), Interest::WRITABLE)?);
+            self.stdin = Some(watch(
+                stdin.into(),
+                Source::Other.token(),
+                Interest::WRITABLE,
+            )?);
         }
         Ok(child.id())
     }
 
     pub fn signal(&self, signal: Signal) {
-        self.pids.iter().flatten().for_each(|&pid| _ = killpg(pid, signal));
+        self.pids
+            .iter()
+            .flatten()
+            .for_each(|&pid| _ = killpg(pid, signal));
     }
 
     /// The index of a rank that has ended, and how.
     pub fn reap(&mut self) -> Option<(usize, Exit)> {
         loop {
             let (pid, status) = warden::reap(false).ok()??;
-            let exit = status.signal().map_or(Exit::Status(status.code().unwrap_or(1) as u8), Exit::Signal);
+            let exit = status
+                .signal()
+                .map_or(Exit::Status(status.code().unwrap_or(1) as u8), Exit::Signal);
             if let Some(index) = self.pids.iter().position(|known| *known == Some(pid)) {
                 self.pids[index] = None;
                 return Some((index, exit));
@@ -196,7 +251,9 @@ impl Ranks {
     pub fn read_output(&mut self) -> Option<(usize, bool, Vec<u8>)> {
         while self.credit > 0 {
             let (index, mut buffer) = (self.readable.pop_front()?, [0; CHUNK_BYTES]);
-            let Some(pipe) = &mut self.pipes[index] else { continue };
+            let Some(pipe) = &mut self.pipes[index] else {
+                continue;
+            };
             match pipe.read(&mut buffer[..self.credit.min(CHUNK_BYTES)]) {
                 Ok(length @ 1..) => {
                     self.credit -= length;
@@ -218,7 +275,9 @@ impl Ranks {
     pub fn write_input(&mut self) -> bool {
         while let (Some(stdin), Some(chunk)) = (&mut self.stdin, self.unwritten.front_mut()) {
             match stdin.write(chunk) {
-                Ok(written @ 1..) if written == chunk.len() => return self.unwritten.pop_front().is_some(),
+                Ok(written @ 1..) if written == chunk.len() => {
+                    return self.unwritten.pop_front().is_some();
+                }
                 Ok(written @ 1..) => drop(chunk.drain(..written)),
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
                 // The input has ended, or the rank wants no more.

@@ -69,7 +69,10 @@ impl Ring {
             patience: setup.patience,
             place: start.node,
             names: [start.previous.clone(), start.next.0.clone()],
-            gate: listener.filter(|_| start.node.1 > 1).map(guard).transpose()?,
+            gate: listener
+                .filter(|_| start.node.1 > 1)
+                .map(guard)
+                .transpose()?,
             untried: start.next.1.iter().copied().collect(),
             calls: Vec::new(),
             refusals: Vec::new(),
@@ -132,7 +135,11 @@ impl Ring {
                 self.next_call = now + HEAD_START;
                 match TcpStream::connect(address).and_then(|stream| self.adopt(stream, registry)) {
                     Ok(mut call) => {
-                        call.hold_behind(&self.secret.greeting(self.place.0, (self.place.0 + 1) % self.place.1));
+                        call.hold_behind(
+                            &self
+                                .secret
+                                .greeting(self.place.0, (self.place.0 + 1) % self.place.1),
+                        );
                         self.calls.push((address, call));
                     }
                     Err(error) => self.refusals.push(format!("{address} ({error})")),
@@ -145,17 +152,26 @@ impl Ring {
     fn adopt(&self, stream: TcpStream, registry: &Registry) -> io::Result<Connection> {
         stream.set_nodelay(true)?;
         let connection = Connection::new(stream.into(), None, PREAMBLE)?;
-        connection.register(registry, self.token).map(|()| connection)
+        connection
+            .register(registry, self.token)
+            .map(|()| connection)
     }
 
     fn unreachable(&self) -> io::Error {
-        let silent = self.calls.iter().map(|(address, _)| format!("{address} (no answer)"));
+        let silent = self
+            .calls
+            .iter()
+            .map(|(address, _)| format!("{address} (no answer)"));
         let tried: Vec<String> = silent.chain(self.refusals.iter().cloned()).collect();
         io::Error::other(format!(
             "cannot reach {} for the control ring at {}\n  If a firewall is in the way, open some ports between the \
              hosts and name them with --port-range; or choose a network with --control-net.",
             self.names[1],
-            if tried.is_empty() { "any address: it has none of its own".into() } else { tried.join(", ") },
+            if tried.is_empty() {
+                "any address: it has none of its own".into()
+            } else {
+                tried.join(", ")
+            },
         ))
     }
 
@@ -184,13 +200,22 @@ impl Ring {
                 return Ok(Some(message));
             }
             // The launcher notices a frozen node first, and names it.
-            Ok(None) if self.last_heard.elapsed() < self.patience.silence() + self.patience.heartbeat() => {
+            Ok(None)
+                if self.last_heard.elapsed()
+                    < self.patience.silence() + self.patience.heartbeat() =>
+            {
                 return Ok(None);
             }
             Ok(None) => "it has fallen silent".into(),
             Err(error) => error.to_string(),
         };
         self.previous = None;
-        Err(Failure { words: format!("the control ring from {} is broken: {trouble}", self.names[0]), is_echo: true })
+        Err(Failure {
+            words: format!(
+                "the control ring from {} is broken: {trouble}",
+                self.names[0]
+            ),
+            is_echo: true,
+        })
     }
 }

@@ -27,14 +27,24 @@ pub fn split() -> io::Result<Option<u8>> {
         set_pdeathsig(Signal::SIGTERM)?;
         return Ok(None);
     };
-    let awaited = SigSet::from_iter([Signal::SIGCHLD, Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP]);
+    let awaited = SigSet::from_iter([
+        Signal::SIGCHLD,
+        Signal::SIGINT,
+        Signal::SIGTERM,
+        Signal::SIGHUP,
+    ]);
     loop {
         if signals::is_request_to_end(awaited.wait()?) {
             kill(child, Signal::SIGKILL)?;
         }
         while let Some((pid, status)) = reap(false)? {
             if pid == child {
-                return Ok(Some(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8));
+                return Ok(Some(
+                    status
+                        .code()
+                        .or(status.signal().map(|signal| 128 + signal))
+                        .unwrap_or(1) as u8,
+                ));
             }
         }
     }
@@ -45,7 +55,9 @@ pub fn split() -> io::Result<Option<u8>> {
 pub fn reap(should_wait: bool) -> nix::Result<Option<(Pid, ExitStatus)>> {
     let mut status = 0;
     // SAFETY: the pointer is to a live integer.
-    let pid = Errno::result(unsafe { libc::waitpid(-1, &mut status, if should_wait { 0 } else { libc::WNOHANG }) })?;
+    let pid = Errno::result(unsafe {
+        libc::waitpid(-1, &mut status, if should_wait { 0 } else { libc::WNOHANG })
+    })?;
     Ok((pid > 0).then(|| (Pid::from_raw(pid), ExitStatus::from_raw(status))))
 }
 
@@ -53,10 +65,19 @@ pub fn reap(should_wait: bool) -> nix::Result<Option<(Pid, ExitStatus)>> {
 pub fn kill_children() {
     let me = getpid().to_string();
     for entry in std::fs::read_dir("/proc").into_iter().flatten().flatten() {
-        let Some(pid) = entry.file_name().to_str().and_then(|name| name.parse().ok()) else { continue };
+        let Some(pid) = entry
+            .file_name()
+            .to_str()
+            .and_then(|name| name.parse().ok())
+        else {
+            continue;
+        };
         let status = std::fs::read(entry.path().join("stat")).unwrap_or_default();
         // The parent is the second field after the name, which may contain anything.
-        if String::from_utf8_lossy(&status).rsplit(')').next().and_then(|rest| rest.split_whitespace().nth(1))
+        if String::from_utf8_lossy(&status)
+            .rsplit(')')
+            .next()
+            .and_then(|rest| rest.split_whitespace().nth(1))
             == Some(&me)
         {
             let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);

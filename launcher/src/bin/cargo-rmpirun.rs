@@ -59,13 +59,29 @@ fn expects_value(words: &[OsString]) -> bool {
 /// The keys of cargo's `target` table that may apply. A runner of the user's for a triple would win over ours for `cfg`,
 /// and the program would run as one rank.
 fn target_keys(cargo: &Command) -> BTreeSet<String> {
-    let version = Command::new(cargo.get_program()).arg("-vV").output().map(|done| done.stdout).unwrap_or_default();
+    let version = Command::new(cargo.get_program())
+        .arg("-vV")
+        .output()
+        .map(|done| done.stdout)
+        .unwrap_or_default();
     let version = String::from_utf8_lossy(&version);
     let host = version.lines().find_map(|line| line.strip_prefix("host: "));
-    let words: Vec<&str> = cargo.get_args().filter_map(OsStr::to_str).flat_map(|word| word.splitn(2, '=')).collect();
-    let named = words.windows(2).filter(|pair| pair[0] == "--target").map(|pair| pair[1]);
+    let words: Vec<&str> = cargo
+        .get_args()
+        .filter_map(OsStr::to_str)
+        .flat_map(|word| word.splitn(2, '='))
+        .collect();
+    let named = words
+        .windows(2)
+        .filter(|pair| pair[0] == "--target")
+        .map(|pair| pair[1]);
     let usual = std::env::var("CARGO_BUILD_TARGET").ok();
-    named.chain(host).chain(usual.as_deref()).chain(["cfg(all())"]).map(Into::into).collect()
+    named
+        .chain(host)
+        .chain(usual.as_deref())
+        .chain(["cfg(all())"])
+        .map(Into::into)
+        .collect()
 }
 
 fn main() -> ExitCode {
@@ -73,16 +89,28 @@ fn main() -> ExitCode {
     arguments.next_if(|first| first == "rmpirun");
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.arg("run");
-    let beside = std::env::current_exe().map(|own| own.with_file_name("rmpirun")).ok().filter(|path| path.exists());
+    let beside = std::env::current_exe()
+        .map(|own| own.with_file_name("rmpirun"))
+        .ok()
+        .filter(|path| path.exists());
     let mut runner: Vec<OsString> = vec![beside.map_or("rmpirun".into(), Into::into)];
     while let Some(argument) = arguments.next().filter(|argument| argument != "--") {
-        match argument.to_string_lossy().split('=').next().unwrap_or_default() {
+        match argument
+            .to_string_lossy()
+            .split('=')
+            .next()
+            .unwrap_or_default()
+        {
             "-h" | "--help" => {
                 println!("{HELP}");
                 return ExitCode::SUCCESS;
             }
-            name if WITH_VALUE.contains(&name) && argument == name => drop(cargo.arg(&argument).args(arguments.next())),
-            name if WITH_VALUE.contains(&name) || FLAGS.contains(&name) => drop(cargo.arg(&argument)),
+            name if WITH_VALUE.contains(&name) && argument == name => {
+                drop(cargo.arg(&argument).args(arguments.next()))
+            }
+            name if WITH_VALUE.contains(&name) || FLAGS.contains(&name) => {
+                drop(cargo.arg(&argument))
+            }
             name if !name.starts_with('-') && !expects_value(&runner) => {
                 eprintln!(
                     "cargo rmpirun: unexpected argument {}\n  Put the program's arguments after `--`.",
@@ -93,7 +121,11 @@ fn main() -> ExitCode {
             _ => runner.push(argument),
         }
     }
-    let Some(runner) = runner.iter().map(|word| word.to_str()).collect::<Option<Vec<&str>>>() else {
+    let Some(runner) = runner
+        .iter()
+        .map(|word| word.to_str())
+        .collect::<Option<Vec<&str>>>()
+    else {
         eprintln!(
             "cargo rmpirun: cargo can pass on only options that are UTF-8\n  Build first, and call rmpirun yourself."
         );
@@ -102,7 +134,10 @@ fn main() -> ExitCode {
     // JSON's strings, and its arrays of them, are TOML too.
     let runner = Value::from(runner);
     for key in target_keys(&cargo) {
-        cargo.args(["--config", &format!("target.{}.runner={runner}", Value::from(key))]);
+        cargo.args([
+            "--config",
+            &format!("target.{}.runner={runner}", Value::from(key)),
+        ]);
     }
     let error = cargo.arg("--").args(arguments).exec();
     eprintln!("cargo rmpirun: cannot run cargo: {error}");

@@ -20,25 +20,43 @@ pub struct Attributes {
 
 pub fn read(path: &Path) -> Result<HostList, String> {
     let mut bytes = Vec::new();
-    match std::fs::File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)) {
-        Ok(length) if length as u64 > MAX_FILE_BYTES => {
-            Err(format!("{}: this passes the limit of {} MiB", path.display(), MAX_FILE_BYTES >> 20))
-        }
+    match std::fs::File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+    {
+        Ok(length) if length as u64 > MAX_FILE_BYTES => Err(format!(
+            "{}: this passes the limit of {} MiB",
+            path.display(),
+            MAX_FILE_BYTES >> 20
+        )),
         Ok(_) => parse(&bytes).map_err(|reason| format!("{}{reason}", path.display())),
-        Err(error) => Err(format!("cannot read the host file {}: {error}", path.display())),
+        Err(error) => Err(format!(
+            "cannot read the host file {}: {error}",
+            path.display()
+        )),
     }
 }
 
 /// An error reads on from the file's name.
 fn parse(bytes: &[u8]) -> Result<HostList, String> {
     let mut hosts = HostList::default();
-    for (index, line) in decode(bytes).replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
+    for (index, line) in decode(bytes)
+        .replace("\r\n", "\n")
+        .split(['\n', '\r'])
+        .enumerate()
+    {
         // Joined files have a byte-order mark at the start of each.
-        let line = line.split('#').next().unwrap_or_default().trim_matches(['\u{feff}', '\u{1a}']);
+        let line = line
+            .split('#')
+            .next()
+            .unwrap_or_default()
+            .trim_matches(['\u{feff}', '\u{1a}']);
         parse_line(line, &mut hosts).map_err(|reason| format!(":{}: {reason}", index + 1))?;
     }
     if hosts.hosts.is_empty() {
-        Err(":1: the file names no slots\n  Write a host on each line, as in `node1 slots=4`.".into())
+        Err(
+            ":1: the file names no slots\n  Write a host on each line, as in `node1 slots=4`."
+                .into(),
+        )
     } else {
         Ok(hosts)
     }
@@ -51,20 +69,38 @@ fn decode(bytes: &[u8]) -> String {
         [0xfe, 0xff, ..] | [0, 1..=255, ..] => u16::from_be_bytes,
         _ => return String::from_utf8_lossy(bytes).into_owned(),
     };
-    String::from_utf16_lossy(&bytes.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
+    String::from_utf16_lossy(
+        &bytes
+            .as_chunks()
+            .0
+            .iter()
+            .copied()
+            .map(unit)
+            .collect::<Vec<_>>(),
+    )
 }
 
 fn parse_line(line: &str, hosts: &mut HostList) -> Result<(), String> {
-    let closed_up = |text: &str, sign: &str| text.split(sign).map(str::trim).collect::<Vec<_>>().join(sign);
+    let closed_up = |text: &str, sign: &str| {
+        text.split(sign)
+            .map(str::trim)
+            .collect::<Vec<_>>()
+            .join(sign)
+    };
     let line = closed_up(line, "=");
     let mut words = line.split_whitespace().peekable();
-    let Some(entry) = words.next() else { return Ok(()) };
+    let Some(entry) = words.next() else {
+        return Ok(());
+    };
     let mut attributes = Attributes::default();
     if let Some(slots) = words.next_if(|word| !word.contains('=')) {
         attributes.slots = Some(names::count(slots)?);
         // Grid Engine goes on with a queue and a binding.
         if words
-            .next_if(|word| !word.contains('=') && (word.contains(['@', '.']) || line.split_whitespace().count() == 4))
+            .next_if(|word| {
+                !word.contains('=')
+                    && (word.contains(['@', '.']) || line.split_whitespace().count() == 4)
+            })
             .is_some()
         {
             words.next_if(|word| !word.contains('=') && word.parse::<usize>().is_err());
@@ -73,13 +109,20 @@ fn parse_line(line: &str, hosts: &mut HostList) -> Result<(), String> {
     for word in words {
         let (key, value) = word.split_once('=').unwrap_or((word, ""));
         match key.to_ascii_lowercase().replace('-', "_").as_str() {
-            "slots" | "cpu" | "count" if attributes.slots.is_some() => return Err("the slots are given twice".into()),
+            "slots" | "cpu" | "count" if attributes.slots.is_some() => {
+                return Err("the slots are given twice".into());
+            }
             "slots" | "cpu" | "count" => attributes.slots = Some(names::count(value)?),
             "max_slots" | "slots_max" => attributes.max_slots = Some(names::count(value)?),
             "user" | "username" => attributes.user = Some(value.into()),
             "port" => {
-                attributes.port =
-                    Some(value.parse().ok().filter(|&port| port > 0).ok_or(format!("{value:?} is not a port"))?)
+                attributes.port = Some(
+                    value
+                        .parse()
+                        .ok()
+                        .filter(|&port| port > 0)
+                        .ok_or(format!("{value:?} is not a port"))?,
+                )
             }
             "ifhn" | "binding" => {}
             _ => {
@@ -101,7 +144,10 @@ mod tests {
 
     #[test]
     fn every_format_gives_the_same_placement() {
-        let utf16: Vec<u8> = "\u{feff}a:2\r\nb\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+        let utf16: Vec<u8> = "\u{feff}a:2\r\nb\r\n"
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect();
         for file in [
             &b"a slots=2 max_slots=8\nalice@b slots=1 port=2222\n"[..],
             b"# caf\xe9\n\n  a\tCPU = 2 # two\nb count =1",
@@ -110,10 +156,18 @@ mod tests {
             b"a\ra\rb\rc slots=0\r",
             &utf16,
         ] {
-            assert_eq!(parse(file).map(|list| list.spelled()).as_deref(), Ok("a a b"), "{}", file.escape_ascii());
+            assert_eq!(
+                parse(file).map(|list| list.spelled()).as_deref(),
+                Ok("a a b"),
+                "{}",
+                file.escape_ascii()
+            );
         }
         let host = &parse(b"alice@b port=2222").unwrap().hosts[0];
-        assert_eq!((host.user.as_deref(), host.port), (Some("alice"), Some(2222)));
+        assert_eq!(
+            (host.user.as_deref(), host.port),
+            (Some("alice"), Some(2222))
+        );
     }
 
     #[test]
@@ -131,7 +185,12 @@ mod tests {
             "b user=-x",
             "b port=0",
         ] {
-            assert!(parse(format!("a\r\n{line}").as_bytes()).unwrap_err().starts_with(":2: "), "{line}");
+            assert!(
+                parse(format!("a\r\n{line}").as_bytes())
+                    .unwrap_err()
+                    .starts_with(":2: "),
+                "{line}"
+            );
         }
         assert!(parse(b"# nothing\n").unwrap_err().contains("no slots"));
         assert!(

@@ -42,7 +42,8 @@ impl HostList {
         }
         if slots > 0 {
             let index = *self.indices.entry(host.clone()).or_insert(self.hosts.len());
-            self.hosts.extend((index == self.hosts.len()).then_some(host));
+            self.hosts
+                .extend((index == self.hosts.len()).then_some(host));
             self.runs.push((index, slots));
             if let Some(limit) = limit {
                 *self.limits.entry(index).or_default() += limit.min(MAX_RANKS);
@@ -62,10 +63,21 @@ impl HostList {
         user.as_deref().map(names::check).transpose()?;
         let room = (MAX_RANKS - self.slots.min(MAX_RANKS)).checked_div(slots);
         // A host with no slots is left out.
-        let names = room.map(|room| names::expand(pattern, room)).transpose()?.unwrap_or_default();
-        names
-            .into_iter()
-            .try_for_each(|name| self.add(Host { name, user: user.clone(), port: rest.port }, slots, rest.max_slots))
+        let names = room
+            .map(|room| names::expand(pattern, room))
+            .transpose()?
+            .unwrap_or_default();
+        names.into_iter().try_for_each(|name| {
+            self.add(
+                Host {
+                    name,
+                    user: user.clone(),
+                    port: rest.port,
+                },
+                slots,
+                rest.max_slots,
+            )
+        })
     }
 
     /// Reads the values of `--host`.
@@ -76,20 +88,37 @@ impl HostList {
                 .add_entry(entry, &file::Attributes::default())
                 .map_err(|reason| format!("--host {entry:?}: {reason}"))?;
         }
-        if hosts.hosts.is_empty() { Err("--host names no slots\n  Write it as a:2,b:2.".into()) } else { Ok(hosts) }
+        if hosts.hosts.is_empty() {
+            Err("--host names no slots\n  Write it as a:2,b:2.".into())
+        } else {
+            Ok(hosts)
+        }
     }
 
     /// The index of each rank's host. More ranks than slots wrap round.
-    pub fn place(&self, ranks: Option<usize>, per_node: Option<usize>, map_by: MapBy) -> Result<Vec<usize>, String> {
-        let runs =
-            per_node.map_or(self.runs.clone(), |slots| (0..self.hosts.len()).map(|host| (host, slots)).collect());
+    pub fn place(
+        &self,
+        ranks: Option<usize>,
+        per_node: Option<usize>,
+        map_by: MapBy,
+    ) -> Result<Vec<usize>, String> {
+        let runs = per_node.map_or(self.runs.clone(), |slots| {
+            (0..self.hosts.len()).map(|host| (host, slots)).collect()
+        });
         let slots: usize = runs.iter().map(|(_, slots)| slots).sum();
-        let ranks = Some(ranks.unwrap_or(slots)).filter(|&ranks| ranks <= MAX_RANKS).ok_or_else(too_many)?;
+        let ranks = Some(ranks.unwrap_or(slots))
+            .filter(|&ranks| ranks <= MAX_RANKS)
+            .ok_or_else(too_many)?;
         let mut one_round: Vec<usize> = Vec::new();
         if map_by == MapBy::Slot {
-            one_round.extend(runs.iter().flat_map(|&(host, slots)| std::iter::repeat_n(host, slots)).take(ranks));
+            one_round.extend(
+                runs.iter()
+                    .flat_map(|&(host, slots)| std::iter::repeat_n(host, slots))
+                    .take(ranks),
+            );
         } else {
-            let mut free: Vec<(usize, usize)> = (0..self.hosts.len()).map(|host| (host, 0)).collect();
+            let mut free: Vec<(usize, usize)> =
+                (0..self.hosts.len()).map(|host| (host, 0)).collect();
             runs.iter().for_each(|&(host, slots)| free[host].1 += slots);
             while !free.is_empty() && one_round.len() < ranks {
                 free.retain_mut(|(host, slots)| {
@@ -102,7 +131,10 @@ impl HostList {
         let placement: Vec<usize> = one_round.into_iter().cycle().take(ranks).collect();
         let mut counts = vec![0; self.hosts.len()];
         placement.iter().for_each(|&host| counts[host] += 1);
-        match counts.iter().enumerate().find(|(host, count)| self.limits.get(host).is_some_and(|limit| *count > limit))
+        match counts
+            .iter()
+            .enumerate()
+            .find(|(host, count)| self.limits.get(host).is_some_and(|limit| *count > limit))
         {
             Some((host, count)) => Err(format!(
                 "{} would get {count} ranks, but has max_slots={}\n  Ask for fewer ranks.",
@@ -121,7 +153,11 @@ impl HostList {
     }
 
     fn spell(&self, placement: Vec<usize>) -> String {
-        placement.into_iter().map(|host| &*self.hosts[host].name).collect::<Vec<_>>().join(" ")
+        placement
+            .into_iter()
+            .map(|host| &*self.hosts[host].name)
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 }
 
@@ -132,12 +168,17 @@ mod tests {
     #[test]
     fn ranks_follow_the_order_written_and_wrap_round() {
         let list = HostList::from_option(&["a:2,b".into(), "a".into()]).unwrap();
-        let placed = |ranks, per_node, map_by| list.spell(list.place(ranks, per_node, map_by).unwrap());
+        let placed =
+            |ranks, per_node, map_by| list.spell(list.place(ranks, per_node, map_by).unwrap());
         assert_eq!(placed(None, None, MapBy::Slot), "a a b a");
         assert_eq!(placed(Some(6), None, MapBy::Slot), "a a b a a a");
         assert_eq!(placed(Some(6), None, MapBy::Node), "a b a a a b");
         assert_eq!(placed(None, Some(2), MapBy::Slot), "a a b b");
         assert_eq!(placed(Some(3), Some(2), MapBy::Node), "a b a");
-        assert!(list.place(None, Some(MAX_RANKS), MapBy::Slot).unwrap_err().contains("limit of 1000000"));
+        assert!(
+            list.place(None, Some(MAX_RANKS), MapBy::Slot)
+                .unwrap_err()
+                .contains("limit of 1000000")
+        );
     }
 }

@@ -17,31 +17,48 @@ pub fn split_list(list: &str) -> impl Iterator<Item = &str> {
 }
 
 fn is_ipv6(text: &str) -> bool {
-    text.split('%').next().is_some_and(|address| address.parse::<Ipv6Addr>().is_ok())
+    text.split('%')
+        .next()
+        .is_some_and(|address| address.parse::<Ipv6Addr>().is_ok())
 }
 
 /// The parts of `[user@]host[:slots]`. An IPv6 address needs brackets to have slots.
 pub fn split_entry(entry: &str) -> Result<(Option<&str>, &str, Option<usize>), String> {
-    let (user, rest) = entry.rsplit_once('@').map_or((None, entry), |(user, rest)| (Some(user), rest));
+    let (user, rest) = entry
+        .rsplit_once('@')
+        .map_or((None, entry), |(user, rest)| (Some(user), rest));
     let (host, slots) = match rest.rsplit_once(':') {
-        Some((host, slots)) if !is_ipv6(rest) && !slots.ends_with(']') => (host, Some(count(slots)?)),
+        Some((host, slots)) if !is_ipv6(rest) && !slots.ends_with(']') => {
+            (host, Some(count(slots)?))
+        }
         _ => (rest, None),
     };
-    let address = host.strip_prefix('[').and_then(|it| it.strip_suffix(']')).filter(|it| is_ipv6(it));
+    let address = host
+        .strip_prefix('[')
+        .and_then(|it| it.strip_suffix(']'))
+        .filter(|it| is_ipv6(it));
     Ok((user, address.unwrap_or(host), slots))
 }
 
 pub fn count(text: &str) -> Result<usize, String> {
     if text.is_empty() || !text.bytes().all(|byte| byte.is_ascii_digit()) {
-        return Err(format!("{text:?} is not a count\n  Write a whole number, such as 4."));
+        return Err(format!(
+            "{text:?} is not a count\n  Write a whole number, such as 4."
+        ));
     }
     text.parse().map_err(|_| too_many())
 }
 
 /// Passes only what neither ssh nor a shell could take for anything but a name.
 pub fn check(name: &str) -> Result<(), String> {
-    let is_plain = |c: char| c.is_ascii_alphanumeric() || "._-".contains(c) || ":%".contains(c) && is_ipv6(name);
-    if name.is_empty() || name.len() > MAX_NAME_BYTES || name.starts_with('-') || !name.chars().all(is_plain) {
+    let is_plain = |c: char| {
+        c.is_ascii_alphanumeric() || "._-".contains(c) || ":%".contains(c) && is_ipv6(name)
+    };
+    if name.is_empty()
+        || name.len() > MAX_NAME_BYTES
+        || name.starts_with('-')
+        || !name.chars().all(is_plain)
+    {
         let shown: String = name.chars().take(60).collect();
         return Err(format!(
             "{shown:?} is not a name\n  Use up to {MAX_NAME_BYTES} letters, digits, dots, hyphens and underscores, and no hyphen first."
@@ -58,11 +75,17 @@ pub fn expand(pattern: &str, limit: usize) -> Result<Vec<String>, String> {
     let (mut total, mut longest) = (1usize, prefix.to_owned());
     for piece in pieces {
         let (inside, suffix) = piece.split_once(']').ok_or("a bracket is not closed")?;
-        let ranges = inside.split(',').map(range).collect::<Result<Vec<_>, _>>()?;
-        total = total.saturating_mul(
-            ranges.iter().fold(0, |sum: usize, (first, last, _)| sum.saturating_add(last - first).saturating_add(1)),
-        );
-        let width = ranges.iter().map(|(_, last, width)| last.to_string().len().max(*width)).max();
+        let ranges = inside
+            .split(',')
+            .map(range)
+            .collect::<Result<Vec<_>, _>>()?;
+        total = total.saturating_mul(ranges.iter().fold(0, |sum: usize, (first, last, _)| {
+            sum.saturating_add(last - first).saturating_add(1)
+        }));
+        let width = ranges
+            .iter()
+            .map(|(_, last, width)| last.to_string().len().max(*width))
+            .max();
         longest += &("0".repeat(width.unwrap_or(0)) + suffix);
         groups.push((ranges, suffix));
     }
@@ -71,16 +94,25 @@ pub fn expand(pattern: &str, limit: usize) -> Result<Vec<String>, String> {
     }
     check(&longest)?;
     if longest.bytes().all(|byte| byte.is_ascii_digit()) {
-        return Err(format!("{pattern:?} is a number, not a name\n  Write a host's slots as name:4."));
+        return Err(format!(
+            "{pattern:?} is a number, not a name\n  Write a host's slots as name:4."
+        ));
     }
-    Ok(groups.iter().fold(vec![prefix.to_owned()], |names, (ranges, suffix)| {
-        let numbers =
-            || ranges.iter().flat_map(|&(first, last, width)| (first..=last).map(move |number| (number, width)));
-        names
-            .iter()
-            .flat_map(|name| numbers().map(move |(number, width)| format!("{name}{number:0width$}{suffix}")))
-            .collect()
-    }))
+    Ok(groups
+        .iter()
+        .fold(vec![prefix.to_owned()], |names, (ranges, suffix)| {
+            let numbers = || {
+                ranges.iter().flat_map(|&(first, last, width)| {
+                    (first..=last).map(move |number| (number, width))
+                })
+            };
+            names
+                .iter()
+                .flat_map(|name| {
+                    numbers().map(move |(number, width)| format!("{name}{number:0width$}{suffix}"))
+                })
+                .collect()
+        }))
 }
 
 /// The first and the last number, and how many digits they are padded to.
@@ -104,8 +136,14 @@ mod tests {
 
     #[test]
     fn ranges_keep_their_padding_and_addresses_their_colons() {
-        assert_eq!(parsed("x,y[001,003-004],b04-[09-10]:2").unwrap(), "x y001 y003 y004 b04-09 b04-09 b04-10 b04-10");
-        assert_eq!(parsed("r[1-2]n[9-10].ib").unwrap(), "r1n9.ib r1n10.ib r2n9.ib r2n10.ib");
+        assert_eq!(
+            parsed("x,y[001,003-004],b04-[09-10]:2").unwrap(),
+            "x y001 y003 y004 b04-09 b04-09 b04-10 b04-10"
+        );
+        assert_eq!(
+            parsed("r[1-2]n[9-10].ib").unwrap(),
+            "r1n9.ib r1n10.ib r2n9.ib r2n10.ib"
+        );
         assert_eq!(
             parsed("fd00::2,[fd00::3]:2,al@[::1],10.0.0.[1-2]").unwrap(),
             "fd00::2 fd00::3 fd00::3 ::1 10.0.0.1 10.0.0.2"
@@ -114,14 +152,32 @@ mod tests {
 
     #[test]
     fn nonsense_and_excess_are_refused() {
-        for list in ["", "-oProxyCommand=x", "-l@a", "a:x", "a:-1", "a[2-1]", "a[1", "a]", "a;b", "$(a)", "a,4", "a:0"]
-        {
+        for list in [
+            "",
+            "-oProxyCommand=x",
+            "-l@a",
+            "a:x",
+            "a:-1",
+            "a[2-1]",
+            "a[1",
+            "a]",
+            "a;b",
+            "$(a)",
+            "a,4",
+            "a:0",
+        ] {
             assert!(parsed(list).is_err(), "{list}");
         }
-        for list in
-            ["a[0-1000000]", "a[1-9999][1-9999][1-9999][1-9999][1-9999]", "a:600000,b:600000", "a:99999999999999999999"]
-        {
-            assert!(parsed(list).unwrap_err().contains("limit of 1000000 ranks"), "{list}");
+        for list in [
+            "a[0-1000000]",
+            "a[1-9999][1-9999][1-9999][1-9999][1-9999]",
+            "a:600000,b:600000",
+            "a:99999999999999999999",
+        ] {
+            assert!(
+                parsed(list).unwrap_err().contains("limit of 1000000 ranks"),
+                "{list}"
+            );
         }
     }
 

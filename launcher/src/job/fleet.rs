@@ -74,17 +74,31 @@ impl Node<'_> {
     fn read_words(&mut self) {
         if let Some(stderr) = self.child.as_mut().and_then(|child| child.stderr.as_mut()) {
             let _ = stderr.take(1 << 20).read_to_end(&mut self.words);
-            self.words.drain(..self.words.len().saturating_sub(MAX_WORDS_BYTES));
+            self.words
+                .drain(..self.words.len().saturating_sub(MAX_WORDS_BYTES));
         }
     }
 
     /// Gives the node up, for `reason` and whatever its login has said.
     fn lose(&mut self, reason: &str, advice: &str) {
         self.read_words();
-        let banner = self.connection.take().map(|connection| connection.banner().to_vec()).unwrap_or_default();
-        let said = [&banner[banner.len().saturating_sub(MAX_WORDS_BYTES)..], &self.words].concat();
-        let said = String::from_utf8_lossy(&said).replace(|c: char| c.is_control() && c != '\n', "");
-        let lines = [reason].into_iter().chain(said.lines()).chain([advice]).filter(|line| !line.trim().is_empty());
+        let banner = self
+            .connection
+            .take()
+            .map(|connection| connection.banner().to_vec())
+            .unwrap_or_default();
+        let said = [
+            &banner[banner.len().saturating_sub(MAX_WORDS_BYTES)..],
+            &self.words,
+        ]
+        .concat();
+        let said =
+            String::from_utf8_lossy(&said).replace(|c: char| c.is_control() && c != '\n', "");
+        let lines = [reason]
+            .into_iter()
+            .chain(said.lines())
+            .chain([advice])
+            .filter(|line| !line.trim().is_empty());
         self.failure = Some(lines.collect::<Vec<_>>().join("\n  "));
     }
 
@@ -103,13 +117,22 @@ impl<'a> Fleet<'a> {
     pub fn new(plan: &'a Plan, args: &Args) -> io::Result<Self> {
         use Signal::*;
         let poll = Poll::new()?;
-        let caught = [SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGHUP];
+        let caught = [
+            SIGINT, SIGTERM, SIGQUIT, SIGUSR1, SIGUSR2, SIGTSTP, SIGCONT, SIGHUP,
+        ];
         let is_wanted = |&signal: &Signal| signal != SIGHUP || !signals::is_under_nohup();
         let signals = Signals::catch(caught.into_iter().filter(is_wanted), poll.registry(), OTHER)?;
         signals::restore_default(SIGCHLD);
         let mut ranks = vec![Vec::new(); plan.hosts.len()];
-        plan.placement.iter().enumerate().for_each(|(rank, &host)| ranks[host].push(rank));
-        let used = plan.hosts.iter().zip(ranks).filter(|(_, ranks)| args.check || !ranks.is_empty());
+        plan.placement
+            .iter()
+            .enumerate()
+            .for_each(|(rank, &host)| ranks[host].push(rank));
+        let used = plan
+            .hosts
+            .iter()
+            .zip(ranks)
+            .filter(|(_, ranks)| args.check || !ranks.is_empty());
         let now = Instant::now();
         let node = |(host, ranks)| Node {
             host,
@@ -142,7 +165,11 @@ impl<'a> Fleet<'a> {
         };
         let read = |path: &std::path::Path| std::fs::read(path).map_err(about("--stage", path));
         let program = || plan.staged_program.as_deref().map_or(Ok(Vec::new()), read);
-        let staged = if args.stage { Some((read(&plan.own_path)?, program()?)) } else { None };
+        let staged = if args.stage {
+            Some((read(&plan.own_path)?, program()?))
+        } else {
+            None
+        };
         let descriptor_limits = system::raise_limit(Resource::RLIMIT_NOFILE);
         Ok(Self {
             plan,
@@ -160,7 +187,8 @@ impl<'a> Fleet<'a> {
     /// Starts every agent and waits for its hello. Unless the hosts are only examined, the first failure ends the
     /// wait. So do `deadline`, and a signal to stop, which is returned.
     pub fn gather(&mut self, deadline: Option<Instant>) -> io::Result<Option<Signal>> {
-        let (began, mut started, mut under_way, mut has_shown) = (Instant::now(), 0, Vec::new(), false);
+        let (began, mut started, mut under_way, mut has_shown) =
+            (Instant::now(), 0, Vec::new(), false);
         let outcome = loop {
             while under_way.len() < HANDSHAKES && started < self.nodes.len() {
                 if let Err(error) = self.start(started) {
@@ -169,20 +197,32 @@ impl<'a> Fleet<'a> {
                 under_way.push(started);
                 started += 1;
             }
-            if !self.setup.examines && under_way.iter().any(|&index| self.nodes[index].failure.is_some()) {
+            if !self.setup.examines
+                && under_way
+                    .iter()
+                    .any(|&index| self.nodes[index].failure.is_some())
+            {
                 break None;
             }
-            under_way.retain(|&index| self.nodes[index].hello.is_none() && self.nodes[index].failure.is_none());
-            if under_way.is_empty() && started == self.nodes.len() || deadline.is_some_and(|it| it <= Instant::now()) {
+            under_way.retain(|&index| {
+                self.nodes[index].hello.is_none() && self.nodes[index].failure.is_none()
+            });
+            if under_way.is_empty() && started == self.nodes.len()
+                || deadline.is_some_and(|it| it <= Instant::now())
+            {
                 break None;
             } else if under_way.len() < HANDSHAKES && started < self.nodes.len() {
                 continue;
             }
             if began.elapsed() >= A_MOMENT && io::stderr().is_terminal() {
-                let names = text::names(under_way.iter().map(|&index| &*self.nodes[index].host.name));
-                has_shown =
-                    write!(io::stderr(), "\r\x1b[Krmpirun: waiting for {names} ({} s)", began.elapsed().as_secs())
-                        .is_ok();
+                let names =
+                    text::names(under_way.iter().map(|&index| &*self.nodes[index].host.name));
+                has_shown = write!(
+                    io::stderr(),
+                    "\r\x1b[Krmpirun: waiting for {names} ({} s)",
+                    began.elapsed().as_secs()
+                )
+                .is_ok();
             }
             for index in self.wait(Some(Instant::now() + A_MOMENT / 4))? {
                 while let Some(message) = self.receive(index) {
@@ -193,8 +233,8 @@ impl<'a> Fleet<'a> {
                     }
                 }
             }
-            if let Some(signal) =
-                std::iter::from_fn(|| self.signals.next()).find(|&signal| signals::is_request_to_end(signal))
+            if let Some(signal) = std::iter::from_fn(|| self.signals.next())
+                .find(|&signal| signals::is_request_to_end(signal))
             {
                 break Some(signal);
             }
@@ -207,27 +247,54 @@ impl<'a> Fleet<'a> {
 
     fn start(&mut self, index: usize) -> io::Result<()> {
         let node = &mut self.nodes[index];
-        let own_bytes = self.staged.as_ref().map(|(own, _)| own).filter(|_| !self.plan.remote.is_here(node.host));
-        let mut command = self.plan.remote.command(node.host, &self.plan.own_path, own_bytes.map(Vec::len));
+        let own_bytes = self
+            .staged
+            .as_ref()
+            .map(|(own, _)| own)
+            .filter(|_| !self.plan.remote.is_here(node.host));
+        let mut command =
+            self.plan
+                .remote
+                .command(node.host, &self.plan.own_path, own_bytes.map(Vec::len));
         tracing::debug!(?command, "starting an agent");
         let limits = self.descriptor_limits;
         // In a session of its own, ssh cannot prompt, and the terminal's signals reach only the launcher.
         let prepare = move || {
-            setsid().and_then(|_| limits.map_or(Ok(()), |(soft, hard)| setrlimit(Resource::RLIMIT_NOFILE, soft, hard)))
+            setsid().and_then(|_| {
+                limits.map_or(Ok(()), |(soft, hard)| {
+                    setrlimit(Resource::RLIMIT_NOFILE, soft, hard)
+                })
+            })
         };
         // SAFETY: those are system calls.
         unsafe { signals::tether(&mut command, Signal::SIGTERM, prepare) };
-        let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-        let child =
-            node.child.insert(spawned.map_err(|error| {
-                io::Error::other(format!("cannot run {}: {error}", command.get_program().display()))
-            })?);
-        let (Some(stdin), Some(stdout), Some(stderr)) = (child.stdin.take(), child.stdout.take(), &child.stderr) else {
+        let spawned = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn();
+        let child = node.child.insert(spawned.map_err(|error| {
+            io::Error::other(format!(
+                "cannot run {}: {error}",
+                command.get_program().display()
+            ))
+        })?);
+        let (Some(stdin), Some(stdout), Some(stderr)) =
+            (child.stdin.take(), child.stdout.take(), &child.stderr)
+        else {
             return Ok(());
         };
         system::set_nonblocking(stderr)?;
-        self.poll.registry().register(&mut SourceFd(&stderr.as_raw_fd()), Token(index), Interest::READABLE)?;
-        let connection = node.connection.insert(Connection::new(stdout.into(), Some(stdin.into()), PREAMBLE)?);
+        self.poll.registry().register(
+            &mut SourceFd(&stderr.as_raw_fd()),
+            Token(index),
+            Interest::READABLE,
+        )?;
+        let connection = node.connection.insert(Connection::new(
+            stdout.into(),
+            Some(stdin.into()),
+            PREAMBLE,
+        )?);
         connection.register(self.poll.registry(), Token(index))?;
         if matches!(self.plan.remote, Remote::GridEngine) {
             // qrsh hangs for good once its far end has more input than a pipe holds.
@@ -242,8 +309,14 @@ impl<'a> Fleet<'a> {
 
     /// Waits, at most until `deadline`, and keeps up the heartbeats. Returns the nodes that have news, or are lost.
     pub fn wait(&mut self, deadline: Option<Instant>) -> io::Result<Vec<usize>> {
-        let until = deadline.map_or(self.next_heartbeat, |deadline| deadline.min(self.next_heartbeat));
-        system::wait(&mut self.poll, &mut self.events, Some(until.saturating_duration_since(Instant::now())))?;
+        let until = deadline.map_or(self.next_heartbeat, |deadline| {
+            deadline.min(self.next_heartbeat)
+        });
+        system::wait(
+            &mut self.poll,
+            &mut self.events,
+            Some(until.saturating_duration_since(Instant::now())),
+        )?;
         let mut ready: Vec<usize> = self
             .events
             .iter()
@@ -251,7 +324,9 @@ impl<'a> Fleet<'a> {
             .filter(|token| *token != OTHER)
             .map(|token| token.0)
             .collect();
-        ready.iter().for_each(|&index| self.nodes[index].read_words());
+        ready
+            .iter()
+            .for_each(|&index| self.nodes[index].read_words());
         let (now, patience) = (Instant::now(), self.setup.patience);
         if now < self.next_heartbeat {
             return Ok(ready);
@@ -259,11 +334,20 @@ impl<'a> Fleet<'a> {
         // If this process was stopped, the silence was its own.
         let was_away = now > self.next_heartbeat + 2 * patience.heartbeat();
         self.next_heartbeat = now + patience.heartbeat();
-        for (index, node) in self.nodes.iter_mut().enumerate().filter(|(_, node)| node.is_connected()) {
+        for (index, node) in self
+            .nodes
+            .iter_mut()
+            .enumerate()
+            .filter(|(_, node)| node.is_connected())
+        {
             if was_away {
                 node.last_heard = now;
             } else if now > node.last_heard + patience.silence() {
-                let state = if node.hello.is_some() { "it is frozen or cut off" } else { "the login does not finish" };
+                let state = if node.hello.is_some() {
+                    "it is frozen or cut off"
+                } else {
+                    "the login does not finish"
+                };
                 node.lose(
                     &format!("no answer for {:.0?}: {state}", patience.silence()),
                     "If it is only slow, raise --peer-timeout.",
@@ -290,8 +374,11 @@ impl<'a> Fleet<'a> {
         }
         match version {
             Ok(Some(version)) if version != PREAMBLE.version => {
-                let reason =
-                    format!("{own_path} is version {} there, but {} here", release(version), release(PREAMBLE.version));
+                let reason = format!(
+                    "{own_path} is version {} there, but {} here",
+                    release(version),
+                    release(PREAMBLE.version)
+                );
                 node.lose(&reason, "Install one version everywhere, or pass --stage.");
                 return None;
             }
@@ -301,13 +388,16 @@ impl<'a> Fleet<'a> {
                     .as_ref()
                     .filter(|_| !self.plan.remote.is_here(node.host))
                     .map_or(&[][..], |(_, program)| program);
-                while let Some(sent) = node.staged_bytes.filter(|_| connection.unsent_bytes() < CHUNK_BYTES) {
+                while let Some(sent) = node
+                    .staged_bytes
+                    .filter(|_| connection.unsent_bytes() < CHUNK_BYTES)
+                {
                     let chunk = program[sent..].chunks(CHUNK_BYTES).next();
                     node.staged_bytes = chunk.map(|chunk| sent + chunk.len());
-                    connection.send(
-                        &chunk
-                            .map_or_else(|| ToAgent::Setup(self.setup.clone()), |chunk| ToAgent::Stage(chunk.to_vec())),
-                    );
+                    connection.send(&chunk.map_or_else(
+                        || ToAgent::Setup(self.setup.clone()),
+                        |chunk| ToAgent::Stage(chunk.to_vec()),
+                    ));
                 }
             }
             _ => {}
@@ -321,7 +411,10 @@ impl<'a> Fleet<'a> {
             }
             Err(error) => match node.status_by(Instant::now() + A_MOMENT / 2) {
                 status if node.hello.is_some() => node.lose(
-                    &format!("its agent is gone ({})", status.map_or(error.to_string(), |it| it.to_string())),
+                    &format!(
+                        "its agent is gone ({})",
+                        status.map_or(error.to_string(), |it| it.to_string())
+                    ),
                     "",
                 ),
                 Some(status) if status.code() == Some(NOT_FOUND) => {
@@ -331,9 +424,14 @@ impl<'a> Fleet<'a> {
                     );
                 }
                 status => {
-                    let reason =
-                        format!("cannot start an agent ({})", status.map_or(error.to_string(), |it| it.to_string()));
-                    node.lose(&reason, "Check the host's name, and that logging in to it asks no question.");
+                    let reason = format!(
+                        "cannot start an agent ({})",
+                        status.map_or(error.to_string(), |it| it.to_string())
+                    );
+                    node.lose(
+                        &reason,
+                        "Check the host's name, and that logging in to it asks no question.",
+                    );
                 }
             },
         }
@@ -344,7 +442,10 @@ impl<'a> Fleet<'a> {
     pub fn merge_aliases(&mut self) {
         let mut firsts = HashMap::new();
         for index in 0..self.nodes.len() {
-            let identity = self.nodes[index].hello.as_ref().map(|hello| hello.identity.clone());
+            let identity = self.nodes[index]
+                .hello
+                .as_ref()
+                .map(|hello| hello.identity.clone());
             let first = *firsts.entry(identity).or_insert(index);
             if first != index {
                 let ranks = std::mem::take(&mut self.nodes[index].ranks);
@@ -357,15 +458,31 @@ impl<'a> Fleet<'a> {
 
     /// Where each node may be reached, the likeliest first. An address that two nodes claim, as docker0's, is useless.
     pub fn ring_addresses(&self, ring: &[usize]) -> Vec<Vec<SocketAddr>> {
-        let hellos = || ring.iter().filter_map(|&index| self.nodes[index].hello.as_ref());
-        let own =
-            |hello: &'_ Hello| hello.interfaces.iter().map(|interface| interface.network.addr()).collect::<Vec<_>>();
+        let hellos = || {
+            ring.iter()
+                .filter_map(|&index| self.nodes[index].hello.as_ref())
+        };
+        let own = |hello: &'_ Hello| {
+            hello
+                .interfaces
+                .iter()
+                .map(|interface| interface.network.addr())
+                .collect::<Vec<_>>()
+        };
         let mut claims = HashMap::<IpAddr, usize>::new();
-        hellos().flat_map(|hello| own(hello)).for_each(|address| *claims.entry(address).or_default() += 1);
+        hellos()
+            .flat_map(|hello| own(hello))
+            .for_each(|address| *claims.entry(address).or_default() += 1);
         let reachable = |hello: &Hello| {
-            let mut addresses: Vec<IpAddr> = own(hello).into_iter().filter(|address| claims[address] == 1).collect();
+            let mut addresses: Vec<IpAddr> = own(hello)
+                .into_iter()
+                .filter(|address| claims[address] == 1)
+                .collect();
             addresses.sort_by_key(|&address| Some(address) != hello.ssh_address);
-            addresses.into_iter().map(|address| SocketAddr::new(address, hello.port)).collect()
+            addresses
+                .into_iter()
+                .map(|address| SocketAddr::new(address, hello.port))
+                .collect()
         };
         hellos().map(|hello| reachable(hello)).collect()
     }

@@ -27,20 +27,28 @@ impl Input {
             loop {
                 let length = match io::stdin().read(&mut buffer) {
                     Err(error)
-                        if matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock)
-                            || error.raw_os_error() == Some(nix::libc::EIO) =>
+                        if matches!(
+                            error.kind(),
+                            ErrorKind::Interrupted | ErrorKind::WouldBlock
+                        ) || error.raw_os_error() == Some(nix::libc::EIO) =>
                     {
                         std::thread::sleep(Duration::from_millis(100));
                         continue;
                     }
                     result => result.unwrap_or(0),
                 };
-                if sender.send(buffer[..length].to_vec()).is_err() || waker.wake().is_err() || length == 0 {
+                if sender.send(buffer[..length].to_vec()).is_err()
+                    || waker.wake().is_err()
+                    || length == 0
+                {
                     return;
                 }
             }
         })?;
-        Ok(Self { chunks, allowed: WINDOW })
+        Ok(Self {
+            chunks,
+            allowed: WINDOW,
+        })
     }
 
     /// The next chunk that may be sent. An empty one is the end.

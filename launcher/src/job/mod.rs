@@ -86,17 +86,34 @@ pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
     let mut fleet = Fleet::new(plan, args)?;
     let waker = Arc::new(Waker::new(fleet.poll.registry(), fleet::OTHER)?);
     let output = Output::start(args, plan.placement.len(), waker.clone())?;
-    let timeline = args.trace.as_deref().map(|path| Timeline::create(path, fleet.nodes.len())).transpose()?;
+    let timeline = args
+        .trace
+        .as_deref()
+        .map(|path| Timeline::create(path, fleet.nodes.len()))
+        .transpose()?;
     let interruption = fleet.gather(timeout_at)?;
-    if let Some((name, failure)) = fleet.nodes.iter().find_map(|node| Some((&node.host.name, node.failure.as_ref()?))) {
+    if let Some((name, failure)) = fleet
+        .nodes
+        .iter()
+        .find_map(|node| Some((&node.host.name, node.failure.as_ref()?)))
+    {
         return Err(io::Error::other(format!("{name}: {failure}")));
     }
     if let Some(signal) = interruption {
         return Ok(128 + signal as u8);
     }
-    let late = text::names(fleet.nodes.iter().filter(|node| node.hello.is_none()).map(|node| &*node.host.name));
+    let late = text::names(
+        fleet
+            .nodes
+            .iter()
+            .filter(|node| node.hello.is_none())
+            .map(|node| &*node.host.name),
+    );
     if !late.is_empty() {
-        let _ = writeln!(io::stderr(), "rmpirun: --timeout has passed while waiting for {late}");
+        let _ = writeln!(
+            io::stderr(),
+            "rmpirun: --timeout has passed while waiting for {late}"
+        );
         return Ok(TIMED_OUT);
     }
     fleet.merge_aliases();
@@ -125,11 +142,15 @@ pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
 
 impl<'a> Job<'a> {
     fn start(&mut self, plan: &Plan) {
-        let ring: Vec<usize> =
-            (0..self.fleet.nodes.len()).filter(|&index| !self.fleet.nodes[index].ranks.is_empty()).collect();
+        let ring: Vec<usize> = (0..self.fleet.nodes.len())
+            .filter(|&index| !self.fleet.nodes[index].ranks.is_empty())
+            .collect();
         let addresses = self.fleet.ring_addresses(&ring);
         for (position, &index) in ring.iter().enumerate() {
-            let (next, previous) = ((position + 1) % ring.len(), (position + ring.len() - 1) % ring.len());
+            let (next, previous) = (
+                (position + 1) % ring.len(),
+                (position + ring.len() - 1) % ring.len(),
+            );
             let start = Start {
                 program: plan.program.clone(),
                 host: self.name(index).into(),
@@ -142,7 +163,10 @@ impl<'a> Job<'a> {
                 stdin_rank: self.args.stdin.0,
                 traced: self.timeline.is_some(),
             };
-            start.ranks.iter().for_each(|&rank| self.ranks[rank].node = index);
+            start
+                .ranks
+                .iter()
+                .for_each(|&rank| self.ranks[rank].node = index);
             let node = &mut self.fleet.nodes[index];
             node.send(&ToAgent::Start(start.into()));
             node.send(&ToAgent::Credit(output::window_bytes(ring.len())));
@@ -163,8 +187,12 @@ impl<'a> Job<'a> {
 
     /// Waits once and deals with all that has happened. False means that it is time to leave, done or not.
     fn turn(&mut self) -> io::Result<bool> {
-        let deadlines =
-            [self.timeout_at, self.leave_at, self.outcome.due(), self.inquiry.as_ref().map(|inquiry| inquiry.2)];
+        let deadlines = [
+            self.timeout_at,
+            self.leave_at,
+            self.outcome.due(),
+            self.inquiry.as_ref().map(|inquiry| inquiry.2),
+        ];
         for node in self.fleet.wait(deadlines.into_iter().flatten().min())? {
             while let Some(message) = self.fleet.receive(node) {
                 self.on_message(node, message);
@@ -172,7 +200,10 @@ impl<'a> Job<'a> {
             if let Some(failure) = self.fleet.nodes[node].failure.take()
                 && self.busy.remove(&node)
             {
-                self.outcome.blame(Cause::new(format!("{}: {failure}", self.name(node)), FAILURE));
+                self.outcome.blame(Cause::new(
+                    format!("{}: {failure}", self.name(node)),
+                    FAILURE,
+                ));
             }
         }
         while let Some(signal) = self.fleet.signals.next() {
@@ -184,12 +215,17 @@ impl<'a> Job<'a> {
         if self.timeout_at.take_if(|at| *at <= now).is_some() {
             self.inquire(Inquiry::Timeout);
         }
-        if let Some((reason, ..)) = self.inquiry.take_if(|(_, silent, deadline)| silent.is_empty() || *deadline <= now)
+        if let Some((reason, ..)) = self
+            .inquiry
+            .take_if(|(_, silent, deadline)| silent.is_empty() || *deadline <= now)
         {
             self.on_answers(reason);
         }
         if self.outcome.has_failed(now) && !std::mem::replace(&mut self.is_ending, true) {
-            self.fleet.broadcast(&ToAgent::Abort { grace: GRACE, was_signalled: false });
+            self.fleet.broadcast(&ToAgent::Abort {
+                grace: GRACE,
+                was_signalled: false,
+            });
         }
         Ok(self.leave_at.is_none_or(|at| now < at))
     }
@@ -204,37 +240,65 @@ impl<'a> Job<'a> {
             match receipt {
                 Ok((node, bytes)) => self.fleet.nodes[node].send(&ToAgent::Credit(bytes)),
                 // As any program does when its reader has left.
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
-                    self.outcome.blame(Cause::new(String::new(), 128 + Signal::SIGPIPE as u8))
-                }
-                Err(error) => {
-                    self.outcome.blame(Cause::new(format!("cannot write the ranks' output: {error}"), FAILURE))
-                }
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => self
+                    .outcome
+                    .blame(Cause::new(String::new(), 128 + Signal::SIGPIPE as u8)),
+                Err(error) => self.outcome.blame(Cause::new(
+                    format!("cannot write the ranks' output: {error}"),
+                    FAILURE,
+                )),
             }
         }
     }
 
     fn on_message(&mut self, node: usize, message: FromAgent) {
         match message {
-            FromAgent::Started(rank, pid, cpus) => (self.ranks[rank].pid, self.ranks[rank].cpus) = (pid, cpus),
+            FromAgent::Started(rank, pid, cpus) => {
+                (self.ranks[rank].pid, self.ranks[rank].cpus) = (pid, cpus)
+            }
             FromAgent::Ringed(interface) => self.control.push((interface, self.name(node))),
             FromAgent::Rank(rank, message) => self.on_rank_message(rank, message),
-            FromAgent::Output { rank, is_error, bytes } => self.output.write(node, rank, is_error, bytes),
+            FromAgent::Output {
+                rank,
+                is_error,
+                bytes,
+            } => self.output.write(node, rank, is_error, bytes),
             FromAgent::StdinTaken => self.input.iter_mut().for_each(Input::allow_one_more),
-            FromAgent::Exited { rank, exit, had_joined } => {
+            FromAgent::Exited {
+                rank,
+                exit,
+                had_joined,
+            } => {
                 self.ranks[rank].exit = Some(exit);
-                self.outcome.on_exit(rank, self.host_of(rank), exit, had_joined, self.ranks[rank].summary.is_some());
+                self.outcome.on_exit(
+                    rank,
+                    self.host_of(rank),
+                    exit,
+                    had_joined,
+                    self.ranks[rank].summary.is_some(),
+                );
             }
             FromAgent::Verdict(Verdict::Deadlock) => self.inquire(Inquiry::Deadlock),
             FromAgent::Verdict(_) => self.inquire(Inquiry::FabricFailed),
             FromAgent::States(states) => {
-                states.into_iter().for_each(|(rank, waiting)| self.ranks[rank].waiting = Some(waiting));
-                self.inquiry.iter_mut().for_each(|(_, silent, _)| _ = silent.remove(&node));
+                states
+                    .into_iter()
+                    .for_each(|(rank, waiting)| self.ranks[rank].waiting = Some(waiting));
+                self.inquiry
+                    .iter_mut()
+                    .for_each(|(_, silent, _)| _ = silent.remove(&node));
             }
             FromAgent::Warning(words) => self.warn(self.name(node), words),
-            FromAgent::Failed(failure) => self.outcome.on_failure(None, format!("{}: ", self.name(node)), failure),
+            FromAgent::Failed(failure) => {
+                self.outcome
+                    .on_failure(None, format!("{}: ", self.name(node)), failure)
+            }
             FromAgent::Clock(asked_ns, answer_ns) => {
-                if self.timeline.as_mut().is_some_and(|timeline| timeline.on_clock(node, asked_ns, answer_ns)) {
+                if self
+                    .timeline
+                    .as_mut()
+                    .is_some_and(|timeline| timeline.on_clock(node, asked_ns, answer_ns))
+                {
                     self.fleet.nodes[node].send(&ToAgent::Ping(system::clock_ns()));
                 }
             }
@@ -246,9 +310,11 @@ impl<'a> Job<'a> {
     fn on_rank_message(&mut self, rank: usize, message: FromRank) {
         match message {
             FromRank::Join => self.outcome.on_join(),
-            FromRank::Failed(failure) => {
-                self.outcome.on_failure(Some(rank), format!("rank {rank} on {}", self.host_of(rank)), failure)
-            }
+            FromRank::Failed(failure) => self.outcome.on_failure(
+                Some(rank),
+                format!("rank {rank} on {}", self.host_of(rank)),
+                failure,
+            ),
             FromRank::Finished(summary) => self.ranks[rank].summary = Some(summary),
             FromRank::Warning(words) => self.warn("", words),
             FromRank::Attached(routes) => {
@@ -260,7 +326,9 @@ impl<'a> Job<'a> {
             }
             FromRank::Trace(events) => {
                 let (node, host) = (self.ranks[rank].node, self.host_of(rank));
-                self.timeline.iter_mut().for_each(|timeline| timeline.record(node, host, rank, &events));
+                self.timeline
+                    .iter_mut()
+                    .for_each(|timeline| timeline.record(node, host, rank, &events));
             }
             FromRank::Card(_) | FromRank::Waiting(..) | FromRank::Finalizing => {}
         }
@@ -269,7 +337,10 @@ impl<'a> Job<'a> {
     /// Says it once, however many say it.
     fn warn(&mut self, host: &str, words: String) {
         if self.warnings.insert(words.clone()) {
-            self.output.say(format!("warning: {host}{}{words}", if host.is_empty() { "" } else { ": " }));
+            self.output.say(format!(
+                "warning: {host}{}{words}",
+                if host.is_empty() { "" } else { ": " }
+            ));
         }
     }
 
@@ -281,47 +352,81 @@ impl<'a> Job<'a> {
                 let _ = raise(Signal::SIGSTOP);
             }
             Signal::SIGCONT => self.fleet.broadcast(&ToAgent::Resume),
-            _ if !signals::is_request_to_end(signal) => self.fleet.broadcast(&ToAgent::Signal(signal as i32)),
+            _ if !signals::is_request_to_end(signal) => {
+                self.fleet.broadcast(&ToAgent::Signal(signal as i32))
+            }
             // The second time, nobody is waited for.
             _ if self.leave_at.is_some() => self.leave_at = Some(Instant::now()),
             _ => {
-                self.outcome.blame(Cause::new(format!("ended by {signal}"), 128 + signal as u8));
+                self.outcome
+                    .blame(Cause::new(format!("ended by {signal}"), 128 + signal as u8));
                 self.fleet.broadcast(&ToAgent::Signal(signal as i32));
-                self.fleet.broadcast(&ToAgent::Abort { grace: SIGNAL_GRACE, was_signalled: true });
-                (self.is_ending, self.leave_at) = (true, Some(Instant::now() + SIGNAL_GRACE + GRACE));
+                self.fleet.broadcast(&ToAgent::Abort {
+                    grace: SIGNAL_GRACE,
+                    was_signalled: true,
+                });
+                (self.is_ending, self.leave_at) =
+                    (true, Some(Instant::now() + SIGNAL_GRACE + GRACE));
             }
         }
     }
 
     fn inquire(&mut self, reason: Inquiry) {
-        if !self.is_ending && self.inquiry.as_ref().is_none_or(|(earlier, ..)| reason > *earlier) {
+        if !self.is_ending
+            && self
+                .inquiry
+                .as_ref()
+                .is_none_or(|(earlier, ..)| reason > *earlier)
+        {
             self.ranks.iter_mut().for_each(|rank| rank.waiting = None);
-            self.fleet.broadcast(&ToAgent::Ask { traffic: reason == Inquiry::FabricFailed });
+            self.fleet.broadcast(&ToAgent::Ask {
+                traffic: reason == Inquiry::FabricFailed,
+            });
             self.inquiry = Some((reason, self.busy.clone(), Instant::now() + INQUIRY));
         }
     }
 
     fn on_answers(&mut self, reason: Inquiry) {
         let states = self.ranks.iter().enumerate().map(|(index, rank)| {
-            let otherwise = if rank.exit.is_some() { "has exited" } else { "running, not waiting in rmpi" };
-            RankState { host: self.host_of(index), state: rank.waiting.as_ref().ok_or(otherwise) }
+            let otherwise = if rank.exit.is_some() {
+                "has exited"
+            } else {
+                "running, not waiting in rmpi"
+            };
+            RankState {
+                host: self.host_of(index),
+                state: rank.waiting.as_ref().ok_or(otherwise),
+            }
         });
         let states: Vec<RankState> = states.collect();
-        let timed_out = || format!("--timeout has passed. The ranks were at:\n{}", diagnosis::activities(&states));
+        let timed_out = || {
+            format!(
+                "--timeout has passed. The ranks were at:\n{}",
+                diagnosis::activities(&states)
+            )
+        };
         match reason {
-            Inquiry::Curiosity => self.output.say(format!("the ranks are at:\n{}", diagnosis::activities(&states))),
+            Inquiry::Curiosity => self.output.say(format!(
+                "the ranks are at:\n{}",
+                diagnosis::activities(&states)
+            )),
             Inquiry::Timeout => {
                 self.outcome.blame(Cause::new(timed_out(), TIMED_OUT));
                 self.leave_at = Some(Instant::now() + GRACE + SIGNAL_GRACE);
             }
-            Inquiry::FabricFailed => self.outcome.blame(Cause::new(diagnosis::fabric_failure(&states), FAILURE)),
-            Inquiry::Deadlock => self.outcome.blame(Cause::new(diagnosis::deadlock(&states), FAILURE)),
+            Inquiry::FabricFailed => self
+                .outcome
+                .blame(Cause::new(diagnosis::fabric_failure(&states), FAILURE)),
+            Inquiry::Deadlock => self
+                .outcome
+                .blame(Cause::new(diagnosis::deadlock(&states), FAILURE)),
         }
     }
 
     fn report_placement(&mut self) {
         if self.args.report && !std::mem::replace(&mut self.has_reported, true) {
-            let placement = report::placement(&self.ranks, &|rank| self.host_of(rank), &self.control);
+            let placement =
+                report::placement(&self.ranks, &|rank| self.host_of(rank), &self.control);
             self.output.say(placement);
         }
     }
@@ -335,7 +440,9 @@ impl<'a> Job<'a> {
         {
             self.output.say(totals);
         }
-        if let Some(warning) = diagnosis::unreceived(self.ranks.iter().filter_map(|rank| rank.summary.as_ref())) {
+        if let Some(warning) =
+            diagnosis::unreceived(self.ranks.iter().filter_map(|rank| rank.summary.as_ref()))
+        {
             self.warn("", warning);
         }
         if let Some(Err(error)) = self.timeline.take().map(Timeline::finish) {

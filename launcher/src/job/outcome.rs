@@ -20,7 +20,11 @@ pub struct Cause {
 
 impl Cause {
     pub fn new(words: String, status: u8) -> Self {
-        Self { words, status, rank: None }
+        Self {
+            words,
+            status,
+            rank: None,
+        }
     }
 }
 
@@ -45,7 +49,11 @@ impl Outcome {
 
     /// The failure's words read on from `subject`.
     pub fn on_failure(&mut self, rank: Option<usize>, subject: String, failure: Failure) {
-        let cause = Cause { words: subject + &failure.words, status: FAILURE, rank };
+        let cause = Cause {
+            words: subject + &failure.words,
+            status: FAILURE,
+            rank,
+        };
         if failure.is_echo {
             self.echo.get_or_insert((Instant::now() + ECHO, cause));
         } else {
@@ -53,26 +61,46 @@ impl Outcome {
         }
     }
 
-    pub fn on_exit(&mut self, rank: usize, host: &str, exit: Exit, had_joined: bool, had_finalized: bool) {
-        let cause = |words: &str, status: u8| Cause::new(format!("rank {rank} on {host} {words}"), status);
+    pub fn on_exit(
+        &mut self,
+        rank: usize,
+        host: &str,
+        exit: Exit,
+        had_joined: bool,
+        had_finalized: bool,
+    ) {
+        let cause =
+            |words: &str, status: u8| Cause::new(format!("rank {rank} on {host} {words}"), status);
         match exit {
             Exit::Signal(number) => {
-                let name = Signal::try_from(number).map_or(format!("signal {number}"), |signal| signal.to_string());
+                let name = Signal::try_from(number)
+                    .map_or(format!("signal {number}"), |signal| signal.to_string());
                 let hint = if number == Signal::SIGKILL as i32 {
                     "\n  If nobody sent it, the node may have run out of memory."
                 } else {
                     ""
                 };
-                self.blame(cause(&format!("was killed by {name}{hint}"), 128 + number as u8));
+                self.blame(cause(
+                    &format!("was killed by {name}{hint}"),
+                    128 + number as u8,
+                ));
             }
             Exit::Status(status) if had_joined && !had_finalized => {
-                self.blame(cause(&format!("exited with status {status} without finalizing"), status.max(FAILURE)));
+                self.blame(cause(
+                    &format!("exited with status {status} without finalizing"),
+                    status.max(FAILURE),
+                ));
             }
-            Exit::Status(status @ 1..) => self.blame(cause(&format!("exited with status {status}"), status)),
+            Exit::Status(status @ 1..) => {
+                self.blame(cause(&format!("exited with status {status}"), status))
+            }
             Exit::Status(0) if had_joined => {}
             Exit::Status(0) => {
                 self.absentee.get_or_insert_with(|| {
-                    cause("exited without joining the job, which the other ranks wait for", FAILURE)
+                    cause(
+                        "exited without joining the job, which the other ranks wait for",
+                        FAILURE,
+                    )
                 });
                 if self.has_anyone_joined {
                     self.on_join();
@@ -98,9 +126,10 @@ impl Outcome {
         match cause.rank.and_then(exit_of) {
             Some(Exit::Status(status @ 1..)) => Some(Cause { status, ..cause }),
             // SIGKILL came from the agent, when the rank took too long to leave.
-            Some(Exit::Signal(number)) if number != Signal::SIGKILL as i32 => {
-                Some(Cause { status: 128 + number as u8, ..cause })
-            }
+            Some(Exit::Signal(number)) if number != Signal::SIGKILL as i32 => Some(Cause {
+                status: 128 + number as u8,
+                ..cause
+            }),
             _ => Some(cause),
         }
     }

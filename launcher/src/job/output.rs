@@ -51,8 +51,9 @@ impl Output {
     pub fn start(args: &Args, ranks: usize, waker: Arc<Waker>) -> io::Result<Self> {
         if let Some(folder) = &args.output_dir {
             let mut streams = (0..ranks).flat_map(|rank| [(rank, false), (rank, true)]);
-            let created = fs::create_dir_all(folder)
-                .and_then(|()| streams.try_for_each(|it| File::create(file_of(folder, it)).map(drop)));
+            let created = fs::create_dir_all(folder).and_then(|()| {
+                streams.try_for_each(|it| File::create(file_of(folder, it)).map(drop))
+            });
             created.map_err(about("--output-dir", folder))?;
         }
         let mut writer = Writer {
@@ -78,16 +79,27 @@ impl Output {
                         (writer.write(*stream, bytes), Some(Ok((*node, bytes.len()))))
                     }
                     Ok(Task::Say(words)) => (writer.say(words), None),
-                    Ok(Task::FlushRanks) | Err(RecvTimeoutError::Timeout) => (writer.show_unfinished(), None),
+                    Ok(Task::FlushRanks) | Err(RecvTimeoutError::Timeout) => {
+                        (writer.show_unfinished(), None)
+                    }
                     Err(RecvTimeoutError::Disconnected) => return,
                 };
-                let receipts =
-                    written.err().map(Err).into_iter().chain(credit).map(Some).chain(task.is_ok().then_some(None));
+                let receipts = written
+                    .err()
+                    .map(Err)
+                    .into_iter()
+                    .chain(credit)
+                    .map(Some)
+                    .chain(task.is_ok().then_some(None));
                 receipts.for_each(|receipt| _ = outbox.send(receipt));
                 let _ = waker.wake();
             }
         })?;
-        Ok(Self { tasks, receipts, unfinished: 0 })
+        Ok(Self {
+            tasks,
+            receipts,
+            unfinished: 0,
+        })
     }
 
     fn give(&mut self, task: Task) {
@@ -122,7 +134,10 @@ impl Output {
 }
 
 fn file_of(folder: &Path, (rank, is_error): Stream) -> PathBuf {
-    folder.join(format!("rank-{rank}.{}", if is_error { "err" } else { "out" }))
+    folder.join(format!(
+        "rank-{rank}.{}",
+        if is_error { "err" } else { "out" }
+    ))
 }
 
 struct Writer {
@@ -138,21 +153,36 @@ impl Writer {
     fn write(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
         if let Some(folder) = &self.folder {
             // Opened each time, so that a large job needs no descriptors.
-            return File::options().append(true).create(true).open(file_of(folder, stream))?.write_all(bytes);
+            return File::options()
+                .append(true)
+                .create(true)
+                .open(file_of(folder, stream))?
+                .write_all(bytes);
         }
         let mut text = self.unfinished.remove(&stream).unwrap_or_default();
-        let line_end = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| text.len() + last + 1);
+        let line_end = bytes
+            .iter()
+            .rposition(|&byte| byte == b'\n')
+            .map_or(0, |last| text.len() + last + 1);
         text.extend_from_slice(bytes);
-        let is_shown_already = self.open_lines[usize::from(stream.1)] == Some(stream.0) && line_end == 0;
-        let ready = if text.len() - line_end >= MAX_LINE_BYTES || is_shown_already { text.len() } else { line_end };
+        let is_shown_already =
+            self.open_lines[usize::from(stream.1)] == Some(stream.0) && line_end == 0;
+        let ready = if text.len() - line_end >= MAX_LINE_BYTES || is_shown_already {
+            text.len()
+        } else {
+            line_end
+        };
         let shown = self.show(stream, &text[..ready]);
         text.drain(..ready);
-        self.unfinished.extend((!text.is_empty()).then_some((stream, text)));
+        self.unfinished
+            .extend((!text.is_empty()).then_some((stream, text)));
         shown
     }
 
     fn show_unfinished(&mut self) -> io::Result<()> {
-        std::mem::take(&mut self.unfinished).into_iter().try_for_each(|(stream, text)| self.show(stream, &text))
+        std::mem::take(&mut self.unfinished)
+            .into_iter()
+            .try_for_each(|(stream, text)| self.show(stream, &text))
     }
 
     fn show(&mut self, (rank, is_error): Stream, bytes: &[u8]) -> io::Result<()> {
@@ -172,7 +202,10 @@ impl Writer {
 
     fn say(&mut self, words: &str) -> io::Result<()> {
         let gap = self.open_lines[1].take().map_or("", |_| "\n");
-        write_patiently(&self.sinks[1], format!("{gap}rmpirun: {words}\n").as_bytes())
+        write_patiently(
+            &self.sinks[1],
+            format!("{gap}rmpirun: {words}\n").as_bytes(),
+        )
     }
 }
 
@@ -181,7 +214,9 @@ fn write_patiently(mut sink: &File, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match sink.write(bytes) {
             Ok(written) => bytes = &bytes[written..],
-            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+            Err(error)
+                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) =>
+            {
                 std::thread::sleep(Duration::from_millis(2))
             }
             Err(error) => return Err(error),

@@ -42,7 +42,12 @@ impl Timeline {
         }
         // An older trace stays until there is something to replace it with.
         let file = BufWriter::new(
-            File::options().write(true).create(true).truncate(false).open(path).map_err(about("--trace", path))?,
+            File::options()
+                .write(true)
+                .create(true)
+                .truncate(false)
+                .open(path)
+                .map_err(about("--trace", path))?,
         );
         Ok(Self {
             path: path.into(),
@@ -58,7 +63,14 @@ impl Timeline {
         let (clock, round_trip) = (&mut self.clocks[node], clock_ns().saturating_sub(asked_ns));
         let ahead = answer_ns.wrapping_sub(asked_ns + round_trip / 2) as i64;
         // A clock that agrees to within the error is taken to be this very one.
-        let sample = (round_trip, if ahead.unsigned_abs() <= round_trip / 2 { 0 } else { ahead });
+        let sample = (
+            round_trip,
+            if ahead.unsigned_abs() <= round_trip / 2 {
+                0
+            } else {
+                ahead
+            },
+        );
         // Once events have been placed by an offset, it must stay.
         if clock.pings < PINGS {
             clock.best = Some(clock.best.map_or(sample, |best| best.min(sample)));
@@ -69,32 +81,58 @@ impl Timeline {
 
     pub fn record(&mut self, node: usize, host: &str, rank: usize, events: &[TraceEvent]) {
         self.clocks[node].pings = PINGS;
-        let origin_ns = self.origin_ns.wrapping_add_signed(self.clocks[node].best.map_or(0, |(_, ahead)| ahead));
+        let origin_ns = self
+            .origin_ns
+            .wrapping_add_signed(self.clocks[node].best.map_or(0, |(_, ahead)| ahead));
         let time = |ns: u64| ns.wrapping_sub(origin_ns) as i64 as f64 / 1000.0;
         // Perfetto treats process and thread 0 as the kernel's.
         let (pid, tid) = (node + 1, rank + 1);
-        let mut separator = if self.named_ranks.is_empty() { OPENING } else { "," };
+        let mut separator = if self.named_ranks.is_empty() {
+            OPENING
+        } else {
+            ","
+        };
         let names = self.named_ranks.insert(rank).then(|| {
             [("process_name", host.to_owned()), ("thread_name", format!("rank {rank}"))]
                 .map(|(kind, name)| json!({"ph": "M", "name": kind, "pid": pid, "tid": tid, "args": {"name": name}}))
         });
         let entry = |event: &TraceEvent| match *event {
-            TraceEvent::Call { ref name, ref site, start_ns, end_ns } => {
+            TraceEvent::Call {
+                ref name,
+                ref site,
+                start_ns,
+                end_ns,
+            } => {
                 let duration = end_ns.saturating_sub(start_ns) as f64 / 1000.0;
                 json!({"ph": "X", "name": name, "pid": pid, "tid": tid, "ts": time(start_ns), "dur": duration, "args": {"at": site}})
             }
-            TraceEvent::Sent { peer, ordinal, bytes, at_ns } => json!({
+            TraceEvent::Sent {
+                peer,
+                ordinal,
+                bytes,
+                at_ns,
+            } => json!({
                 "ph": "s", "cat": "message", "name": "message", "id": arrow_id(rank, peer, ordinal),
                 "pid": pid, "tid": tid, "ts": time(at_ns), "args": {"to": peer, "bytes": bytes},
             }),
-            TraceEvent::Matched { peer, ordinal, at_ns } => json!({
+            TraceEvent::Matched {
+                peer,
+                ordinal,
+                at_ns,
+            } => json!({
                 "ph": "f", "bp": "e", "cat": "message", "name": "message", "id": arrow_id(peer, rank, ordinal),
                 "pid": pid, "tid": tid, "ts": time(at_ns), "args": {"from": peer},
             }),
         };
         let Ok(file) = &mut self.file else { return };
-        let write = |entry: Value| write!(file, "{}\n{entry}", std::mem::replace(&mut separator, ","));
-        if let Err(error) = names.into_iter().flatten().chain(events.iter().map(entry)).try_for_each(write) {
+        let write =
+            |entry: Value| write!(file, "{}\n{entry}", std::mem::replace(&mut separator, ","));
+        if let Err(error) = names
+            .into_iter()
+            .flatten()
+            .chain(events.iter().map(entry))
+            .try_for_each(write)
+        {
             self.file = Err(error);
         }
     }
@@ -107,9 +145,15 @@ impl Timeline {
             }
             writeln!(file, "{}\n]}}", if is_empty { OPENING } else { "" })?;
             file.flush()?;
-            if older.is_file() { file.get_ref().set_len(file.get_ref().stream_position()?) } else { Ok(()) }
+            if older.is_file() {
+                file.get_ref().set_len(file.get_ref().stream_position()?)
+            } else {
+                Ok(())
+            }
         };
-        self.file.and_then(close).map_err(about("--trace", &self.path))
+        self.file
+            .and_then(close)
+            .map_err(about("--trace", &self.path))
     }
 }
 

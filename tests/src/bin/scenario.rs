@@ -22,16 +22,18 @@ fn mistake(world: &Comm, name: &str) -> Option<Result<()>> {
     let (is_odd, next) = (me == last, (me + 1) % world.size());
     Some(match name {
         "receive-first" => world.recv(next, Tag(7), &mut [0u8]).map(drop),
-        "send-first" => world.send(next, Tag(7), &[0u8]).and_then(|()| world.recv(Any, Tag(7), &mut [0u8]).map(drop)),
+        "send-first" => world
+            .send(next, Tag(7), &[0u8])
+            .and_then(|()| world.recv(Any, Tag(7), &mut [0u8]).map(drop)),
         "wrong-tag" if is_odd => world.send(0, Tag(8), &[1u8]).and_then(|()| world.barrier()),
         "wrong-tag" | "finalize-early" if me == 0 => world.recv(last, Tag(7), &mut [0u8]).map(drop),
         "wrong-call" if is_odd => world.broadcast(0, &mut [0u8]),
         "wrong-op" if is_odd => world.allreduce(&mut [1.0; 4], Max),
         "wrong-type" if is_odd => world.allreduce(&mut [1i64; 4], Sum),
         "wrong-length" if is_odd => world.allreduce(&mut [1.0; 50_000], Sum),
-        "wrong-op" | "wrong-type" | "wrong-length" => {
-            world.allreduce(&mut [1.0; 4], Sum).map(|()| println!("got a result"))
-        }
+        "wrong-op" | "wrong-type" | "wrong-length" => world
+            .allreduce(&mut [1.0; 4], Sum)
+            .map(|()| println!("got a result")),
         "two-roots" => world.broadcast(if is_odd { last } else { 0 }, &mut [1u32]),
         "no-root" => world.broadcast(if is_odd { 0 } else { last }, &mut [1u32]),
         "extra-call" if is_odd => world.broadcast(last, &mut [1u32]),
@@ -44,11 +46,16 @@ fn mistake(world: &Comm, name: &str) -> Option<Result<()>> {
         "abandon" if is_odd => {
             let data = numbers(0, 1 << 20);
             let _swallowed = world.scope(|s| {
-                Err::<(), _>(Error::other(format!("out of cheese {}", s.isend(0, Tag(0), &data).is_done())))
+                Err::<(), _>(Error::other(format!(
+                    "out of cheese {}",
+                    s.isend(0, Tag(0), &data).is_done()
+                )))
             });
             world.barrier()
         }
-        "wrong-tag" | "wrong-call" | "panic" | "error" | "crash" | "exit" | "abandon" => world.barrier(),
+        "wrong-tag" | "wrong-call" | "panic" | "error" | "crash" | "exit" | "abandon" => {
+            world.barrier()
+        }
         _ => return None,
     })
 }
@@ -56,12 +63,21 @@ fn mistake(world: &Comm, name: &str) -> Option<Result<()>> {
 /// A line of this process's status or memory summary, in KiB.
 fn kib(file: &str, field: &str) -> usize {
     let text = std::fs::read_to_string(format!("/proc/self/{file}")).unwrap();
-    text.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim().trim_end_matches(" kB").parse().unwrap()
+    text.lines()
+        .find_map(|line| line.strip_prefix(field))
+        .unwrap()
+        .trim()
+        .trim_end_matches(" kB")
+        .parse()
+        .unwrap()
 }
 
 fn cpu_microseconds() -> i64 {
     let usage = getrusage(UsageWho::RUSAGE_SELF).unwrap();
-    [usage.user_time(), usage.system_time()].iter().map(|time| time.tv_sec() * 1_000_000 + time.tv_usec()).sum()
+    [usage.user_time(), usage.system_time()]
+        .iter()
+        .map(|time| time.tv_sec() * 1_000_000 + time.tv_usec())
+        .sum()
 }
 
 fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
@@ -74,7 +90,11 @@ fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
             world.barrier()?;
             println!("ready {me} {}", std::process::id());
             let before = cpu_microseconds();
-            sleep(if me == last { milliseconds(0) } else { Duration::ZERO });
+            sleep(if me == last {
+                milliseconds(0)
+            } else {
+                Duration::ZERO
+            });
             world.barrier()?;
             say(&(cpu_microseconds() - before));
         }
@@ -97,9 +117,14 @@ fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
                 println!("sent");
                 sleep(Duration::from_secs(600));
             }
-            return Err(Error::other(format!("got {:?}", world.recv_vec::<u8>(0, Tag(0))?.0)));
+            return Err(Error::other(format!(
+                "got {:?}",
+                world.recv_vec::<u8>(0, Tag(0))?.0
+            )));
         }
-        "flood" if me > 0 => (0..given[0]).try_for_each(|number| world.send(0, Tag(0), &[number; 8]))?,
+        "flood" if me > 0 => {
+            (0..given[0]).try_for_each(|number| world.send(0, Tag(0), &[number; 8]))?
+        }
         "flood" => {
             // While this waits for something else, all that comes is stored.
             let until = std::time::Instant::now() + milliseconds(1);
@@ -119,7 +144,8 @@ fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
         },
         "flood-in-vain" => drop(world.recv(1, Tag(1), &mut [0u8])?),
         "run-ahead" => {
-            let until = std::time::Instant::now() + Duration::from_millis(if me == 0 { 500 } else { 0 });
+            let until =
+                std::time::Instant::now() + Duration::from_millis(if me == 0 { 500 } else { 0 });
             while std::time::Instant::now() < until {
                 world.try_probe(Any, Any)?;
             }
@@ -151,16 +177,22 @@ fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
             let (got, status) = world.recv_vec::<u64>(0, Tag(0))?;
             assert!(
                 status.bytes == given[0]
-                    && got
-                        .iter()
-                        .zip(1u64..)
-                        .all(|(&got, index)| got == (index + (1 << 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+                    && got.iter().zip(1u64..).all(|(&got, index)| got
+                        == (index + (1 << 32)).wrapping_mul(0x9e37_79b9_7f4a_7c15))
             );
             println!("{} bytes are intact", status.bytes);
         }
         "transfer" => {}
-        "nodes" => drop(say(&format!("{:?}", world.allgather_value(&world.split_by_node()?.size())?))),
-        "random" => random_program::run(world, given[0] as u64, milliseconds(1), given.get(2).copied())?,
+        "nodes" => drop(say(&format!(
+            "{:?}",
+            world.allgather_value(&world.split_by_node()?.size())?
+        ))),
+        "random" => random_program::run(
+            world,
+            given[0] as u64,
+            milliseconds(1),
+            given.get(2).copied(),
+        )?,
         "long-messages" => long_messages::run(world, given[0] as u64, given[1])?,
         "twice" => drop(say(&rmpi::run(|_| Result::<()>::Ok(())).unwrap_err())),
         _ => panic!("there is no scenario {name}"),

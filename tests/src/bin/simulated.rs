@@ -11,12 +11,29 @@ fn main() -> Result<()> {
         report(panic);
         std::process::exit(101)
     }));
-    let seed: u64 = std::env::var("RMPI_SIMULATOR").map_err(Error::other)?.parse().map_err(Error::other)?;
+    let seed: u64 = std::env::var("RMPI_SIMULATOR")
+        .map_err(Error::other)?
+        .parse()
+        .map_err(Error::other)?;
     let is_counting = std::env::args().nth(1).is_some_and(|name| name == "count");
-    let ranks = rmpi::local(if is_counting { 2 } else { 2 + seed as usize % 3 }, |world| {
-        assert_eq!(world.route(1 - world.rank().min(1))?.device.as_deref(), Some("sim0:1"));
-        if is_counting { pingpong(world) } else { rmpi_tests::conformance(world, seed, 3 << 20) }
-    })?;
+    let ranks = rmpi::local(
+        if is_counting {
+            2
+        } else {
+            2 + seed as usize % 3
+        },
+        |world| {
+            assert_eq!(
+                world.route(1 - world.rank().min(1))?.device.as_deref(),
+                Some("sim0:1")
+            );
+            if is_counting {
+                pingpong(world)
+            } else {
+                rmpi_tests::conformance(world, seed, 3 << 20)
+            }
+        },
+    )?;
     println!("{} ranks passed with seed {seed}", ranks.len());
     Ok(())
 }

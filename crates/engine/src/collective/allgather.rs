@@ -28,14 +28,23 @@ impl Engine {
         all: SpanMut,
         parts: &Parts,
     ) -> Result<()> {
-        let digest = if matches!(parts, Parts::Varying(_)) { parts.digest(comm.size()) } else { 0 };
+        let digest = if matches!(parts, Parts::Varying(_)) {
+            parts.digest(comm.size())
+        } else {
+            0
+        };
         self.run(comm, Signature::new(collective, digest, run), |steps| {
-            let ((me, size), part) = (steps.place(), |rank: usize| all.part(parts.of(rank % comm.size())));
+            let ((me, size), part) = (steps.place(), |rank: usize| {
+                all.part(parts.of(rank % comm.size()))
+            });
             let total: usize = (0..size).map(|rank| part(rank).len()).sum();
             let is_short = total <= size * SMALL_BYTES / 4;
             if size <= 2 || is_short && steps.is_close_knit() {
                 steps.multicast(steps.others(), part(me).span())?;
-                return steps.others().rev().try_for_each(|peer| steps.recv(peer, part(peer)));
+                return steps
+                    .others()
+                    .rev()
+                    .try_for_each(|peer| steps.recv(peer, part(peer)));
             } else if is_short {
                 return bruck(steps, total, &part);
             } else if steps.is_close_knit() {
@@ -55,7 +64,9 @@ impl Engine {
 fn bruck(steps: &mut Steps, total: usize, part: &dyn Fn(usize) -> SpanMut) -> Result<()> {
     let ((me, size), collected) = (steps.place(), steps.scratch(total));
     let order = Parts::packed((me..me + size).map(|rank| part(rank).len()));
-    let stretch = |first: usize, count: usize| collected.part(order.of(first).start..order.of(first + count - 1).end);
+    let stretch = |first: usize, count: usize| {
+        collected.part(order.of(first).start..order.of(first + count - 1).end)
+    };
     steps.copy(collected, part(me).span())?;
     for distance in distances(size) {
         let count = distance.min(size - distance);

@@ -11,7 +11,13 @@ use crate::{Communicator, Engine, Reducer, Request, Result, Span, SpanMut};
 impl Engine {
     /// Leaves the reduction of every rank's `input` in `out`, which has the same length and may be the same memory.
     #[inline]
-    pub fn allreduce(&mut self, comm: &Communicator, input: Span, out: SpanMut, reducer: Reducer) -> Result<()> {
+    pub fn allreduce(
+        &mut self,
+        comm: &Communicator,
+        input: Span,
+        out: SpanMut,
+        reducer: Reducer,
+    ) -> Result<()> {
         self.run(
             comm,
             Signature::reducing(Collective::Allreduce, 0, out.len(), reducer),
@@ -28,16 +34,20 @@ impl Engine {
         out: SpanMut,
         reducer: Reducer,
     ) -> Result<Request> {
-        self.schedule(comm, Signature::reducing(Collective::Allreduce, 0, out.len(), reducer), |steps| {
-            allreduce(steps, input, out)
-        })
+        self.schedule(
+            comm,
+            Signature::reducing(Collective::Allreduce, 0, out.len(), reducer),
+            |steps| allreduce(steps, input, out),
+        )
     }
 }
 
 #[inline(always)]
 pub(super) fn allreduce(steps: &mut Steps, input: Span, out: SpanMut) -> Result<()> {
     match steps.place() {
-        (me, 2) if out.len() <= rmpi_transport::tuning::SHM_EAGER_BYTES => steps.trade(1 - me, out, input),
+        (me, 2) if out.len() <= rmpi_transport::tuning::SHM_EAGER_BYTES => {
+            steps.trade(1 - me, out, input)
+        }
         _ => among_many(steps, input, out),
     }
 }
@@ -56,8 +66,11 @@ fn among_many(steps: &mut Steps, input: Span, out: SpanMut) -> Result<()> {
         doubling(steps, input, out)
     } else {
         halving::in_segments(steps, out.len(), |steps, segment| {
-            let (input, out, blocks) =
-                (input.part(segment.clone()), out.part(segment.clone()), Blocks::new(steps, segment.len()));
+            let (input, out, blocks) = (
+                input.part(segment.clone()),
+                out.part(segment.clone()),
+                Blocks::new(steps, segment.len()),
+            );
             blocks.reduce(steps, input, out)?;
             blocks.spread(steps, me, out)
         })
@@ -80,13 +93,25 @@ fn reduce_from_all(steps: &mut Steps, mine: Span, out: SpanMut) -> Result<()> {
     let ((me, size), bytes) = (steps.place(), out.len());
     let all = steps.scratch(size * bytes);
     let part = |rank: usize| all.part(rank * bytes..(rank + 1) * bytes);
-    steps.others().rev().try_for_each(|peer| steps.recv(peer, part(peer)))?;
+    steps
+        .others()
+        .rev()
+        .try_for_each(|peer| steps.recv(peer, part(peer)))?;
     steps.wait()?;
-    let mut values: [Span; DIRECT_RANKS] =
-        std::array::from_fn(|rank| if rank == me || rank >= size { mine } else { part(rank).span() });
+    let mut values: [Span; DIRECT_RANKS] = std::array::from_fn(|rank| {
+        if rank == me || rank >= size {
+            mine
+        } else {
+            part(rank).span()
+        }
+    });
     for distance in distances(size) {
         for left in (0..size - distance).step_by(2 * distance) {
-            let result = if 2 * distance >= size { out } else { part(left) };
+            let result = if 2 * distance >= size {
+                out
+            } else {
+                part(left)
+            };
             steps.combine(result, values[left], values[left + distance])?;
             values[left] = result.span();
         }
@@ -104,7 +129,9 @@ pub(super) fn doubling(steps: &mut Steps, mut mine: Span, out: SpanMut) -> Resul
         _ => steps.comm.local_block,
     };
     let own_reach = reach(me % block, block);
-    let children = distances(own_reach).map(|distance| me + distance).filter(|&child| child < size);
+    let children = distances(own_reach)
+        .map(|distance| me + distance)
+        .filter(|&child| child < size);
     for child in children.clone() {
         steps.recv_combined(child, out, mine)?;
         steps.wait()?;
@@ -118,7 +145,9 @@ pub(super) fn doubling(steps: &mut Steps, mut mine: Span, out: SpanMut) -> Resul
         steps.recv(me - own_reach, out)?;
         steps.wait()?;
     }
-    children.rev().try_for_each(|child| steps.send(child, out.span()))
+    children
+        .rev()
+        .try_for_each(|child| steps.send(child, out.span()))
 }
 
 fn among_leaders(steps: &mut Steps, block: usize, mut mine: Span, out: SpanMut) -> Result<()> {

@@ -42,17 +42,27 @@ impl Engine {
 /// A part that must travel d ranks onwards takes one hop for each bit of d.
 fn bruck(steps: &mut Steps, bytes: usize, input: Span, out: SpanMut) -> Result<()> {
     let (me, size) = steps.place();
-    let [parts, outgoing, incoming] = [size, size / 2, size / 2].map(|count| steps.scratch(count * bytes));
+    let [parts, outgoing, incoming] =
+        [size, size / 2, size / 2].map(|count| steps.scratch(count * bytes));
     let part = |buffer: SpanMut, index: usize| buffer.part(index * bytes..(index + 1) * bytes);
     steps.copy_rotated(parts, input.first(size * bytes), me * bytes)?;
     for distance in distances(size) {
         let hopping = (0..size).filter(|index| index & distance != 0).enumerate();
         let length = hopping.clone().count() * bytes;
-        hopping.clone().try_for_each(|(slot, index)| steps.copy(part(outgoing, slot), part(parts, index).span()))?;
+        hopping.clone().try_for_each(|(slot, index)| {
+            steps.copy(part(outgoing, slot), part(parts, index).span())
+        })?;
         steps.send((me + distance) % size, outgoing.span().first(length))?;
         steps.recv((me + size - distance) % size, incoming.part(0..length))?;
         steps.wait()?;
-        hopping.clone().try_for_each(|(slot, index)| steps.copy(part(parts, index), part(incoming, slot).span()))?;
+        hopping.clone().try_for_each(|(slot, index)| {
+            steps.copy(part(parts, index), part(incoming, slot).span())
+        })?;
     }
-    (0..size).try_for_each(|index| steps.copy(part(out, (me + size - index) % size), part(parts, index).span()))
+    (0..size).try_for_each(|index| {
+        steps.copy(
+            part(out, (me + size - index) % size),
+            part(parts, index).span(),
+        )
+    })
 }

@@ -10,7 +10,13 @@ use crate::{Communicator, Element, Engine, Request, Result, SpanMut};
 
 impl Engine {
     /// Copies the root's `data` to every rank's. The root's is only read.
-    pub fn broadcast(&mut self, comm: &Communicator, root: usize, element: Element, data: SpanMut) -> Result<()> {
+    pub fn broadcast(
+        &mut self,
+        comm: &Communicator,
+        root: usize,
+        element: Element,
+        data: SpanMut,
+    ) -> Result<()> {
         self.run(
             comm,
             Signature::new(Collective::Broadcast, root, Run::new(element, data.len())),
@@ -27,9 +33,11 @@ impl Engine {
         element: Element,
         data: SpanMut,
     ) -> Result<Request> {
-        self.schedule(comm, Signature::new(Collective::Broadcast, root, Run::new(element, data.len())), |steps| {
-            broadcast(steps, root, data)
-        })
+        self.schedule(
+            comm,
+            Signature::new(Collective::Broadcast, root, Run::new(element, data.len())),
+            |steps| broadcast(steps, root, data),
+        )
     }
 }
 
@@ -49,20 +57,52 @@ fn broadcast(steps: &mut Steps, root: usize, data: SpanMut) -> Result<()> {
 
 #[inline(never)]
 fn by_node(steps: &mut Steps, root: usize, data: SpanMut) -> Result<()> {
-    let (me, nodes) = (steps.place().0, steps.comm.ranks_by_node(&steps.engine.fabric));
-    let find =
-        |rank: usize| nodes.iter().enumerate().find_map(|(node, ranks)| Some((node, ranks.binary_search(&rank).ok()?)));
-    let ((root_node, root_index), (my_node, my_index)) = (find(root).unwrap_or_default(), find(me).unwrap_or_default());
+    let (me, nodes) = (
+        steps.place().0,
+        steps.comm.ranks_by_node(&steps.engine.fabric),
+    );
+    let find = |rank: usize| {
+        nodes
+            .iter()
+            .enumerate()
+            .find_map(|(node, ranks)| Some((node, ranks.binary_search(&rank).ok()?)))
+    };
+    let ((root_node, root_index), (my_node, my_index)) =
+        (find(root).unwrap_or_default(), find(me).unwrap_or_default());
     let leader_index = |node: usize| if node == root_node { root_index } else { 0 };
     if my_index == leader_index(my_node) {
-        within(steps, nodes.len(), root_node, my_node, &|node| nodes[node][leader_index(node)], data)?;
+        within(
+            steps,
+            nodes.len(),
+            root_node,
+            my_node,
+            &|node| nodes[node][leader_index(node)],
+            data,
+        )?;
     }
     let (team, leader) = (&nodes[my_node], leader_index(my_node));
     if data.len() <= SMALL_BYTES || team.len() <= 2 {
-        return within(steps, team.len(), leader, my_index, &|index| team[index], data);
+        return within(
+            steps,
+            team.len(),
+            leader,
+            my_index,
+            &|index| team[index],
+            data,
+        );
     }
-    let part = |rank: usize| if rank == team[leader] { data } else { SpanMut::EMPTY };
-    sharing::share(steps, team.iter().copied().filter(|&rank| rank != me), &part)
+    let part = |rank: usize| {
+        if rank == team[leader] {
+            data
+        } else {
+            SpanMut::EMPTY
+        }
+    };
+    sharing::share(
+        steps,
+        team.iter().copied().filter(|&rank| rank != me),
+        &part,
+    )
 }
 
 /// Broadcasts in a team of `size`, whose member of each index is `rank_of` that.
@@ -75,7 +115,9 @@ fn within(
     data: SpanMut,
 ) -> Result<()> {
     // From here on, members are counted from the root.
-    let (me, rank_of) = ((me + size - root) % size, |member: usize| rank_of((member + root) % size));
+    let (me, rank_of) = ((me + size - root) % size, |member: usize| {
+        rank_of((member + root) % size)
+    });
     let is_long = size > 2 && data.len() > SMALL_BYTES * size;
     let share = data.len().div_ceil(size);
     let shares = |first: usize, count: usize| match is_long {
@@ -87,14 +129,23 @@ fn within(
         steps.recv(rank_of(me - own_reach), shares(me, own_reach))?;
         steps.wait()?;
     }
-    for distance in distances(own_reach).rev().filter(|distance| me + distance < size) {
-        steps.send(rank_of(me + distance), shares(me + distance, distance).span())?;
+    for distance in distances(own_reach)
+        .rev()
+        .filter(|distance| me + distance < size)
+    {
+        steps.send(
+            rank_of(me + distance),
+            shares(me + distance, distance).span(),
+        )?;
     }
     for turn in (1..size).filter(|_| is_long) {
         // The root has everything, and its memory may be read-only.
         steps.wait()?;
         if me + 1 < size {
-            steps.send(rank_of(me + 1), shares((me + size + 1 - turn) % size, 1).span())?;
+            steps.send(
+                rank_of(me + 1),
+                shares((me + size + 1 - turn) % size, 1).span(),
+            )?;
         }
         if me > 0 {
             steps.recv(rank_of(me - 1), shares((me + size - turn) % size, 1))?;

@@ -20,7 +20,9 @@ impl Engine {
             if steps.should_forward(parts) {
                 up_the_tree(steps, root, mine, all)
             } else if comm.rank() == root {
-                steps.others().try_for_each(|peer| steps.recv(peer, all.part(parts.of(peer))))?;
+                steps
+                    .others()
+                    .try_for_each(|peer| steps.recv(peer, all.part(parts.of(peer))))?;
                 steps.copy(all.part(parts.of(root)), mine)
             } else {
                 steps.send(root, mine)
@@ -33,7 +35,8 @@ fn up_the_tree(steps: &mut Steps, root: usize, mine: Span, all: SpanMut) -> Resu
     let (tree, bytes) = (Subtree::new(steps.place(), root), mine.len());
     let held = steps.scratch(tree.held * bytes);
     steps.copy(held, mine)?;
-    tree.children(bytes).try_for_each(|(child, parts)| steps.recv(child, held.part(parts)))?;
+    tree.children(bytes)
+        .try_for_each(|(child, parts)| steps.recv(child, held.part(parts)))?;
     steps.wait()?;
     match tree.parent {
         Some(parent) => steps.send(parent, held.span()),

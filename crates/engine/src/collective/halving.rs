@@ -22,10 +22,12 @@ pub fn in_segments(
     } else {
         FAR_SEGMENT_BYTES_PER_RANK
     };
-    let length = (per_rank * steps.place().1).min(MAX_SEGMENT_BYTES).next_multiple_of(steps.element_bytes());
-    (0..bytes.max(1))
-        .step_by(length)
-        .try_for_each(|start| steps.reusing_scratch(|steps| each(steps, start..bytes.min(start + length))))
+    let length = (per_rank * steps.place().1)
+        .min(MAX_SEGMENT_BYTES)
+        .next_multiple_of(steps.element_bytes());
+    (0..bytes.max(1)).step_by(length).try_for_each(|start| {
+        steps.reusing_scratch(|steps| each(steps, start..bytes.min(start + length)))
+    })
 }
 
 pub struct Blocks {
@@ -36,7 +38,11 @@ pub struct Blocks {
 
 impl Blocks {
     pub fn new(steps: &Steps, bytes: usize) -> Self {
-        Self { ranks: steps.place().1, elements: bytes / steps.element_bytes(), element_bytes: steps.element_bytes() }
+        Self {
+            ranks: steps.place().1,
+            elements: bytes / steps.element_bytes(),
+            element_bytes: steps.element_bytes(),
+        }
     }
 
     /// The block that `rank` is in.
@@ -49,7 +55,11 @@ impl Blocks {
     fn piece(&self, rank: usize, among: usize) -> Range<usize> {
         let elements = distances(among).fold(0..self.elements, |range, distance| {
             let middle = range.start + range.len() / 2;
-            if rank & distance == 0 { range.start..middle } else { middle..range.end }
+            if rank & distance == 0 {
+                range.start..middle
+            } else {
+                middle..range.end
+            }
         });
         elements.start * self.element_bytes..elements.end * self.element_bytes
     }
@@ -63,7 +73,10 @@ impl Blocks {
     /// The ranks of the next larger block whose pieces lie in that of `rank`, and those pieces.
     fn larger_partners(&self, rank: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
         let own = self.around(rank);
-        let larger = own.start.checked_sub(1).map_or(0..0, |last| self.around(last));
+        let larger = own
+            .start
+            .checked_sub(1)
+            .map_or(0..0, |last| self.around(last));
         larger
             .clone()
             .skip(rank - own.start)
@@ -74,7 +87,9 @@ impl Blocks {
     /// Who holds which bytes of the result after [`Self::reduce`].
     pub fn holders(&self) -> impl Iterator<Item = (usize, Range<usize>)> {
         let largest = self.around(0);
-        largest.clone().map(move |rank| (rank, self.piece(rank, largest.len())))
+        largest
+            .clone()
+            .map(move |rank| (rank, self.piece(rank, largest.len())))
     }
 
     /// Leaves each holder's piece of the result in its `work`, which may be `mine` itself. There must be two ranks.
@@ -89,7 +104,11 @@ impl Blocks {
             mine = work.span();
         }
         if let Some(partner) = self.smaller_partner(me) {
-            steps.recv_combined(partner, work.part(self.piece(me, among)), mine.part(self.piece(me, among)))?;
+            steps.recv_combined(
+                partner,
+                work.part(self.piece(me, among)),
+                mine.part(self.piece(me, among)),
+            )?;
             steps.wait()?;
         }
         for (partner, piece) in self.larger_partners(me) {
@@ -102,7 +121,13 @@ impl Blocks {
     pub fn spread(&self, steps: &mut Steps, me: usize, work: SpanMut) -> Result<()> {
         if self.ranks > 2 && steps.is_close_knit() {
             let holders = self.around(0).len();
-            let held = |rank: usize| if rank < holders { work.part(self.piece(rank, holders)) } else { SpanMut::EMPTY };
+            let held = |rank: usize| {
+                if rank < holders {
+                    work.part(self.piece(rank, holders))
+                } else {
+                    SpanMut::EMPTY
+                }
+            };
             return sharing::share(steps, steps.others(), &held);
         }
         let among = self.around(me).len();
@@ -114,8 +139,14 @@ impl Blocks {
             steps.send(partner, work.span().part(self.piece(me, among)))?;
         }
         for distance in distances(among).rev() {
-            steps.send(me ^ distance, work.span().part(self.piece(me, 2 * distance)))?;
-            steps.recv(me ^ distance, work.part(self.piece(me ^ distance, 2 * distance)))?;
+            steps.send(
+                me ^ distance,
+                work.span().part(self.piece(me, 2 * distance)),
+            )?;
+            steps.recv(
+                me ^ distance,
+                work.part(self.piece(me ^ distance, 2 * distance)),
+            )?;
             steps.wait()?;
         }
         Ok(())
@@ -123,24 +154,51 @@ impl Blocks {
 }
 
 /// Reduces `input`, and gives each rank of `wishes` the bytes that it wants. This rank's go to `out`.
-pub fn reduce_to(steps: &mut Steps, input: Span, out: SpanMut, wishes: &[(usize, Range<usize>)]) -> Result<()> {
+pub fn reduce_to(
+    steps: &mut Steps,
+    input: Span,
+    out: SpanMut,
+    wishes: &[(usize, Range<usize>)],
+) -> Result<()> {
     let me = steps.place().0;
-    let own_wish = wishes.iter().find(|(rank, _)| *rank == me).map(|(_, wish)| wish.clone());
+    let own_wish = wishes
+        .iter()
+        .find(|(rank, _)| *rank == me)
+        .map(|(_, wish)| wish.clone());
     in_segments(steps, input.len(), |steps, segment| {
-        let (blocks, work) = (Blocks::new(steps, segment.len()), steps.scratch(segment.len()));
+        let (blocks, work) = (
+            Blocks::new(steps, segment.len()),
+            steps.scratch(segment.len()),
+        );
         blocks.reduce(steps, input.part(segment.clone()), work)?;
         let common = |piece: &Range<usize>, wish: &Range<usize>| {
-            Some(wish.start.max(segment.start + piece.start)..wish.end.min(segment.start + piece.end))
-                .filter(|it| !it.is_empty())
+            Some(
+                wish.start.max(segment.start + piece.start)
+                    ..wish.end.min(segment.start + piece.end),
+            )
+            .filter(|it| !it.is_empty())
         };
         if let Some((_, piece)) = blocks.holders().find(|(holder, _)| *holder == me) {
-            for (rank, part) in wishes.iter().filter_map(|(rank, wish)| Some((*rank, common(&piece, wish)?))) {
-                steps.send(rank, work.span().part(part.start - segment.start..part.end - segment.start))?;
+            for (rank, part) in wishes
+                .iter()
+                .filter_map(|(rank, wish)| Some((*rank, common(&piece, wish)?)))
+            {
+                steps.send(
+                    rank,
+                    work.span()
+                        .part(part.start - segment.start..part.end - segment.start),
+                )?;
             }
         }
         let Some(wish) = &own_wish else { return Ok(()) };
-        for (holder, part) in blocks.holders().filter_map(|(holder, piece)| Some((holder, common(&piece, wish)?))) {
-            steps.recv(holder, out.part(part.start - wish.start..part.end - wish.start))?;
+        for (holder, part) in blocks
+            .holders()
+            .filter_map(|(holder, piece)| Some((holder, common(&piece, wish)?)))
+        {
+            steps.recv(
+                holder,
+                out.part(part.start - wish.start..part.end - wish.start),
+            )?;
         }
         Ok(())
     })

@@ -74,7 +74,8 @@ impl Parts {
     /// Differs, as good as always, between parts of different lengths.
     fn digest(&self, ranks: usize) -> usize {
         let mix = |digest: u64, rank: usize| {
-            (digest.rotate_left(23) ^ self.of(rank).len() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+            (digest.rotate_left(23) ^ self.of(rank).len() as u64)
+                .wrapping_mul(0x9e37_79b9_7f4a_7c15)
         };
         ((0..ranks).fold(0, mix) >> 44) as usize
     }
@@ -101,12 +102,22 @@ struct Signature {
 impl Signature {
     #[inline]
     fn new(collective: Collective, root: usize, run: Run) -> Self {
-        Self { collective, root, run, reducer: None }
+        Self {
+            collective,
+            root,
+            run,
+            reducer: None,
+        }
     }
 
     #[inline]
     fn reducing(collective: Collective, root: usize, bytes: usize, reducer: Reducer) -> Self {
-        Self { collective, root, run: Run::new(reducer.element, bytes), reducer: Some(reducer) }
+        Self {
+            collective,
+            root,
+            run: Run::new(reducer.element, bytes),
+            reducer: Some(reducer),
+        }
     }
 }
 
@@ -144,7 +155,14 @@ impl Engine {
         algorithm: impl FnOnce(&mut Steps) -> Result<()>,
     ) -> Result<()> {
         let envelope = self.begin(comm, &call)?;
-        let mut steps = Steps { engine: self, comm, envelope, reducer: call.reducer, recording: None, is_noted: false };
+        let mut steps = Steps {
+            engine: self,
+            comm,
+            envelope,
+            reducer: call.reducer,
+            recording: None,
+            is_noted: false,
+        };
         algorithm(&mut steps)?;
         steps.wait()?;
         self.workspace.reset();

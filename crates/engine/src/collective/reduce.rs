@@ -14,21 +14,30 @@ impl Engine {
         out: SpanMut,
         reducer: Reducer,
     ) -> Result<()> {
-        self.run(comm, Signature::reducing(Collective::Reduce, root, input.len(), reducer), |steps| {
-            match input.len() <= SMALL_BYTES || comm.size() <= 2 {
+        self.run(
+            comm,
+            Signature::reducing(Collective::Reduce, root, input.len(), reducer),
+            |steps| match input.len() <= SMALL_BYTES || comm.size() <= 2 {
                 true => up_the_tree(steps, root, input, out),
                 false => halving::reduce_to(steps, input, out, &[(root, 0..input.len())]),
-            }
-        })
+            },
+        )
     }
 }
 
 /// A subtree's value is held by the root if that is in it, and otherwise by its first rank.
 fn up_the_tree(steps: &mut Steps, root: usize, mut mine: Span, out: SpanMut) -> Result<()> {
     let (me, size) = steps.place();
-    let holder = |rank: usize, width: usize| if root / width == rank / width { root } else { rank / width * width };
+    let holder = |rank: usize, width: usize| {
+        if root / width == rank / width {
+            root
+        } else {
+            rank / width * width
+        }
+    };
     let mut work = Some(out).filter(|_| me == root);
-    for distance in distances(size).filter(|distance| (me ^ distance) / distance * distance < size) {
+    for distance in distances(size).filter(|distance| (me ^ distance) / distance * distance < size)
+    {
         if holder(me, 2 * distance) != me {
             return steps.send(holder(me, 2 * distance), mine);
         }

@@ -17,10 +17,17 @@ impl Engine {
     ) -> Result<()> {
         self.run(
             comm,
-            Signature::reducing(Collective::ReduceScatter, parts.digest(comm.size()), input.len(), reducer),
+            Signature::reducing(
+                Collective::ReduceScatter,
+                parts.digest(comm.size()),
+                input.len(),
+                reducer,
+            ),
             |steps| {
                 if input.len() > SMALL_BYTES && comm.size() > 1 {
-                    let wishes: Vec<_> = (0..comm.size()).map(|rank| (rank, parts.of(rank))).collect();
+                    let wishes: Vec<_> = (0..comm.size())
+                        .map(|rank| (rank, parts.of(rank)))
+                        .collect();
                     return halving::reduce_to(steps, input, out, &wishes);
                 }
                 let all = steps.scratch(input.len());

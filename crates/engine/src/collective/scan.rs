@@ -8,27 +8,51 @@ use crate::{Communicator, Engine, Reducer, Result, Span, SpanMut};
 
 impl Engine {
     /// Leaves in `out` the reduction of the inputs of the ranks up to this one. The two may be the same memory.
-    pub fn scan(&mut self, comm: &Communicator, input: Span, out: SpanMut, reducer: Reducer) -> Result<()> {
-        self.run(comm, Signature::reducing(Collective::Scan, 0, input.len(), reducer), |steps| {
-            halving::in_segments(steps, input.len(), |steps, segment| {
-                scan(steps, input.part(segment.clone()), out.part(segment))
-            })
-        })
+    pub fn scan(
+        &mut self,
+        comm: &Communicator,
+        input: Span,
+        out: SpanMut,
+        reducer: Reducer,
+    ) -> Result<()> {
+        self.run(
+            comm,
+            Signature::reducing(Collective::Scan, 0, input.len(), reducer),
+            |steps| {
+                halving::in_segments(steps, input.len(), |steps, segment| {
+                    scan(steps, input.part(segment.clone()), out.part(segment))
+                })
+            },
+        )
     }
 
     /// The same without this rank's own input. Rank 0's `out` is left alone.
-    pub fn exclusive_scan(&mut self, comm: &Communicator, input: Span, out: SpanMut, reducer: Reducer) -> Result<()> {
+    pub fn exclusive_scan(
+        &mut self,
+        comm: &Communicator,
+        input: Span,
+        out: SpanMut,
+        reducer: Reducer,
+    ) -> Result<()> {
         let (me, size) = (comm.rank(), comm.size());
-        self.run(comm, Signature::reducing(Collective::ExclusiveScan, 0, input.len(), reducer), |steps| {
-            halving::in_segments(steps, input.len(), |steps, segment| {
-                let inclusive = steps.scratch(segment.len());
-                scan(steps, input.part(segment.clone()), inclusive)?;
-                if me + 1 < size {
-                    steps.send(me + 1, inclusive.span())?;
-                }
-                if me > 0 { steps.recv(me - 1, out.part(segment)) } else { Ok(()) }
-            })
-        })
+        self.run(
+            comm,
+            Signature::reducing(Collective::ExclusiveScan, 0, input.len(), reducer),
+            |steps| {
+                halving::in_segments(steps, input.len(), |steps, segment| {
+                    let inclusive = steps.scratch(segment.len());
+                    scan(steps, input.part(segment.clone()), inclusive)?;
+                    if me + 1 < size {
+                        steps.send(me + 1, inclusive.span())?;
+                    }
+                    if me > 0 {
+                        steps.recv(me - 1, out.part(segment))
+                    } else {
+                        Ok(())
+                    }
+                })
+            },
+        )
     }
 }
 

@@ -23,7 +23,9 @@ impl Engine {
             if steps.should_forward(parts) {
                 down_the_tree(steps, root, all, mine)
             } else if comm.rank() == root {
-                steps.others().try_for_each(|peer| steps.send(peer, all.part(parts.of(peer))))
+                steps
+                    .others()
+                    .try_for_each(|peer| steps.send(peer, all.part(parts.of(peer))))
             } else {
                 steps.recv(root, mine)
             }
@@ -41,5 +43,7 @@ fn down_the_tree(steps: &mut Steps, root: usize, all: Span, mine: SpanMut) -> Re
     } else {
         steps.copy_rotated(held, all.first(held.len()), root * bytes)?;
     }
-    tree.children(bytes).rev().try_for_each(|(child, parts)| steps.send(child, held.span().part(parts)))
+    tree.children(bytes)
+        .rev()
+        .try_for_each(|(child, parts)| steps.send(child, held.span().part(parts)))
 }

@@ -34,9 +34,16 @@ impl Engine {
         call: Signature,
         algorithm: impl FnOnce(&mut Steps) -> Result<()>,
     ) -> Result<Request> {
-        let (envelope, reducer, mut recording) = (self.begin(comm, &call)?, call.reducer, Default::default());
-        let mut steps =
-            Steps { engine: self, comm, envelope, reducer, recording: Some(&mut recording), is_noted: false };
+        let (envelope, reducer, mut recording) =
+            (self.begin(comm, &call)?, call.reducer, Default::default());
+        let mut steps = Steps {
+            engine: self,
+            comm,
+            envelope,
+            reducer,
+            recording: Some(&mut recording),
+            is_noted: false,
+        };
         algorithm(&mut steps)?;
         steps.wait()?;
         let (steps, workspace) = recording;
@@ -65,8 +72,11 @@ impl Engine {
     }
 
     fn advance(&mut self, id: usize) -> Result<bool> {
-        let (envelope, reducer, before) =
-            (self.schedules[id].envelope, self.schedules[id].reducer, self.schedules[id].steps.len());
+        let (envelope, reducer, before) = (
+            self.schedules[id].envelope,
+            self.schedules[id].reducer,
+            self.schedules[id].steps.len(),
+        );
         while let Some(&step) = self.schedules[id].steps.as_slice().first() {
             match (step, self.schedules[id].pending().last().copied()) {
                 (Step::Wait, Some(request)) if !self.is_done(request) => break,

@@ -14,21 +14,37 @@ pub fn share(
     part: &dyn Fn(usize) -> SpanMut,
 ) -> Result<()> {
     let (me, cache) = (steps.place().0, steps.engine.fabric.cache());
-    let longest = others.clone().chain([me]).map(|rank| part(rank).len()).max().unwrap_or(0);
+    let longest = others
+        .clone()
+        .chain([me])
+        .map(|rank| part(rank).len())
+        .max()
+        .unwrap_or(0);
     // Short pieces let receivers start early, unless they take turns on a core or are all sending.
     let can_start_early = !steps.engine.fabric.is_crowded() && !steps.envelope.is_exchange();
-    let piece_bytes = if can_start_early { shm_piece_bytes(longest) } else { SHM_MAX_PIECE_BYTES };
+    let piece_bytes = if can_start_early {
+        shm_piece_bytes(longest)
+    } else {
+        SHM_MAX_PIECE_BYTES
+    };
     for round in (0..longest).step_by(sharing_round_bytes(cache)) {
         let end = longest.min(round + sharing_round_bytes(cache));
         let piece = |rank: usize, start: usize| {
             let part = part(rank);
-            (start < part.len()).then(|| part.part(start..part.len().min(end).min(start + piece_bytes)))
+            (start < part.len())
+                .then(|| part.part(start..part.len().min(end).min(start + piece_bytes)))
         };
-        for own in (round..end).step_by(piece_bytes).map_while(|start| piece(me, start)) {
+        for own in (round..end)
+            .step_by(piece_bytes)
+            .map_while(|start| piece(me, start))
+        {
             steps.multicast(others.clone(), own.span())?;
         }
         for start in (round..end).step_by(piece_bytes) {
-            for (peer, theirs) in others.clone().filter_map(|peer| Some((peer, piece(peer, start)?))) {
+            for (peer, theirs) in others
+                .clone()
+                .filter_map(|peer| Some((peer, piece(peer, start)?)))
+            {
                 steps.recv(peer, theirs)?;
             }
         }

@@ -12,7 +12,9 @@ use crate::messages::{Meanwhile, Origin};
 use crate::reduction::{Function, Kernel};
 use crate::tuning::{DIRECT_RANKS, SMALL_PART_BYTES};
 use crate::waiting::Awaited;
-use crate::{Communicator, Destination, Engine, Parts, Reducer, Request, Result, Span, SpanMut, panic_words};
+use crate::{
+    Communicator, Destination, Engine, Parts, Reducer, Request, Result, Span, SpanMut, panic_words,
+};
 
 /// Peers here are world ranks.
 #[derive(Clone, Copy)]
@@ -72,7 +74,9 @@ impl Steps<'_> {
 
     #[inline]
     fn workspace(&mut self) -> &mut Workspace {
-        self.recording.as_mut().map_or(&mut self.engine.workspace, |(_, workspace)| workspace)
+        self.recording
+            .as_mut()
+            .map_or(&mut self.engine.workspace, |(_, workspace)| workspace)
     }
 
     /// Memory that lasts until the collective ends.
@@ -116,7 +120,11 @@ impl Steps<'_> {
     /// Starts a receive, which the next wait ends.
     #[inline(always)]
     pub fn recv(&mut self, from: usize, buffer: SpanMut) -> Result<()> {
-        self.take(Step::Receive(self.comm.members()[from] as usize, buffer, None))
+        self.take(Step::Receive(
+            self.comm.members()[from] as usize,
+            buffer,
+            None,
+        ))
     }
 
     /// Starts a receive that leaves in `out` the message combined with `mine`, the lower rank's on the left.
@@ -138,7 +146,11 @@ impl Steps<'_> {
     #[inline(never)]
     fn recv_then_combine(&mut self, from: usize, out: SpanMut, mine: Span) -> Result<()> {
         let theirs = self.scratch(out.len());
-        let (left, right) = if from < self.comm.rank() { (theirs.span(), mine) } else { (mine, theirs.span()) };
+        let (left, right) = if from < self.comm.rank() {
+            (theirs.span(), mine)
+        } else {
+            (mine, theirs.span())
+        };
         self.workspace().deferred.push((out, left, right));
         self.recv(from, theirs)
     }
@@ -158,7 +170,9 @@ impl Steps<'_> {
     /// Ends every send and receive so far.
     #[inline(always)]
     pub fn wait(&mut self) -> Result<()> {
-        let Workspace { pending, deferred, .. } = &self.engine.workspace;
+        let Workspace {
+            pending, deferred, ..
+        } = &self.engine.workspace;
         if self.recording.is_none() && pending.is_empty() && deferred.is_empty() {
             return self.note_call();
         }
@@ -182,7 +196,10 @@ impl Steps<'_> {
     /// Copies `source` from `start` to its end, and then the rest.
     pub fn copy_rotated(&mut self, target: SpanMut, source: Span, start: usize) -> Result<()> {
         self.copy(target, source.part(start..source.len()))?;
-        self.copy(target.part(source.len() - start..source.len()), source.first(start))
+        self.copy(
+            target.part(source.len() - start..source.len()),
+            source.first(start),
+        )
     }
 
     #[inline]
@@ -193,7 +210,9 @@ impl Steps<'_> {
     /// Lets the rank compare this call with what comes for it. That need not delay the sends that a call opens with.
     #[inline(always)]
     fn note_call(&mut self) -> Result<()> {
-        if !std::mem::replace(&mut self.is_noted, true) && self.engine.messages.begin_call(&self.envelope) {
+        if !std::mem::replace(&mut self.is_noted, true)
+            && self.engine.messages.begin_call(&self.envelope)
+        {
             self.engine.messages.check_early_message();
             self.engine.settle()?;
         }
@@ -209,7 +228,10 @@ impl Steps<'_> {
             steps.push(step);
             return Ok(());
         }
-        match self.engine.take_step(step, &self.envelope, &self.reducer, true)? {
+        match self
+            .engine
+            .take_step(step, &self.envelope, &self.reducer, true)?
+        {
             Request::Done => {}
             request => self.engine.workspace.pending.push(request),
         }
@@ -234,22 +256,36 @@ impl Engine {
                     true => Meanwhile::Waits,
                     false => Meanwhile::Computes,
                 };
-                return self.post_send(peer, &envelope.with_bytes(data.len()), data, false, meanwhile);
+                return self.post_send(
+                    peer,
+                    &envelope.with_bytes(data.len()),
+                    data,
+                    false,
+                    meanwhile,
+                );
             }
             Step::Receive(peer, buffer, fold) => {
                 let pattern = envelope.pattern(peer);
-                let destination =
-                    Destination { buffer, expected: envelope.with_bytes(buffer.len()), element_bytes: 1, fold };
+                let destination = Destination {
+                    buffer,
+                    expected: envelope.with_bytes(buffer.len()),
+                    element_bytes: 1,
+                    fold,
+                };
                 if !is_blocking || self.receive_directly(pattern, &destination).is_none() {
                     return self.post_step(pattern, destination, is_blocking);
                 }
             }
             Step::Wait => self.wait_for_pending(envelope)?,
-            Step::Copy(target, source) if source.len() >= self.messages.uncached_bytes => target.stream_from(source),
+            Step::Copy(target, source) if source.len() >= self.messages.uncached_bytes => {
+                target.stream_from(source)
+            }
             Step::Copy(target, source) => target.copy_from(source),
             Step::Combine(out, left, right) => match reducer.map(|reducer| reducer.function) {
                 Some(Function::BuiltIn(kernel)) => kernel(out, left, right),
-                Some(Function::Lent(combine)) if !out.is_empty() => self.guard(|| combine(out, left, right))?,
+                Some(Function::Lent(combine)) if !out.is_empty() => {
+                    self.guard(|| combine(out, left, right))?
+                }
                 _ => {}
             },
         }
@@ -257,7 +293,12 @@ impl Engine {
     }
 
     #[inline(never)]
-    fn post_step(&mut self, pattern: Pattern, destination: Destination, is_blocking: bool) -> Result<Request> {
+    fn post_step(
+        &mut self,
+        pattern: Pattern,
+        destination: Destination,
+        is_blocking: bool,
+    ) -> Result<Request> {
         // Nobody looks at a step's status.
         let origin = Origin::Named(0);
         if !is_blocking {
@@ -272,7 +313,8 @@ impl Engine {
     #[inline(never)]
     fn wait_for_pending(&mut self, call: &Envelope) -> Result<()> {
         // Other operations that are under way may need what lies behind a premature frame.
-        let is_alone = self.messages.receives.len() + self.messages.sends.len() == self.workspace.pending.len();
+        let is_alone = self.messages.receives.len() + self.messages.sends.len()
+            == self.workspace.pending.len();
         self.messages.awaited_call = (is_alone && self.running.is_empty()).then_some(*call);
         while let Some(request) = self.workspace.pending.pop() {
             self.wait(request)?;
@@ -282,7 +324,9 @@ impl Engine {
     }
 
     fn wait_for_backlog(&mut self, peer: usize) -> Result<()> {
-        let Some(&last) = self.workspace.pending.last() else { return Ok(()) };
+        let Some(&last) = self.workspace.pending.last() else {
+            return Ok(());
+        };
         self.block_until(Awaited::Requests(&[last]), |engine| {
             engine.is_done(last) || !engine.messages.backlogged.contains(&peer)
         })
@@ -291,7 +335,10 @@ impl Engine {
     /// Runs the user's code. A panic must not unwind past operations that are still under way.
     fn guard(&mut self, code: impl FnOnce()) -> Result<()> {
         if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(code)) {
-            self.abort(format!(" panicked in a reduction: {}", panic_words(&*payload)), 101);
+            self.abort(
+                format!(" panicked in a reduction: {}", panic_words(&*payload)),
+                101,
+            );
             self.panic = Some(payload);
         }
         self.check_alive()

@@ -19,11 +19,18 @@ impl Workspace {
     pub fn scratch(&mut self, bytes: usize) -> SpanMut {
         const LINE_BYTES: usize = 64;
         let needed = bytes.next_multiple_of(LINE_BYTES);
-        while self.blocks.get(self.mark.0).is_some_and(|block| self.mark.1 + needed + LINE_BYTES > block.len()) {
+        while self
+            .blocks
+            .get(self.mark.0)
+            .is_some_and(|block| self.mark.1 + needed + LINE_BYTES > block.len())
+        {
             self.mark = (self.mark.0 + 1, 0);
         }
         if self.mark.0 == self.blocks.len() {
-            let doubled = self.blocks.last().map_or(0, |last| (2 * last.len()).min(KEPT_SCRATCH_BYTES));
+            let doubled = self
+                .blocks
+                .last()
+                .map_or(0, |last| (2 * last.len()).min(KEPT_SCRATCH_BYTES));
             self.blocks.push(vec![0; doubled.max(needed + LINE_BYTES)]);
         }
         let block = self.blocks[self.mark.0].as_mut_ptr();
@@ -37,13 +44,23 @@ impl Workspace {
     #[inline(always)]
     pub fn reset(&mut self) {
         self.mark = (0, 0);
-        if self.blocks.len() > 1 || self.blocks.first().is_some_and(|block| block.len() > KEPT_SCRATCH_BYTES) {
+        if self.blocks.len() > 1
+            || self
+                .blocks
+                .first()
+                .is_some_and(|block| block.len() > KEPT_SCRATCH_BYTES)
+        {
             self.trim();
         }
     }
 
     #[cold]
     fn trim(&mut self) {
-        self.blocks = self.blocks.pop().filter(|block| block.len() <= KEPT_SCRATCH_BYTES).into_iter().collect();
+        self.blocks = self
+            .blocks
+            .pop()
+            .filter(|block| block.len() <= KEPT_SCRATCH_BYTES)
+            .into_iter()
+            .collect();
     }
 }

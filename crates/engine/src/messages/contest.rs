@@ -21,7 +21,11 @@ impl Costs {
 
     /// Interrupts and page faults only ever add.
     fn least(&self) -> f32 {
-        self.latest.iter().take(self.count).copied().fold(f32::INFINITY, f32::min)
+        self.latest
+            .iter()
+            .take(self.count)
+            .copied()
+            .fold(f32::INFINITY, f32::min)
     }
 }
 
@@ -48,12 +52,23 @@ impl Contest {
     pub fn on_staged(&mut self, cost: f32, trials: usize) -> Option<usize> {
         // Many may have begun before the first three ended.
         (self.pause == 0).then(|| self.staged.note(cost))?;
-        self.staged.count.is_multiple_of(DIRECT_SAMPLES).then_some(())?;
+        self.staged
+            .count
+            .is_multiple_of(DIRECT_SAMPLES)
+            .then_some(())?;
         // The grant that has just run out was trial enough.
-        let trials = if self.is_granted && self.direct.count >= DIRECT_SAMPLES { 0 } else { trials };
+        let trials = if self.is_granted && self.direct.count >= DIRECT_SAMPLES {
+            0
+        } else {
+            trials
+        };
         // Each win earns one grant, so a sender that has stopped using them is soon left in peace.
         let has_won = std::mem::take(&mut self.direct).least() < self.staged.least();
-        self.confirmations = if has_won { (self.confirmations + 1).min(DIRECT_GRANTS.len() - 1) } else { 0 };
+        self.confirmations = if has_won {
+            (self.confirmations + 1).min(DIRECT_GRANTS.len() - 1)
+        } else {
+            0
+        };
         Some(self.decide(has_won).max(trials))
     }
 
@@ -65,18 +80,29 @@ impl Contest {
             return None;
         }
         let has_won = self.direct.least() < self.staged.least();
-        let is_news = has_won != self.is_granted && (has_won || self.direct.count >= DIRECT_SAMPLES);
+        let is_news =
+            has_won != self.is_granted && (has_won || self.direct.count >= DIRECT_SAMPLES);
         if is_news {
             return Some(self.decide(has_won));
         }
-        let may_yet_win = !has_won && self.direct.count < DIRECT_SAMPLES && cost < DIRECT_COLD * self.staged.least();
+        let may_yet_win = !has_won
+            && self.direct.count < DIRECT_SAMPLES
+            && cost < DIRECT_COLD * self.staged.least();
         (may_yet_win && !self.is_granted).then(|| DIRECT_SAMPLES - self.direct.count)
     }
 
     fn decide(&mut self, has_won: bool) -> usize {
-        self.trials_since_win = if has_won { 0 } else { (self.trials_since_win + 1).min(DIRECT_PAUSES.len() - 1) };
+        self.trials_since_win = if has_won {
+            0
+        } else {
+            (self.trials_since_win + 1).min(DIRECT_PAUSES.len() - 1)
+        };
         (self.is_granted, self.pause) = (has_won, DIRECT_PAUSES[self.trials_since_win]);
-        if has_won { DIRECT_GRANTS[self.confirmations].saturating_sub(self.direct.count) } else { 0 }
+        if has_won {
+            DIRECT_GRANTS[self.confirmations].saturating_sub(self.direct.count)
+        } else {
+            0
+        }
     }
 }
 
@@ -98,12 +124,20 @@ mod tests {
                     under_way.push_back(grant > 0);
                     grant = grant.saturating_sub(1);
                 }
-                let noise = if trials > 1 && random.u8(..10) == 0 { 20.0 } else { 1.0 };
+                let noise = if trials > 1 && random.u8(..10) == 0 {
+                    20.0
+                } else {
+                    1.0
+                };
                 let (cost, news) = match under_way.pop_front().unwrap() {
                     true => (direct, contest.on_direct(direct * noise)),
-                    false => {
-                        (staged, contest.should_time().then(|| contest.on_staged(staged * noise, trials)).flatten())
-                    }
+                    false => (
+                        staged,
+                        contest
+                            .should_time()
+                            .then(|| contest.on_staged(staged * noise, trials))
+                            .flatten(),
+                    ),
                 };
                 (total, grant) = (total + cost, news.unwrap_or(grant));
             }
@@ -116,10 +150,19 @@ mod tests {
     fn a_single_trial_is_extended_only_if_it_may_have_been_cold() {
         let grants = |direct: &[f32]| {
             let mut contest = Contest::default();
-            assert_eq!([1.0; 3].map(|cost| contest.on_staged(cost, 1)), [None, None, Some(1)]);
-            direct.iter().map(|&cost| contest.on_direct(cost)).collect::<Vec<_>>()
+            assert_eq!(
+                [1.0; 3].map(|cost| contest.on_staged(cost, 1)),
+                [None, None, Some(1)]
+            );
+            direct
+                .iter()
+                .map(|&cost| contest.on_direct(cost))
+                .collect::<Vec<_>>()
         };
-        assert_eq!(grants(&[1.2, 1.4, 0.6]), [Some(2), Some(1), Some(DIRECT_GRANTS[0] - 3)]);
+        assert_eq!(
+            grants(&[1.2, 1.4, 0.6]),
+            [Some(2), Some(1), Some(DIRECT_GRANTS[0] - 3)]
+        );
         assert_eq!(grants(&[1.2, 1.2, 1.2]), [Some(2), Some(1), None]);
         assert_eq!(grants(&[4.0]), [None]);
     }
@@ -132,7 +175,10 @@ mod tests {
                 (grant, direct_messages) = (grant - 1, direct_messages + 1);
                 contest.on_direct(1.5)
             } else {
-                contest.should_time().then(|| contest.on_staged(staged, DIRECT_SAMPLES)).flatten()
+                contest
+                    .should_time()
+                    .then(|| contest.on_staged(staged, DIRECT_SAMPLES))
+                    .flatten()
             };
             grant = news.unwrap_or(grant);
         }
@@ -143,8 +189,13 @@ mod tests {
     fn it_follows_the_cheaper_way_through_noise_and_changes() {
         for (seed, window) in (0..20).zip([1, 64].into_iter().cycle()) {
             let phases = [(1.0, 4.0), (2.0, 1.0), (2.0, 3.0), (2.0, 1.0), (0.7, 1.0)];
-            let regrets = [1, DIRECT_SAMPLES].map(|trials| regrets(seed, window, trials, &phases)).concat();
-            assert!(regrets.iter().all(|&regret| regret < 1.15), "seed {seed}: {regrets:?}");
+            let regrets = [1, DIRECT_SAMPLES]
+                .map(|trials| regrets(seed, window, trials, &phases))
+                .concat();
+            assert!(
+                regrets.iter().all(|&regret| regret < 1.15),
+                "seed {seed}: {regrets:?}"
+            );
         }
     }
 }

@@ -19,7 +19,12 @@ impl Destination {
     /// `buffer`, for a whole number of elements of `element_bytes` each.
     #[inline(always)]
     pub fn new(buffer: SpanMut, element: Element, element_bytes: usize) -> Self {
-        Self { buffer, expected: Envelope::new(0, 0, element, buffer.len()), element_bytes, fold: None }
+        Self {
+            buffer,
+            expected: Envelope::new(0, 0, element, buffer.len()),
+            element_bytes,
+            fold: None,
+        }
     }
 
     /// Whether the message is of the right kind. It may still be too long.
@@ -28,7 +33,8 @@ impl Destination {
         if self.expected.is_collective() {
             return message.is_same_call(&self.expected) && message.bytes() == self.buffer.len();
         }
-        let is_whole = message.bytes() == self.buffer.len() || message.bytes().is_multiple_of(self.element_bytes);
+        let is_whole = message.bytes() == self.buffer.len()
+            || message.bytes().is_multiple_of(self.element_bytes);
         is_whole && message.element().fits(self.expected.element())
     }
 
@@ -61,7 +67,10 @@ impl Destination {
     /// The same, on the communicator of this context.
     #[inline(always)]
     pub(crate) fn within(self, context: u64) -> Self {
-        Self { expected: Envelope::new(context, 0, self.expected.element(), self.buffer.len()), ..self }
+        Self {
+            expected: Envelope::new(context, 0, self.expected.element(), self.buffer.len()),
+            ..self
+        }
     }
 
     /// Stores a piece that lies within the buffer.
@@ -69,7 +78,9 @@ impl Destination {
     pub(crate) fn store(&self, offset: usize, piece: Span) {
         let range = offset..offset + piece.len();
         match self.fold {
-            Some((kernel, mine)) => kernel(self.buffer.part(range.clone()), mine.part(range), piece),
+            Some((kernel, mine)) => {
+                kernel(self.buffer.part(range.clone()), mine.part(range), piece)
+            }
             None => self.buffer.part(range).copy_from(piece),
         }
     }

@@ -113,7 +113,12 @@ struct Backlog {
 type Control = (Header, Option<Window>);
 
 impl Messages {
-    pub fn new((rank, size): (usize, usize), fabric: &Fabric, settings: &Settings, trace: Option<Trace>) -> Self {
+    pub fn new(
+        (rank, size): (usize, usize),
+        fabric: &Fabric,
+        settings: &Settings,
+        trace: Option<Trace>,
+    ) -> Self {
         Self {
             are_sends_watched: settings.sync_sends || trace.is_some(),
             sends: Slab::new(),
@@ -122,7 +127,10 @@ impl Messages {
             unmatched: Queue::default(),
             stored: Slab::new(),
             peers: (0..size)
-                .map(|peer| Peer { is_near: peer != rank && fabric.shares_memory(peer), ..Peer::default() })
+                .map(|peer| Peer {
+                    is_near: peer != rank && fabric.shares_memory(peer),
+                    ..Peer::default()
+                })
                 .collect(),
             backlogged: Vec::new(),
             puts: 0,
@@ -160,7 +168,10 @@ impl Messages {
         match event {
             Event::Frame(peer, header, payload) => {
                 if !self.complete_oldest(peer, &Envelope(*header), payload) {
-                    if may_leave && self.awaited_call.is_some() && self.is_premature(peer, Envelope(*header)) {
+                    if may_leave
+                        && self.awaited_call.is_some()
+                        && self.is_premature(peer, Envelope(*header))
+                    {
                         return Reply::Later;
                     }
                     self.on_frame(peer, *header, payload);
@@ -173,7 +184,11 @@ impl Messages {
             Event::Progress => {}
         }
         // A further frame should find its receive, and delay no answer.
-        if (is_midway || !self.posted.is_empty()) && self.backlogged.is_empty() { Reply::More } else { Reply::Enough }
+        if (is_midway || !self.posted.is_empty()) && self.backlogged.is_empty() {
+            Reply::More
+        } else {
+            Reply::Enough
+        }
     }
 
     /// Whether a frame is for a later step or call than the collective that the rank waits in. If it stays in its
@@ -181,7 +196,12 @@ impl Messages {
     /// gone.
     #[inline(never)]
     fn is_premature(&mut self, peer: usize, frame: Envelope) -> bool {
-        let Some(call) = self.awaited_call.filter(|call| call.context() == frame.context()) else { return false };
+        let Some(call) = self
+            .awaited_call
+            .filter(|call| call.context() == frame.context())
+        else {
+            return false;
+        };
         matches!(frame.kind(), kind::START | kind::OFFER | kind::DIRECT)
             && match frame.tag().wrapping_sub(call.tag()) as i32 {
                 ..0 => false,
@@ -194,20 +214,30 @@ impl Messages {
     #[inline(never)]
     fn on_frame(&mut self, peer: usize, header: Header, payload: Span) {
         let understood = match header.detail as u8 {
-            kind::START | kind::OFFER | kind::DIRECT => self.on_opening(peer, &Envelope(header), payload),
+            kind::START | kind::OFFER | kind::DIRECT => {
+                self.on_opening(peer, &Envelope(header), payload)
+            }
             _ => self.on_later_frame(peer, &header, payload),
         };
         if understood.is_none() {
-            self.fail(ErrorKind::Transport, format!("rank {peer} sent a frame that makes no sense: {header:?}"));
+            self.fail(
+                ErrorKind::Transport,
+                format!("rank {peer} sent a frame that makes no sense: {header:?}"),
+            );
         }
     }
 
     fn on_later_frame(&mut self, peer: usize, header: &Header, payload: Span) -> Option<()> {
-        let (id, [first, second, third]) = (header.label as usize, header.words.map(|word| word as usize));
+        let (id, [first, second, third]) = (
+            header.label as usize,
+            header.words.map(|word| word as usize),
+        );
         match header.detail as u8 {
             kind::MORE => self.on_more(peer, payload),
             kind::DATA => self.accept(id, Some(first), payload).map(drop),
-            kind::CLEAR => self.on_clear(peer, id, first, second..second.checked_add(third)?, payload),
+            kind::CLEAR => {
+                self.on_clear(peer, id, first, second..second.checked_add(third)?, payload)
+            }
             kind::TAKEN => self.on_answer(peer, id, third).map(drop),
             kind::GRANT => self.on_grant(peer, id, first),
             kind::PLACED => self.on_placed(peer, id, first as u32, second),
@@ -233,8 +263,9 @@ impl Messages {
                 self.claim(&opening, loan, fabric);
             }
             let mut backlog = self.peers[peer].backlog.take().unwrap_or_default();
-            let is_empty =
-                self.clear_receives(peer, &mut backlog, fabric).and_then(|()| self.drain(peer, &mut backlog, fabric));
+            let is_empty = self
+                .clear_receives(peer, &mut backlog, fabric)
+                .and_then(|()| self.drain(peer, &mut backlog, fabric));
             // The end of another peer's get would not bring this one back.
             let awaits_others = !backlog.to_clear.is_empty() && backlog.open_windows == 0;
             self.peers[peer].backlog = Some(backlog);

@@ -39,11 +39,22 @@ impl Opening {
     /// That of a message which comes whole without a go-ahead.
     #[inline(always)]
     pub fn unasked(peer: usize, envelope: Envelope) -> Self {
-        Self { peer, envelope, offered_by: None, eager_bytes: envelope.bytes(), source: Source::default(), ordinal: 0 }
+        Self {
+            peer,
+            envelope,
+            offered_by: None,
+            eager_bytes: envelope.bytes(),
+            source: Source::default(),
+            ordinal: 0,
+        }
     }
 
     pub fn status(&self, source: usize) -> Status {
-        Status { source, tag: self.envelope.tag(), bytes: self.envelope.bytes() }
+        Status {
+            source,
+            tag: self.envelope.tag(),
+            bytes: self.envelope.bytes(),
+        }
     }
 
     #[inline(always)]
@@ -117,15 +128,23 @@ impl Receive {
     #[inline(always)]
     fn take_whole(&mut self, peer: usize, envelope: &Envelope, payload: Span) -> bool {
         let is_taken = self.pattern.source.unwrap_or(peer as u32) == peer as u32
-            && self.destination.take_whole(self.pattern.tag, envelope, payload);
+            && self
+                .destination
+                .take_whole(self.pattern.tag, envelope, payload);
         if is_taken {
-            self.stage = Stage::Whole(Status { source: peer, tag: envelope.tag(), bytes: payload.len() });
+            self.stage = Stage::Whole(Status {
+                source: peer,
+                tag: envelope.tag(),
+                bytes: payload.len(),
+            });
         }
         is_taken
     }
 
     pub(super) fn transfer(&mut self) -> Option<(&mut Transfer, &Destination)> {
-        let Stage::Matched(transfer) = &mut self.stage else { return None };
+        let Stage::Matched(transfer) = &mut self.stage else {
+            return None;
+        };
         Some((transfer, &self.destination))
     }
 }
@@ -134,16 +153,31 @@ impl Messages {
     /// Takes a piece of a receive's message: the next, or one at an offset. Says how much has arrived, and how much
     /// comes unasked. `None` means that the peer has broken the protocol.
     #[inline]
-    pub(super) fn accept(&mut self, id: usize, offset: Option<usize>, piece: Span) -> Option<(usize, usize)> {
+    pub(super) fn accept(
+        &mut self,
+        id: usize,
+        offset: Option<usize>,
+        piece: Span,
+    ) -> Option<(usize, usize)> {
         let (transfer, destination) = self.receives.get_mut(id)?.transfer()?;
-        let (offset, Opening { peer, envelope, eager_bytes, .. }) =
-            (offset.unwrap_or(transfer.arrived), transfer.opening);
+        let (
+            offset,
+            Opening {
+                peer,
+                envelope,
+                eager_bytes,
+                ..
+            },
+        ) = (offset.unwrap_or(transfer.arrived), transfer.opening);
         (offset.checked_add(piece.len())? <= envelope.bytes()).then_some(())?;
         let start = transfer.copying.map(|time| (time, Instant::now()));
         if offset < transfer.wanted {
             let piece = piece.first(transfer.wanted - offset);
             if transfer.wanted >= self.uncached_bytes && destination.fold.is_none() {
-                destination.buffer.part(offset..transfer.wanted).stream_from(piece);
+                destination
+                    .buffer
+                    .part(offset..transfer.wanted)
+                    .stream_from(piece);
             } else {
                 destination.store(offset, piece);
             }
@@ -163,10 +197,22 @@ impl Messages {
         match &self.receives[id].stage {
             Stage::Posted(_) => false,
             Stage::Whole(_) => true,
-            Stage::Matched(Transfer { opening, arrived, holds, .. }) => {
+            Stage::Matched(Transfer {
+                opening,
+                arrived,
+                holds,
+                ..
+            }) => {
                 // Otherwise its `CLEAR` may still be in the backlog.
-                let is_told = || self.peers[opening.peer].backlog.as_ref().is_none_or(|it| !it.owes_an_answer());
-                *arrived >= opening.envelope.bytes() && *holds == 0 && (opening.offered_by.is_none() || is_told())
+                let is_told = || {
+                    self.peers[opening.peer]
+                        .backlog
+                        .as_ref()
+                        .is_none_or(|it| !it.owes_an_answer())
+                };
+                *arrived >= opening.envelope.bytes()
+                    && *holds == 0
+                    && (opening.offered_by.is_none() || is_told())
             }
         }
     }
@@ -180,7 +226,13 @@ impl Messages {
         destination: Destination,
     ) -> usize {
         let stage = Stage::Posted(self.posted.next_age());
-        let id = self.receives.insert(Receive { call, origin, pattern, destination, stage });
+        let id = self.receives.insert(Receive {
+            call,
+            origin,
+            pattern,
+            destination,
+            stage,
+        });
         if self.unmatched.is_empty() || !self.join_stored(id) {
             self.posted.push(pattern, id);
         }
@@ -200,9 +252,22 @@ impl Messages {
         let (peer, wanted) = (opening.peer, opening.eager_bytes);
         let stage = match arrived == wanted {
             true => Stage::Whole(opening.status(peer)),
-            false => Stage::Matched(Transfer { opening, wanted, arrived, cleared: wanted, holds: 0, copying: None }),
+            false => Stage::Matched(Transfer {
+                opening,
+                wanted,
+                arrived,
+                cleared: wanted,
+                holds: 0,
+                copying: None,
+            }),
         };
-        let id = self.receives.insert(Receive { call, origin, pattern: opening.pattern(), destination, stage });
+        let id = self.receives.insert(Receive {
+            call,
+            origin,
+            pattern: opening.pattern(),
+            destination,
+            stage,
+        });
         if arrived < wanted {
             self.peers[peer].inflow = Inflow::Receive(id as u32);
         }
@@ -220,7 +285,9 @@ impl Messages {
     /// Gives a new receive its message if that has come already, and says whether it had.
     #[inline(never)]
     fn join_stored(&mut self, id: usize) -> bool {
-        let Some(stored) = self.unmatched.take(&self.receives[id].pattern) else { return false };
+        let Some(stored) = self.unmatched.take(&self.receives[id].pattern) else {
+            return false;
+        };
         let mut stored = self.unstore(stored);
         // The rank may be about to compute, and would tell the sender of a read's end only after that. So the sender
         // writes.
@@ -238,7 +305,12 @@ impl Messages {
 
     /// The commonest frame: a whole message that suits the oldest receive. Says whether this was one.
     #[inline(always)]
-    pub(super) fn complete_oldest(&mut self, peer: usize, envelope: &Envelope, payload: Span) -> bool {
+    pub(super) fn complete_oldest(
+        &mut self,
+        peer: usize,
+        envelope: &Envelope,
+        payload: Span,
+    ) -> bool {
         self.trace.is_none()
             && self.posted.take_oldest(
                 #[inline(always)]
@@ -247,19 +319,37 @@ impl Messages {
     }
 
     #[inline]
-    pub(super) fn on_opening(&mut self, peer: usize, envelope: &Envelope, mut payload: Span) -> Option<()> {
+    pub(super) fn on_opening(
+        &mut self,
+        peer: usize,
+        envelope: &Envelope,
+        mut payload: Span,
+    ) -> Option<()> {
         let ordinal = self.trace.as_mut().map_or(0, |trace| trace.arrived(peer));
-        let mut opening = Opening { ordinal, ..Opening::unasked(peer, *envelope) };
+        let mut opening = Opening {
+            ordinal,
+            ..Opening::unasked(peer, *envelope)
+        };
         if envelope.kind() != kind::START {
             let offer: Offer = payload.inspect(bytemuck::try_pod_read_unaligned).ok()?;
-            (opening.offered_by, opening.eager_bytes, opening.source, payload) =
-                (Some(offer.send), offer.eager_bytes as usize, offer.source, Span::EMPTY);
+            (
+                opening.offered_by,
+                opening.eager_bytes,
+                opening.source,
+                payload,
+            ) = (
+                Some(offer.send),
+                offer.eager_bytes as usize,
+                offer.source,
+                Span::EMPTY,
+            );
             if offer.loan != 0 {
                 self.backlog(peer).to_claim = Some((opening, offer.loan));
                 return Some(());
             }
         }
-        (payload.len() <= opening.eager_bytes && opening.eager_bytes <= envelope.bytes()).then_some(())?;
+        (payload.len() <= opening.eager_bytes && opening.eager_bytes <= envelope.bytes())
+            .then_some(())?;
         match self.posted.take(&opening.pattern()) {
             Some(id) => self.join(id, &opening, payload),
             None => self.store(opening, payload),
@@ -270,16 +360,28 @@ impl Messages {
     /// Gives a receive its message, of which `data` has arrived so far.
     #[inline]
     pub(super) fn join(&mut self, id: usize, opening: &Opening, data: Span) {
-        let Destination { buffer, expected: mine, .. } = self.receives[id].destination;
-        let (peer, is_suited) = (opening.peer, self.receives[id].destination.suits(&opening.envelope));
-        let wanted = if is_suited { opening.envelope.bytes().min(buffer.len()) } else { 0 };
+        let Destination {
+            buffer,
+            expected: mine,
+            ..
+        } = self.receives[id].destination;
+        let (peer, is_suited) = (
+            opening.peer,
+            self.receives[id].destination.suits(&opening.envelope),
+        );
+        let wanted = if is_suited {
+            opening.envelope.bytes().min(buffer.len())
+        } else {
+            0
+        };
         self.receives[id].stage = Stage::Matched(Transfer {
             opening: *opening,
             wanted,
             arrived: 0,
             cleared: opening.eager_bytes,
             holds: opening.offered_by.is_some().into(),
-            copying: (wanted == opening.envelope.bytes() && self.should_time(opening)).then_some(Duration::ZERO),
+            copying: (wanted == opening.envelope.bytes() && self.should_time(opening))
+                .then_some(Duration::ZERO),
         });
         self.accept(id, None, data);
         if !is_suited && opening.envelope.is_collective() {
@@ -302,13 +404,23 @@ impl Messages {
         let mut theirs = message.envelope.call_words();
         let mine = match mine {
             Some(mine) if mine.is_same_call(&message.envelope) => {
-                theirs += &format!(" and sent {}", message.envelope.element().amount(message.envelope.bytes()));
-                format!("{} and expected {}", mine.call_words(), mine.element().amount(mine.bytes()))
+                theirs += &format!(
+                    " and sent {}",
+                    message.envelope.element().amount(message.envelope.bytes())
+                );
+                format!(
+                    "{} and expected {}",
+                    mine.call_words(),
+                    mine.element().amount(mine.bytes())
+                )
             }
             Some(mine) => mine.call_words(),
             None => "nothing that matches it".into(),
         };
-        self.fail(ErrorKind::CollectiveMismatch, diagnosis::mismatched((self.rank, &mine), (message.peer, &theirs)));
+        self.fail(
+            ErrorKind::CollectiveMismatch,
+            diagnosis::mismatched((self.rank, &mine), (message.peer, &theirs)),
+        );
     }
 
     pub(super) fn on_more(&mut self, peer: usize, payload: Span) -> Option<()> {
@@ -328,21 +440,44 @@ impl Messages {
         (arrived <= eager_bytes).then_some(())
     }
 
-    pub(super) fn on_placed(&mut self, peer: usize, id: usize, window: u32, bytes: usize) -> Option<()> {
-        let (transfer, _) = self.receives.get_mut(id)?.transfer().filter(|(transfer, _)| transfer.holds > 0)?;
+    pub(super) fn on_placed(
+        &mut self,
+        peer: usize,
+        id: usize,
+        window: u32,
+        bytes: usize,
+    ) -> Option<()> {
+        let (transfer, _) = self
+            .receives
+            .get_mut(id)?
+            .transfer()
+            .filter(|(transfer, _)| transfer.holds > 0)?;
         transfer.arrived = transfer.arrived.checked_add(bytes)?;
         self.backlog(peer).finished_windows.push((id, window));
         Some(())
     }
 
     pub(super) fn on_get_done(&mut self, id: usize) {
-        let Some((transfer, _)) = self.receives[id].transfer() else { return };
-        let Opening { peer, envelope, offered_by: Some(send), .. } = transfer.opening else { return };
+        let Some((transfer, _)) = self.receives[id].transfer() else {
+            return;
+        };
+        let Opening {
+            peer,
+            envelope,
+            offered_by: Some(send),
+            ..
+        } = transfer.opening
+        else {
+            return;
+        };
         transfer.finish_clearing(envelope.bytes());
         self.gets -= 1;
         let backlog = self.backlog(peer);
         backlog.open_windows = backlog.open_windows.saturating_sub(1);
-        backlog.control.push_back((header(kind::TAKEN, send as usize, [id, 0, envelope.bytes()]), None));
+        backlog.control.push_back((
+            header(kind::TAKEN, send as usize, [id, 0, envelope.bytes()]),
+            None,
+        ));
     }
 
     /// Clears as much of the offered messages from `peer` as there are windows for. Without any, it asks for frames.
@@ -360,8 +495,18 @@ impl Messages {
             backlog.open_windows = backlog.open_windows.saturating_sub(1);
         }
         while let Some(&id) = backlog.to_clear.front() {
-            let Some((transfer, destination)) = self.receives[id].transfer() else { break };
-            let Opening { envelope, offered_by: Some(send), source, .. } = transfer.opening else { break };
+            let Some((transfer, destination)) = self.receives[id].transfer() else {
+                break;
+            };
+            let Opening {
+                envelope,
+                offered_by: Some(send),
+                source,
+                ..
+            } = transfer.opening
+            else {
+                break;
+            };
             let rest = transfer.cleared..envelope.bytes();
             let may_expose = rest.len() > rmpi_transport::tuning::ALWAYS_EAGER_BYTES
                 && transfer.wanted == rest.end
@@ -372,11 +517,18 @@ impl Messages {
                 continue;
             }
             // Another peer's window is not worth waiting for, since that rank may be computing.
-            let will_have_room = backlog.open_windows > 0 || self.gets > 0 && !fabric.shares_memory(peer);
+            let will_have_room =
+                backlog.open_windows > 0 || self.gets > 0 && !fabric.shares_memory(peer);
             if may_expose && source.address != 0 && rest.start == 0 {
-                match fabric.get(peer, (source.address, source.key), destination.buffer.part(rest.clone()), id)? {
+                match fabric.get(
+                    peer,
+                    (source.address, source.key),
+                    destination.buffer.part(rest.clone()),
+                    id,
+                )? {
                     Bulk::Started(_) => {
-                        (backlog.open_windows, self.gets) = (backlog.open_windows + 1, self.gets + 1);
+                        (backlog.open_windows, self.gets) =
+                            (backlog.open_windows + 1, self.gets + 1);
                         backlog.to_clear.pop_front();
                         continue;
                     }
@@ -384,12 +536,17 @@ impl Messages {
                     _ => {}
                 }
             }
-            let window = may_expose.then(|| fabric.expose(peer, destination.buffer.part(rest.clone()))).flatten();
+            let window = may_expose
+                .then(|| fabric.expose(peer, destination.buffer.part(rest.clone())))
+                .flatten();
             if may_expose && window.is_none() && will_have_room {
                 break; // This goes on when one of them is finished.
             }
             let bytes = window.map_or(rest.len(), |window| window.bytes as usize);
-            backlog.control.push_back((header(kind::CLEAR, send as usize, [id, rest.start, bytes]), window));
+            backlog.control.push_back((
+                header(kind::CLEAR, send as usize, [id, rest.start, bytes]),
+                window,
+            ));
             backlog.open_windows += usize::from(window.is_some());
             transfer.holds += usize::from(window.is_some());
             transfer.cleared += bytes;

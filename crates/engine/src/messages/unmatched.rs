@@ -27,7 +27,11 @@ impl Messages {
         if self.contexts.is_dead(opening.envelope.context()) {
             return self.count_stray(&opening);
         }
-        let mut data = SmallVec::with_capacity(opening.eager_bytes.min(rmpi_transport::tuning::TCP_EAGER_BYTES));
+        let mut data = SmallVec::with_capacity(
+            opening
+                .eager_bytes
+                .min(rmpi_transport::tuning::TCP_EAGER_BYTES),
+        );
         payload.inspect(|payload| data.extend_from_slice(payload));
         let id = self.stored.insert(Stored { opening, data });
         self.unmatched.push(opening.pattern(), id);
@@ -45,7 +49,13 @@ impl Messages {
     /// It takes the parts of a pattern, which then stay in the caller's registers.
     #[inline(never)]
     pub fn has_unmatched(&mut self, context: u64, source: Option<u32>, tag: Option<u32>) -> bool {
-        self.unmatched.find(&Pattern { context, source, tag }).is_some()
+        self.unmatched
+            .find(&Pattern {
+                context,
+                source,
+                tag,
+            })
+            .is_some()
     }
 
     /// Takes a message out of the store. It must have left the queue already.
@@ -75,7 +85,10 @@ impl Messages {
     #[inline(always)]
     pub fn begin_call(&mut self, envelope: &Envelope) -> bool {
         // By fields, and without the message's length: see `Writer::publish` for what a wider load would cost.
-        let (noted, call) = (&mut self.calls[self.call_count % REMEMBERED_CALLS].0, &envelope.0);
+        let (noted, call) = (
+            &mut self.calls[self.call_count % REMEMBERED_CALLS].0,
+            &envelope.0,
+        );
         (noted.label, noted.words[0], noted.detail, noted.words[2]) =
             (call.label, call.words[0], call.detail, call.words[2]);
         self.call_count += 1;
@@ -86,7 +99,11 @@ impl Messages {
     #[inline(never)]
     pub fn check_early_message(&mut self) {
         let mine = self.calls[(self.call_count - 1) % REMEMBERED_CALLS];
-        let early = self.unmatched.find(&Pattern { context: mine.context(), source: None, tag: Some(mine.tag()) });
+        let early = self.unmatched.find(&Pattern {
+            context: mine.context(),
+            source: None,
+            tag: Some(mine.tag()),
+        });
         if let Some(opening) = early.map(|entry| self.stored[entry.id].opening)
             && !opening.envelope.is_same_call(&mine)
         {
@@ -97,14 +114,21 @@ impl Messages {
     /// This rank's own arguments to the collective that `message` belongs to.
     fn own_call(&self, message: &Envelope) -> Option<Envelope> {
         let ages = (self.call_count.saturating_sub(REMEMBERED_CALLS)..self.call_count).rev();
-        let calls =
-            ages.map(|age| &self.calls[age % REMEMBERED_CALLS]).filter(|call| call.context() == message.context());
-        let mut not_earlier = calls.take_while(|call| call.tag().wrapping_sub(message.tag()) as i32 >= 0);
-        not_earlier.find(|call| call.tag() == message.tag()).copied()
+        let calls = ages
+            .map(|age| &self.calls[age % REMEMBERED_CALLS])
+            .filter(|call| call.context() == message.context());
+        let mut not_earlier =
+            calls.take_while(|call| call.tag().wrapping_sub(message.tag()) as i32 >= 0);
+        not_earlier
+            .find(|call| call.tag() == message.tag())
+            .copied()
     }
 
     fn check_against_own_call(&mut self, message: &Opening) {
-        if let Some(mine) = self.own_call(&message.envelope).filter(|mine| !mine.is_same_call(&message.envelope)) {
+        if let Some(mine) = self
+            .own_call(&message.envelope)
+            .filter(|mine| !mine.is_same_call(&message.envelope))
+        {
             self.fail_mismatch(message, Some(mine));
         }
     }
@@ -113,11 +137,19 @@ impl Messages {
         let envelope = &message.envelope;
         if envelope.is_collective() {
             // With equal arguments, only the counts of a variable-count call can have differed.
-            return self.fail_mismatch(message, self.own_call(envelope).map(|mine| mine.with_bytes(0)));
+            return self.fail_mismatch(
+                message,
+                self.own_call(envelope).map(|mine| mine.with_bytes(0)),
+            );
         }
         let words = || {
             let amount = envelope.element().amount(envelope.bytes());
-            format!("{amount} from rank {} to rank {}, tag {}", message.peer, self.rank, envelope.tag())
+            format!(
+                "{amount} from rank {} to rank {}, tag {}",
+                message.peer,
+                self.rank,
+                envelope.tag()
+            )
         };
         self.strays.get_or_insert_with(|| (0, words())).0 += 1;
     }
@@ -125,7 +157,9 @@ impl Messages {
     /// Discards what has come for communicators that have been dropped.
     pub fn forget_dropped(&mut self) {
         while let Some(context) = self.contexts.bury() {
-            [context, context + 1].into_iter().for_each(|context| self.discard(context));
+            [context, context + 1]
+                .into_iter()
+                .for_each(|context| self.discard(context));
         }
     }
 
@@ -137,7 +171,11 @@ impl Messages {
     }
 
     fn discard(&mut self, context: u64) {
-        while let Some(id) = self.unmatched.take(&Pattern { context, source: None, tag: None }) {
+        while let Some(id) = self.unmatched.take(&Pattern {
+            context,
+            source: None,
+            tag: None,
+        }) {
             let stored = self.unstore(id);
             self.count_stray(&stored.opening);
         }

@@ -9,7 +9,9 @@ use std::panic::{self, AssertUnwindSafe};
 use std::ptr::NonNull;
 use std::rc::Rc;
 
-use rmpi_engine::{Combine, Communicator, Element, Engine, Pool, Request as Handle, Span, SpanMut, panic_words};
+use rmpi_engine::{
+    Combine, Communicator, Element, Engine, Pool, Request as Handle, Span, SpanMut, panic_words,
+};
 
 pub use self::request::{Pending, Request};
 use crate::op::{self, Op};
@@ -105,9 +107,15 @@ impl Comm {
         &'env self,
         body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
     ) -> Result<R> {
-        let scope = Scope { comm: self, ledger: self.spare_ledger.take().into(), lifetimes: PhantomData };
+        let scope = Scope {
+            comm: self,
+            ledger: self.spare_ledger.take().into(),
+            lifetimes: PhantomData,
+        };
         // Wherever a panic comes from, the operations must be dealt with before their buffers go.
-        match panic::catch_unwind(AssertUnwindSafe(|| body(&scope).map(|value| (value, scope.finish())))) {
+        match panic::catch_unwind(AssertUnwindSafe(|| {
+            body(&scope).map(|value| (value, scope.finish()))
+        })) {
             Ok(Ok((value, finished))) => {
                 self.spare_ledger.set(scope.ledger.take().emptied());
                 finished.map(|()| value)
@@ -128,7 +136,12 @@ impl<'scope> Scope<'scope, '_> {
     /// Starts a [`Comm::send`].
     #[track_caller]
     #[inline]
-    pub fn isend<T: Pod>(&'scope self, to: usize, tag: Tag, data: &'scope [T]) -> Request<'scope, ()> {
+    pub fn isend<T: Pod>(
+        &'scope self,
+        to: usize,
+        tag: Tag,
+        data: &'scope [T],
+    ) -> Request<'scope, ()> {
         // SAFETY: the scope ends or fences the operation before `'scope` ends.
         let data = unsafe { Span::of(data) };
         self.post_plain(
@@ -140,10 +153,17 @@ impl<'scope> Scope<'scope, '_> {
 
     /// Starts a [`Comm::ssend`].
     #[track_caller]
-    pub fn issend<T: Pod>(&'scope self, to: usize, tag: Tag, data: &'scope [T]) -> Request<'scope, ()> {
+    pub fn issend<T: Pod>(
+        &'scope self,
+        to: usize,
+        tag: Tag,
+        data: &'scope [T],
+    ) -> Request<'scope, ()> {
         // SAFETY: the scope ends or fences the operation before `'scope` ends.
         let data = unsafe { Span::of(data) };
-        self.post_plain("issend", |engine, comm| engine.isend(comm, to, tag.0, Element::of::<T>(), data, true))
+        self.post_plain("issend", |engine, comm| {
+            engine.isend(comm, to, tag.0, Element::of::<T>(), data, true)
+        })
     }
 
     /// Starts a [`Comm::recv`]. Waiting gives the whole buffer back, so a loop can post it again.
@@ -165,7 +185,9 @@ impl<'scope> Scope<'scope, '_> {
             |engine, comm| engine.irecv(comm, from, destination),
         );
         // SAFETY: as above.
-        self.request(id, buffer, |buffer, status| (unsafe { restore(buffer) }, status))
+        self.request(id, buffer, |buffer, status| {
+            (unsafe { restore(buffer) }, status)
+        })
     }
 
     /// Starts a [`Comm::barrier`].
@@ -176,7 +198,11 @@ impl<'scope> Scope<'scope, '_> {
 
     /// Starts a [`Comm::broadcast`].
     #[track_caller]
-    pub fn ibroadcast<T: Pod>(&'scope self, root: usize, data: &'scope mut [T]) -> Request<'scope, &'scope mut [T]> {
+    pub fn ibroadcast<T: Pod>(
+        &'scope self,
+        root: usize,
+        data: &'scope mut [T],
+    ) -> Request<'scope, &'scope mut [T]> {
         self.post_in_place("ibroadcast", data, None, |engine, comm, data| {
             engine.ibroadcast(comm, root, Element::of::<T>(), data)
         })
@@ -220,11 +246,18 @@ impl<'scope> Scope<'scope, '_> {
     /// ```
     #[track_caller]
     pub fn wait_any(&self, requests: &[&dyn Pending]) -> Result<usize> {
-        let handles: Option<Vec<Handle>> = requests.iter().map(|request| request.handle_in(self.comm)).collect();
+        let handles: Option<Vec<Handle>> = requests
+            .iter()
+            .map(|request| request.handle_in(self.comm))
+            .collect();
         let Some(handles) = handles.filter(|handles| !handles.is_empty()) else {
-            return Err(Error::new(ErrorKind::InvalidArgument, "wait_any: give one request or more, all of this rank"));
+            return Err(Error::new(
+                ErrorKind::InvalidArgument,
+                "wait_any: give one request or more, all of this rank",
+            ));
         };
-        self.comm.call("wait_any", |engine, _| engine.wait_any(&handles))
+        self.comm
+            .call("wait_any", |engine, _| engine.wait_any(&handles))
     }
 
     #[track_caller]
@@ -238,7 +271,11 @@ impl<'scope> Scope<'scope, '_> {
         if self.ledger.borrow().is_cluttered() {
             self.sweep();
         }
-        let handle = if self.ledger.borrow().is_closed { Err(too_late(name)) } else { self.comm.call(name, start) };
+        let handle = if self.ledger.borrow().is_closed {
+            Err(too_late(name))
+        } else {
+            self.comm.call(name, start)
+        };
         if matches!(handle, Ok(Handle::Done)) {
             return FINISHED;
         }
@@ -247,7 +284,12 @@ impl<'scope> Scope<'scope, '_> {
         let mut ledger = self.ledger.borrow_mut();
         ledger.posted += 1;
         let number = ledger.posted;
-        ledger.operations.insert(Operation { number, site: panic::Location::caller(), handle, _combine: combine })
+        ledger.operations.insert(Operation {
+            number,
+            site: panic::Location::caller(),
+            handle,
+            _combine: combine,
+        })
     }
 
     #[track_caller]
@@ -257,7 +299,11 @@ impl<'scope> Scope<'scope, '_> {
         name: &'static str,
         start: impl FnOnce(&mut Engine, &Rc<Communicator>) -> rmpi_engine::Result<Handle>,
     ) -> Request<'scope, ()> {
-        self.request(self.post(name, None, start), erase::<u8>(&mut []), |_, _| ())
+        self.request(
+            self.post(name, None, start),
+            erase::<u8>(&mut []),
+            |_, _| (),
+        )
     }
 
     #[track_caller]
@@ -283,15 +329,34 @@ impl<'scope> Scope<'scope, '_> {
         buffer: NonNull<[u8]>,
         finish: unsafe fn(NonNull<[u8]>, Status) -> T,
     ) -> Request<'scope, T> {
-        Request { comm: self.comm, ledger: &self.ledger, id, buffer, finish }
+        Request {
+            comm: self.comm,
+            ledger: &self.ledger,
+            id,
+            buffer,
+            finish,
+        }
     }
 
     /// Waits for an operation that nobody else will, and keeps its error.
     #[inline(always)]
     fn settle(&self, id: usize, name: &'static str) {
         let Operation { number, site, .. } = self.ledger.borrow().operations[id];
-        if let Err(error) = wait(self.comm, &self.ledger, id, rmpi_engine::Call { name, site: Some(site) }) {
-            let earlier = self.ledger.borrow_mut().first_error.take().filter(|(earlier, _)| *earlier < number);
+        if let Err(error) = wait(
+            self.comm,
+            &self.ledger,
+            id,
+            rmpi_engine::Call {
+                name,
+                site: Some(site),
+            },
+        ) {
+            let earlier = self
+                .ledger
+                .borrow_mut()
+                .first_error
+                .take()
+                .filter(|(earlier, _)| *earlier < number);
             self.ledger.borrow_mut().first_error = earlier.or(Some((number, error)));
         }
     }
@@ -323,14 +388,19 @@ impl<'scope> Scope<'scope, '_> {
         for id in (0..bound).filter(|&id| self.ledger.borrow().operations.get(id).is_some()) {
             self.settle(id, "scope waiting");
         }
-        self.ledger.borrow_mut().first_error.take().map_or(Ok(()), |(_, error)| Err(error))
+        self.ledger
+            .borrow_mut()
+            .first_error
+            .take()
+            .map_or(Ok(()), |(_, error)| Err(error))
     }
 
     /// Lets go of every operation without waiting. No user code runs until the engine has forgotten the buffers.
     fn abandon(&self, cause: impl FnOnce() -> String, status: i32) {
         self.ledger.borrow_mut().is_closed = true;
         let operations = std::mem::take(&mut self.ledger.borrow_mut().operations);
-        let mut handles = (0..operations.bound()).filter_map(|id| operations.get(id)?.handle.as_ref().ok().copied());
+        let mut handles = (0..operations.bound())
+            .filter_map(|id| operations.get(id)?.handle.as_ref().ok().copied());
         let is_clean = self.comm.call("scope", |engine, _| {
             Ok(handles.all(|handle| {
                 engine.cancel(handle)
@@ -341,7 +411,8 @@ impl<'scope> Scope<'scope, '_> {
             }))
         });
         if matches!(is_clean, Ok(false)) {
-            let words = panic::catch_unwind(AssertUnwindSafe(cause)).unwrap_or_else(|_| " failed".into());
+            let words =
+                panic::catch_unwind(AssertUnwindSafe(cause)).unwrap_or_else(|_| " failed".into());
             self.comm.abort(words, status);
         }
     }
@@ -352,7 +423,11 @@ impl Ledger {
     fn emptied(mut self) -> Self {
         self.operations.clear();
         self.orphans.clear();
-        Self { operations: self.operations, orphans: self.orphans, ..Self::default() }
+        Self {
+            operations: self.operations,
+            orphans: self.orphans,
+            ..Self::default()
+        }
     }
 
     #[inline(always)]
@@ -364,7 +439,9 @@ impl Ledger {
     #[inline(always)]
     fn handle(&self, id: usize) -> Handle {
         match self.operations.get(id) {
-            Some(Operation { handle: Ok(handle), .. }) => *handle,
+            Some(Operation {
+                handle: Ok(handle), ..
+            }) => *handle,
             _ => Handle::Done,
         }
     }
@@ -372,13 +449,24 @@ impl Ledger {
 
 #[cold]
 fn too_late(name: &str) -> Error {
-    Error::new(ErrorKind::InvalidArgument, format!("{name}: its scope is ending; start operations in the scope's body"))
+    Error::new(
+        ErrorKind::InvalidArgument,
+        format!("{name}: its scope is ending; start operations in the scope's body"),
+    )
 }
 
 /// Ends an operation. If the engine cannot be entered, the operation stays with the scope.
 #[inline(always)]
-fn wait(comm: &Comm, ledger: &RefCell<Ledger>, id: usize, call: rmpi_engine::Call) -> Result<Status> {
-    let (handle, is_busy) = (ledger.borrow().handle(id), comm.engine.try_borrow_mut().is_err());
+fn wait(
+    comm: &Comm,
+    ledger: &RefCell<Ledger>,
+    id: usize,
+    call: rmpi_engine::Call,
+) -> Result<Status> {
+    let (handle, is_busy) = (
+        ledger.borrow().handle(id),
+        comm.engine.try_borrow_mut().is_err(),
+    );
     let status = comm.serve(
         call,
         #[inline(always)]
@@ -407,6 +495,8 @@ unsafe fn restore<'a, T>(buffer: NonNull<[u8]>) -> &'a mut [T] {
 
 impl fmt::Debug for Scope<'_, '_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Scope").field("comm", self.comm).finish_non_exhaustive()
+        f.debug_struct("Scope")
+            .field("comm", self.comm)
+            .finish_non_exhaustive()
     }
 }

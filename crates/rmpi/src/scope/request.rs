@@ -32,7 +32,10 @@ impl<T> Request<'_, T> {
             this.comm,
             this.ledger,
             this.id,
-            rmpi_engine::Call { name: "wait", site: Some(panic::Location::caller()) },
+            rmpi_engine::Call {
+                name: "wait",
+                site: Some(panic::Location::caller()),
+            },
         )?;
         // SAFETY: the operation has ended, and this request, the only one for the buffer, is used up.
         Ok(unsafe { (this.finish)(this.buffer, status) })
@@ -42,7 +45,11 @@ impl<T> Request<'_, T> {
     #[track_caller]
     pub fn is_done(&self) -> bool {
         let handle = self.ledger.borrow().handle(self.id);
-        self.comm.call("is_done", |engine, _| engine.poll_until(|engine| engine.is_done(handle))).unwrap_or(true)
+        self.comm
+            .call("is_done", |engine, _| {
+                engine.poll_until(|engine| engine.is_done(handle))
+            })
+            .unwrap_or(true)
     }
 }
 
@@ -52,11 +59,14 @@ impl<'scope, T: Pod> Request<'scope, (&'scope mut [T], Status)> {
     #[track_caller]
     pub fn cancel(self) -> Result<(&'scope mut [T], Option<Status>)> {
         let handle = self.ledger.borrow().handle(self.id);
-        let is_withdrawn = self.comm.call("cancel", |engine, _| Ok(engine.cancel(handle)))?;
+        let is_withdrawn = self
+            .comm
+            .call("cancel", |engine, _| Ok(engine.cancel(handle)))?;
         if is_withdrawn {
             self.ledger.borrow_mut().operations[self.id].handle = Ok(Handle::Done);
         }
-        self.wait().map(|(buffer, status)| (buffer, (!is_withdrawn).then_some(status)))
+        self.wait()
+            .map(|(buffer, status)| (buffer, (!is_withdrawn).then_some(status)))
     }
 }
 

@@ -25,7 +25,14 @@ impl Bell {
     pub fn arm<'a>(&self, full: impl Iterator<Item = &'a Bell>, fences: Fences) {
         let mut full = full.peekable();
         // Relaxed: the fence below pairs with the one in `must_ring`.
-        self.state.store(if full.peek().is_some() { WANTS_ROOM } else { ASLEEP }, Ordering::Relaxed);
+        self.state.store(
+            if full.peek().is_some() {
+                WANTS_ROOM
+            } else {
+                ASLEEP
+            },
+            Ordering::Relaxed,
+        );
         for bell in full {
             // Release: pairs with the Acquire in `must_offer_room`, whose caller then sees the state above. A swap
             // keeps that true for every sleeper, and not only for the last.
@@ -44,7 +51,8 @@ impl Bell {
     pub fn must_ring(&self, fences: Fences) -> bool {
         fences.light();
         // Relaxed: the fence above pairs with the one in `arm`.
-        self.state.load(Ordering::Relaxed) != AWAKE && self.state.swap(AWAKE, Ordering::Relaxed) != AWAKE
+        self.state.load(Ordering::Relaxed) != AWAKE
+            && self.state.swap(AWAKE, Ordering::Relaxed) != AWAKE
     }
 
     /// Called by the owner after taking a frame. If true, it must ring all whose [`Self::wants_room`] is.
@@ -52,7 +60,8 @@ impl Bell {
     pub fn must_offer_room(&self, fences: Fences) -> bool {
         fences.light();
         // Relaxed: the fence above pairs with the one in `arm`. Acquire: pairs with the Release there.
-        self.is_room_wanted.load(Ordering::Relaxed) && self.is_room_wanted.swap(false, Ordering::Acquire)
+        self.is_room_wanted.load(Ordering::Relaxed)
+            && self.is_room_wanted.swap(false, Ordering::Acquire)
     }
 
     pub fn wants_room(&self) -> bool {

@@ -8,7 +8,9 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use nix::errno::Errno;
-use nix::sys::socket::{self, ControlMessage, ControlMessageOwned, MsgFlags, UnixAddr, UnixCredentials, sockopt};
+use nix::sys::socket::{
+    self, ControlMessage, ControlMessageOwned, MsgFlags, UnixAddr, UnixCredentials, sockopt,
+};
 use rmpi_control::gate::{self, GREETING_BYTES, Secret};
 
 /// The most descriptors that Linux lets one datagram carry.
@@ -40,8 +42,14 @@ impl Doorbell {
     /// Wakes the owner of doorbell `id`. If it is gone, the launcher ends the job.
     #[cold]
     pub fn ring(&self, id: u64) {
-        let Ok(address) = SocketAddr::from_abstract_name(name(id)) else { return };
-        if self.socket.send_to_addr(&[0], &address).is_err_and(|error| error.kind() == ErrorKind::WouldBlock) {
+        let Ok(address) = SocketAddr::from_abstract_name(name(id)) else {
+            return;
+        };
+        if self
+            .socket
+            .send_to_addr(&[0], &address)
+            .is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+        {
             // Either the sleeper has rings enough, or those to others have used up this socket's allowance.
             let _ = UnixDatagram::unbound().and_then(|spare| {
                 spare.set_nonblocking(true)?;
@@ -57,11 +65,23 @@ impl Doorbell {
 
     /// Sends `file` to the owner of doorbell `id`, who is rank `to`.
     pub fn hand_over(file: &File, secret: &Secret, id: u64, to: usize) -> io::Result<()> {
-        let (socket, address) = (UnixDatagram::unbound()?, UnixAddr::new_abstract(name(id).as_bytes())?);
+        let (socket, address) = (
+            UnixDatagram::unbound()?,
+            UnixAddr::new_abstract(name(id).as_bytes())?,
+        );
         let (greeting, descriptors) = (secret.greeting(0, to), [file.as_raw_fd()]);
-        let (bytes, rights) = ([IoSlice::new(&greeting)], [ControlMessage::ScmRights(&descriptors)]);
+        let (bytes, rights) = (
+            [IoSlice::new(&greeting)],
+            [ControlMessage::ScmRights(&descriptors)],
+        );
         loop {
-            match socket::sendmsg(socket.as_raw_fd(), &bytes, &rights, MsgFlags::empty(), Some(&address)) {
+            match socket::sendmsg(
+                socket.as_raw_fd(),
+                &bytes,
+                &rights,
+                MsgFlags::empty(),
+                Some(&address),
+            ) {
                 Err(Errno::EINTR) => {}
                 // The kernel limits the descriptors in flight, until ranks collect them.
                 Err(Errno::ETOOMANYREFS) => std::thread::yield_now(),
@@ -90,8 +110,11 @@ impl Doorbell {
                 match attachment {
                     ControlMessageOwned::ScmRights(descriptors) => {
                         // SAFETY: the kernel has just opened these for this process, and nothing else knows them.
-                        files
-                            .extend(descriptors.into_iter().map(|descriptor| unsafe { File::from_raw_fd(descriptor) }));
+                        files.extend(
+                            descriptors
+                                .into_iter()
+                                .map(|descriptor| unsafe { File::from_raw_fd(descriptor) }),
+                        );
                     }
                     ControlMessageOwned::ScmCredentials(sender) => {
                         is_own_user = sender.uid() == nix::unistd::getuid().as_raw()

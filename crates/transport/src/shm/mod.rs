@@ -38,7 +38,8 @@ use self::tray::Tray;
 use self::visits::Visits;
 pub use self::visits::{Badge, Process};
 use crate::tuning::{
-    Cache, SHM_FAR_TRAY_BYTES, SHM_MAX_PIECE_BYTES, SHM_PREFETCHED_BYTES, SHM_PREPARED_BYTES, SHM_SLOTS,
+    Cache, SHM_FAR_TRAY_BYTES, SHM_MAX_PIECE_BYTES, SHM_PREFETCHED_BYTES, SHM_PREPARED_BYTES,
+    SHM_SLOTS,
 };
 use crate::{Event, Header, Reply, Span, SpanMut};
 
@@ -80,7 +81,10 @@ struct Peer {
     doorbell: u64,
 }
 
-#[allow(clippy::large_enum_variant, reason = "a box would add a load to the fast path")]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "a box would add a load to the fast path"
+)]
 enum Way {
     Pair(End<'static>, Tray),
     Inbox(Writer<'static>),
@@ -115,14 +119,20 @@ impl Shm {
         cache: Cache,
     ) -> io::Result<Self> {
         if members.len() > MAX_LOCAL_RANKS {
-            return Err(io::Error::other(format!("a node can have at most {MAX_LOCAL_RANKS} ranks")));
+            return Err(io::Error::other(format!(
+                "a node can have at most {MAX_LOCAL_RANKS} ranks"
+            )));
         }
-        let Welcome { rank, size, secret, .. } = *link.welcome();
+        let Welcome {
+            rank, size, secret, ..
+        } = *link.welcome();
         let me = members.partition_point(|&(member, ..)| member < rank);
         link.watch(doorbell.descriptor())?;
         let file = if me == 0 {
             let file = Segment::create_file(members.len(), cache)?;
-            members[1..].iter().try_for_each(|&(rank, id, _)| Doorbell::hand_over(&file, &secret, id, rank))?;
+            members[1..]
+                .iter()
+                .try_for_each(|&(rank, id, _)| Doorbell::hand_over(&file, &secret, id, rank))?;
             file
         } else {
             loop {
@@ -145,11 +155,17 @@ impl Shm {
                 Some((pair, tray)) => Way::Pair(pair.end(side), Tray::new(tray, side)),
                 None => Way::Inbox(mailbox.inbox.writer(false)),
             };
-            peers[rank] = Some(Box::new(Peer { way, bell: &mailbox.bell.0, arena, doorbell }));
+            peers[rank] = Some(Box::new(Peer {
+                way,
+                bell: &mailbox.bell.0,
+                arena,
+                doorbell,
+            }));
         }
         let (staging, mailbox, _) = parts(me);
         let others = members.iter().enumerate().filter(|(index, _)| *index != me);
-        let others = others.map(|(index, &(rank, _, process))| (rank, &parts(index).1.door, process));
+        let others =
+            others.map(|(index, &(rank, _, process))| (rank, &parts(index).1.door, process));
         Ok(Self {
             visits: Visits::new((rank, &mailbox.door, badge), others),
             peers,
@@ -181,8 +197,12 @@ impl Shm {
     /// The fast path: sends a frame that fits a slot, if there is a pair with `to` that has room.
     #[inline(always)]
     pub fn try_send_short(&mut self, to: usize, header: &Header, payload: Span) -> bool {
-        let Some(Some(peer)) = self.peers.get_mut(to) else { return false };
-        let Way::Pair(end, _) = &mut peer.way else { return false };
+        let Some(Some(peer)) = self.peers.get_mut(to) else {
+            return false;
+        };
+        let Way::Pair(end, _) = &mut peer.way else {
+            return false;
+        };
         let is_sent = payload.len() <= INLINE_BYTES && end.try_send(header, payload);
         if is_sent {
             peer.wake(&self.doorbell, self.fences);
@@ -195,10 +215,18 @@ impl Shm {
     #[inline]
     pub fn try_send(&mut self, to: usize, header: &Header, payload: Span) -> Option<usize> {
         let (is_repeated, payload) = (self.repeats(payload), payload.first(SHM_MAX_PIECE_BYTES));
-        let most = if self.stager.is_streaming() { SHM_FAR_TRAY_BYTES } else { SHM_MAX_PIECE_BYTES };
+        let most = if self.stager.is_streaming() {
+            SHM_FAR_TRAY_BYTES
+        } else {
+            SHM_MAX_PIECE_BYTES
+        };
         let suits_tray = !is_repeated && (INLINE_BYTES + 1..=most).contains(&payload.len());
         let is_sent = suits_tray && self.try_send_on_tray(to, header, payload);
-        let len = if is_sent { payload.len() } else { self.try_send_by_arena(to, header, payload)? };
+        let len = if is_sent {
+            payload.len()
+        } else {
+            self.try_send_by_arena(to, header, payload)?
+        };
         self.peers[to].as_ref()?.wake(&self.doorbell, self.fences);
         header.count(len, &mut self.volume);
         Some(len)
@@ -206,11 +234,29 @@ impl Shm {
 
     #[inline]
     fn try_send_on_tray(&mut self, to: usize, header: &Header, payload: Span) -> bool {
-        let Some(Peer { way: Way::Pair(end, tray), .. }) = self.peers[to].as_deref_mut() else { return false };
-        let Some(place) = tray.find(payload.len()) else { return false };
-        let (Some(room), Some(ticket)) = (tray.bytes(place, payload.len()), end.writer.claim()) else { return false };
+        let Some(Peer {
+            way: Way::Pair(end, tray),
+            ..
+        }) = self.peers[to].as_deref_mut()
+        else {
+            return false;
+        };
+        let Some(place) = tray.find(payload.len()) else {
+            return false;
+        };
+        let (Some(room), Some(ticket)) = (tray.bytes(place, payload.len()), end.writer.claim())
+        else {
+            return false;
+        };
         room.copy_from(payload);
-        end.publish(ticket, &Outgoing { header, payload, place });
+        end.publish(
+            ticket,
+            &Outgoing {
+                header,
+                payload,
+                place,
+            },
+        );
         tray.pass(place, payload.len());
         true
     }
@@ -224,7 +270,15 @@ impl Shm {
             None => self.find_room(to, payload)?,
         };
         let peer = self.peers[to].as_mut()?;
-        let (ticket, len, frame) = (peer.way.writer().claim()?, payload.len(), Outgoing { header, payload, place });
+        let (ticket, len, frame) = (
+            peer.way.writer().claim()?,
+            payload.len(),
+            Outgoing {
+                header,
+                payload,
+                place,
+            },
+        );
         if len > INLINE_BYTES && staged_at.is_none() {
             self.stager.copy(staged(self.staging, place, len), payload);
         }
@@ -238,7 +292,9 @@ impl Shm {
             if staged_at.is_none() && len <= SHM_PREPARED_BYTES {
                 // Wins back the likely next target while the rank would only wait for an answer.
                 let lines = self.arena.next_room(len).step_by(LINE_BYTES);
-                lines.for_each(|offset| prefetch_to_write(self.staging.as_ptr().wrapping_add(offset)));
+                lines.for_each(|offset| {
+                    prefetch_to_write(self.staging.as_ptr().wrapping_add(offset))
+                });
             }
         }
         Some(len)
@@ -252,11 +308,15 @@ impl Shm {
             self.segment.populate_arena(self.me);
         }
         let is_consumed = |rank: usize, ticket: u64| {
-            self.peers[rank].as_mut().is_none_or(|peer| peer.way.writer().is_consumed(ticket))
+            self.peers[rank]
+                .as_mut()
+                .is_none_or(|peer| peer.way.writer().is_consumed(ticket))
         };
         match self.arena.find(payload.len(), to, is_consumed) {
             Room::At(place) => Some((place, payload)),
-            Room::HeldByOthers if self.failed_tries >= PATIENT_TRIES => Some((0, payload.first(INLINE_BYTES))),
+            Room::HeldByOthers if self.failed_tries >= PATIENT_TRIES => {
+                Some((0, payload.first(INLINE_BYTES)))
+            }
             Room::HeldByOthers => {
                 self.failed_tries += 1;
                 None
@@ -284,9 +344,18 @@ impl Shm {
 
     /// See [`crate::Fabric::take_from`].
     #[inline(always)]
-    pub fn take_from(&mut self, from: usize, mut tries: u32, take: impl FnOnce(&Header, Span) -> bool) -> bool {
-        let Some(Some(peer)) = self.peers.get_mut(from) else { return false };
-        let Way::Pair(end, tray) = &mut peer.way else { return false };
+    pub fn take_from(
+        &mut self,
+        from: usize,
+        mut tries: u32,
+        take: impl FnOnce(&Header, Span) -> bool,
+    ) -> bool {
+        let Some(Some(peer)) = self.peers.get_mut(from) else {
+            return false;
+        };
+        let Way::Pair(end, tray) = &mut peer.way else {
+            return false;
+        };
         while !end.has_frame() {
             if tries <= 1 {
                 return false;
@@ -304,7 +373,14 @@ impl Shm {
     pub fn poll(&mut self, sink: &mut impl FnMut(Event, bool) -> Reply) -> u64 {
         let mut frames = 0;
         for &from in &self.paired {
-            let Some(Peer { way: Way::Pair(end, tray), arena, .. }) = self.peers[from].as_deref_mut() else { continue };
+            let Some(Peer {
+                way: Way::Pair(end, tray),
+                arena,
+                ..
+            }) = self.peers[from].as_deref_mut()
+            else {
+                continue;
+            };
             let (limit, mut wants_more) = (frames + SHM_SLOTS as u64, true);
             while wants_more && frames < limit {
                 let popped = pop(
@@ -324,8 +400,13 @@ impl Shm {
         }
         let popped = self.inbox.pop(|body| {
             let from = self.members[usize::from(body.note)];
-            let arena = self.peers[from].as_ref().map_or(SpanMut::EMPTY, |peer| peer.arena);
-            sink(Event::Frame(from, &body.header, payload(body, arena)), false);
+            let arena = self.peers[from]
+                .as_ref()
+                .map_or(SpanMut::EMPTY, |peer| peer.arena);
+            sink(
+                Event::Frame(from, &body.header, payload(body, arena)),
+                false,
+            );
             true
         });
         frames += u64::from(popped.is_some());
@@ -344,8 +425,13 @@ impl Shm {
 
     #[cold]
     fn ring_for_room(&self) {
-        let peers = self.members.iter().filter_map(|&rank| self.peers[rank].as_ref());
-        peers.filter(|peer| peer.bell.wants_room()).for_each(|peer| self.doorbell.ring(peer.doorbell));
+        let peers = self
+            .members
+            .iter()
+            .filter_map(|&rank| self.peers[rank].as_ref());
+        peers
+            .filter(|peer| peer.bell.wants_room())
+            .for_each(|peer| self.doorbell.ring(peer.doorbell));
     }
 
     /// From now on a new frame rings the doorbell, and so does room at one of the peers in `full`.
@@ -353,7 +439,11 @@ impl Shm {
         // Only those peers will ring, so nothing may wait for the others.
         self.failed_tries = PATIENT_TRIES;
         self.doorbell.silence();
-        self.bell.arm(full.iter().filter_map(|&rank| Some(self.peers[rank].as_ref()?.bell)), self.fences);
+        self.bell.arm(
+            full.iter()
+                .filter_map(|&rank| Some(self.peers[rank].as_ref()?.bell)),
+            self.fences,
+        );
     }
 
     pub fn disarm(&self) {
@@ -379,14 +469,21 @@ fn payload(body: &Body, arena: SpanMut) -> Span {
 
 /// [`End::pop`], for a sender with this tray and arena.
 #[inline(always)]
-fn pop(end: &mut End, tray: &mut Tray, arena: SpanMut, take: impl FnOnce(&Header, Span) -> bool) -> Option<bool> {
+fn pop(
+    end: &mut End,
+    tray: &mut Tray,
+    arena: SpanMut,
+    take: impl FnOnce(&Header, Span) -> bool,
+) -> Option<bool> {
     end.pop(
         #[inline(always)]
         |frame| match frame {
             Incoming::Express(header, bytes) => take(header, bytes),
             Incoming::Queued(body) => {
                 let len = body.len as usize;
-                let payload = tray.bytes(body.place, len).map_or_else(|| payload(body, arena), SpanMut::span);
+                let payload = tray
+                    .bytes(body.place, len)
+                    .map_or_else(|| payload(body, arena), SpanMut::span);
                 if len > SHM_PREFETCHED_BYTES {
                     let lines = (0..SHM_PREFETCHED_BYTES).step_by(LINE_BYTES);
                     lines.for_each(|offset| prefetch(payload.as_ptr().wrapping_add(offset)));

@@ -59,7 +59,17 @@ fn spin<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 
 fn try_push(writer: &mut Writer, value: u8) -> Option<()> {
     let (ticket, header) = (writer.claim()?, &Header::default());
-    Span::during(&[value], |payload| writer.publish(ticket, &Outgoing { header, payload, place: 0 }, 0));
+    Span::during(&[value], |payload| {
+        writer.publish(
+            ticket,
+            &Outgoing {
+                header,
+                payload,
+                place: 0,
+            },
+            0,
+        )
+    });
     Some(())
 }
 
@@ -71,7 +81,11 @@ fn many_writers_lose_nothing_and_keep_their_order() {
             let queue = queue.clone();
             spawn(move || {
                 let mut writer = queue.writer(false);
-                values.iter().copied().take_while(|&value| try_push(&mut writer, value).is_some()).collect::<Vec<_>>()
+                values
+                    .iter()
+                    .copied()
+                    .take_while(|&value| try_push(&mut writer, value).is_some())
+                    .collect::<Vec<_>>()
             })
         });
         let (mut reader, mut got) = (queue.reader(), Vec::new());
@@ -83,7 +97,10 @@ fn many_writers_lose_nothing_and_keep_their_order() {
         };
         pop();
         pop();
-        let sent: Vec<u8> = writers.into_iter().flat_map(|writer| writer.join().unwrap()).collect();
+        let sent: Vec<u8> = writers
+            .into_iter()
+            .flat_map(|writer| writer.join().unwrap())
+            .collect();
         while pop().is_some() {}
         got.sort_by_key(|&value| value == 3);
         assert_eq!(got, sent);
@@ -92,12 +109,23 @@ fn many_writers_lose_nothing_and_keep_their_order() {
 }
 
 fn send(end: &mut End, value: u8) {
-    let header = &Header { label: value.into(), detail: 7, ..Header::default() };
+    let header = &Header {
+        label: value.into(),
+        detail: 7,
+        ..Header::default()
+    };
     Span::during(&[value], |payload| match value {
         // As a frame with a staged payload goes.
         5 => {
             let ticket = spin(|| end.writer.claim());
-            end.publish(ticket, &Outgoing { header, payload, place: 0 });
+            end.publish(
+                ticket,
+                &Outgoing {
+                    header,
+                    payload,
+                    place: 0,
+                },
+            );
         }
         _ => spin(|| end.try_send(header, payload).then_some(())),
     });
@@ -129,7 +157,10 @@ fn check_pair(first: fn(&mut End), second: fn(&mut End)) {
 
 #[test]
 fn express_and_queued_frames_keep_one_order() {
-    check_pair(|end| (1..=5).for_each(|value| send(end, value)), |end| (1..=5).for_each(|value| expect(end, value)));
+    check_pair(
+        |end| (1..=5).for_each(|value| send(end, value)),
+        |end| (1..=5).for_each(|value| expect(end, value)),
+    );
 }
 
 #[test]
@@ -148,7 +179,9 @@ fn a_frame_wakes_a_sleeping_receiver() {
     check(|| {
         let shared = Arc::new((Queue::new(), Bell::default()));
         let other = shared.clone();
-        let sender = spawn(move || try_push(&mut other.0.writer(true), 1).is_some() && other.1.must_ring(Fences));
+        let sender = spawn(move || {
+            try_push(&mut other.0.writer(true), 1).is_some() && other.1.must_ring(Fences)
+        });
         shared.1.arm([].into_iter(), Fences);
         let saw_frame = shared.0.reader().pop(|_| true).is_some();
         assert!(sender.join().unwrap() || saw_frame);
@@ -181,11 +214,13 @@ fn room_wakes_every_sleeping_sender() {
 #[test]
 fn no_write_outlasts_a_closed_door() {
     check(|| {
-        let shared = std::rc::Rc::new((Door::default(), Door::default(), sync::UnsafeCell::new(0u8)));
+        let shared =
+            std::rc::Rc::new((Door::default(), Door::default(), sync::UnsafeCell::new(0u8)));
         let other = shared.clone();
         // Loom fails if the two uses of the cell are not ordered.
-        let visitor =
-            spawn(move || (0..2).for_each(|_| _ = other.1.write_to(0, &other.0, || other.2.with_mut(|_| ()))));
+        let visitor = spawn(move || {
+            (0..2).for_each(|_| _ = other.1.write_to(0, &other.0, || other.2.with_mut(|_| ())))
+        });
         shared.0.close();
         spin(|| (!shared.1.is_writing_to(0)).then_some(()));
         shared.2.with_mut(|_| ());

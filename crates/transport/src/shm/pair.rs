@@ -83,7 +83,10 @@ impl Pair {
     #[cfg(test)]
     #[allow(dead_code, reason = "only the model makes pairs outside shared memory")]
     pub fn new() -> Self {
-        Self { express: Padded::default(), queues: [Queue::new(), Queue::new()] }
+        Self {
+            express: Padded::default(),
+            queues: [Queue::new(), Queue::new()],
+        }
     }
 
     /// The end of side 0 or 1. Each may be made once.
@@ -114,11 +117,21 @@ impl End<'_> {
             self.send_express(header.label, payload);
             return true;
         }
-        let Some(ticket) = self.writer.claim() else { return false };
-        let entry = if is_express && !is_known { self.learn(*header) } else { KNOWN_HEADERS };
+        let Some(ticket) = self.writer.claim() else {
+            return false;
+        };
+        let entry = if is_express && !is_known {
+            self.learn(*header)
+        } else {
+            KNOWN_HEADERS
+        };
         self.writer.publish(
             ticket,
-            &Outgoing { header, payload, place: 0 },
+            &Outgoing {
+                header,
+                payload,
+                place: 0,
+            },
             Note::new(self.sent, self.received, entry).0,
         );
         true
@@ -157,7 +170,8 @@ impl End<'_> {
             | (payload.len() as u64) << 24
             | u64::from(label) << 32;
         // Relaxed: published by the next store.
-        slot.payload.store(u64::from_ne_bytes(bytes), Ordering::Relaxed);
+        slot.payload
+            .store(u64::from_ne_bytes(bytes), Ordering::Relaxed);
         // Release: pairs with the Acquire in `pop`. It also orders our reads of the slots that this acknowledges.
         slot.control.store(control, Ordering::Release);
     }
@@ -165,14 +179,20 @@ impl End<'_> {
     /// Sends through the queue, with a ticket from [`Self::writer`].
     #[inline(always)]
     pub fn publish(&mut self, ticket: u64, frame: &Outgoing) {
-        self.writer.publish(ticket, frame, Note::new(self.sent, self.received, KNOWN_HEADERS).0);
+        self.writer.publish(
+            ticket,
+            frame,
+            Note::new(self.sent, self.received, KNOWN_HEADERS).0,
+        );
     }
 
     /// Whether [`Self::pop`] is worth a try.
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
         // Relaxed: pairs with nothing, as `pop` loads it again.
-        let control = self.incoming[usize::from(self.received) % EXPRESS_SLOTS].control.load(Ordering::Relaxed);
+        let control = self.incoming[usize::from(self.received) % EXPRESS_SLOTS]
+            .control
+            .load(Ordering::Relaxed);
         Note(control as u16).has_sent(self.received.wrapping_add(1)) || self.reader.has_frame()
     }
 
@@ -183,12 +203,17 @@ impl End<'_> {
         // Acquire: pairs with the Release in `send_express`.
         let control = slot.control.load(Ordering::Acquire);
         let note = Note(control as u16);
-        if note.has_sent(self.received.wrapping_add(1)) && (control >> 16) as u8 == self.reader.position() as u8 {
+        if note.has_sent(self.received.wrapping_add(1))
+            && (control >> 16) as u8 == self.reader.position() as u8
+        {
             // Relaxed: ordered by the load above.
             let bytes = slot.payload.load(Ordering::Relaxed).to_ne_bytes();
             let known = self.received_headers[note.known_header() % KNOWN_HEADERS];
             let len = usize::from((control >> 24) as u8).min(EXPRESS_BYTES);
-            let header = &Header { label: (control >> 32) as u32, ..known };
+            let header = &Header {
+                label: (control >> 32) as u32,
+                ..known
+            };
             let is_taken = Span::during(
                 &bytes[..len],
                 #[inline(always)]

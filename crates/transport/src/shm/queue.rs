@@ -60,7 +60,11 @@ impl Body {
 /// in one go, and is not won back twice.
 #[inline(always)]
 fn inline_start(len: usize) -> usize {
-    if (FIRST_LINE_BYTES + 1..=LINE_BYTES).contains(&len) { FIRST_LINE_BYTES } else { 0 }
+    if (FIRST_LINE_BYTES + 1..=LINE_BYTES).contains(&len) {
+        FIRST_LINE_BYTES
+    } else {
+        0
+    }
 }
 
 // SAFETY: a slot's body is written only by the holder of its ticket, and read only between that writer's stamp and
@@ -90,20 +94,39 @@ pub struct Reader<'a> {
 
 impl Queue {
     #[cfg(test)]
-    #[allow(dead_code, reason = "only the model makes queues outside shared memory")]
+    #[allow(
+        dead_code,
+        reason = "only the model makes queues outside shared memory"
+    )]
     pub fn new() -> Self {
-        let slot = |_| Padded(Slot { stamp: AtomicU64::new(0), body: UnsafeCell::new(bytemuck::Zeroable::zeroed()) });
-        Self { claimed: Padded::default(), consumed: Padded::default(), slots: std::array::from_fn(slot) }
+        let slot = |_| {
+            Padded(Slot {
+                stamp: AtomicU64::new(0),
+                body: UnsafeCell::new(bytemuck::Zeroable::zeroed()),
+            })
+        };
+        Self {
+            claimed: Padded::default(),
+            consumed: Padded::default(),
+            slots: std::array::from_fn(slot),
+        }
     }
 
     /// The end of the queue's only writer, or of one of many.
     pub fn writer(&self, is_only: bool) -> Writer<'_> {
-        Writer { queue: self, next: is_only.then_some(0), known_consumed: 0 }
+        Writer {
+            queue: self,
+            next: is_only.then_some(0),
+            known_consumed: 0,
+        }
     }
 
     /// The reading end. There may be only one.
     pub fn reader(&self) -> Reader<'_> {
-        Reader { queue: self, next: 0 }
+        Reader {
+            queue: self,
+            next: 0,
+        }
     }
 }
 
@@ -123,15 +146,26 @@ impl Writer<'_> {
     pub fn claim(&mut self) -> Option<u64> {
         loop {
             // Relaxed, here and below: tickets pair with nothing. The stamp and `consumed` order the memory.
-            let ticket = self.next.unwrap_or_else(|| self.queue.claimed.0.load(Ordering::Relaxed));
-            if ticket.checked_sub(SLOTS as u64).is_some_and(|previous| !self.is_consumed(previous)) {
+            let ticket = self
+                .next
+                .unwrap_or_else(|| self.queue.claimed.0.load(Ordering::Relaxed));
+            if ticket
+                .checked_sub(SLOTS as u64)
+                .is_some_and(|previous| !self.is_consumed(previous))
+            {
                 return None;
             }
             if let Some(next) = &mut self.next {
                 *next += 1;
                 return Some(ticket);
             }
-            if self.queue.claimed.0.compare_exchange(ticket, ticket + 1, Ordering::Relaxed, Ordering::Relaxed).is_ok() {
+            if self
+                .queue
+                .claimed
+                .0
+                .compare_exchange(ticket, ticket + 1, Ordering::Relaxed, Ordering::Relaxed)
+                .is_ok()
+            {
                 return Some(ticket);
             }
         }
@@ -152,19 +186,31 @@ impl Writer<'_> {
                 // SAFETY: the ticket makes this the slot's only user until the stamp is stored.
                 let body = unsafe { &mut *body };
                 if frame.payload.len() <= INLINE_BYTES {
-                    frame.payload.copy_into(&mut body.inline[inline_start(frame.payload.len())..]);
+                    frame
+                        .payload
+                        .copy_into(&mut body.inline[inline_start(frame.payload.len())..]);
                 }
                 (body.len, body.place, body.note) = (frame.payload.len() as u32, frame.place, note);
                 // By fields: a wider load of what has just been stored would wait for every earlier store's cache miss.
-                let Header { label, detail, words: [first, second, third] } = *frame.header;
-                body.header = Header { label, detail, words: [first, second, third] };
+                let Header {
+                    label,
+                    detail,
+                    words: [first, second, third],
+                } = *frame.header;
+                body.header = Header {
+                    label,
+                    detail,
+                    words: [first, second, third],
+                };
             },
         );
         // Release: pairs with the Acquire in `Reader::pop`, and publishes the body and the staged bytes. It also orders
         // our earlier reads of the tray's units that go with the frame.
         slot.stamp.store(ticket + 1, Ordering::Release);
         // Stores retire in order, so in a burst each would otherwise wait for the last one's cache miss.
-        let later = std::ptr::from_ref(&self.queue.slots[(ticket as usize + 2 * PREFETCH_SLOTS) % SLOTS]).cast::<u8>();
+        let later =
+            std::ptr::from_ref(&self.queue.slots[(ticket as usize + 2 * PREFETCH_SLOTS) % SLOTS])
+                .cast::<u8>();
         prefetch_to_write(later);
         if (FIRST_LINE_BYTES + 1..=INLINE_BYTES).contains(&frame.payload.len()) {
             prefetch_to_write(later.wrapping_add(LINE_BYTES));
@@ -190,7 +236,11 @@ impl<'a> Reader<'a> {
     #[inline(always)]
     fn next_slot(&self) -> &'a Slot {
         let slot = &self.queue.slots[self.next as usize % SLOTS].0;
-        prefetch(std::ptr::from_ref(slot).cast::<u8>().wrapping_add(LINE_BYTES));
+        prefetch(
+            std::ptr::from_ref(slot)
+                .cast::<u8>()
+                .wrapping_add(LINE_BYTES),
+        );
         slot
     }
 

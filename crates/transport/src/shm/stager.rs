@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 
 use super::cache::LINE_BYTES;
 use crate::tuning::{
-    SHM_MAX_PIECE_BYTES, SHM_PIECES_PER_TRIAL, SHM_STREAMING_BYTES, SHM_STREAMING_HANDICAP, SHM_TRIALS_TO_SWITCH,
+    SHM_MAX_PIECE_BYTES, SHM_PIECES_PER_TRIAL, SHM_STREAMING_BYTES, SHM_STREAMING_HANDICAP,
+    SHM_TRIALS_TO_SWITCH,
 };
 use crate::{Span, SpanMut};
 
@@ -25,7 +26,12 @@ impl Stager {
     /// The first trial waits until the receivers have read all of an arena of this length. Until then it is cold.
     pub fn new(arena_bytes: usize) -> Self {
         let pieces_until_trial = (arena_bytes / SHM_MAX_PIECE_BYTES) as u32;
-        Self { is_streaming: false, pieces_until_trial, usual_cost: None, trials_lost: 0 }
+        Self {
+            is_streaming: false,
+            pieces_until_trial,
+            usual_cost: None,
+            trials_lost: 0,
+        }
     }
 
     /// `target` has the length of `source`.
@@ -38,7 +44,11 @@ impl Stager {
             return self.copy_on_trial(target, source);
         }
         self.pieces_until_trial -= 1;
-        if self.is_streaming { target.stream_from(source) } else { target.copy_from(source) }
+        if self.is_streaming {
+            target.stream_from(source)
+        } else {
+            target.copy_from(source)
+        }
     }
 
     /// Whether the receivers seem to share no cache with this rank.
@@ -64,8 +74,14 @@ impl Stager {
 
     /// Takes the cost of one half of a trial.
     fn judge(&mut self, cost: f64) {
-        let Some(usual) = self.usual_cost.take() else { return self.usual_cost = Some(cost) };
-        let (cached, streamed) = if self.is_streaming { (cost, usual) } else { (usual, cost) };
+        let Some(usual) = self.usual_cost.take() else {
+            return self.usual_cost = Some(cost);
+        };
+        let (cached, streamed) = if self.is_streaming {
+            (cost, usual)
+        } else {
+            (usual, cost)
+        };
         let has_lost = self.is_streaming != (streamed * SHM_STREAMING_HANDICAP < cached);
         self.trials_lost = if has_lost { self.trials_lost + 1 } else { 0 };
         if self.trials_lost == SHM_TRIALS_TO_SWITCH {
@@ -85,7 +101,11 @@ fn timed(work: impl FnOnce()) -> Duration {
 
 /// Reads a byte of each line.
 fn touch(bytes: Span) {
-    black_box((0..bytes.len()).step_by(LINE_BYTES).fold(0, |all, offset| all | bytes.read::<u8>(offset)));
+    black_box(
+        (0..bytes.len())
+            .step_by(LINE_BYTES)
+            .fold(0, |all, offset| all | bytes.read::<u8>(offset)),
+    );
 }
 
 #[cfg(test)]
@@ -96,23 +116,43 @@ mod tests {
     fn it_follows_a_lasting_change_but_not_one_slow_piece() {
         let mut stager = Stager::new(0);
         let mut trial = |cached: f64, streamed: f64| {
-            (0..2).for_each(|_| stager.judge(if stager.streams_next() { streamed } else { cached }));
+            (0..2).for_each(|_| {
+                stager.judge(if stager.streams_next() {
+                    streamed
+                } else {
+                    cached
+                })
+            });
             stager.is_streaming
         };
         let (near, far) = ((1.0, 2.0), (5.0, 2.0));
-        let costs = [near, far, far, near, far, far, far, near, far, near, near, near, far, far, near];
-        let streaming: Vec<u8> = costs.iter().map(|&(cached, streamed)| trial(cached, streamed).into()).collect();
+        let costs = [
+            near, far, far, near, far, far, far, near, far, near, near, near, far, far, near,
+        ];
+        let streaming: Vec<u8> = costs
+            .iter()
+            .map(|&(cached, streamed)| trial(cached, streamed).into())
+            .collect();
         assert_eq!(streaming, [0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 0, 0, 0, 0]);
-        assert!(!(0..10).any(|_| trial(1.4, 1.0)), "a narrow win is not enough");
+        assert!(
+            !(0..10).any(|_| trial(1.4, 1.0)),
+            "a narrow win is not enough"
+        );
     }
 
     #[test]
     fn no_trial_is_made_on_a_cold_arena() {
-        let (mut stager, mut memory) = (Stager::new(8 * SHM_MAX_PIECE_BYTES), vec![0u8; 2 * SHM_MAX_PIECE_BYTES]);
+        let (mut stager, mut memory) = (
+            Stager::new(8 * SHM_MAX_PIECE_BYTES),
+            vec![0u8; 2 * SHM_MAX_PIECE_BYTES],
+        );
         // SAFETY: the memory outlives the copies.
         let whole = unsafe { SpanMut::of(&mut memory) };
         let first_trial = (0..20).position(|_| {
-            stager.copy(whole.part(SHM_MAX_PIECE_BYTES..whole.len()), whole.span().first(SHM_MAX_PIECE_BYTES));
+            stager.copy(
+                whole.part(SHM_MAX_PIECE_BYTES..whole.len()),
+                whole.span().first(SHM_MAX_PIECE_BYTES),
+            );
             stager.usual_cost.is_some()
         });
         assert_eq!(first_trial, cfg!(target_arch = "x86_64").then_some(8));

@@ -44,7 +44,11 @@ impl Fences {
     #[inline(always)]
     pub fn light(self) {
         // SeqCst: pairs with `heavy`, whose system call turns a compiler fence into a real one.
-        if self.has_membarrier { compiler_fence(Ordering::SeqCst) } else { fence(Ordering::SeqCst) }
+        if self.has_membarrier {
+            compiler_fence(Ordering::SeqCst)
+        } else {
+            fence(Ordering::SeqCst)
+        }
     }
 
     pub fn heavy(self) {

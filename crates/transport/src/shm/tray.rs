@@ -21,7 +21,11 @@ pub struct Tray {
 impl Tray {
     /// The view of side 0 or 1, which start with half each. The memory's length is a power of two.
     pub fn new(memory: SpanMut, side: usize) -> Self {
-        Self { memory, unit_shift: (memory.len() / UNITS).ilog2(), held: u64::from(u32::MAX) << (side * UNITS / 2) }
+        Self {
+            memory,
+            unit_shift: (memory.len() / UNITS).ilog2(),
+            held: u64::from(u32::MAX) << (side * UNITS / 2),
+        }
     }
 
     /// The lowest place that is free for `len` bytes, so that the same few lines stay in use.
@@ -71,22 +75,42 @@ mod tests {
             let (mut random, mut memory) = (fastrand::Rng::with_seed(seed), vec![0u8; 8 << 10]);
             // SAFETY: the memory outlives the trays, and is used only through them.
             let memory = unsafe { SpanMut::of(&mut memory) };
-            let (mut trays, mut queues) = ([0, 1].map(|side| Tray::new(memory, side)), [0, 1].map(|_| VecDeque::new()));
+            let (mut trays, mut queues) = (
+                [0, 1].map(|side| Tray::new(memory, side)),
+                [0, 1].map(|_| VecDeque::new()),
+            );
             let mut sent = 0;
             for turn in 0..3000 {
-                let (side, len) = (random.usize(..2), random.usize(1..=9000) >> random.u8(..6) | 1);
-                if let Some(place) = trays[side].find(len).filter(|_| turn < 2800 && random.bool()) {
-                    (0..len).for_each(|offset| trays[side].bytes(place, len).unwrap().write(offset, sent as u8));
+                let (side, len) = (
+                    random.usize(..2),
+                    random.usize(1..=9000) >> random.u8(..6) | 1,
+                );
+                if let Some(place) = trays[side]
+                    .find(len)
+                    .filter(|_| turn < 2800 && random.bool())
+                {
+                    (0..len).for_each(|offset| {
+                        trays[side]
+                            .bytes(place, len)
+                            .unwrap()
+                            .write(offset, sent as u8)
+                    });
                     trays[side].pass(place, len);
                     queues[1 - side].push_back((place, len, sent as u8));
                     sent += 1;
                 } else if let Some((place, len, fill)) = queues[side].pop_front() {
                     let bytes = trays[side].bytes(place, len).unwrap().span();
-                    assert!(bytes.inspect(|bytes| bytes.iter().all(|&byte| byte == fill)), "seed {seed}");
+                    assert!(
+                        bytes.inspect(|bytes| bytes.iter().all(|&byte| byte == fill)),
+                        "seed {seed}"
+                    );
                     trays[side].pass(place, len);
                 }
             }
-            assert!(sent > 500 && trays[0].held == !trays[1].held, "seed {seed}: {sent} sent");
+            assert!(
+                sent > 500 && trays[0].held == !trays[1].held,
+                "seed {seed}: {sent} sent"
+            );
         }
     }
 
@@ -94,11 +118,18 @@ mod tests {
     fn an_answer_goes_where_the_question_lay() {
         let mut memory = vec![0u8; 8 << 10];
         // SAFETY: it is never touched.
-        let [mut asker, mut answerer] = [0, 1].map(|side| Tray::new(unsafe { SpanMut::of(&mut memory) }, side));
+        let [mut asker, mut answerer] =
+            [0, 1].map(|side| Tray::new(unsafe { SpanMut::of(&mut memory) }, side));
         let place = asker.find(4 << 10).unwrap();
         asker.pass(place, 4 << 10);
         answerer.pass(place, 4 << 10);
-        assert_eq!([asker.find(1), answerer.find(8 << 10), answerer.find(8193)], [None, Some(place), None]);
-        assert!((8193..=64 << 10).all(|len| answerer.find(len).is_none()), "a piece may be longer than a whole tray");
+        assert_eq!(
+            [asker.find(1), answerer.find(8 << 10), answerer.find(8193)],
+            [None, Some(place), None]
+        );
+        assert!(
+            (8193..=64 << 10).all(|len| answerer.find(len).is_none()),
+            "a piece may be longer than a whole tray"
+        );
     }
 }

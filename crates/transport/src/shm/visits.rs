@@ -33,7 +33,11 @@ impl Badge {
 
     pub fn process(&self) -> Process {
         let badge_address = (&raw const *self.0).expose_provenance() as u64;
-        Process { pid: Pid::this().as_raw(), badge: *self.0, badge_address }
+        Process {
+            pid: Pid::this().as_raw(),
+            badge: *self.0,
+            badge_address,
+        }
     }
 }
 
@@ -48,15 +52,23 @@ impl Process {
 
     fn write(&self, address: u64, source: Span) -> bool {
         // SAFETY: the span is readable. The other side, which may be a thread of this process, has lent its memory.
-        self.copy(address, source, |own, theirs| unsafe { libc::process_vm_writev(self.pid, own, 1, theirs, 1, 0) })
+        self.copy(address, source, |own, theirs| unsafe {
+            libc::process_vm_writev(self.pid, own, 1, theirs, 1, 0)
+        })
     }
 
     /// The kernel cuts one call short at 2 GiB.
     fn copy(&self, address: u64, own: Span, call: impl Fn(&iovec, &iovec) -> isize) -> bool {
         (0..own.len()).step_by(MAX_BULK_BYTES).all(|offset| {
             let iov_len = MAX_BULK_BYTES.min(own.len() - offset);
-            let at = |start: *const u8| iovec { iov_base: start.wrapping_add(offset).cast_mut().cast(), iov_len };
-            call(&at(own.as_ptr()), &at(std::ptr::without_provenance(address as usize))) == iov_len as isize
+            let at = |start: *const u8| iovec {
+                iov_base: start.wrapping_add(offset).cast_mut().cast(),
+                iov_len,
+            };
+            call(
+                &at(own.as_ptr()),
+                &at(std::ptr::without_provenance(address as usize)),
+            ) == iov_len as isize
         })
     }
 
@@ -89,22 +101,46 @@ impl Visits {
         (rank, door, badge): (usize, &'static Door, Badge),
         others: impl Iterator<Item = (usize, &'static Door, Process)>,
     ) -> Self {
-        let neighbour = |(rank, door, process)| (rank, Neighbour { process, door, confirmed: None, is_refused: false });
-        Self { rank, door, neighbours: others.map(neighbour).collect(), _badge: badge }
+        let neighbour = |(rank, door, process)| {
+            (
+                rank,
+                Neighbour {
+                    process,
+                    door,
+                    confirmed: None,
+                    is_refused: false,
+                },
+            )
+        };
+        Self {
+            rank,
+            door,
+            neighbours: others.map(neighbour).collect(),
+            _badge: badge,
+        }
     }
 
     /// Whether the kernel lets this rank copy from and to `peer`.
     pub fn reaches(&mut self, peer: usize) -> bool {
-        self.neighbours.get(&peer).is_some_and(|it| it.confirmed.is_some() && !it.is_refused)
+        self.neighbours
+            .get(&peer)
+            .is_some_and(|it| it.confirmed.is_some() && !it.is_refused)
             || self.confirm(peer).is_some()
     }
 
     fn confirm(&mut self, peer: usize) -> Option<&Neighbour> {
         let neighbour = self.neighbours.get_mut(&peer).filter(|it| !it.is_refused)?;
-        if neighbour.confirmed.is_none_or(|time| time.elapsed() > SHM_PID_TRUSTED) {
+        if neighbour
+            .confirmed
+            .is_none_or(|time| time.elapsed() > SHM_PID_TRUSTED)
+        {
             let now = Instant::now();
             if !neighbour.process.has_badge() {
-                tracing::debug!(rank = self.rank, peer, "the kernel does not copy between these ranks");
+                tracing::debug!(
+                    rank = self.rank,
+                    peer,
+                    "the kernel does not copy between these ranks"
+                );
                 neighbour.is_refused = true;
                 return None;
             }
@@ -115,19 +151,24 @@ impl Visits {
 
     /// Fills `target` from an address of `peer`, and says whether that worked.
     pub fn get(&mut self, peer: usize, address: u64, target: SpanMut) -> bool {
-        self.confirm(peer).is_some_and(|it| it.process.read(address, target) && it.door.is_open())
+        self.confirm(peer)
+            .is_some_and(|it| it.process.read(address, target) && it.door.is_open())
     }
 
     /// Writes `source` to an address of `peer`, and says whether that worked.
     pub fn put(&mut self, peer: usize, address: u64, source: Span) -> bool {
         let own = self.door;
-        self.confirm(peer).and_then(|it| own.write_to(peer, it.door, || it.process.write(address, source)))
+        self.confirm(peer)
+            .and_then(|it| own.write_to(peer, it.door, || it.process.write(address, source)))
             == Some(true)
     }
 
     /// See [`Door::settle`]. The loan is that of `owner`, who may be this rank.
     pub fn settle(&self, owner: usize, loan: u64) -> bool {
-        self.neighbours.get(&owner).map_or(self.door, |it| it.door).settle(loan)
+        self.neighbours
+            .get(&owner)
+            .map_or(self.door, |it| it.door)
+            .settle(loan)
     }
 
     /// No other rank writes to this one's memory after this, or trusts what it has read there.
@@ -135,8 +176,11 @@ impl Visits {
         self.door.close();
         // Only a rank that this one has confirmed was given a window. If it is killed while it writes, it never says
         // so.
-        for Neighbour { process, door, .. } in self.neighbours.values().filter(|it| it.confirmed.is_some()) {
-            let is_gone = || nix::sys::signal::kill(Pid::from_raw(process.pid), None) == Err(Errno::ESRCH);
+        for Neighbour { process, door, .. } in
+            self.neighbours.values().filter(|it| it.confirmed.is_some())
+        {
+            let is_gone =
+                || nix::sys::signal::kill(Pid::from_raw(process.pid), None) == Err(Errno::ESRCH);
             while door.is_writing_to(self.rank) && !is_gone() {
                 std::thread::sleep(Duration::from_micros(100));
             }
@@ -162,7 +206,10 @@ mod tests {
         let mut ranks = 0..;
         badges.map(|badge| {
             let rank = ranks.next().unwrap();
-            Visits::new((rank, &doors[rank], badge), [(1 - rank, &doors[1 - rank], processes[1 - rank])].into_iter())
+            Visits::new(
+                (rank, &doors[rank], badge),
+                [(1 - rank, &doors[1 - rank], processes[1 - rank])].into_iter(),
+            )
         })
     }
 
@@ -173,7 +220,13 @@ mod tests {
         let span = unsafe { SpanMut::of(&mut numbers) };
         let address = span.as_ptr().expose_provenance() as u64 + 8;
         let got = visitor.get(1, address, span.part(0..8));
-        (got, Span::during(&8u64.to_ne_bytes(), |source| visitor.put(1, address, source)), numbers)
+        (
+            got,
+            Span::during(&8u64.to_ne_bytes(), |source| {
+                visitor.put(1, address, source)
+            }),
+            numbers,
+        )
     }
 
     #[test]
@@ -186,7 +239,10 @@ mod tests {
 
     #[test]
     fn a_stranger_with_the_same_id_is_left_alone() {
-        let [mut visitor, _owner] = pair(|process| Process { badge: 12, ..process });
+        let [mut visitor, _owner] = pair(|process| Process {
+            badge: 12,
+            ..process
+        });
         assert_eq!(visit(&mut visitor), (false, false, [0, 7]));
     }
 
@@ -203,6 +259,9 @@ mod tests {
         let mut child = std::process::Command::new("true").spawn().unwrap();
         child.wait().unwrap();
         owner.neighbours.get_mut(&1).unwrap().process.pid = child.id() as i32;
-        assert_eq!(writer.door.write_to(0, owner.door, || owner.fence()), Some(()));
+        assert_eq!(
+            writer.door.write_to(0, owner.door, || owner.fence()),
+            Some(())
+        );
     }
 }

@@ -42,7 +42,15 @@ pub struct Connection {
 impl Connection {
     /// One that will send `unsent` first.
     pub fn new(stream: TcpStream, peer: usize, unsent: Vec<u8>) -> Self {
-        Self { stream, peer, unsent, lent: None, inbox: Vec::new(), filled: 0, awaited: (0, 0..0) }
+        Self {
+            stream,
+            peer,
+            unsent,
+            lent: None,
+            inbox: Vec::new(),
+            filled: 0,
+            awaited: (0, 0..0),
+        }
     }
 
     pub fn is_clogged(&self) -> bool {
@@ -52,16 +60,28 @@ impl Connection {
     /// Sends a frame, and keeps what the kernel does not take. No put may be under way.
     pub fn send(&mut self, header: &Header, payload: &[u8]) -> io::Result<()> {
         let prefix = prefix(payload.len() as u32, header);
-        let written = if self.is_clogged() { 0 } else { write(&self.stream, &prefix, payload)? };
-        self.unsent.extend_from_slice(&prefix[written.min(PREFIX_BYTES)..]);
-        self.unsent.extend_from_slice(&payload[written.saturating_sub(PREFIX_BYTES)..]);
+        let written = if self.is_clogged() {
+            0
+        } else {
+            write(&self.stream, &prefix, payload)?
+        };
+        self.unsent
+            .extend_from_slice(&prefix[written.min(PREFIX_BYTES)..]);
+        self.unsent
+            .extend_from_slice(&payload[written.saturating_sub(PREFIX_BYTES)..]);
         Ok(())
     }
 
     /// Leaves a put for [`Self::flush`] to send. No other may be under way.
     pub fn lend(&mut self, data: Span, window: Window, token: usize) {
         let words = [window.id.into(), window.address, data.len() as u64];
-        self.unsent.extend(prefix(PUT, &Header { words, ..Header::default() }));
+        self.unsent.extend(prefix(
+            PUT,
+            &Header {
+                words,
+                ..Header::default()
+            },
+        ));
         self.lent = Some((data, token));
     }
 
@@ -74,7 +94,9 @@ impl Connection {
             let written = piece.inspect(|piece| write(&self.stream, &self.unsent, piece))?;
             let taken = written.saturating_sub(self.unsent.len());
             self.unsent.drain(..written - taken);
-            self.lent = self.lent.map(|(_, token)| (data.part(taken..data.len()), token));
+            self.lent = self
+                .lent
+                .map(|(_, token)| (data.part(taken..data.len()), token));
             has_moved |= taken > 0;
             // Only a full socket says when it has room again, so the writes go on until it is full.
             if !self.unsent.is_empty() || taken < piece.len() {
@@ -109,7 +131,12 @@ impl Connection {
                 Ok(0) => return Ok(None),
                 Ok(_) if was_in_put => sink(Event::Progress),
                 Ok(_) => {}
-                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::ConnectionReset) => {
+                Err(error)
+                    if matches!(
+                        error.kind(),
+                        ErrorKind::WouldBlock | ErrorKind::ConnectionReset
+                    ) =>
+                {
                     return Ok(Some(false));
                 }
                 Err(error) => return Err(error),
@@ -120,16 +147,22 @@ impl Connection {
             true => MOVED.len(),
             false => 0,
         };
-        while let Some(bytes) = self.frame_bytes(offset)?.filter(|bytes| offset + bytes <= self.filled) {
+        while let Some(bytes) = self
+            .frame_bytes(offset)?
+            .filter(|bytes| offset + bytes <= self.filled)
+        {
             let is_put = self.inbox[offset..].starts_with(&PUT.to_le_bytes());
-            let (header, payload) = self.inbox[offset + 4..offset + bytes].split_at(size_of::<Header>());
+            let (header, payload) =
+                self.inbox[offset + 4..offset + bytes].split_at(size_of::<Header>());
             let header: Header = bytemuck::pod_read_unaligned(header);
             offset += bytes;
             if is_put {
                 offset += self.begin_put(&header, offset, windows)?;
                 sink(Event::Progress);
             } else {
-                Span::during(payload, |payload| sink(Event::Frame(self.peer, &header, payload)));
+                Span::during(payload, |payload| {
+                    sink(Event::Frame(self.peer, &header, payload))
+                });
             }
         }
         if offset > 0 {
@@ -141,33 +174,51 @@ impl Connection {
 
     fn read_once(&mut self, windows: &Windows) -> io::Result<usize> {
         if !self.awaited.1.is_empty() {
-            return self.target(windows)?.read_from(self.stream.as_fd()).inspect(|count| self.awaited.1.start += count);
+            return self
+                .target(windows)?
+                .read_from(self.stream.as_fd())
+                .inspect(|count| self.awaited.1.start += count);
         }
         // Stopping just after a long frame leaves little to move to the front.
         let wanted = MIN_READ_BYTES.max(self.frame_bytes(0)?.unwrap_or(0) + PREFIX_BYTES);
         self.inbox.resize(wanted.max(self.inbox.len()), 0);
-        self.stream.read(&mut self.inbox[self.filled..wanted]).inspect(|count| self.filled += count)
+        self.stream
+            .read(&mut self.inbox[self.filled..wanted])
+            .inspect(|count| self.filled += count)
     }
 
     /// Copies what the inbox has of a put, from `offset` on, and says how much that was.
-    fn begin_put(&mut self, header: &Header, offset: usize, windows: &Windows) -> io::Result<usize> {
+    fn begin_put(
+        &mut self,
+        header: &Header,
+        offset: usize,
+        windows: &Windows,
+    ) -> io::Result<usize> {
         let [window, start, len] = header.words.map(|word| word as usize);
         self.awaited = (window, start..start.saturating_add(len));
         let (target, early) = (self.target(windows)?, len.min(self.filled - offset));
-        Span::during(&self.inbox[offset..offset + early], |early| target.copy_from(early));
+        Span::during(&self.inbox[offset..offset + early], |early| {
+            target.copy_from(early)
+        });
         self.awaited.1.start += early;
         Ok(early)
     }
 
     fn target(&self, windows: &Windows) -> io::Result<SpanMut> {
         let (window, range) = self.awaited.clone();
-        let open = windows.get(window).filter(|(peer, memory)| *peer == self.peer && range.end <= memory.len());
-        open.map(|(_, memory)| memory.part(range)).ok_or_else(corrupt)
+        let open = windows
+            .get(window)
+            .filter(|(peer, memory)| *peer == self.peer && range.end <= memory.len());
+        open.map(|(_, memory)| memory.part(range))
+            .ok_or_else(corrupt)
     }
 
     /// How much of the record at `offset` passes through the inbox, once that is known.
     fn frame_bytes(&self, offset: usize) -> io::Result<Option<usize>> {
-        match self.inbox[offset..self.filled].first_chunk().map(|length| u32::from_le_bytes(*length)) {
+        match self.inbox[offset..self.filled]
+            .first_chunk()
+            .map(|length| u32::from_le_bytes(*length))
+        {
             Some(PUT) => Ok(Some(PREFIX_BYTES)),
             Some(length) if length as usize > TCP_FRAME_BYTES => Err(corrupt()),
             length => Ok(length.map(|length| PREFIX_BYTES + length as usize)),
@@ -190,7 +241,13 @@ fn prefix(length: u32, header: &Header) -> [u8; PREFIX_BYTES] {
 fn write(stream: &TcpStream, head: &[u8], tail: &[u8]) -> io::Result<usize> {
     // A C program does not ignore SIGPIPE.
     let flags = MsgFlags::MSG_NOSIGNAL;
-    match sendmsg::<()>(stream.as_raw_fd(), &[IoSlice::new(head), IoSlice::new(tail)], &[], flags, None) {
+    match sendmsg::<()>(
+        stream.as_raw_fd(),
+        &[IoSlice::new(head), IoSlice::new(tail)],
+        &[],
+        flags,
+        None,
+    ) {
         Err(Errno::EAGAIN | Errno::EINTR) => Ok(0),
         written => Ok(written?),
     }
@@ -207,14 +264,22 @@ mod tests {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let caller = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
         [(caller, 1), (listener.accept().unwrap().0, 0)].map(|(stream, peer)| {
-            stream.set_nonblocking(true).and(stream.set_nodelay(true)).unwrap();
+            stream
+                .set_nonblocking(true)
+                .and(stream.set_nodelay(true))
+                .unwrap();
             setsockopt(&stream, sockopt::SndBuf, &100_001).unwrap();
             Connection::new(TcpStream::from_std(stream), peer, Vec::new())
         })
     }
 
     fn window(id: u32, offset: usize) -> Window {
-        Window { address: offset as u64, bytes: 0, key: 0, id }
+        Window {
+            address: offset as u64,
+            bytes: 0,
+            key: 0,
+            id,
+        }
     }
 
     #[test]
@@ -234,10 +299,20 @@ mod tests {
                     }
                 } else if told < sent {
                     assert_eq!(finished, sent, "seed {seed}");
-                    sender.send(&Header { label: sent as u32, ..Header::default() }, b"put").unwrap();
+                    sender
+                        .send(
+                            &Header {
+                                label: sent as u32,
+                                ..Header::default()
+                            },
+                            b"put",
+                        )
+                        .unwrap();
                     told = sent;
                 } else if sent < data.len() {
-                    let end = data.len().min(sent + 1 + (random.usize(..600_000) >> random.u8(..20)));
+                    let end = data
+                        .len()
+                        .min(sent + 1 + (random.usize(..600_000) >> random.u8(..20)));
                     sender.lend(data.part(sent..end), window(0, sent), end);
                     sent = end;
                 }
@@ -246,8 +321,13 @@ mod tests {
                         return assert!(matches!(event, Event::Progress), "seed {seed}");
                     };
                     let part = checked..header.label as usize;
-                    let is_there = data.part(part.clone()).inspect(|a| memory.span().part(part).inspect(|b| a == b));
-                    assert!(is_there && payload.inspect(|payload| payload == b"put"), "seed {seed}");
+                    let is_there = data
+                        .part(part.clone())
+                        .inspect(|a| memory.span().part(part).inspect(|b| a == b));
+                    assert!(
+                        is_there && payload.inspect(|payload| payload == b"put"),
+                        "seed {seed}"
+                    );
                     checked = header.label as usize;
                 };
                 if random.u8(..4) == 0 {
@@ -263,7 +343,12 @@ mod tests {
         // SAFETY: the memory outlives the windows, and is used only through them until then.
         let span = unsafe { SpanMut::of(&mut memory) };
         let windows = Windows::from_iter([(0, (0, span.part(0..8))), (1, (2, span.part(8..16)))]);
-        for stray in [window(0, 5), window(0, usize::MAX), window(1, 0), window(2, 0)] {
+        for stray in [
+            window(0, 5),
+            window(0, usize::MAX),
+            window(1, 0),
+            window(2, 0),
+        ] {
             let [mut sender, mut receiver] = pair();
             Span::during(&[1; 4], |data| {
                 sender.lend(data, stray, 7);

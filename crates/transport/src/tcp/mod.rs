@@ -55,24 +55,42 @@ struct Tcp {
 
 pub fn open(link: &mut Link, settings: &Settings) -> Result<Opened, Fault> {
     let me = link.welcome().clone();
-    let interfaces = network::interfaces(settings.data_net.as_ref()).map_err(|error| format!("--data-net: {error}"))?;
+    let interfaces = network::interfaces(settings.data_net.as_ref())
+        .map_err(|error| format!("--data-net: {error}"))?;
     let offered: Vec<IpAddr> = match me.address.filter(|_| settings.data_net.is_none()) {
         Some(known_good) => vec![known_good],
         None if interfaces.is_empty() => vec![Ipv4Addr::LOCALHOST.into()],
-        None => interfaces.iter().map(|interface| interface.network.addr()).collect(),
+        None => interfaces
+            .iter()
+            .map(|interface| interface.network.addr())
+            .collect(),
     };
-    let (listener, port) =
-        network::listen(offered.first().copied().filter(|_| offered.len() == 1), settings.port_range)?;
+    let (listener, port) = network::listen(
+        offered.first().copied().filter(|_| offered.len() == 1),
+        settings.port_range,
+    )?;
     let cards = setup::exchange(link, "tcp", &(offered.clone(), port))?;
     // Ranks of this node have only addresses that are ours too.
     let best = |(theirs, port): &(Vec<IpAddr>, u16)| {
-        let address = network::by_promise(theirs, &interfaces).into_iter().chain(theirs.iter().copied()).next();
+        let address = network::by_promise(theirs, &interfaces)
+            .into_iter()
+            .chain(theirs.iter().copied())
+            .next();
         SocketAddr::new(address.unwrap_or(Ipv4Addr::LOCALHOST.into()), *port)
     };
     let addresses: Vec<SocketAddr> = cards.iter().map(best).collect();
-    let far = addresses.iter().map(SocketAddr::ip).find(|address| !offered.contains(address)).unwrap_or(offered[0]);
-    let mut own = interfaces.iter().filter(|interface| offered.contains(&interface.network.addr()));
-    let interface = own.clone().find(|interface| interface.network.contains(&far)).or(own.next());
+    let far = addresses
+        .iter()
+        .map(SocketAddr::ip)
+        .find(|address| !offered.contains(address))
+        .unwrap_or(offered[0]);
+    let mut own = interfaces
+        .iter()
+        .filter(|interface| offered.contains(&interface.network.addr()));
+    let interface = own
+        .clone()
+        .find(|interface| interface.network.contains(&far))
+        .or(own.next());
     let device = Some(interface.map_or("lo".into(), |interface| interface.name.clone()));
     if me.size > 256 {
         system::raise_limit(Resource::RLIMIT_NOFILE);
@@ -97,35 +115,54 @@ pub fn open(link: &mut Link, settings: &Settings) -> Result<Opened, Fault> {
         news: Vec::new(),
         volume: Volume::default(),
     };
-    Ok((Box::new(tcp), Route { transport: "tcp", device, gbit_per_s: None }))
+    Ok((
+        Box::new(tcp),
+        Route {
+            transport: "tcp",
+            device,
+            gbit_per_s: None,
+        },
+    ))
 }
 
 impl Tcp {
     fn add(&mut self, mut stream: TcpStream, peer: usize, unsent: Vec<u8>) -> io::Result<usize> {
         let index = self.connections.len();
         stream.set_nodelay(true)?;
-        self.poll.registry().register(&mut stream, Token(index), Interest::READABLE | Interest::WRITABLE)?;
+        self.poll.registry().register(
+            &mut stream,
+            Token(index),
+            Interest::READABLE | Interest::WRITABLE,
+        )?;
         self.connections.push(Connection::new(stream, peer, unsent));
         self.outlets[peer].get_or_insert(index as u32);
         Ok(index)
     }
 
     fn connect(&mut self, peer: usize) -> io::Result<usize> {
-        let index = self.add(TcpStream::connect(self.addresses[peer])?, peer, self.secret.greeting(self.rank, peer))?;
+        let index = self.add(
+            TcpStream::connect(self.addresses[peer])?,
+            peer,
+            self.secret.greeting(self.rank, peer),
+        )?;
         self.clogged.push(index);
         Ok(index)
     }
 
     fn fault(&self, peer: usize, error: io::Error) -> Fault {
-        let advice =
-            "If a firewall is in the way, open the ports of --port-range, or choose a network with --data-net.";
-        Fault::towards(peer, format!("TCP to {}: {error}\n  {advice}", self.addresses[peer]))
+        let advice = "If a firewall is in the way, open the ports of --port-range, or choose a network with --data-net.";
+        Fault::towards(
+            peer,
+            format!("TCP to {}: {error}\n  {advice}", self.addresses[peer]),
+        )
     }
 
     fn flush(&mut self) -> Result<(), Fault> {
         for index in std::mem::take(&mut self.clogged) {
             let peer = self.connections[index].peer;
-            let news = self.connections[index].flush().map_err(|error| self.fault(peer, error))?;
+            let news = self.connections[index]
+                .flush()
+                .map_err(|error| self.fault(peer, error))?;
             self.news.extend(news);
             if self.connections[index].is_clogged() {
                 self.clogged.push(index);
@@ -136,7 +173,12 @@ impl Tcp {
 
     fn collect_events(&mut self) -> io::Result<()> {
         system::wait(&mut self.poll, &mut self.events, Some(Duration::ZERO))?;
-        self.readable.extend(self.events.iter().filter(|event| event.is_readable()).map(|event| event.token().0));
+        self.readable.extend(
+            self.events
+                .iter()
+                .filter(|event| event.is_readable())
+                .map(|event| event.token().0),
+        );
         self.readable.sort_unstable();
         self.readable.dedup();
         if self.readable.pop_if(|index| *index == GATE.0).is_some() {
@@ -153,7 +195,9 @@ impl Tcp {
 
     /// Sends to `peer` on its connection from now on, if this rank has one too and is the one to give way.
     fn move_over(&mut self, peer: usize, theirs: usize) {
-        let own = self.outlets[peer].map(|own| own as usize).filter(|&own| own != theirs && self.rank > peer);
+        let own = self.outlets[peer]
+            .map(|own| own as usize)
+            .filter(|&own| own != theirs && self.rank > peer);
         if own.is_some_and(|own| self.connections[own].close()) {
             self.outlets[peer] = Some(theirs as u32);
             self.connections[theirs].mark_as_moved();
@@ -188,7 +232,9 @@ impl Tcp {
             Some(true) => self.last_read = Some(index),
             Some(false) => return Ok(false),
             // If the peer has not moved over it has left, which is the control plane's business.
-            None if self.ended.insert(peer) => self.readable.extend(self.outlets[peer].map(|outlet| outlet as usize)),
+            None if self.ended.insert(peer) => self
+                .readable
+                .extend(self.outlets[peer].map(|outlet| outlet as usize)),
             None => return Ok(false),
         }
         Ok(true)
@@ -196,10 +242,20 @@ impl Tcp {
 }
 
 impl Network for Tcp {
-    fn try_send(&mut self, peer: usize, header: &Header, payload: Span, _: Clock) -> Result<Option<usize>, Fault> {
+    fn try_send(
+        &mut self,
+        peer: usize,
+        header: &Header,
+        payload: Span,
+        _: Clock,
+    ) -> Result<Option<usize>, Fault> {
         let (index, is_new) = match self.outlets[peer] {
             Some(index) => (index as usize, false),
-            None => (self.connect(peer).map_err(|error| self.fault(peer, error))?, true),
+            None => (
+                self.connect(peer)
+                    .map_err(|error| self.fault(peer, error))?,
+                true,
+            ),
         };
         if !is_new && self.connections[index].is_clogged() {
             return Ok(None);
@@ -253,15 +309,29 @@ impl Network for Tcp {
 
     fn expose(&mut self, peer: usize, target: SpanMut) -> Option<Window> {
         let memory = target.part(0..target.len().min(TCP_WINDOW_BYTES));
-        Some(Window { address: 0, bytes: memory.len() as u64, key: 0, id: self.windows.insert((peer, memory)) as u32 })
+        Some(Window {
+            address: 0,
+            bytes: memory.len() as u64,
+            key: 0,
+            id: self.windows.insert((peer, memory)) as u32,
+        })
     }
 
     fn withdraw(&mut self, window: u32) {
         self.windows.try_remove(window as usize);
     }
 
-    fn put(&mut self, peer: usize, data: Span, window: Window, token: usize, _: Clock) -> Result<Bulk, Fault> {
-        let Some(index) = self.outlets[peer].map(|index| index as usize) else { return Ok(Bulk::Unavailable) };
+    fn put(
+        &mut self,
+        peer: usize,
+        data: Span,
+        window: Window,
+        token: usize,
+        _: Clock,
+    ) -> Result<Bulk, Fault> {
+        let Some(index) = self.outlets[peer].map(|index| index as usize) else {
+            return Ok(Bulk::Unavailable);
+        };
         if self.connections[index].is_clogged() {
             return Ok(Bulk::Full);
         }

@@ -43,7 +43,9 @@ impl<D: Device> Verbs<D> {
         let mode = self.job.mode;
         let peer = self.peer(rank);
         match &mut peer.connection {
-            Connection::Made(queue_pair) if peer.sender.is_idle() => return Ok(Lane::Rc(queue_pair.handle)),
+            Connection::Made(queue_pair) if peer.sender.is_idle() => {
+                return Ok(Lane::Rc(queue_pair.handle));
+            }
             Connection::Made(_) => return Ok(Lane::Closed),
             Connection::Unearned(traffic) if mode != VerbsMode::Ud => {
                 *traffic += bytes.max(PROMOTION_FRAME_BYTES);
@@ -53,12 +55,18 @@ impl<D: Device> Verbs<D> {
             }
             _ => {}
         }
-        Ok(if mode == VerbsMode::Rc { Lane::Closed } else { Lane::Ud })
+        Ok(if mode == VerbsMode::Rc {
+            Lane::Closed
+        } else {
+            Lane::Ud
+        })
     }
 
     /// The queue pair on which this rank and `rank` can read each other's memory, if there is one yet.
     pub(super) fn reading_queue(&mut self, rank: usize) -> Option<usize> {
-        let Connection::Made(queue_pair) = self.peer(rank).connection else { return None };
+        let Connection::Made(queue_pair) = self.peer(rank).connection else {
+            return None;
+        };
         (self.local.reads_with(&self.addresses[rank]) > 0).then_some(queue_pair.handle)
     }
 
@@ -73,13 +81,17 @@ impl<D: Device> Verbs<D> {
 
     /// Makes a queue pair for `rank` and sends CONNECT, if there is room for one.
     fn offer(&mut self, rank: usize, now: Duration) -> Result<(), Fault> {
-        let created = self.may_connect(rank).then(|| self.endpoint.create_queue_pair(0, RC_SEND_DEPTH));
+        let created = self
+            .may_connect(rank)
+            .then(|| self.endpoint.create_queue_pair(0, RC_SEND_DEPTH));
         let queue_pair = match created {
             Some(Ok(queue_pair)) => queue_pair,
             Some(Err(error)) if self.job.mode == VerbsMode::Rc => {
-                return Err(
-                    format!("{}: {error}\n  --transport shm,verbs needs fewer connections.", self.job.port).into()
-                );
+                return Err(format!(
+                    "{}: {error}\n  --transport shm,verbs needs fewer connections.",
+                    self.job.port
+                )
+                .into());
             }
             _ => {
                 self.peer(rank).connection = Connection::Refused;
@@ -88,7 +100,12 @@ impl<D: Device> Verbs<D> {
         };
         self.rc_peers.insert(queue_pair.number, rank);
         self.peer(rank).connection = Connection::Forming(queue_pair);
-        self.send_datagram(rank, kind::CONNECT, &[&queue_pair.number.to_ne_bytes()], now)
+        self.send_datagram(
+            rank,
+            kind::CONNECT,
+            &[&queue_pair.number.to_ne_bytes()],
+            now,
+        )
     }
 
     /// Takes a step of the handshake. Only CONNECT has a body: the number of the peer's queue pair.
@@ -103,21 +120,41 @@ impl<D: Device> Verbs<D> {
             self.offer(rank, now)?;
         }
         match (kind, self.peer(rank).connection) {
-            (kind::CONNECT, Connection::Refused) => self.send_datagram(rank, kind::REFUSE, &[], now)?,
+            (kind::CONNECT, Connection::Refused) => {
+                self.send_datagram(rank, kind::REFUSE, &[], now)?
+            }
             (kind::CONNECT, Connection::Forming(queue_pair)) => {
                 // Only the job knows these, so the adapter itself rejects a stranger's packets.
-                let psn =
-                    |rank: usize| ((self.job.secret.fabric_seed >> 32) as u32).wrapping_add(rank as u32) & PSN_MASK;
-                let (path, mtu) = (self.local.path_to(&self.addresses[rank]), self.local.mtu_to(&self.addresses[rank]));
+                let psn = |rank: usize| {
+                    ((self.job.secret.fabric_seed >> 32) as u32).wrapping_add(rank as u32)
+                        & PSN_MASK
+                };
+                let (path, mtu) = (
+                    self.local.path_to(&self.addresses[rank]),
+                    self.local.mtu_to(&self.addresses[rank]),
+                );
                 let reads = self.local.reads_with(&self.addresses[rank]);
-                let service =
-                    Service::Rc { path, mtu, reads, remote_number, remote_psn: psn(rank), psn: psn(self.job.rank) };
-                let started = self.endpoint.device.start(queue_pair.handle, self.local.pkey_index, service);
+                let service = Service::Rc {
+                    path,
+                    mtu,
+                    reads,
+                    remote_number,
+                    remote_psn: psn(rank),
+                    psn: psn(self.job.rank),
+                };
+                let started =
+                    self.endpoint
+                        .device
+                        .start(queue_pair.handle, self.local.pkey_index, service);
                 started.map_err(|error| super::unreachable(&self.job, rank, error))?;
                 self.send_datagram(rank, kind::CONNECTED, &[], now)?;
             }
             (kind::CONNECTED, Connection::Forming(queue_pair)) => {
-                tracing::debug!(rank = self.job.rank, peer = rank, "an RC connection is made");
+                tracing::debug!(
+                    rank = self.job.rank,
+                    peer = rank,
+                    "an RC connection is made"
+                );
                 self.peer(rank).connection = Connection::Made(queue_pair);
                 // The peer may not switch until it has the receipt.
                 self.peer(rank).receiver.receipt_due = Some(Duration::ZERO);

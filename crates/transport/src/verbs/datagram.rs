@@ -54,10 +54,16 @@ impl<D: Device> Verbs<D> {
         if !self.peer(rank).sender.has_room() {
             return Ok(None);
         }
-        let room = self.local.mtu_to(&self.addresses[rank]) - size_of::<Preface>() - size_of::<Header>();
+        let room =
+            self.local.mtu_to(&self.addresses[rank]) - size_of::<Preface>() - size_of::<Header>();
         let payload = payload.first(room / GRAIN_BYTES * GRAIN_BYTES);
         payload.inspect(|payload| {
-            self.send_datagram(rank, kind::FRAME, &[bytemuck::bytes_of(header), payload], clock())
+            self.send_datagram(
+                rank,
+                kind::FRAME,
+                &[bytemuck::bytes_of(header), payload],
+                clock(),
+            )
         })?;
         header.count(payload.len(), &mut self.ud_volume);
         Ok(Some(payload.len()))
@@ -84,16 +90,33 @@ impl<D: Device> Verbs<D> {
         let peer = Self::peer_in(&mut self.peers, rank, &self.job);
         let (receipt, queue) = (peer.receiver.receipt(), self.endpoint.ud.handle);
         let mut post = |kind: u16, number: u32, is_urgent: bool, body: &[u8]| {
-            let (job_key, from, to) = (self.job.secret.datagram_key, self.job.rank as u32, rank as u32);
-            let preface = Preface { job_key, from, to, kind, is_urgent: is_urgent.into(), number, receipt };
-            Span::during(body, |body| self.endpoint.try_send(queue, action, bytemuck::bytes_of(&preface), body))
+            let (job_key, from, to) = (
+                self.job.secret.datagram_key,
+                self.job.rank as u32,
+                rank as u32,
+            );
+            let preface = Preface {
+                job_key,
+                from,
+                to,
+                kind,
+                is_urgent: is_urgent.into(),
+                number,
+                receipt,
+            };
+            Span::during(body, |body| {
+                self.endpoint
+                    .try_send(queue, action, bytemuck::bytes_of(&preface), body)
+            })
         };
         let mut has_receipt_gone = false;
         peer.sender.transmit(now, |number, kept, is_urgent| {
-            post(kept.kind, number, is_urgent, &kept.body).inspect(|&is_sent| has_receipt_gone |= is_sent)
+            post(kept.kind, number, is_urgent, &kept.body)
+                .inspect(|&is_sent| has_receipt_gone |= is_sent)
         })?;
         if has_receipt_gone
-            || peer.receiver.receipt_due.is_some_and(|due| due <= now) && post(kind::RECEIPT, 0, false, &[])?
+            || peer.receiver.receipt_due.is_some_and(|due| due <= now)
+                && post(kind::RECEIPT, 0, false, &[])?
         {
             peer.receiver.receipt_due = None;
         }
@@ -106,11 +129,15 @@ impl<D: Device> Verbs<D> {
             return Ok(action);
         }
         // The ranks of a node share a handle.
-        let address_handle = match self.address_handles.entry(self.local.path_to(&self.addresses[rank])) {
+        let address_handle = match self
+            .address_handles
+            .entry(self.local.path_to(&self.addresses[rank]))
+        {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(unknown) => {
                 let created = self.endpoint.device.create_address_handle(unknown.key());
-                *unknown.insert(created.map_err(|error| super::unreachable(&self.job, rank, error))?)
+                *unknown
+                    .insert(created.map_err(|error| super::unreachable(&self.job, rank, error))?)
             }
         };
         let action = Action::SendDatagram {
@@ -124,8 +151,17 @@ impl<D: Device> Verbs<D> {
     /// Keeps a peer's timers running for as long as it has any.
     fn watch(&mut self, rank: usize) {
         let peer = Self::peer_in(&mut self.peers, rank, &self.job);
-        if let Some(deadline) = peer.sender.deadline().into_iter().chain(peer.receiver.receipt_due).min() {
-            self.deadline = Some(self.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
+        if let Some(deadline) = peer
+            .sender
+            .deadline()
+            .into_iter()
+            .chain(peer.receiver.receipt_due)
+            .min()
+        {
+            self.deadline = Some(
+                self.deadline
+                    .map_or(deadline, |earlier| earlier.min(deadline)),
+            );
             if !std::mem::replace(&mut peer.is_watched, true) {
                 self.watched.push(rank);
             }
@@ -133,7 +169,10 @@ impl<D: Device> Verbs<D> {
     }
 
     pub(super) fn run_timers(&mut self, clock: Clock) -> Result<(), Fault> {
-        let Some(now) = self.deadline.and_then(|deadline| Some(clock()).filter(|now| *now >= deadline)) else {
+        let Some(now) = self
+            .deadline
+            .and_then(|deadline| Some(clock()).filter(|now| *now >= deadline))
+        else {
             return Ok(());
         };
         self.deadline = None;
@@ -149,24 +188,45 @@ impl<D: Device> Verbs<D> {
     }
 
     /// Deals with the `bytes` that have landed in `slot`.
-    pub(super) fn on_datagram(&mut self, slot: Slot, bytes: usize, now: Duration) -> Result<(), Fault> {
+    pub(super) fn on_datagram(
+        &mut self,
+        slot: Slot,
+        bytes: usize,
+        now: Duration,
+    ) -> Result<(), Fault> {
         let preface: Preface = self.endpoint.slot(slot).span().read(GRH_BYTES);
         let rank = preface.from as usize;
-        let is_ours = preface.job_key == self.job.secret.datagram_key && preface.to as usize == self.job.rank;
+        let is_ours =
+            preface.job_key == self.job.secret.datagram_key && preface.to as usize == self.job.rank;
         if bytes < BODY_START || !is_ours || rank >= self.addresses.len() {
             return Ok(self.endpoint.repost(slot)?);
         }
         let peer = Self::peer_in(&mut self.peers, rank, &self.job);
-        peer.sender.acknowledge(preface.receipt, now, &mut self.spare_bodies);
+        peer.sender
+            .acknowledge(preface.receipt, now, &mut self.spare_bodies);
         self.spare_bodies.truncate(MAX_SPARE_BODIES);
 
-        let arrival = Arrival { rank, slot, start: BODY_START, end: bytes };
-        let has_room =
-            self.held_datagrams < if peer.receiver.is_next(preface.number) { MAX_HELD } else { MAX_HELD_EARLY };
+        let arrival = Arrival {
+            rank,
+            slot,
+            start: BODY_START,
+            end: bytes,
+        };
+        let has_room = self.held_datagrams
+            < if peer.receiver.is_next(preface.number) {
+                MAX_HELD
+            } else {
+                MAX_HELD_EARLY
+            };
         let is_numbered = preface.kind != kind::RECEIPT;
         if is_numbered
             && has_room
-            && peer.receiver.accept(preface.number, (preface.kind, arrival), preface.is_urgent != 0, now)
+            && peer.receiver.accept(
+                preface.number,
+                (preface.kind, arrival),
+                preface.is_urgent != 0,
+                now,
+            )
         {
             self.held_datagrams += 1;
         } else {
@@ -176,7 +236,12 @@ impl<D: Device> Verbs<D> {
             if kind == kind::FRAME {
                 self.ready.push_back(Ready::Frame(arrival));
             } else {
-                self.on_handshake(rank, kind, self.endpoint.slot(arrival.slot).span().read(BODY_START), now)?;
+                self.on_handshake(
+                    rank,
+                    kind,
+                    self.endpoint.slot(arrival.slot).span().read(BODY_START),
+                    now,
+                )?;
                 self.release(arrival.slot)?;
             }
         }

@@ -72,8 +72,17 @@ pub struct GlobalRoute {
 /// What a queue pair needs to start.
 #[derive(Clone, Copy)]
 pub enum Service {
-    Ud { qkey: u32 },
-    Rc { path: Path, mtu: usize, reads: u8, remote_number: u32, remote_psn: u32, psn: u32 },
+    Ud {
+        qkey: u32,
+    },
+    Rc {
+        path: Path,
+        mtu: usize,
+        reads: u8,
+        remote_number: u32,
+        remote_psn: u32,
+        psn: u32,
+    },
 }
 
 /// A request for a send queue.
@@ -127,7 +136,13 @@ pub trait Device: Send + 'static {
     fn start(&mut self, queue_pair: usize, pkey_index: u16, service: Service) -> io::Result<()>;
     fn destroy_queue_pair(&mut self, queue_pair: usize);
     /// Posts to a UD queue pair, or to the shared queue. The device owns `slot` until its completion.
-    fn post_receive(&mut self, queue_pair: Option<usize>, id: u64, slot: Span, local_key: u32) -> io::Result<()>;
+    fn post_receive(
+        &mut self,
+        queue_pair: Option<usize>,
+        id: u64,
+        slot: Span,
+        local_key: u32,
+    ) -> io::Result<()>;
     /// Unless it is inline, the device uses the data until this or a later request of the queue completes.
     fn post_send(&mut self, queue_pair: usize, work: &Work) -> io::Result<()>;
     /// Appends a few completions.

@@ -10,7 +10,8 @@ use rmpi_control::text;
 use super::device::{Access, Action, Device, QueuePair, Service, Shape, Work};
 use super::registry::Lease;
 use crate::tuning::{
-    GRAIN_BYTES, INLINE_BYTES, RC_FRAME_BYTES, RC_RECEIVES, RC_SEND_DEPTH, SEND_SLOTS, UD_RECEIVES, WHOLE_BYTES,
+    GRAIN_BYTES, INLINE_BYTES, RC_FRAME_BYTES, RC_RECEIVES, RC_SEND_DEPTH, SEND_SLOTS, UD_RECEIVES,
+    WHOLE_BYTES,
 };
 use crate::{Header, Span, SpanMut};
 
@@ -22,11 +23,15 @@ const UD_SLOT_BYTES: usize = (GRH_BYTES + 4096).next_multiple_of(64);
 const RC_SLOT_BYTES: usize = (size_of::<Header>() + RC_FRAME_BYTES).next_multiple_of(64);
 const UD_SLOTS: usize = UD_RECEIVES + SEND_SLOTS;
 const RC_SLOTS: usize = RC_RECEIVES + SEND_SLOTS;
-const POOL_BYTES: usize = (UD_SLOTS * UD_SLOT_BYTES + RC_SLOTS * RC_SLOT_BYTES).next_multiple_of(PAGE_BYTES);
+const POOL_BYTES: usize =
+    (UD_SLOTS * UD_SLOT_BYTES + RC_SLOTS * RC_SLOT_BYTES).next_multiple_of(PAGE_BYTES);
 /// What an mlx5 adapter locks for its queues, worked out from its provider: at first, and for each connection.
 const QUEUE_BYTES: usize = 128 << 10;
 const CONNECTION_BYTES: usize = 20 << 10;
-const _: () = assert!(locked_bytes(Settings::RC_LIMIT) <= LOCKED_BYTES, "that is what the manual promises");
+const _: () = assert!(
+    locked_bytes(Settings::RC_LIMIT) <= LOCKED_BYTES,
+    "that is what the manual promises"
+);
 /// A failed completion tells only its id, so the id says what it was: a receive's slot, or this bit and a send's
 /// queue and number.
 const SEND_BIT: u64 = 1 << 63;
@@ -51,7 +56,10 @@ impl Request {
     pub fn of(id: u64) -> Self {
         match id & SEND_BIT {
             0 => Self::Receive(Slot(id as u16)),
-            _ => Self::Send { queue: ((id & !SEND_BIT) >> 32) as usize, number: id as u32 },
+            _ => Self::Send {
+                queue: ((id & !SEND_BIT) >> 32) as usize,
+                number: id as u32,
+            },
         }
     }
 }
@@ -97,8 +105,13 @@ pub const fn locked_bytes(connections: usize) -> usize {
 
 /// Says why a registration failed, and what to do.
 pub fn lock_failure(needed: usize, limit: Option<usize>, error: io::Error) -> io::Error {
-    let is_refusal = matches!(error.kind(), io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied);
-    let Some(limit) = limit.filter(|_| is_refusal) else { return error };
+    let is_refusal = matches!(
+        error.kind(),
+        io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied
+    );
+    let Some(limit) = limit.filter(|_| is_refusal) else {
+        return error;
+    };
     io::Error::other(format!(
         "cannot lock {}: the limit is {}\n  Raise `ulimit -l` for ssh sessions and batch jobs on this node \
          (/etc/security/limits.conf), or pass --transport shm,tcp.",
@@ -119,11 +132,21 @@ impl<D: Device> Endpoint<D> {
         let limit = device.facts().lock_limit;
         let region = device
             .register(pool.span(), Access::LocalWrite)
-            .map_err(|error| lock_failure(locked_bytes(connections).max(LOCKED_BYTES), limit, error))?;
-        let slots = |first: usize| (first..first + SEND_SLOTS).map(|index| Slot(index as u16)).collect();
+            .map_err(|error| {
+                lock_failure(locked_bytes(connections).max(LOCKED_BYTES), limit, error)
+            })?;
+        let slots = |first: usize| {
+            (first..first + SEND_SLOTS)
+                .map(|index| Slot(index as u16))
+                .collect()
+        };
         let mut endpoint = Self {
             device,
-            ud: QueuePair { handle: 0, number: 0, inline_bytes: 0 },
+            ud: QueuePair {
+                handle: 0,
+                number: 0,
+                inline_bytes: 0,
+            },
             pool,
             pool_key: region.local_key,
             free_slots: [slots(UD_SLOTS + RC_RECEIVES), slots(UD_RECEIVES)],
@@ -131,9 +154,14 @@ impl<D: Device> Endpoint<D> {
             _memory: memory,
         };
         // An overrun is fatal, and a failing queue completes even its unsignalled requests.
-        endpoint.device.create_queues(UD_SLOTS + RC_RECEIVES + connections * RC_SEND_DEPTH, RC_RECEIVES)?;
+        endpoint.device.create_queues(
+            UD_SLOTS + RC_RECEIVES + connections * RC_SEND_DEPTH,
+            RC_RECEIVES,
+        )?;
         endpoint.ud = endpoint.create_queue_pair(UD_RECEIVES, SEND_SLOTS)?;
-        endpoint.device.start(endpoint.ud.handle, pkey_index, Service::Ud { qkey })?;
+        endpoint
+            .device
+            .start(endpoint.ud.handle, pkey_index, Service::Ud { qkey })?;
         (0..UD_RECEIVES)
             .chain(UD_SLOTS..UD_SLOTS + RC_RECEIVES)
             .try_for_each(|index| endpoint.repost(Slot(index as u16)))?;
@@ -145,7 +173,11 @@ impl<D: Device> Endpoint<D> {
         // No attribute gives the inline limit, and adapters refuse too much with different errors.
         let mut inline_bytes = INLINE_BYTES;
         let queue_pair = loop {
-            match self.device.create_queue_pair(Shape { receives, sends, inline_bytes }) {
+            match self.device.create_queue_pair(Shape {
+                receives,
+                sends,
+                inline_bytes,
+            }) {
                 Err(_) if inline_bytes > 0 => inline_bytes = inline_bytes.saturating_sub(32),
                 created => break created?,
             }
@@ -169,7 +201,10 @@ impl<D: Device> Endpoint<D> {
     pub fn slot(&self, slot: Slot) -> SpanMut {
         let (start, bytes) = match usize::from(slot.0) {
             index if slot.is_ud() => (index * UD_SLOT_BYTES, UD_SLOT_BYTES),
-            index => (UD_SLOTS * UD_SLOT_BYTES + (index - UD_SLOTS) * RC_SLOT_BYTES, RC_SLOT_BYTES),
+            index => (
+                UD_SLOTS * UD_SLOT_BYTES + (index - UD_SLOTS) * RC_SLOT_BYTES,
+                RC_SLOT_BYTES,
+            ),
         };
         self.pool.part(start..start + bytes)
     }
@@ -177,7 +212,12 @@ impl<D: Device> Endpoint<D> {
     /// Gives a receive slot back to the device.
     pub fn repost(&mut self, slot: Slot) -> io::Result<()> {
         let queue_pair = slot.is_ud().then_some(self.ud.handle);
-        self.device.post_receive(queue_pair, slot.0.into(), self.slot(slot).span(), self.pool_key)
+        self.device.post_receive(
+            queue_pair,
+            slot.0.into(),
+            self.slot(slot).span(),
+            self.pool_key,
+        )
     }
 
     pub fn has_room(&self, queue: usize) -> bool {
@@ -187,14 +227,29 @@ impl<D: Device> Endpoint<D> {
 
     /// The longest message to try on an RC queue. When stalled peers hold every slot, the others go on inline.
     pub fn room_bytes(&self, queue: usize) -> usize {
-        let SendQueue { inline_bytes, ref held, .. } = self.queues[queue];
-        let is_starved =
-            self.free_slots[0].is_empty() && held.is_empty() && inline_bytes >= size_of::<Header>() + WHOLE_BYTES;
-        if is_starved { inline_bytes / GRAIN_BYTES * GRAIN_BYTES } else { size_of::<Header>() + RC_FRAME_BYTES }
+        let SendQueue {
+            inline_bytes,
+            ref held,
+            ..
+        } = self.queues[queue];
+        let is_starved = self.free_slots[0].is_empty()
+            && held.is_empty()
+            && inline_bytes >= size_of::<Header>() + WHOLE_BYTES;
+        if is_starved {
+            inline_bytes / GRAIN_BYTES * GRAIN_BYTES
+        } else {
+            size_of::<Header>() + RC_FRAME_BYTES
+        }
     }
 
     /// Sends `head` and `tail` as one message, unless the queue or the pool is full.
-    pub fn try_send(&mut self, queue: usize, action: Action, head: &[u8], tail: Span) -> io::Result<bool> {
+    pub fn try_send(
+        &mut self,
+        queue: usize,
+        action: Action,
+        head: &[u8],
+        tail: Span,
+    ) -> io::Result<bool> {
         let bytes = head.len() + tail.len();
         if !self.has_room(queue) {
             return Ok(false);
@@ -203,13 +258,24 @@ impl<D: Device> Endpoint<D> {
             let mut message = [0; INLINE_BYTES];
             message[..head.len()].copy_from_slice(head);
             tail.copy_into(&mut message[head.len()..]);
-            return Span::during(&message[..bytes], |data| self.post(queue, action, data, None)).map(|()| true);
+            return Span::during(&message[..bytes], |data| {
+                self.post(queue, action, data, None)
+            })
+            .map(|()| true);
         }
-        let Some(slot) = self.free_slots[usize::from(queue == self.ud.handle)].pop() else { return Ok(false) };
+        let Some(slot) = self.free_slots[usize::from(queue == self.ud.handle)].pop() else {
+            return Ok(false);
+        };
         let message = self.slot(slot).part(0..bytes);
         Span::during(head, |head| message.copy_from(head));
         message.part(head.len()..bytes).copy_from(tail);
-        self.post(queue, action, message.span(), Some((self.pool_key, Held::Slot(slot)))).map(|()| true)
+        self.post(
+            queue,
+            action,
+            message.span(),
+            Some((self.pool_key, Held::Slot(slot))),
+        )
+        .map(|()| true)
     }
 
     /// Starts an RDMA write or read on a queue that has room.
@@ -221,20 +287,41 @@ impl<D: Device> Endpoint<D> {
         local_key: u32,
         transfer: Transfer,
     ) -> io::Result<()> {
-        self.post(queue, action, data, Some((local_key, Held::Transfer(transfer))))
+        self.post(
+            queue,
+            action,
+            data,
+            Some((local_key, Held::Transfer(transfer))),
+        )
     }
 
-    fn post(&mut self, handle: usize, action: Action, data: Span, memory: Option<(u32, Held)>) -> io::Result<()> {
+    fn post(
+        &mut self,
+        handle: usize,
+        action: Action,
+        data: Span,
+        memory: Option<(u32, Held)>,
+    ) -> io::Result<()> {
         let queue = &mut self.queues[handle];
         queue.posted = queue.posted.wrapping_add(1);
-        let is_signalled = memory.is_some() || queue.posted.wrapping_sub(queue.last_signalled) >= queue.depth / 4;
+        let is_signalled =
+            memory.is_some() || queue.posted.wrapping_sub(queue.last_signalled) >= queue.depth / 4;
         if is_signalled {
             queue.last_signalled = queue.posted;
         }
         let (local_key, held) = memory.unzip();
         queue.held.extend(held.map(|held| (queue.posted, held)));
         let id = SEND_BIT | (handle as u64) << 32 | u64::from(queue.posted);
-        self.device.post_send(handle, &Work { id, action, data, local_key, is_signalled })
+        self.device.post_send(
+            handle,
+            &Work {
+                id,
+                action,
+                data,
+                local_key,
+                is_signalled,
+            },
+        )
     }
 
     /// Notes a send's completion, and returns the transfer that it ends.

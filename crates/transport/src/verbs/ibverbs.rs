@@ -14,7 +14,9 @@ use rdma_sys::*;
 use rmpi_control::{ports::Port, system};
 use slab::Slab;
 
-use super::device::{Access, Action, Completion, Device, Facts, Path, QueuePair, Region, Service, Shape, Work};
+use super::device::{
+    Access, Action, Completion, Device, Facts, Path, QueuePair, Region, Service, Shape, Work,
+};
 use crate::Span;
 
 /// `IBV_QPF_GRH_REQUIRED`, which the bindings leave out.
@@ -50,7 +52,11 @@ fn named(verb: &str, error: io::Error) -> io::Error {
 }
 
 fn made<T>(verb: &str, object: *mut T) -> io::Result<*mut T> {
-    if object.is_null() { Err(named(verb, io::Error::last_os_error())) } else { Ok(object) }
+    if object.is_null() {
+        Err(named(verb, io::Error::last_os_error()))
+    } else {
+        Ok(object)
+    }
 }
 
 fn done(verb: &str, status: c_int) -> io::Result<()> {
@@ -62,12 +68,23 @@ fn done(verb: &str, status: c_int) -> io::Result<()> {
 }
 
 fn resolving<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
-    let is_final = |result: &io::Result<T>| !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::TimedOut);
-    (1..RESOLVE_TRIES).map(|_| attempt()).find(is_final).unwrap_or_else(attempt)
+    let is_final = |result: &io::Result<T>| {
+        !result
+            .as_ref()
+            .is_err_and(|error| error.kind() == ErrorKind::TimedOut)
+    };
+    (1..RESOLVE_TRIES)
+        .map(|_| attempt())
+        .find(is_final)
+        .unwrap_or_else(attempt)
 }
 
 fn entry(data: Span, lkey: u32) -> ibv_sge {
-    ibv_sge { addr: data.as_ptr().expose_provenance() as u64, length: data.len() as u32, lkey }
+    ibv_sge {
+        addr: data.as_ptr().expose_provenance() as u64,
+        length: data.len() as u32,
+        lkey,
+    }
 }
 
 impl Adapter {
@@ -82,13 +99,22 @@ impl Adapter {
             regions: Slab::new(),
             address_handles: Vec::new(),
             port: port.number,
-            facts: Facts { mtu: 0, needs_global_route: false, max_message_bytes: 0, max_reads: 0, lock_limit: None },
+            facts: Facts {
+                mtu: 0,
+                needs_global_route: false,
+                max_message_bytes: 0,
+                max_reads: 0,
+                lock_limit: None,
+            },
             watched: None,
         };
         // SAFETY: the context is open, and the descriptors are the objects' own.
         unsafe {
             adapter.domain = made("ibv_alloc_pd", ibv_alloc_pd(adapter.context))?;
-            adapter.channel = made("ibv_create_comp_channel", ibv_create_comp_channel(adapter.context))?;
+            adapter.channel = made(
+                "ibv_create_comp_channel",
+                ibv_create_comp_channel(adapter.context),
+            )?;
             for descriptor in adapter.descriptors() {
                 system::set_nonblocking(&BorrowedFd::borrow_raw(descriptor))?;
             }
@@ -97,13 +123,23 @@ impl Adapter {
         // SAFETY: the context is open, and zeros are a valid `ibv_device_attr`.
         let device = unsafe {
             let mut device: ibv_device_attr = zeroed();
-            done("ibv_query_device", ibv_query_device(adapter.context, &mut device)).map(|()| device)?
+            done(
+                "ibv_query_device",
+                ibv_query_device(adapter.context, &mut device),
+            )
+            .map(|()| device)?
         };
         adapter.facts = Facts {
-            mtu: 128 << attributes.active_mtu.clamp(ibv_mtu::IBV_MTU_256, ibv_mtu::IBV_MTU_4096),
+            mtu: 128
+                << attributes
+                    .active_mtu
+                    .clamp(ibv_mtu::IBV_MTU_256, ibv_mtu::IBV_MTU_4096),
             needs_global_route: attributes.flags & GRH_REQUIRED != 0,
             max_message_bytes: attributes.max_msg_sz as usize,
-            max_reads: device.max_qp_rd_atom.min(device.max_qp_init_rd_atom).clamp(0, u8::MAX.into()) as u8,
+            max_reads: device
+                .max_qp_rd_atom
+                .min(device.max_qp_init_rd_atom)
+                .clamp(0, u8::MAX.into()) as u8,
             lock_limit: system::memory_lock_limit(),
         };
         Ok(adapter)
@@ -113,12 +149,20 @@ impl Adapter {
         // SAFETY: the context is open, and zeros are a valid `ibv_port_attr`.
         unsafe {
             let mut attributes: ibv_port_attr = zeroed();
-            done("ibv_query_port", ___ibv_query_port(self.context, self.port, &mut attributes)).map(|()| attributes)
+            done(
+                "ibv_query_port",
+                ___ibv_query_port(self.context, self.port, &mut attributes),
+            )
+            .map(|()| attributes)
         }
     }
 
     fn port_address(&self, (gid_index, pkey_index): (u8, u16)) -> Option<PortAddress> {
-        let (lid, mut gid, mut pkey) = (self.port_attributes().ok()?.lid, ibv_gid { raw: [0; 16] }, 0);
+        let (lid, mut gid, mut pkey) = (
+            self.port_attributes().ok()?.lid,
+            ibv_gid { raw: [0; 16] },
+            0,
+        );
         // SAFETY: the context is open, and any bytes are a valid GID.
         unsafe {
             let has_gid = ibv_query_gid(self.context, self.port, gid_index.into(), &mut gid) == 0;
@@ -136,7 +180,8 @@ impl Adapter {
     fn address_attributes(&self, path: &Path) -> ibv_ah_attr {
         // SAFETY: zeros are valid for this plain struct.
         let mut attributes: ibv_ah_attr = unsafe { zeroed() };
-        (attributes.dlid, attributes.sl, attributes.port_num) = (path.lid, path.service_level, self.port);
+        (attributes.dlid, attributes.sl, attributes.port_num) =
+            (path.lid, path.service_level, self.port);
         if let Some(route) = path.global {
             attributes.is_global = 1;
             attributes.grh = ibv_global_route {
@@ -162,11 +207,13 @@ fn open_context(name: &str) -> io::Result<*mut ibv_context> {
         let mut count = 0;
         let list = made("ibv_get_device_list", ibv_get_device_list(&mut count))?;
         let devices = std::slice::from_raw_parts(list, count.max(0) as usize);
-        let context =
-            match devices.iter().find(|it| CStr::from_ptr(ibv_get_device_name(**it)).to_bytes() == name.as_bytes()) {
-                Some(device) => made("ibv_open_device", ibv_open_device(*device)),
-                None => Err(io::Error::other("libibverbs does not list this adapter")),
-            };
+        let context = match devices
+            .iter()
+            .find(|it| CStr::from_ptr(ibv_get_device_name(**it)).to_bytes() == name.as_bytes())
+        {
+            Some(device) => made("ibv_open_device", ibv_open_device(*device)),
+            None => Err(io::Error::other("libibverbs does not list this adapter")),
+        };
         ibv_free_device_list(list);
         context
     }
@@ -178,13 +225,29 @@ impl Device for Adapter {
     }
 
     fn create_queues(&mut self, completions: usize, shared_receives: usize) -> io::Result<()> {
-        let attr = ibv_srq_attr { max_wr: shared_receives as u32, max_sge: 1, srq_limit: 0 };
-        let mut attributes = ibv_srq_init_attr { srq_context: null_mut(), attr };
+        let attr = ibv_srq_attr {
+            max_wr: shared_receives as u32,
+            max_sge: 1,
+            srq_limit: 0,
+        };
+        let mut attributes = ibv_srq_init_attr {
+            srq_context: null_mut(),
+            attr,
+        };
         // SAFETY: the context, channel and domain are alive.
         unsafe {
-            let queue = ibv_create_cq(self.context, completions as c_int, null_mut(), self.channel, 0);
+            let queue = ibv_create_cq(
+                self.context,
+                completions as c_int,
+                null_mut(),
+                self.channel,
+                0,
+            );
             self.completions = made(&format!("ibv_create_cq of {completions} entries"), queue)?;
-            self.shared_receives = made("ibv_create_srq", ibv_create_srq(self.domain, &mut attributes))?;
+            self.shared_receives = made(
+                "ibv_create_srq",
+                ibv_create_srq(self.domain, &mut attributes),
+            )?;
         }
         Ok(())
     }
@@ -195,7 +258,9 @@ impl Device for Adapter {
             Access::Read => Flags::IBV_ACCESS_REMOTE_READ,
             Access::LocalWrite => Flags::IBV_ACCESS_LOCAL_WRITE,
             Access::RemoteWrite => {
-                Flags::IBV_ACCESS_LOCAL_WRITE | Flags::IBV_ACCESS_REMOTE_WRITE | Flags::IBV_ACCESS_REMOTE_READ
+                Flags::IBV_ACCESS_LOCAL_WRITE
+                    | Flags::IBV_ACCESS_REMOTE_WRITE
+                    | Flags::IBV_ACCESS_REMOTE_READ
             }
         };
         // Data is read only after a completion, so it may land in any order. Many hosts need that for full bandwidth.
@@ -204,9 +269,19 @@ impl Device for Adapter {
         // SAFETY: the span's maker vouches for the memory until its operation ends, which deregisters it.
         unsafe {
             // Only this form takes an optional flag, and drops it on a kernel that would refuse it.
-            let region = ibv_reg_mr_iova2(self.domain, start.cast(), memory.len(), start.addr() as u64, flags);
+            let region = ibv_reg_mr_iova2(
+                self.domain,
+                start.cast(),
+                memory.len(),
+                start.addr() as u64,
+                flags,
+            );
             let region = made("ibv_reg_mr", region)?;
-            Ok(Region { handle: self.regions.insert(region), local_key: (*region).lkey, remote_key: (*region).rkey })
+            Ok(Region {
+                handle: self.regions.insert(region),
+                local_key: (*region).lkey,
+                remote_key: (*region).rkey,
+            })
         }
     }
 
@@ -218,7 +293,11 @@ impl Device for Adapter {
     fn create_address_handle(&mut self, path: &Path) -> io::Result<usize> {
         let mut attributes = self.address_attributes(path);
         // SAFETY: the domain is alive.
-        let handle = resolving(|| made("ibv_create_ah", unsafe { ibv_create_ah(self.domain, &mut attributes) }))?;
+        let handle = resolving(|| {
+            made("ibv_create_ah", unsafe {
+                ibv_create_ah(self.domain, &mut attributes)
+            })
+        })?;
         self.address_handles.push(handle);
         Ok(self.address_handles.len() - 1)
     }
@@ -229,7 +308,11 @@ impl Device for Adapter {
             qp_context: null_mut(),
             send_cq: self.completions,
             recv_cq: self.completions,
-            srq: if is_ud { null_mut() } else { self.shared_receives },
+            srq: if is_ud {
+                null_mut()
+            } else {
+                self.shared_receives
+            },
             cap: ibv_qp_cap {
                 max_send_wr: shape.sends as u32,
                 max_recv_wr: shape.receives as u32,
@@ -237,14 +320,22 @@ impl Device for Adapter {
                 max_recv_sge: is_ud.into(),
                 max_inline_data: shape.inline_bytes as u32,
             },
-            qp_type: if is_ud { ibv_qp_type::IBV_QPT_UD } else { ibv_qp_type::IBV_QPT_RC },
+            qp_type: if is_ud {
+                ibv_qp_type::IBV_QPT_UD
+            } else {
+                ibv_qp_type::IBV_QPT_RC
+            },
             sq_sig_all: 0,
         };
         // SAFETY: the domain and the queues are alive, and outlive the queue pair.
         unsafe {
             let queue_pair = made("ibv_create_qp", ibv_create_qp(self.domain, &mut attributes))?;
             let inline_bytes = attributes.cap.max_inline_data as usize;
-            Ok(QueuePair { handle: self.queue_pairs.insert(queue_pair), number: (*queue_pair).qp_num, inline_bytes })
+            Ok(QueuePair {
+                handle: self.queue_pairs.insert(queue_pair),
+                number: (*queue_pair).qp_num,
+                inline_bytes,
+            })
         }
     }
 
@@ -258,15 +349,26 @@ impl Device for Adapter {
                 it.qkey = qkey;
                 [Mask::IBV_QP_QKEY, Mask(0), Mask(0)]
             }
-            Service::Rc { path, mtu, reads, remote_number, remote_psn, psn } => {
-                it.qp_access_flags =
-                    (ibv_access_flags::IBV_ACCESS_REMOTE_WRITE | ibv_access_flags::IBV_ACCESS_REMOTE_READ).0;
+            Service::Rc {
+                path,
+                mtu,
+                reads,
+                remote_number,
+                remote_psn,
+                psn,
+            } => {
+                it.qp_access_flags = (ibv_access_flags::IBV_ACCESS_REMOTE_WRITE
+                    | ibv_access_flags::IBV_ACCESS_REMOTE_READ)
+                    .0;
                 (it.ah_attr, it.path_mtu) = (self.address_attributes(&path), (mtu / 128).ilog2());
                 (it.dest_qp_num, it.rq_psn, it.sq_psn) = (remote_number, remote_psn, psn);
                 (it.max_dest_rd_atomic, it.max_rd_atomic) = (reads, reads);
                 // A full receiver is tried every 0.64 ms for ever, and a silent one 8 times, 0.54 s apart.
                 (it.min_rnr_timer, it.rnr_retry, it.timeout, it.retry_cnt) = (12, 7, 17, 7);
-                let peer = Mask::IBV_QP_AV | Mask::IBV_QP_PATH_MTU | Mask::IBV_QP_DEST_QPN | Mask::IBV_QP_RQ_PSN;
+                let peer = Mask::IBV_QP_AV
+                    | Mask::IBV_QP_PATH_MTU
+                    | Mask::IBV_QP_DEST_QPN
+                    | Mask::IBV_QP_RQ_PSN;
                 [
                     Mask::IBV_QP_ACCESS_FLAGS,
                     peer | Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER,
@@ -278,14 +380,24 @@ impl Device for Adapter {
             }
         };
         for (state, mask) in [
-            (ibv_qp_state::IBV_QPS_INIT, init | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT),
+            (
+                ibv_qp_state::IBV_QPS_INIT,
+                init | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT,
+            ),
             (ibv_qp_state::IBV_QPS_RTR, receive),
             (ibv_qp_state::IBV_QPS_RTS, send | Mask::IBV_QP_SQ_PSN),
         ] {
             it.qp_state = state;
-            let (queue_pair, mask) = (self.queue_pairs[queue_pair], (mask | Mask::IBV_QP_STATE).0 as c_int);
+            let (queue_pair, mask) = (
+                self.queue_pairs[queue_pair],
+                (mask | Mask::IBV_QP_STATE).0 as c_int,
+            );
             // SAFETY: the queue pair is alive.
-            resolving(|| done("ibv_modify_qp", unsafe { ibv_modify_qp(queue_pair, &mut it, mask) }))?;
+            resolving(|| {
+                done("ibv_modify_qp", unsafe {
+                    ibv_modify_qp(queue_pair, &mut it, mask)
+                })
+            })?;
         }
         Ok(())
     }
@@ -295,9 +407,20 @@ impl Device for Adapter {
         unsafe { ibv_destroy_qp(self.queue_pairs.remove(queue_pair)) };
     }
 
-    fn post_receive(&mut self, queue_pair: Option<usize>, id: u64, slot: Span, local_key: u32) -> io::Result<()> {
+    fn post_receive(
+        &mut self,
+        queue_pair: Option<usize>,
+        id: u64,
+        slot: Span,
+        local_key: u32,
+    ) -> io::Result<()> {
         let (mut entry, mut refused) = (entry(slot, local_key), null_mut());
-        let mut request = ibv_recv_wr { wr_id: id, next: null_mut(), sg_list: &mut entry, num_sge: 1 };
+        let mut request = ibv_recv_wr {
+            wr_id: id,
+            next: null_mut(),
+            sg_list: &mut entry,
+            num_sge: 1,
+        };
         // SAFETY: the queues are alive, the request is copied during the call, and the key bounds what is written.
         done("ibv_post_recv", unsafe {
             match queue_pair {
@@ -312,26 +435,49 @@ impl Device for Adapter {
         // SAFETY: zeros are valid for this plain struct.
         let mut request: ibv_send_wr = unsafe { zeroed() };
         // To some adapters an entry of no bytes means 2 GiB.
-        (request.wr_id, request.sg_list, request.num_sge) = (work.id, &mut entry, (!work.data.is_empty()).into());
+        (request.wr_id, request.sg_list, request.num_sge) =
+            (work.id, &mut entry, (!work.data.is_empty()).into());
         request.send_flags = (u32::from(work.is_signalled) * ibv_send_flags::IBV_SEND_SIGNALED.0)
             | (u32::from(work.local_key.is_none()) * ibv_send_flags::IBV_SEND_INLINE.0);
         request.opcode = ibv_wr_opcode::IBV_WR_SEND;
         match work.action {
             Action::Send => {}
-            Action::SendDatagram { address_handle, remote_number, qkey } => {
-                request.wr.ud =
-                    ud_t { ah: self.address_handles[address_handle], remote_qpn: remote_number, remote_qkey: qkey };
+            Action::SendDatagram {
+                address_handle,
+                remote_number,
+                qkey,
+            } => {
+                request.wr.ud = ud_t {
+                    ah: self.address_handles[address_handle],
+                    remote_qpn: remote_number,
+                    remote_qkey: qkey,
+                };
             }
-            Action::Write { address, remote_key } | Action::Read { address, remote_key } => {
+            Action::Write {
+                address,
+                remote_key,
+            }
+            | Action::Read {
+                address,
+                remote_key,
+            } => {
                 let is_read = matches!(work.action, Action::Read { .. });
-                request.opcode =
-                    if is_read { ibv_wr_opcode::IBV_WR_RDMA_READ } else { ibv_wr_opcode::IBV_WR_RDMA_WRITE };
-                request.wr.rdma = rdma_t { remote_addr: address, rkey: remote_key };
+                request.opcode = if is_read {
+                    ibv_wr_opcode::IBV_WR_RDMA_READ
+                } else {
+                    ibv_wr_opcode::IBV_WR_RDMA_WRITE
+                };
+                request.wr.rdma = rdma_t {
+                    remote_addr: address,
+                    rkey: remote_key,
+                };
             }
         }
         // SAFETY: the queue pair is alive, the request and inline data are copied during the call, and other data is
         // used only through its registration.
-        done("ibv_post_send", unsafe { ibv_post_send(self.queue_pairs[queue_pair], &mut request, &mut null_mut()) })
+        done("ibv_post_send", unsafe {
+            ibv_post_send(self.queue_pairs[queue_pair], &mut request, &mut null_mut())
+        })
     }
 
     fn poll(&mut self, completions: &mut Vec<Completion>) -> io::Result<()> {
@@ -349,9 +495,15 @@ impl Device for Adapter {
                     Ok((*it).byte_len as usize)
                 }
                 ibv_wc_status::IBV_WC_SUCCESS => Ok(0),
-                status => Err(CStr::from_ptr(ibv_wc_status_str(status)).to_str().unwrap_or("a request failed")),
+                status => Err(CStr::from_ptr(ibv_wc_status_str(status))
+                    .to_str()
+                    .unwrap_or("a request failed")),
             };
-            Completion { id: (*it).wr_id, queue_number: (*it).qp_num, outcome }
+            Completion {
+                id: (*it).wr_id,
+                queue_number: (*it).qp_num,
+                outcome,
+            }
         }));
         Ok(())
     }
@@ -376,20 +528,31 @@ impl Device for Adapter {
                 if ibv_get_async_event(self.context, event) != 0 {
                     return Ok(());
                 }
-                let fields =
-                    ((&raw const (*event).event_type).cast::<libc::c_uint>().read(), (*event).element.port_num);
+                let fields = (
+                    (&raw const (*event).event_type)
+                        .cast::<libc::c_uint>()
+                        .read(),
+                    (*event).element.port_num,
+                );
                 ibv_ack_async_event(event);
                 fields
             };
             let is = |wanted: ibv_event_type| kind == wanted as libc::c_uint;
             if is(IBV_EVENT_PORT_ERR) && port == self.port.into() {
-                return Err(io::Error::other("the port went down\n  Check its cable, switch port and driver."));
+                return Err(io::Error::other(
+                    "the port went down\n  Check its cable, switch port and driver.",
+                ));
             }
             if (is(IBV_EVENT_LID_CHANGE) || is(IBV_EVENT_GID_CHANGE) || is(IBV_EVENT_PKEY_CHANGE))
-                && self.watched.is_some_and(|(indices, address)| self.port_address(indices) != Some(address))
+                && self
+                    .watched
+                    .is_some_and(|(indices, address)| self.port_address(indices) != Some(address))
             {
-                let advice = "Start the job again when the subnet manager or the interface has settled.";
-                return Err(io::Error::other(format!("the port's LID, GID or P_Key has changed\n  {advice}")));
+                let advice =
+                    "Start the job again when the subnet manager or the interface has settled.";
+                return Err(io::Error::other(format!(
+                    "the port's LID, GID or P_Key has changed\n  {advice}"
+                )));
             }
             // A queue pair's failure shows in the completions of the next send from either end, which say whose it was.
             if is(IBV_EVENT_DEVICE_FATAL) || is(IBV_EVENT_CQ_ERR) || is(IBV_EVENT_SRQ_ERR) {
@@ -417,9 +580,15 @@ impl Drop for Adapter {
         }
         // SAFETY: each is destroyed once, children before their parents, and every event has been acknowledged.
         unsafe {
-            self.queue_pairs.drain().for_each(|it| destroy(it, ibv_destroy_qp));
-            self.address_handles.drain(..).for_each(|it| destroy(it, ibv_destroy_ah));
-            self.regions.drain().for_each(|it| destroy(it, ibv_dereg_mr));
+            self.queue_pairs
+                .drain()
+                .for_each(|it| destroy(it, ibv_destroy_qp));
+            self.address_handles
+                .drain(..)
+                .for_each(|it| destroy(it, ibv_destroy_ah));
+            self.regions
+                .drain()
+                .for_each(|it| destroy(it, ibv_dereg_mr));
             destroy(self.shared_receives, ibv_destroy_srq);
             destroy(self.completions, ibv_destroy_cq);
             destroy(self.channel, ibv_destroy_comp_channel);
@@ -440,7 +609,9 @@ mod tests {
     #[test]
     fn layouts_match_the_c_header() {
         let mut source = String::from("#include <stddef.h>\n#include <infiniband/verbs.h>\n");
-        let mut claim = |c: String, value: usize| source += &format!("_Static_assert({c} == {value}, \"{c}\");\n");
+        let mut claim = |c: String, value: usize| {
+            source += &format!("_Static_assert({c} == {value}, \"{c}\");\n")
+        };
         macro_rules! check {
             ($($name:ident: $($field:ident)*;)*) => {$(
                 claim(format!("sizeof(struct {})", stringify!($name)), size_of::<$name>());
@@ -466,6 +637,13 @@ mod tests {
         claim("IBV_QPF_GRH_REQUIRED".into(), GRH_REQUIRED.into());
         let file = tempfile::NamedTempFile::with_suffix(".c").unwrap();
         std::fs::write(&file, source).unwrap();
-        assert!(Command::new("cc").arg("-fsyntax-only").arg(file.path()).status().unwrap().success());
+        assert!(
+            Command::new("cc")
+                .arg("-fsyntax-only")
+                .arg(file.path())
+                .status()
+                .unwrap()
+                .success()
+        );
     }
 }

@@ -37,7 +37,9 @@ use self::endpoint::{Endpoint, Request, Slot, Transfer};
 use self::registry::{Chunk, Lease, Purpose, Registry};
 use self::reliable::{Receiver, Sender};
 use crate::network::{Clock, Network, Opened};
-use crate::tuning::{ALWAYS_EAGER_BYTES, PROMOTION_BYTES, RC_RECEIVES, UD_RECEIVES, VERBS_EAGER_BYTES};
+use crate::tuning::{
+    ALWAYS_EAGER_BYTES, PROMOTION_BYTES, RC_RECEIVES, UD_RECEIVES, VERBS_EAGER_BYTES,
+};
 use crate::{Bulk, Event, Fault, Header, Span, SpanMut, Window};
 
 #[cfg(not(feature = "verbs"))]
@@ -49,8 +51,15 @@ pub fn open(_: &mut Link, _: &Settings, _: VerbsMode, port: &Port) -> Result<Ope
 }
 
 #[cfg(feature = "verbs")]
-pub fn open(link: &mut Link, settings: &Settings, mode: VerbsMode, port: &Port) -> Result<Opened, Fault> {
-    let rmpi_control::message::Welcome { rank, size, secret, .. } = *link.welcome();
+pub fn open(
+    link: &mut Link,
+    settings: &Settings,
+    mode: VerbsMode,
+    port: &Port,
+) -> Result<Opened, Fault> {
+    let rmpi_control::message::Welcome {
+        rank, size, secret, ..
+    } = *link.welcome();
     let mut device = ibverbs::Adapter::open(port).map_err(|error| {
         format!("{port}: {error}\n  Install its provider (ibverbs-providers) and allow access to /dev/infiniband, or pass --transport shm,tcp.")
     })?;
@@ -60,12 +69,23 @@ pub fn open(link: &mut Link, settings: &Settings, mode: VerbsMode, port: &Port) 
     let mut verbs = Verbs::new(
         device,
         local,
-        Job { rank, size, secret, mode, rc_limit: settings.rc_limit, port: port.to_string() },
+        Job {
+            rank,
+            size,
+            secret,
+            mode,
+            rc_limit: settings.rc_limit,
+            port: port.to_string(),
+        },
     )?;
     verbs.meet(crate::setup::exchange(link, "verbs", &verbs.local.address)?)?;
     Ok((
         Box::new(verbs),
-        crate::Route { transport: mode.name(), device: Some(port.to_string()), gbit_per_s: Some(port.gbit_per_s) },
+        crate::Route {
+            transport: mode.name(),
+            device: Some(port.to_string()),
+            gbit_per_s: Some(port.gbit_per_s),
+        },
     ))
 }
 
@@ -95,7 +115,8 @@ impl Job {
 }
 
 fn unreachable(job: &Job, rank: usize, error: impl Display) -> Fault {
-    let advice = "Check the ports, cables and firewalls of both hosts; `rmpirun --check` shows their ports.";
+    let advice =
+        "Check the ports, cables and firewalls of both hosts; `rmpirun --check` shows their ports.";
     Fault::towards(rank, format!("{}: {error}\n  {advice}", job.port))
 }
 
@@ -176,7 +197,9 @@ impl<D: Device> Verbs<D> {
     fn meet(&mut self, addresses: Vec<Address>) -> Result<(), Fault> {
         for (rank, address) in addresses.iter().enumerate() {
             if let Some(words) = self.local.address.obstacle(address) {
-                return Err(format!("{} and the port of rank {rank} {words}", self.job.port).into());
+                return Err(
+                    format!("{} and the port of rank {rank} {words}", self.job.port).into(),
+                );
             }
         }
         self.addresses = addresses;
@@ -192,7 +215,13 @@ impl<D: Device> Verbs<D> {
             // Close to the end, so that every job crosses the wrap-around, and not only very long ones.
             let first = u32::MAX - u32::from(job.secret.fabric_seed as u8 % 32);
             let (sender, receiver) = (Sender::new(first), Receiver::new(first));
-            Box::new(Peer { connection: Connection::Unearned(0), sender, receiver, action: None, is_watched: false })
+            Box::new(Peer {
+                connection: Connection::Unearned(0),
+                sender,
+                receiver,
+                action: None,
+                is_watched: false,
+            })
         })
     }
 
@@ -201,24 +230,41 @@ impl<D: Device> Verbs<D> {
         self.endpoint.device.poll(&mut self.completions)?;
         let count = self.completions.len();
         for index in 0..count {
-            let Completion { id, queue_number, outcome } = self.completions[index];
+            let Completion {
+                id,
+                queue_number,
+                outcome,
+            } = self.completions[index];
             let rc_peer = || self.rc_peers.get(&queue_number).copied();
             match (Request::of(id), outcome) {
                 (_, Err(reason)) => {
                     self.check_events()?;
                     return Err(match self.rc_peers.get(&queue_number) {
                         Some(&rank) => unreachable(&self.job, rank, reason),
-                        None => format!("{}: the UD queue pair failed: {reason}", self.job.port).into(),
+                        None => {
+                            format!("{}: the UD queue pair failed: {reason}", self.job.port).into()
+                        }
                     });
                 }
-                (Request::Receive(slot), Ok(bytes)) if slot.is_ud() => self.on_datagram(slot, bytes, clock())?,
+                (Request::Receive(slot), Ok(bytes)) if slot.is_ud() => {
+                    self.on_datagram(slot, bytes, clock())?
+                }
                 (Request::Receive(slot), Ok(end)) => match rc_peer() {
-                    Some(rank) => self.ready.push_back(Ready::Frame(Arrival { rank, slot, start: 0, end })),
+                    Some(rank) => self.ready.push_back(Ready::Frame(Arrival {
+                        rank,
+                        slot,
+                        start: 0,
+                        end,
+                    })),
                     None => self.release(slot)?,
                 },
                 (Request::Send { queue, number }, Ok(_)) => {
                     if let Some(Transfer { token, lease }) = self.endpoint.complete(queue, number) {
-                        let event = if lease.purpose == Purpose::Get { Event::GetDone } else { Event::PutDone };
+                        let event = if lease.purpose == Purpose::Get {
+                            Event::GetDone
+                        } else {
+                            Event::PutDone
+                        };
                         self.registry.release(&mut self.endpoint.device, lease);
                         self.ready.push_back(Ready::Done(event(token)));
                     }
@@ -235,35 +281,87 @@ impl<D: Device> Verbs<D> {
     }
 
     fn open_window(&mut self, memory: Span, purpose: Purpose) -> Option<Window> {
-        let Chunk { data, region, lease } = self.registry.acquire(&mut self.endpoint.device, memory, purpose).ok()?;
+        let Chunk {
+            data,
+            region,
+            lease,
+        } = self
+            .registry
+            .acquire(&mut self.endpoint.device, memory, purpose)
+            .ok()?;
         let (address, bytes) = (data.as_ptr().expose_provenance() as u64, data.len() as u64);
-        Some(Window { address, bytes, key: region.remote_key, id: self.windows.insert(lease) as u32 })
+        Some(Window {
+            address,
+            bytes,
+            key: region.remote_key,
+            id: self.windows.insert(lease) as u32,
+        })
     }
 
     /// Starts a write or a read on a queue that has room.
-    fn transfer(&mut self, queue: usize, action: Action, memory: Span, token: usize) -> Result<Bulk, Fault> {
-        let purpose = if matches!(action, Action::Read { .. }) { Purpose::Get } else { Purpose::Put };
-        let Chunk { data, region, lease } = match self.registry.acquire(&mut self.endpoint.device, memory, purpose) {
+    fn transfer(
+        &mut self,
+        queue: usize,
+        action: Action,
+        memory: Span,
+        token: usize,
+    ) -> Result<Bulk, Fault> {
+        let purpose = if matches!(action, Action::Read { .. }) {
+            Purpose::Get
+        } else {
+            Purpose::Put
+        };
+        let Chunk {
+            data,
+            region,
+            lease,
+        } = match self
+            .registry
+            .acquire(&mut self.endpoint.device, memory, purpose)
+        {
             Ok(chunk) => chunk,
             Err(refusal) => return Ok(refusal),
         };
-        self.endpoint.transfer(queue, action, data, region.local_key, Transfer { token, lease })?;
+        self.endpoint.transfer(
+            queue,
+            action,
+            data,
+            region.local_key,
+            Transfer { token, lease },
+        )?;
         self.rc_volume.bytes += data.len() as u64;
         Ok(Bulk::Started(data.len()))
     }
 
     fn check_events(&mut self) -> Result<(), Fault> {
-        Ok(self.endpoint.device.check_events().map_err(|error| format!("{}: {error}", self.job.port))?)
+        Ok(self
+            .endpoint
+            .device
+            .check_events()
+            .map_err(|error| format!("{}: {error}", self.job.port))?)
     }
 }
 
 impl<D: Device> Network for Verbs<D> {
-    fn try_send(&mut self, rank: usize, header: &Header, payload: Span, clock: Clock) -> Result<Option<usize>, Fault> {
+    fn try_send(
+        &mut self,
+        rank: usize,
+        header: &Header,
+        payload: Span,
+        clock: Clock,
+    ) -> Result<Option<usize>, Fault> {
         match self.lane(rank, payload.len(), clock)? {
             Lane::Rc(queue) => {
                 let payload = payload.first(self.endpoint.room_bytes(queue) - size_of::<Header>());
-                let is_sent = self.endpoint.try_send(queue, Action::Send, bytemuck::bytes_of(header), payload)?;
-                Ok(is_sent.then_some(payload.len()).inspect(|&bytes| header.count(bytes, &mut self.rc_volume)))
+                let is_sent = self.endpoint.try_send(
+                    queue,
+                    Action::Send,
+                    bytemuck::bytes_of(header),
+                    payload,
+                )?;
+                Ok(is_sent
+                    .then_some(payload.len())
+                    .inspect(|&bytes| header.count(bytes, &mut self.rc_volume)))
             }
             Lane::Ud => self.send_frame_ud(rank, header, payload, clock),
             Lane::Closed => Ok(None),
@@ -276,12 +374,22 @@ impl<D: Device> Network for Verbs<D> {
         while let Some(ready) = self.ready.pop_front() {
             match ready {
                 Ready::Done(event) => sink(event),
-                Ready::Frame(Arrival { rank, slot, start, end }) => {
-                    let (bytes, payload_start) = (self.endpoint.slot(slot).span(), start + size_of::<Header>());
+                Ready::Frame(Arrival {
+                    rank,
+                    slot,
+                    start,
+                    end,
+                }) => {
+                    let (bytes, payload_start) =
+                        (self.endpoint.slot(slot).span(), start + size_of::<Header>());
                     if end < payload_start {
                         return Err(format!("rank {rank} sent a frame without a header").into());
                     }
-                    sink(Event::Frame(rank, &bytes.read(start), bytes.part(payload_start..end)));
+                    sink(Event::Frame(
+                        rank,
+                        &bytes.read(start),
+                        bytes.part(payload_start..end),
+                    ));
                     self.release(slot)?;
                 }
             }
@@ -303,7 +411,8 @@ impl<D: Device> Network for Verbs<D> {
     }
 
     fn timeout(&self, clock: Clock) -> Option<Duration> {
-        self.deadline.map(|deadline| deadline.saturating_sub(clock()))
+        self.deadline
+            .map(|deadline| deadline.saturating_sub(clock()))
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
@@ -317,11 +426,20 @@ impl<D: Device> Network for Verbs<D> {
 
     fn eager_bytes(&self, data: Span) -> (usize, usize) {
         // Memory that is registered already is cheaper to move in place than to copy.
-        (if self.registry.kept_region(data).is_some() { ALWAYS_EAGER_BYTES } else { VERBS_EAGER_BYTES }, 0)
+        (
+            if self.registry.kept_region(data).is_some() {
+                ALWAYS_EAGER_BYTES
+            } else {
+                VERBS_EAGER_BYTES
+            },
+            0,
+        )
     }
 
     fn summarize(&self, summary: &mut Summary) {
-        summary.sent.extend([("ud".into(), self.ud_volume), ("rc".into(), self.rc_volume)]);
+        summary
+            .sent
+            .extend([("ud".into(), self.ud_volume), ("rc".into(), self.rc_volume)]);
         for peer in self.peers.iter().flatten() {
             summary.connections += u64::from(matches!(peer.connection, Connection::Made(_)));
             summary.resends += peer.sender.resends;
@@ -334,7 +452,8 @@ impl<D: Device> Network for Verbs<D> {
     }
 
     fn share(&mut self, rank: usize, data: Span) -> Option<Window> {
-        self.reading_queue(rank).and_then(|_| self.open_window(data, Purpose::Share))
+        self.reading_queue(rank)
+            .and_then(|_| self.open_window(data, Purpose::Share))
     }
 
     fn withdraw(&mut self, window: u32) {
@@ -343,12 +462,33 @@ impl<D: Device> Network for Verbs<D> {
         }
     }
 
-    fn put(&mut self, rank: usize, data: Span, window: Window, token: usize, clock: Clock) -> Result<Bulk, Fault> {
+    fn put(
+        &mut self,
+        rank: usize,
+        data: Span,
+        window: Window,
+        token: usize,
+        clock: Clock,
+    ) -> Result<Bulk, Fault> {
         let queue = match self.lane(rank, PROMOTION_BYTES, clock)? {
             Lane::Rc(queue) if self.endpoint.has_room(queue) => queue,
-            _ => return Ok(if self.may_connect(rank) { Bulk::Full } else { Bulk::Unavailable }),
+            _ => {
+                return Ok(if self.may_connect(rank) {
+                    Bulk::Full
+                } else {
+                    Bulk::Unavailable
+                });
+            }
         };
-        self.transfer(queue, Action::Write { address: window.address, remote_key: window.key }, data, token)
+        self.transfer(
+            queue,
+            Action::Write {
+                address: window.address,
+                remote_key: window.key,
+            },
+            data,
+            token,
+        )
     }
 
     fn get(
@@ -359,9 +499,15 @@ impl<D: Device> Network for Verbs<D> {
         token: usize,
     ) -> Result<Bulk, Fault> {
         match self.reading_queue(rank) {
-            Some(queue) if self.endpoint.has_room(queue) => {
-                self.transfer(queue, Action::Read { address, remote_key }, target.span(), token)
-            }
+            Some(queue) if self.endpoint.has_room(queue) => self.transfer(
+                queue,
+                Action::Read {
+                    address,
+                    remote_key,
+                },
+                target.span(),
+                token,
+            ),
             Some(_) => Ok(Bulk::Full),
             None => Ok(Bulk::Unavailable),
         }
@@ -378,6 +524,7 @@ impl<D: Device> Network for Verbs<D> {
     }
 
     fn forget_registered(&mut self, memory: SpanMut) {
-        self.registry.forget(&mut self.endpoint.device, memory.span());
+        self.registry
+            .forget(&mut self.endpoint.device, memory.span());
     }
 }

@@ -69,13 +69,31 @@ impl Registry {
     }
 
     /// Registers as much of `data` as one transfer should carry, or says why not.
-    pub fn acquire(&mut self, device: &mut impl Device, whole: Span, purpose: Purpose) -> Result<Chunk, Bulk> {
-        let (data, may_cut) = (whole.first(self.max_message_bytes), matches!(purpose, Purpose::Window | Purpose::Put));
-        if let Some(region) = self.kept_region(data).filter(|_| may_cut || data.len() == whole.len()) {
-            return Ok(Chunk { data, region, lease: Lease { purpose, own: None } });
+    pub fn acquire(
+        &mut self,
+        device: &mut impl Device,
+        whole: Span,
+        purpose: Purpose,
+    ) -> Result<Chunk, Bulk> {
+        let (data, may_cut) = (
+            whole.first(self.max_message_bytes),
+            matches!(purpose, Purpose::Window | Purpose::Put),
+        );
+        if let Some(region) = self
+            .kept_region(data)
+            .filter(|_| may_cut || data.len() == whole.len())
+        {
+            return Ok(Chunk {
+                data,
+                region,
+                lease: Lease { purpose, own: None },
+            });
         }
-        let spare = self.lock_limit.map_or(usize::MAX, |limit| limit.saturating_sub(self.locked_bytes));
-        let (budget, [windows, gets, puts, shares]) = (BULK_BUDGET_BYTES.min(spare / 2), self.leased);
+        let spare = self
+            .lock_limit
+            .map_or(usize::MAX, |limit| limit.saturating_sub(self.locked_bytes));
+        let (budget, [windows, gets, puts, shares]) =
+            (BULK_BUDGET_BYTES.min(spare / 2), self.leased);
         // A share may never be read, so nothing waits for one, and shares leave an eighth of the budget for puts.
         let (room, used, access) = match purpose {
             Purpose::Window | Purpose::Get => (budget, windows + gets, Access::RemoteWrite),
@@ -83,19 +101,31 @@ impl Registry {
             Purpose::Share => (budget - budget / 8, puts + shares, Access::Read),
         };
         // Two chunks fit, so that one is registered while the other travels. The kernel counts whole pages.
-        let longest = if may_cut { room / 2 } else { room }.saturating_sub(2 * PAGE_BYTES).min(BULK_CHUNK_BYTES);
+        let longest = if may_cut { room / 2 } else { room }
+            .saturating_sub(2 * PAGE_BYTES)
+            .min(BULK_CHUNK_BYTES);
         let data = data.first(longest / PAGE_BYTES * PAGE_BYTES);
         // Registering little at a time costs more than copying.
-        if data.len() < whole.len() && (!may_cut || longest < VERBS_EAGER_BYTES) || data.is_empty() {
+        if data.len() < whole.len() && (!may_cut || longest < VERBS_EAGER_BYTES) || data.is_empty()
+        {
             return Err(Bulk::Unavailable);
         }
         let cost = data.len() + 2 * PAGE_BYTES;
         if used + cost > room {
             return Err(Bulk::Full);
         }
-        let region = device.register(data, access).map_err(|_| Bulk::Unavailable)?;
+        let region = device
+            .register(data, access)
+            .map_err(|_| Bulk::Unavailable)?;
         self.leased[purpose as usize] += cost;
-        Ok(Chunk { data, region, lease: Lease { purpose, own: Some((region, cost)) } })
+        Ok(Chunk {
+            data,
+            region,
+            lease: Lease {
+                purpose,
+                own: Some((region, cost)),
+            },
+        })
     }
 
     pub fn release(&mut self, device: &mut impl Device, lease: Lease) {
@@ -110,7 +140,8 @@ impl Registry {
         let region = device
             .register(memory, Access::RemoteWrite)
             .map_err(|error| lock_failure(needed, self.lock_limit, error))?;
-        self.kept.insert(memory.as_ptr().addr(), (memory.len(), region));
+        self.kept
+            .insert(memory.as_ptr().addr(), (memory.len(), region));
         self.locked_bytes += memory.len();
         Ok(())
     }

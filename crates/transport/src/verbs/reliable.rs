@@ -69,7 +69,13 @@ impl Sender {
 
     /// Adds a datagram for [`Self::transmit`]. The few of a handshake may pass the window.
     pub fn push(&mut self, kind: u16, body: Vec<u8>) {
-        self.kept.push_back(Kept { kind, body, sent_at: None, transmissions: 0, has_arrived: false });
+        self.kept.push_back(Kept {
+            kind,
+            body,
+            sent_at: None,
+            transmissions: 0,
+            has_arrived: false,
+        });
     }
 
     /// Offers `send` each datagram that is due, with its number and whether its receipt is urgent, until it declines.
@@ -78,15 +84,27 @@ impl Sender {
         now: Duration,
         mut send: impl FnMut(u32, &Kept, bool) -> Result<bool, E>,
     ) -> Result<(), E> {
-        if self.oldest_sent().is_some_and(|sent_at| now >= sent_at + self.timeout) {
+        if self
+            .oldest_sent()
+            .is_some_and(|sent_at| now >= sent_at + self.timeout)
+        {
             self.timeout = (2 * self.timeout).min(UD_MAX_TIMEOUT);
             self.shrink(2);
             // The oldest go again, even if they have arrived: the receipt that they draw shows what else is missing.
-            self.kept.iter_mut().take(2).for_each(|kept| kept.sent_at = None);
+            self.kept
+                .iter_mut()
+                .take(2)
+                .for_each(|kept| kept.sent_at = None);
         }
-        for (index, kept) in self.kept.iter_mut().enumerate().filter(|(_, kept)| kept.sent_at.is_none()) {
+        for (index, kept) in self
+            .kept
+            .iter_mut()
+            .enumerate()
+            .filter(|(_, kept)| kept.sent_at.is_none())
+        {
             let is_resend = kept.transmissions > 0;
-            let is_urgent = is_resend || index + 1 >= self.window || index > 0 && index + 1 == self.window / 2;
+            let is_urgent =
+                is_resend || index + 1 >= self.window || index > 0 && index + 1 == self.window / 2;
             if !send(self.first.wrapping_add(index as u32), kept, is_urgent)? {
                 break;
             }
@@ -116,7 +134,13 @@ impl Sender {
         }
         let mut newest_arrival = None;
         for (index, kept) in self.kept.iter_mut().enumerate() {
-            let has_arrived = index < count || receipt.mask.checked_shr((index - count) as u32).unwrap_or(0) & 1 == 1;
+            let has_arrived = index < count
+                || receipt
+                    .mask
+                    .checked_shr((index - count) as u32)
+                    .unwrap_or(0)
+                    & 1
+                    == 1;
             if has_arrived && !kept.has_arrived {
                 if let (1, Some(sent_at)) = (kept.transmissions, kept.sent_at) {
                     self.round_trip = (7 * self.round_trip + now.saturating_sub(sent_at)) / 8;
@@ -127,8 +151,16 @@ impl Sender {
         }
         // Fabrics seldom reorder, so what was sent before something that has arrived is taken for lost.
         let mut has_lost = false;
-        for (index, kept) in self.kept.iter_mut().enumerate().filter(|(_, kept)| !kept.has_arrived) {
-            has_lost |= kept.sent_at.take_if(|sent_at| Some((*sent_at, index)) < newest_arrival).is_some();
+        for (index, kept) in self
+            .kept
+            .iter_mut()
+            .enumerate()
+            .filter(|(_, kept)| !kept.has_arrived)
+        {
+            has_lost |= kept
+                .sent_at
+                .take_if(|sent_at| Some((*sent_at, index)) < newest_arrival)
+                .is_some();
         }
         let has_recovered = self.recovery_end.wrapping_sub(self.first) as i32 <= 0;
         if has_lost && has_recovered {
@@ -165,7 +197,11 @@ pub struct Receiver<T> {
 
 impl<T> Receiver<T> {
     pub fn new(first: u32) -> Self {
-        Self { next: first, waiting: VecDeque::new(), receipt_due: None }
+        Self {
+            next: first,
+            waiting: VecDeque::new(),
+            receipt_due: None,
+        }
     }
 
     pub fn is_next(&self, number: u32) -> bool {
@@ -176,12 +212,17 @@ impl<T> Receiver<T> {
     pub fn accept(&mut self, number: u32, datagram: T, is_urgent: bool, now: Duration) -> bool {
         let ahead = number.wrapping_sub(self.next) as usize;
         // A gap or a repeat means a loss, which the sender should hear of at once.
-        let due = if is_urgent || ahead != 0 { Duration::ZERO } else { now + UD_ACK_DELAY };
+        let due = if is_urgent || ahead != 0 {
+            Duration::ZERO
+        } else {
+            now + UD_ACK_DELAY
+        };
         self.receipt_due = Some(self.receipt_due.map_or(due, |earlier| earlier.min(due)));
         if ahead >= u32::BITS as usize {
             return false;
         }
-        self.waiting.resize_with(self.waiting.len().max(ahead + 1), || None);
+        self.waiting
+            .resize_with(self.waiting.len().max(ahead + 1), || None);
         let is_new = self.waiting[ahead].is_none();
         self.waiting[ahead].get_or_insert(datagram);
         is_new
@@ -198,7 +239,11 @@ impl<T> Receiver<T> {
     pub fn receipt(&self) -> Receipt {
         Receipt {
             next: self.next,
-            mask: self.waiting.iter().rev().fold(0, |mask, slot| mask << 1 | u32::from(slot.is_some())),
+            mask: self
+                .waiting
+                .iter()
+                .rev()
+                .fold(0, |mask, slot| mask << 1 | u32::from(slot.is_some())),
         }
     }
 }
@@ -229,10 +274,16 @@ mod tests {
     #[test]
     fn the_window_grows_across_a_wrap_and_halves_on_a_loss() {
         let (mut sender, mut receiver) = (Sender::new(u32::MAX - 20), Receiver::new(u32::MAX - 20));
-        let sizes: Vec<usize> = (0..30).map(|_| round(&mut sender, &mut receiver, None)).collect();
+        let sizes: Vec<usize> = (0..30)
+            .map(|_| round(&mut sender, &mut receiver, None))
+            .collect();
         assert_eq!((sizes[0], sizes[29]), (UD_FIRST_WINDOW, UD_MAX_WINDOW));
         round(&mut sender, &mut receiver, Some(3));
-        assert_eq!(round(&mut sender, &mut receiver, None), 1, "only the lost one goes again");
+        assert_eq!(
+            round(&mut sender, &mut receiver, None),
+            1,
+            "only the lost one goes again"
+        );
         assert_eq!(round(&mut sender, &mut receiver, None), UD_MAX_WINDOW / 2);
         assert_eq!(sender.resends, 1);
     }

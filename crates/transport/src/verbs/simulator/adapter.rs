@@ -11,7 +11,9 @@ use std::time::Duration;
 use rmpi_control::ports::Gid;
 use slab::Slab;
 
-use crate::verbs::device::{Access, Action, Completion, Device, Facts, Path, QueuePair, Region, Service, Shape, Work};
+use crate::verbs::device::{
+    Access, Action, Completion, Device, Facts, Path, QueuePair, Region, Service, Shape, Work,
+};
 use crate::verbs::endpoint::{GRH_BYTES, PAGE_BYTES};
 use crate::{Span, SpanMut};
 
@@ -92,39 +94,59 @@ fn locked_size(memory: Span) -> usize {
 impl Node {
     #[cfg(feature = "simulator")]
     pub fn add_channel(&mut self) -> io::Result<()> {
-        self.channel.insert(UnixDatagram::pair()?).1.set_nonblocking(true)
+        self.channel
+            .insert(UnixDatagram::pair()?)
+            .1
+            .set_nonblocking(true)
     }
 
     fn check_key(&self, key: u32, address: usize, len: usize, allowed: &[Access]) {
         let (region, access) = self.regions.get(&key).expect("the key is registered");
         assert!(
-            region.as_ptr().addr() <= address && address + len <= region.as_ptr().addr() + region.len(),
+            region.as_ptr().addr() <= address
+                && address + len <= region.as_ptr().addr() + region.len(),
             "out of bounds"
         );
         assert!(allowed.contains(access), "{access:?} does not allow this");
     }
 
     fn complete(&mut self, id: u64, queue: usize, bytes: usize, frees: usize) {
-        assert!(self.completions.len() < self.capacity, "the completion queue overran");
+        assert!(
+            self.completions.len() < self.capacity,
+            "the completion queue overran"
+        );
         self.completions.push_back((
-            Completion { id, queue_number: self.queues[queue].number, outcome: Ok(bytes) },
+            Completion {
+                id,
+                queue_number: self.queues[queue].number,
+                outcome: Ok(bytes),
+            },
             queue,
             frees,
         ));
-        if let Some((ours, _)) = self.channel.as_ref().filter(|_| std::mem::take(&mut self.is_armed)) {
+        if let Some((ours, _)) = self
+            .channel
+            .as_ref()
+            .filter(|_| std::mem::take(&mut self.is_armed))
+        {
             ours.send(&[0]).unwrap();
         }
     }
 
     fn queue_numbered(&self, number: u32) -> Option<usize> {
-        self.queues.iter().find(|(_, queue)| queue.number == number).map(|(handle, _)| handle)
+        self.queues
+            .iter()
+            .find(|(_, queue)| queue.number == number)
+            .map(|(handle, _)| handle)
     }
 }
 
 fn land(slot: Span, bytes: &[u8]) {
     assert!(bytes.len() <= slot.len(), "the receive is too short");
     // SAFETY: the memory is registered for writing, and belongs to the device until its completion.
-    Span::during(bytes, |bytes| unsafe { SpanMut::new(slot.as_ptr().cast_mut(), slot.len()) }.copy_from(bytes));
+    Span::during(bytes, |bytes| {
+        unsafe { SpanMut::new(slot.as_ptr().cast_mut(), slot.len()) }.copy_from(bytes)
+    });
 }
 
 impl Fabric {
@@ -146,12 +168,17 @@ impl Fabric {
         let to = if own.is_infiniband {
             usize::from(path.lid) - 1
         } else {
-            u16::from_be_bytes([0, 1].map(|i| path.global.expect("RoCE needs a route").gid[14 + i])).into()
+            u16::from_be_bytes([0, 1].map(|i| path.global.expect("RoCE needs a route").gid[14 + i]))
+                .into()
         };
         let other = &self.models[to];
         match path.global {
             Some(route) => {
-                assert!(route.gid == other.gid && route.source_gid_index == own.gid_index && route.hop_limit > 1)
+                assert!(
+                    route.gid == other.gid
+                        && route.source_gid_index == own.gid_index
+                        && route.hop_limit > 1
+                )
             }
             None => assert!(!own.facts.needs_global_route && !other.facts.needs_global_route),
         }
@@ -160,9 +187,14 @@ impl Fabric {
 
     /// Puts a datagram on the wire, where anything may happen to it.
     pub fn transmit(&mut self, to: usize, number: u32, qkey: u32, bytes: Vec<u8>) {
-        let copies = usize::from(self.random.f64() >= self.loss) + usize::from(self.random.f64() < self.loss / 4.0);
+        let copies = usize::from(self.random.f64() >= self.loss)
+            + usize::from(self.random.f64() < self.loss / 4.0);
         for _ in 0..copies {
-            let delay = if self.random.f64() < self.loss / 2.0 { self.random.u64(..30_000) } else { 1 };
+            let delay = if self.random.f64() < self.loss / 2.0 {
+                self.random.u64(..30_000)
+            } else {
+                1
+            };
             self.transmitted += 1;
             let key = (self.now + Duration::from_micros(delay), self.transmitted);
             self.wire.insert(key, (to, number, qkey, bytes.clone()));
@@ -172,10 +204,16 @@ impl Fabric {
     /// Lets time pass, and the adapters work.
     pub fn advance(&mut self, time: Duration) {
         self.now += time;
-        while let Some(entry) = self.wire.first_entry().filter(|entry| entry.key().0 <= self.now) {
+        while let Some(entry) = self
+            .wire
+            .first_entry()
+            .filter(|entry| entry.key().0 <= self.now)
+        {
             let (to, number, qkey, bytes) = entry.remove();
             let node = &mut self.nodes[to];
-            let Some(queue) = node.queue_numbered(number) else { continue };
+            let Some(queue) = node.queue_numbered(number) else {
+                continue;
+            };
             if matches!(node.queues[queue].service, Some(Service::Ud { qkey: own }) if own == qkey)
                 && let Some((id, slot)) = node.queues[queue].receives.pop_front()
             {
@@ -199,17 +237,33 @@ impl Fabric {
     /// Carries out the oldest request of a queue, unless its receiver is not ready.
     fn carry_out(&mut self, from: usize, handle: usize) -> Option<()> {
         let queue = &self.nodes[from].queues[handle];
-        let (request, number, service) =
-            (queue.requests.front()?, queue.number, queue.service.expect("it has been started"));
-        let (action, own) = (request.action, request.data.as_ref().ok().map(|(data, _)| *data));
-        let bytes = request.data.as_ref().map_or_else(Vec::clone, |(data, key)| {
-            let allowed = &[Access::Read, Access::LocalWrite, Access::RemoteWrite]
-                [matches!(action, Action::Read { .. }).into()..];
-            self.nodes[from].check_key(*key, data.as_ptr().addr(), data.len(), allowed);
-            data.inspect(<[u8]>::to_vec)
-        });
+        let (request, number, service) = (
+            queue.requests.front()?,
+            queue.number,
+            queue.service.expect("it has been started"),
+        );
+        let (action, own) = (
+            request.action,
+            request.data.as_ref().ok().map(|(data, _)| *data),
+        );
+        let bytes = request
+            .data
+            .as_ref()
+            .map_or_else(Vec::clone, |(data, key)| {
+                let allowed = &[Access::Read, Access::LocalWrite, Access::RemoteWrite]
+                    [matches!(action, Action::Read { .. }).into()..];
+                self.nodes[from].check_key(*key, data.as_ptr().addr(), data.len(), allowed);
+                data.inspect(<[u8]>::to_vec)
+            });
         match (service, action) {
-            (Service::Ud { .. }, Action::SendDatagram { address_handle, remote_number, qkey }) => {
+            (
+                Service::Ud { .. },
+                Action::SendDatagram {
+                    address_handle,
+                    remote_number,
+                    qkey,
+                },
+            ) => {
                 let to = self.destination(from, &self.nodes[from].paths[address_handle]);
                 assert!(
                     bytes.len() <= self.models[from].facts.mtu.min(self.models[to].facts.mtu),
@@ -217,27 +271,72 @@ impl Fabric {
                 );
                 self.transmit(to, remote_number, qkey, bytes);
             }
-            (Service::Rc { path, mtu, reads, remote_number, psn, .. }, _) => {
+            (
+                Service::Rc {
+                    path,
+                    mtu,
+                    reads,
+                    remote_number,
+                    psn,
+                    ..
+                },
+                _,
+            ) => {
                 let to = self.destination(from, &path);
-                assert!(mtu <= self.models[from].facts.mtu && bytes.len() <= self.models[from].facts.max_message_bytes);
+                assert!(
+                    mtu <= self.models[from].facts.mtu
+                        && bytes.len() <= self.models[from].facts.max_message_bytes
+                );
                 let node = Some(&mut self.nodes[to]).filter(|node| !node.is_closed)?;
-                let other = node.queue_numbered(remote_number).expect("the peer's queue pair exists");
-                let Some(Service::Rc { mtu: their_mtu, reads: served, remote_number: back, remote_psn, .. }) =
-                    node.queues[other].service
+                let other = node
+                    .queue_numbered(remote_number)
+                    .expect("the peer's queue pair exists");
+                let Some(Service::Rc {
+                    mtu: their_mtu,
+                    reads: served,
+                    remote_number: back,
+                    remote_psn,
+                    ..
+                }) = node.queues[other].service
                 else {
                     panic!("the peer cannot receive yet");
                 };
                 assert_eq!((their_mtu, back, remote_psn), (mtu, number, psn));
-                if let Action::Write { address, remote_key } = action {
-                    node.check_key(remote_key, address as usize, bytes.len(), &[Access::RemoteWrite]);
+                if let Action::Write {
+                    address,
+                    remote_key,
+                } = action
+                {
+                    node.check_key(
+                        remote_key,
+                        address as usize,
+                        bytes.len(),
+                        &[Access::RemoteWrite],
+                    );
                     let region = node.regions[&remote_key].0;
-                    land(region.part(address as usize - region.as_ptr().addr()..region.len()), &bytes);
-                } else if let Action::Read { address, remote_key } = action {
-                    assert!((1..=served).contains(&reads), "the peer cannot serve that many reads");
-                    node.check_key(remote_key, address as usize, bytes.len(), &[Access::Read, Access::RemoteWrite]);
+                    land(
+                        region.part(address as usize - region.as_ptr().addr()..region.len()),
+                        &bytes,
+                    );
+                } else if let Action::Read {
+                    address,
+                    remote_key,
+                } = action
+                {
+                    assert!(
+                        (1..=served).contains(&reads),
+                        "the peer cannot serve that many reads"
+                    );
+                    node.check_key(
+                        remote_key,
+                        address as usize,
+                        bytes.len(),
+                        &[Access::Read, Access::RemoteWrite],
+                    );
                     let region = node.regions[&remote_key].0;
-                    let source =
-                        region.part(address as usize - region.as_ptr().addr()..region.len()).first(bytes.len());
+                    let source = region
+                        .part(address as usize - region.as_ptr().addr()..region.len())
+                        .first(bytes.len());
                     source.inspect(|source| land(own.expect("a read cannot be inline"), source));
                 } else {
                     let (id, slot) = node.shared_receives.pop_front()?;
@@ -271,7 +370,11 @@ impl Adapter {
 
     fn lock(&self, bytes: usize) -> io::Result<()> {
         self.with(|node, model| {
-            if model.facts.lock_limit.is_some_and(|limit| node.locked_bytes + bytes > limit) {
+            if model
+                .facts
+                .lock_limit
+                .is_some_and(|limit| node.locked_bytes + bytes > limit)
+            {
                 return Err(io::ErrorKind::OutOfMemory.into());
             }
             node.locked_bytes += bytes;
@@ -283,9 +386,18 @@ impl Adapter {
 impl Drop for Adapter {
     fn drop(&mut self) {
         if let Ok(mut fabric) = self.fabric.lock() {
-            let node = std::mem::replace(&mut fabric.nodes[self.index], Node { is_closed: true, ..Node::default() });
+            let node = std::mem::replace(
+                &mut fabric.nodes[self.index],
+                Node {
+                    is_closed: true,
+                    ..Node::default()
+                },
+            );
             // Only whole jobs have a channel, and those finish what they start.
-            assert!(node.channel.is_none() || node.regions.len() <= 1, "more than the pool is still registered");
+            assert!(
+                node.channel.is_none() || node.regions.len() <= 1,
+                "more than the pool is still registered"
+            );
         }
     }
 }
@@ -307,12 +419,18 @@ impl Device for Adapter {
         Ok(self.with(|node, _| {
             node.made += 1;
             node.regions.insert(node.made, (memory, access));
-            Region { handle: node.made as usize, local_key: node.made, remote_key: node.made }
+            Region {
+                handle: node.made as usize,
+                local_key: node.made,
+                remote_key: node.made,
+            }
         }))
     }
 
     fn deregister(&mut self, region: Region) {
-        self.with(|node, _| node.locked_bytes -= locked_size(node.regions.remove(&region.local_key).unwrap().0));
+        self.with(|node, _| {
+            node.locked_bytes -= locked_size(node.regions.remove(&region.local_key).unwrap().0)
+        });
     }
 
     fn create_address_handle(&mut self, path: &Path) -> io::Result<usize> {
@@ -330,36 +448,76 @@ impl Device for Adapter {
             // Numbers repeat across hosts.
             node.made += 1;
             let (number, receives, requests) = (node.made, VecDeque::new(), VecDeque::new());
-            let handle =
-                node.queues.insert(Queue { number, shape, service: None, receives, requests, used: 0, unsignalled: 0 });
+            let handle = node.queues.insert(Queue {
+                number,
+                shape,
+                service: None,
+                receives,
+                requests,
+                used: 0,
+                unsignalled: 0,
+            });
             node.most_connections = node.most_connections.max(node.queues.len() - 1);
-            QueuePair { handle, number, inline_bytes: shape.inline_bytes }
+            QueuePair {
+                handle,
+                number,
+                inline_bytes: shape.inline_bytes,
+            }
         }))
     }
 
     fn start(&mut self, queue_pair: usize, pkey_index: u16, service: Service) -> io::Result<()> {
         match service {
             Service::Ud { qkey } => assert!(qkey >> 31 == 0, "that Q_Key needs privilege"),
-            Service::Rc { psn, remote_psn, .. } => assert!((psn | remote_psn) >> 24 == 0, "a PSN has 24 bits"),
+            Service::Rc {
+                psn, remote_psn, ..
+            } => assert!((psn | remote_psn) >> 24 == 0, "a PSN has 24 bits"),
         }
         self.with(|node, model| {
-            assert!(!matches!(service, Service::Rc { reads, .. } if reads > model.facts.max_reads), "too many reads");
-            assert_eq!(pkey_index, model.pkey_index, "only that P_Key is a full member");
-            assert!(node.queues[queue_pair].service.replace(service).is_none(), "it was started before");
+            assert!(
+                !matches!(service, Service::Rc { reads, .. } if reads > model.facts.max_reads),
+                "too many reads"
+            );
+            assert_eq!(
+                pkey_index, model.pkey_index,
+                "only that P_Key is a full member"
+            );
+            assert!(
+                node.queues[queue_pair].service.replace(service).is_none(),
+                "it was started before"
+            );
         });
         Ok(())
     }
 
     fn destroy_queue_pair(&mut self, queue_pair: usize) {
-        self.with(|node, _| node.locked_bytes -= node.queues.remove(queue_pair).shape.sends * SEND_ENTRY_BYTES);
+        self.with(|node, _| {
+            node.locked_bytes -= node.queues.remove(queue_pair).shape.sends * SEND_ENTRY_BYTES
+        });
     }
 
     #[inline(never)]
-    fn post_receive(&mut self, queue_pair: Option<usize>, id: u64, slot: Span, local_key: u32) -> io::Result<()> {
+    fn post_receive(
+        &mut self,
+        queue_pair: Option<usize>,
+        id: u64,
+        slot: Span,
+        local_key: u32,
+    ) -> io::Result<()> {
         self.with(|node, _| {
-            node.check_key(local_key, slot.as_ptr().addr(), slot.len(), &[Access::LocalWrite]);
-            let receives = queue_pair.map_or(&mut node.shared_receives, |handle| &mut node.queues[handle].receives);
-            debug_assert!(receives.back().is_none_or(|(other, _)| *other != id), "the slot is posted twice");
+            node.check_key(
+                local_key,
+                slot.as_ptr().addr(),
+                slot.len(),
+                &[Access::LocalWrite],
+            );
+            let receives = queue_pair.map_or(&mut node.shared_receives, |handle| {
+                &mut node.queues[handle].receives
+            });
+            debug_assert!(
+                receives.back().is_none_or(|(other, _)| *other != id),
+                "the slot is posted twice"
+            );
             receives.push_back((id, slot));
         });
         Ok(())
@@ -371,8 +529,14 @@ impl Device for Adapter {
             let queue = &mut node.queues[queue_pair];
             queue.used += 1;
             assert!(queue.used <= queue.shape.sends, "the send queue overran");
-            assert!(work.local_key.is_some() || work.data.len() <= queue.shape.inline_bytes, "too long to go inline");
-            let data = work.local_key.map(|key| (work.data, key)).ok_or_else(|| work.data.inspect(<[u8]>::to_vec));
+            assert!(
+                work.local_key.is_some() || work.data.len() <= queue.shape.inline_bytes,
+                "too long to go inline"
+            );
+            let data = work
+                .local_key
+                .map(|key| (work.data, key))
+                .ok_or_else(|| work.data.inspect(<[u8]>::to_vec));
             queue.requests.push_back(Request {
                 id: work.id,
                 action: work.action,
@@ -386,7 +550,9 @@ impl Device for Adapter {
     #[inline(never)]
     fn poll(&mut self, completions: &mut Vec<Completion>) -> io::Result<()> {
         self.with(|node, _| {
-            for (completion, queue, frees) in node.completions.drain(..node.completions.len().min(16)) {
+            for (completion, queue, frees) in
+                node.completions.drain(..node.completions.len().min(16))
+            {
                 node.queues[queue].used -= frees;
                 completions.push(completion);
             }
@@ -396,7 +562,11 @@ impl Device for Adapter {
 
     fn arm(&mut self) -> io::Result<()> {
         self.with(|node, _| {
-            while node.channel.as_ref().is_some_and(|(_, theirs)| theirs.recv(&mut [0]).is_ok()) {}
+            while node
+                .channel
+                .as_ref()
+                .is_some_and(|(_, theirs)| theirs.recv(&mut [0]).is_ok())
+            {}
             node.is_armed = true;
         });
         Ok(())
@@ -407,6 +577,11 @@ impl Device for Adapter {
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
-        self.with(|node, _| node.channel.iter().map(|(_, theirs)| theirs.as_raw_fd()).collect())
+        self.with(|node, _| {
+            node.channel
+                .iter()
+                .map(|(_, theirs)| theirs.as_raw_fd())
+                .collect()
+        })
     }
 }

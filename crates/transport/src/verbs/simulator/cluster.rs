@@ -36,25 +36,62 @@ struct Message {
 }
 
 impl Cluster {
-    fn new(random: &mut Rng, setup: Setup, size: usize, mode: VerbsMode, rc_limit: usize, loss: f64) -> Self {
+    fn new(
+        random: &mut Rng,
+        setup: Setup,
+        size: usize,
+        mode: VerbsMode,
+        rc_limit: usize,
+        loss: f64,
+    ) -> Self {
         let models = (0..size).map(|index| model(setup, index, random)).collect();
         let fabric = Fabric::new(random.u64(..), loss, models);
-        let secret = Secret { stream_key: [0; 16], datagram_key: random.u64(..), fabric_seed: random.u64(..) };
+        let secret = Secret {
+            stream_key: [0; 16],
+            datagram_key: random.u64(..),
+            fabric_seed: random.u64(..),
+        };
         let rank = |rank: usize| {
-            let verbs = verbs(&fabric, Job { rank, size, secret, mode, rc_limit, port: "sim0:1".into() });
-            Rank { verbs, unsent: BTreeMap::new(), puts: 0, computes_until: Duration::ZERO }
+            let verbs = verbs(
+                &fabric,
+                Job {
+                    rank,
+                    size,
+                    secret,
+                    mode,
+                    rc_limit,
+                    port: "sim0:1".into(),
+                },
+            );
+            Rank {
+                verbs,
+                unsent: BTreeMap::new(),
+                puts: 0,
+                computes_until: Duration::ZERO,
+            }
         };
         let mut ranks: Vec<Rank> = (0..size).map(rank).collect();
         let addresses: Vec<Address> = ranks.iter().map(|rank| rank.verbs.local.address).collect();
-        ranks.iter_mut().for_each(|rank| rank.verbs.meet(addresses.clone()).unwrap());
+        ranks
+            .iter_mut()
+            .for_each(|rank| rank.verbs.meet(addresses.clone()).unwrap());
         let mut noise = vec![0; 1 << 20];
         random.fill(&mut noise);
-        Self { fabric, ranks, noise, expected: BTreeMap::new() }
+        Self {
+            fabric,
+            ranks,
+            noise,
+            expected: BTreeMap::new(),
+        }
     }
 
     fn plan(&mut self, random: &mut Rng, from: usize, to: usize, len: usize) {
         let start = random.usize(..=self.noise.len() - len);
-        let mut message = Message { bytes: start..start + len, target: None, written: 0 };
+        let mut message = Message {
+            bytes: start..start + len,
+            target: None,
+            written: 0,
+        };
         if len > VERBS_EAGER_BYTES {
             let mut memory = vec![0u8; len];
             // SAFETY: the message keeps the vector until its window is withdrawn.
@@ -62,21 +99,46 @@ impl Cluster {
                 .verbs
                 .expose(from, unsafe { SpanMut::of(&mut memory) })
                 .map(|window| (window, Arc::new(memory.into())));
-            message.bytes.end = start + message.target.as_ref().map_or(1000, |(window, _)| window.bytes as usize);
+            message.bytes.end = start
+                + message
+                    .target
+                    .as_ref()
+                    .map_or(1000, |(window, _)| window.bytes as usize);
         }
-        self.ranks[from].unsent.entry(to).or_default().push_back(message.clone());
-        self.expected.entry((from, to)).or_default().push_back(message);
+        self.ranks[from]
+            .unsent
+            .entry(to)
+            .or_default()
+            .push_back(message.clone());
+        self.expected
+            .entry((from, to))
+            .or_default()
+            .push_back(message);
     }
 
     fn send(&mut self, from: usize, clock: Clock) {
-        let Rank { verbs, unsent, puts, .. } = &mut self.ranks[from];
+        let Rank {
+            verbs,
+            unsent,
+            puts,
+            ..
+        } = &mut self.ranks[from];
         unsent.retain(|&to, messages| {
             while let Some(message) = messages.front_mut() {
                 // SAFETY: the noise outlives every rank's device, and never changes.
                 let rest = unsafe { Span::of(&self.noise[message.bytes.clone()]) };
                 if let Some((window, _)) = message.target.as_ref().filter(|_| !rest.is_empty()) {
                     match verbs
-                        .put(to, rest, Window { address: window.address + message.written as u64, ..*window }, 0, clock)
+                        .put(
+                            to,
+                            rest,
+                            Window {
+                                address: window.address + message.written as u64,
+                                ..*window
+                            },
+                            0,
+                            clock,
+                        )
                         .unwrap()
                     {
                         Bulk::Started(len) => {
@@ -89,9 +151,13 @@ impl Cluster {
                     }
                     continue;
                 }
-                let header =
-                    Header { words: [message.bytes.start as u64, message.written as u64, 0], ..Header::default() };
-                let Some(len) = verbs.try_send(to, &header, rest, clock).unwrap() else { break };
+                let header = Header {
+                    words: [message.bytes.start as u64, message.written as u64, 0],
+                    ..Header::default()
+                };
+                let Some(len) = verbs.try_send(to, &header, rest, clock).unwrap() else {
+                    break;
+                };
                 (message.bytes.start, message.written) = (message.bytes.start + len, 0);
                 if message.bytes.is_empty() {
                     messages.pop_front();
@@ -103,21 +169,34 @@ impl Cluster {
 
     /// Polls once, checks what comes, and says whether anything did.
     fn receive(&mut self, to: usize, clock: Clock) -> bool {
-        let (Rank { verbs, puts, .. }, mut windows, mut has_news) = (&mut self.ranks[to], Vec::new(), false);
+        let (Rank { verbs, puts, .. }, mut windows, mut has_news) =
+            (&mut self.ranks[to], Vec::new(), false);
         let mut check = |event: Event| {
             has_news = true;
-            let Event::Frame(from, header, payload) = event else { return *puts -= 1 };
-            let queue = self.expected.get_mut(&(from, to)).expect("nothing comes twice");
+            let Event::Frame(from, header, payload) = event else {
+                return *puts -= 1;
+            };
+            let queue = self
+                .expected
+                .get_mut(&(from, to))
+                .expect("nothing comes twice");
             let (message, written) = (&mut queue[0], header.words[1] as usize);
             if let Some((window, memory)) = message.target.take() {
                 assert!(
-                    memory.lock().unwrap()[..written] == self.noise[message.bytes.start..][..written],
+                    memory.lock().unwrap()[..written]
+                        == self.noise[message.bytes.start..][..written],
                     "a write comes before the next frame"
                 );
                 windows.push((window.id, memory));
             }
-            assert_eq!(header.words[0] as usize, message.bytes.start + written, "frames keep their order");
-            assert!(payload.inspect(|payload| self.noise[message.bytes.start + written..].starts_with(payload)));
+            assert_eq!(
+                header.words[0] as usize,
+                message.bytes.start + written,
+                "frames keep their order"
+            );
+            assert!(payload.inspect(|payload| {
+                self.noise[message.bytes.start + written..].starts_with(payload)
+            }));
             message.bytes.start += written + payload.len();
             if message.bytes.is_empty() && queue.pop_front().is_some() && queue.is_empty() {
                 self.expected.remove(&(from, to));
@@ -138,18 +217,30 @@ impl Cluster {
                 // Another job's datagram, with the right Q_Key by chance.
                 let victim = &self.ranks[random.usize(..self.ranks.len())].verbs;
                 let garbage = self.noise[random.usize(..1000)..][..random.usize(..200)].to_vec();
-                fabric.transmit(victim.job.rank, victim.local.address.queue_number, victim.job.qkey(), garbage);
+                fabric.transmit(
+                    victim.job.rank,
+                    victim.local.address.queue_number,
+                    victim.job.qkey(),
+                    garbage,
+                );
                 fabric.now
             };
-            assert!(now < Duration::from_secs(3600), "{} streams are stuck", self.expected.len());
-            let awaiting: std::collections::HashSet<usize> = self.expected.keys().map(|(_, to)| *to).collect();
+            assert!(
+                now < Duration::from_secs(3600),
+                "{} streams are stuck",
+                self.expected.len()
+            );
+            let awaiting: std::collections::HashSet<usize> =
+                self.expected.keys().map(|(_, to)| *to).collect();
             step = (step + Duration::from_micros(100)).min(Duration::from_millis(5));
             for index in 0..self.ranks.len() {
                 let rank = &mut self.ranks[index];
                 if random.u16(..300) == 0 {
                     rank.computes_until = now + Duration::from_millis(random.u64(..200));
                 }
-                if now < rank.computes_until || rank.unsent.is_empty() && rank.puts == 0 && !awaiting.contains(&index) {
+                if now < rank.computes_until
+                    || rank.unsent.is_empty() && rank.puts == 0 && !awaiting.contains(&index)
+                {
                     rank.verbs.tend(&|| now).unwrap();
                     continue;
                 }
@@ -162,7 +253,14 @@ impl Cluster {
     }
 
     fn most(&self, measure: impl Fn(&adapter::Node) -> usize) -> usize {
-        self.fabric.lock().unwrap().nodes.iter().map(measure).max().unwrap()
+        self.fabric
+            .lock()
+            .unwrap()
+            .nodes
+            .iter()
+            .map(measure)
+            .max()
+            .unwrap()
     }
 }
 
@@ -172,33 +270,70 @@ fn everything_arrives_in_order_with_up_to_a_fifth_lost() {
     for seed in 0..360 {
         let random = &mut Rng::with_seed(seed);
         let setup = Setup::ALL[seed as usize % 3];
-        let mode = [VerbsMode::Hybrid, VerbsMode::Hybrid, VerbsMode::Rc, VerbsMode::Ud][seed as usize % 4];
-        let (size, rc_limit, loss) =
-            (random.usize(2..7), random.usize(..4), [0.0, 0.01, 0.05, 0.1, 0.2][seed as usize % 5]);
-        println!("seed {seed}: {setup:?}, {mode:?}, {size} ranks, at most {rc_limit} connections, loss {loss}");
+        let mode = [
+            VerbsMode::Hybrid,
+            VerbsMode::Hybrid,
+            VerbsMode::Rc,
+            VerbsMode::Ud,
+        ][seed as usize % 4];
+        let (size, rc_limit, loss) = (
+            random.usize(2..7),
+            random.usize(..4),
+            [0.0, 0.01, 0.05, 0.1, 0.2][seed as usize % 5],
+        );
+        println!(
+            "seed {seed}: {setup:?}, {mode:?}, {size} ranks, at most {rc_limit} connections, loss {loss}"
+        );
         let mut cluster = Cluster::new(random, setup, size, mode, rc_limit, loss);
         for _ in 0..2 {
             for _ in 0..150 {
-                let (from, longest) = (random.usize(..size), [100, 100, 5000, 20_000][random.usize(..4)]);
+                let (from, longest) = (
+                    random.usize(..size),
+                    [100, 100, 5000, 20_000][random.usize(..4)],
+                );
                 let (to, len) = (
                     (from + random.usize(1..size)) % size,
-                    if random.u8(..20) == 0 { 400_000 } else { random.usize(..longest) },
+                    if random.u8(..20) == 0 {
+                        400_000
+                    } else {
+                        random.usize(..longest)
+                    },
                 );
                 cluster.plan(random, from, to, len);
             }
             cluster.run(random);
         }
-        assert!(mode != VerbsMode::Hybrid || cluster.most(|node| node.most_connections) <= rc_limit);
-        assert!(cluster.most(|node| node.locked_bytes) <= LOCKED_BYTES, "every chunk is deregistered");
-        cluster.ranks.iter().for_each(|rank| rank.verbs.summarize(&mut total));
+        assert!(
+            mode != VerbsMode::Hybrid || cluster.most(|node| node.most_connections) <= rc_limit
+        );
+        assert!(
+            cluster.most(|node| node.locked_bytes) <= LOCKED_BYTES,
+            "every chunk is deregistered"
+        );
+        cluster
+            .ranks
+            .iter()
+            .for_each(|rank| rank.verbs.summarize(&mut total));
     }
-    assert!(total.connections > 1000 && total.resends > 10_000, "{} {}", total.connections, total.resends);
+    assert!(
+        total.connections > 1000 && total.resends > 10_000,
+        "{} {}",
+        total.connections,
+        total.resends
+    );
 }
 
 #[test]
 fn no_rank_of_1024_passes_the_cap_or_locks_more() {
     let (random, size, cap) = (&mut Rng::with_seed(1), 1024, Settings::default().rc_limit);
-    let mut cluster = Cluster::new(random, Setup::VirtualFunctions, size, VerbsMode::Hybrid, cap, 0.01);
+    let mut cluster = Cluster::new(
+        random,
+        Setup::VirtualFunctions,
+        size,
+        VerbsMode::Hybrid,
+        cap,
+        0.01,
+    );
     // Everyone talks enough to earn a connection, with rank 0 all at once, and with a neighbour.
     for rank in 1..size {
         for (from, to) in [(rank, 0), (0, rank), (rank, rank ^ 1)] {
@@ -218,11 +353,18 @@ fn kept_memory_is_written_whole_and_registered_once() {
     // SAFETY: the noise outlives the device, and is only read.
     let noise = unsafe { SpanMut::of(&mut cluster.noise) };
     cluster.ranks[0].verbs.keep_registered(noise).unwrap();
-    let Verbs { registry, endpoint, .. } = &mut cluster.ranks[0].verbs;
+    let Verbs {
+        registry, endpoint, ..
+    } = &mut cluster.ranks[0].verbs;
     assert!(
         registry
-            .acquire(&mut endpoint.device, noise.span().part(5..9000), Purpose::Put)
-            .is_ok_and(|chunk| Some(chunk.region.handle) == registry.kept_region(noise.span()).map(|kept| kept.handle))
+            .acquire(
+                &mut endpoint.device,
+                noise.span().part(5..9000),
+                Purpose::Put
+            )
+            .is_ok_and(|chunk| Some(chunk.region.handle)
+                == registry.kept_region(noise.span()).map(|kept| kept.handle))
     );
     registry.forget(&mut endpoint.device, noise.span());
     assert!(registry.kept_region(noise.span()).is_none());

@@ -31,7 +31,11 @@ impl Setup {
 
 fn model(setup: Setup, index: usize, random: &mut Rng) -> Model {
     let is_guest = setup == Setup::VirtualFunctions;
-    let gid = |index, address: Ipv6Addr, is_v2| Gid { index, address, is_v2 };
+    let gid = |index, address: Ipv6Addr, is_v2| Gid {
+        index,
+        address,
+        is_v2,
+    };
     let (link_local, ipv4) = (
         Ipv6Addr::new(0xfe80, 0, 0, 0, 1, 1, 1, index as u16),
         Ipv6Addr::new(0, 0, 0, 0, 0, 0xffff, 0xa00, index as u16),
@@ -55,7 +59,10 @@ fn model(setup: Setup, index: usize, random: &mut Rng) -> Model {
         lock_limit: [None, Some(8 << 20), Some(LOCKED_BYTES)][random.usize(..3)],
     };
     let (best, is_infiniband) = (gids[gids.len() - 1], setup != Setup::Roce);
-    let (lid, max_inline_bytes) = (if is_infiniband { index as u16 + 1 } else { 0 }, [0, 64, 400][random.usize(..3)]);
+    let (lid, max_inline_bytes) = (
+        if is_infiniband { index as u16 + 1 } else { 0 },
+        [0, 64, 400][random.usize(..3)],
+    );
     Model {
         is_infiniband,
         lid,
@@ -72,7 +79,26 @@ fn model(setup: Setup, index: usize, random: &mut Rng) -> Model {
 /// Opens the adapter of one rank.
 fn verbs(fabric: &Arc<Mutex<Fabric>>, job: Job) -> Verbs<Adapter> {
     let model = fabric.lock().unwrap().models[job.rank].clone();
-    let port = Port { is_infiniband: model.is_infiniband, lid: model.lid, ..Port::default() };
-    let local = Local::choose(&port, &model.gids, &model.pkeys, model.facts, &Settings::default()).unwrap();
-    Verbs::new(Adapter { fabric: fabric.clone(), index: job.rank }, local, job).unwrap()
+    let port = Port {
+        is_infiniband: model.is_infiniband,
+        lid: model.lid,
+        ..Port::default()
+    };
+    let local = Local::choose(
+        &port,
+        &model.gids,
+        &model.pkeys,
+        model.facts,
+        &Settings::default(),
+    )
+    .unwrap();
+    Verbs::new(
+        Adapter {
+            fabric: fabric.clone(),
+            index: job.rank,
+        },
+        local,
+        job,
+    )
+    .unwrap()
 }

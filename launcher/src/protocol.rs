@@ -8,12 +8,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use nix::unistd::{AccessFlags, access};
-use rmpi_control::census::Verdict;
 use rmpi_control::framing::Preamble;
 use rmpi_control::gate::Secret;
 use rmpi_control::message::{Failure, FromRank, Waiting};
 use rmpi_control::network::{Interface, NetworkChoice, PortRange};
 use rmpi_control::ports::Port;
+use rmpi_control::termination::Verdict;
 use serde::{Deserialize, Serialize};
 
 use crate::args::BindTo;

@@ -4,7 +4,7 @@
 use std::ffi::c_int;
 use std::rc::Rc;
 
-use rmpi_engine::{Element, Parts, Span, SpanMut};
+use rmpi_engine::{Element, Parts, RawSpan, RawSpanMut};
 
 use crate::datatype::{DATATYPE_NULL, Type};
 use crate::failure::{self, Class, Outcome};
@@ -36,7 +36,7 @@ impl Address {
     }
 
     #[inline(always)]
-    fn span(self, offset: isize, bytes: usize) -> SpanMut {
+    fn span(self, offset: isize, bytes: usize) -> RawSpanMut {
         // Offsets from MPI_BOTTOM are addresses.
         let start = if self.0.is_null() {
             std::ptr::with_exposed_provenance_mut(offset as usize)
@@ -44,7 +44,7 @@ impl Address {
             self.0.wrapping_offset(offset)
         };
         // SAFETY: see the type's comment.
-        unsafe { SpanMut::new(start, bytes) }
+        unsafe { RawSpanMut::new(start, bytes) }
     }
 
     /// Copies between `count` elements here, from the `first`, and the start of `packed`, as far as that goes.
@@ -52,7 +52,7 @@ impl Address {
         self,
         kind: &Type,
         (first, count): (isize, usize),
-        packed: SpanMut,
+        packed: RawSpanMut,
         direction: Direction,
     ) {
         let mut position = 0;
@@ -83,7 +83,7 @@ pub enum Direction {
 }
 
 pub struct Buffer {
-    pub bytes: SpanMut,
+    pub bytes: RawSpanMut,
     /// What ranks may compare about it.
     pub element: Element,
     copy: Option<Box<Copy>>,
@@ -100,7 +100,7 @@ struct Copy {
 impl Buffer {
     /// For the ranks at which an argument does not count.
     pub const NONE: Self = Self {
-        bytes: SpanMut::EMPTY,
+        bytes: RawSpanMut::EMPTY,
         element: Element::OPAQUE,
         copy: None,
     };
@@ -240,7 +240,7 @@ impl Buffer {
     }
 
     /// A copy of the bytes, for a call that is about to overwrite them.
-    pub fn snapshot(&self) -> Outcome<(Vec<u128>, Span)> {
+    pub fn snapshot(&self) -> Outcome<(Vec<u128>, RawSpan)> {
         let (memory, bytes) = allocate(self.bytes.len())?;
         bytes.copy_from(self.bytes.span());
         Ok((memory, bytes.span()))
@@ -290,7 +290,7 @@ fn checked_bytes(kind: &Type, address: Address, count: usize) -> Outcome<usize> 
 }
 
 /// Zeroed memory, aligned for any type, and a span that is valid while the vector lives.
-pub fn allocate(bytes: usize) -> Outcome<(Vec<u128>, SpanMut)> {
+pub fn allocate(bytes: usize) -> Outcome<(Vec<u128>, RawSpanMut)> {
     let mut memory = Vec::new();
     memory.try_reserve_exact(bytes.div_ceil(16)).map_err(|_| {
         Class::NoMem.because(format_args!(
@@ -299,6 +299,6 @@ pub fn allocate(bytes: usize) -> Outcome<(Vec<u128>, SpanMut)> {
     })?;
     memory.resize(bytes.div_ceil(16), 0);
     // SAFETY: every caller keeps the vector, untouched, for as long as the span is in use.
-    let span = unsafe { SpanMut::new(memory.as_mut_ptr().cast(), bytes) };
+    let span = unsafe { RawSpanMut::new(memory.as_mut_ptr().cast(), bytes) };
     Ok((memory, span))
 }

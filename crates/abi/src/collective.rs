@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use rmpi_engine::{Element, Parts, SpanMut};
+use rmpi_engine::{Element, Parts, RawSpanMut};
 
 use crate::buffer::{Address, Buffer};
 use crate::communicator::Comm;
@@ -38,7 +38,7 @@ struct Sides {
     parts: Parts,
     /// Absent in place.
     own: Option<Buffer>,
-    mine: SpanMut,
+    mine: RawSpanMut,
     element: Element,
 }
 
@@ -86,7 +86,7 @@ impl Sides {
 }
 
 #[inline]
-fn same_length(one: SpanMut, other: SpanMut) -> Outcome {
+fn same_length(one: RawSpanMut, other: RawSpanMut) -> Outcome {
     if one.len() == other.len() {
         return Ok(());
     }

@@ -4,7 +4,7 @@ use std::alloc::{self, Layout};
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rmpi_engine::{Element, Engine, SpanMut, system};
+use rmpi_engine::{Element, Engine, RawSpanMut, system};
 
 use crate::communicator::{COMM_NULL, Comm};
 use crate::datatype;
@@ -163,7 +163,7 @@ functions! { mpi;
         mpi.allocations.borrow_mut().insert(memory.addr(), size as usize);
         if size as usize >= PAGE_BYTES {
             // SAFETY: it only names the memory to the adapter, and `MPI_Free_mem` takes that back.
-            let span = unsafe { SpanMut::new(memory, size as usize) };
+            let span = unsafe { RawSpanMut::new(memory, size as usize) };
             // Past the lock limit it is ordinary memory, which is all that the standard promises.
             let _ = mpi.call(|engine| engine.keep_registered(span));
         }
@@ -177,7 +177,7 @@ functions! { mpi;
         };
         // SAFETY: `MPI_Alloc_mem` made it with this layout, and it has just left the table.
         unsafe {
-            engine.forget_registered(SpanMut::new(memory, layout.size()));
+            engine.forget_registered(RawSpanMut::new(memory, layout.size()));
             alloc::dealloc(memory, layout);
         }
         Ok(())

@@ -90,7 +90,7 @@ impl From<rmpi_engine::Error> for Failure {
             ErrorKind::InvalidArgument => Class::Arg,
             _ => Class::Other,
         };
-        class.because(error.words())
+        class.because(error.message())
     }
 }
 

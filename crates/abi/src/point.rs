@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use rmpi_engine::{Destination, Element, Engine, Request, Selector, Span};
+use rmpi_engine::{Destination, Element, Engine, RawSpan, Request, Selector};
 
 use crate::buffer::{Address, Buffer};
 use crate::communicator::Comm;
@@ -56,7 +56,7 @@ fn start_send(
     engine: &mut Engine,
     comm: &Comm,
     recipient: Option<(usize, u32)>,
-    data: Span,
+    data: RawSpan,
     is_sync: bool,
 ) -> rmpi_engine::Result<Request> {
     let Some((to, tag)) = recipient else {
@@ -107,7 +107,7 @@ fn isend(
 fn exchange(
     mpi: Mpi,
     comm: &Comm,
-    outgoing: Option<((usize, u32), Span)>,
+    outgoing: Option<((usize, u32), RawSpan)>,
     from: Option<Selector>,
     buffer: &Buffer,
     status: Pointer<Status>,

@@ -4,7 +4,8 @@ use std::ffi::c_int;
 use std::rc::Rc;
 
 use rmpi_engine::{
-    Combine, Communicator, Element, Engine, Operation, Parts, Reducer, Span, SpanMut,
+    Combine, Communicator, Element, Engine, Operation, Parts, RawSpan, RawSpanMut, Reducer, Span,
+    SpanMut,
 };
 
 use crate::buffer::{self, Address, Buffer, Direction};
@@ -108,7 +109,7 @@ impl Reduction {
         input: Address,
         out: Address,
         count: c_int,
-    ) -> Outcome<(Buffer, Span, Buffer)> {
+    ) -> Outcome<(Buffer, RawSpan, Buffer)> {
         let out = Buffer::new(mpi, out, count, self.datatype)?;
         if input.is_in_place() {
             return Ok((Buffer::NONE, out.bytes.span(), out));

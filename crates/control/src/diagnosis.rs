@@ -122,7 +122,7 @@ fn mismatch(ranks: &[RankState]) -> Option<String> {
         .find_map(|(rank, call)| {
             let (other, first) = *first_callers.entry(call.id).or_insert((rank, call));
             (first.fingerprint != call.fingerprint)
-                .then(|| mismatched((other, &first.words), (rank, &call.words)))
+                .then(|| mismatched((other, &first.description), (rank, &call.description)))
         })
 }
 
@@ -195,7 +195,7 @@ pub fn unreceived<'a>(summaries: impl IntoIterator<Item = &'a Summary>) -> Optio
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::census::Tally;
+    use crate::termination::Tally;
 
     fn report(size: usize, peer: impl Fn(usize) -> usize) -> String {
         let receive = |rank| Waiting {

@@ -1,12 +1,11 @@
 //! The control plane that ranks and the launcher share. Internal to rmpi: nothing here is a stable interface, except
 //! the bytes of [`message`].
 
-pub mod census;
+pub mod bootstrap;
 pub mod codec;
 pub mod diagnosis;
 pub mod framing;
 pub mod gate;
-pub mod link;
 pub mod message;
 pub mod network;
 mod pmi;
@@ -15,6 +14,7 @@ pub mod roster;
 pub mod settings;
 pub mod supervisor;
 pub mod system;
+pub mod termination;
 pub mod text;
 
 /// The most ranks in a job. It bounds what a host list may expand to, and a rank fits in 20 bits.

@@ -8,9 +8,9 @@ use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::census::Tally;
 use crate::framing::Preamble;
 use crate::gate::Secret;
+use crate::termination::Tally;
 
 /// Opens the connection between a rank and its agent.
 pub const PREAMBLE: Preamble = Preamble {
@@ -120,7 +120,7 @@ pub struct CollectiveCall {
     /// Equal on ranks whose calls agree.
     pub fingerprint: [u64; 2],
     /// The call and its arguments, in words.
-    pub words: String,
+    pub description: String,
 }
 
 /// Frames between one rank and the ranks of a node.
@@ -138,7 +138,7 @@ pub struct Traffic {
 #[derive(Serialize, Deserialize, Debug, Clone)]
 pub struct Failure {
     /// Reads on from "rank 3 on node7": "panicked: ...", or ": ..." for a sentence of its own.
-    pub words: String,
+    pub message: String,
     /// Set when this may only be an echo of another rank's death, as a broken connection is.
     pub is_echo: bool,
 }

@@ -5,9 +5,9 @@ use std::os::unix::net::UnixStream;
 
 use mio::{Registry, Token};
 
-use crate::census::Tally;
 use crate::framing::Connection;
 use crate::message::{Failure, FromRank, PREAMBLE, Query, ToRank, Waiting};
+use crate::termination::Tally;
 
 /// The ranks of one node, by their index on it.
 #[derive(Default)]
@@ -44,7 +44,7 @@ impl Roster {
     pub fn receive(&mut self, index: usize) -> Option<FromRank> {
         let failed = |words: &str| {
             Some(FromRank::Failed(Failure {
-                words: words.into(),
+                message: words.into(),
                 is_echo: false,
             }))
         };

@@ -30,11 +30,11 @@ pub struct Settings {
     /// `RMPI_RC_LIMIT`: the most RC connections of a rank.
     pub rc_limit: usize,
     /// `RMPI_UNMATCHED_BUDGET`: the bytes of unmatched messages past which a rank throttles its senders.
-    pub unmatched_budget: usize,
+    pub unexpected_budget: usize,
     /// `RMPI_SYNC_SENDS`.
     pub sync_sends: bool,
     /// `RMPI_KERNEL_COPY`: whether the kernel copies long messages within a node. Unset, it does where that is faster.
-    pub kernel_copy: Option<bool>,
+    pub cma: Option<bool>,
     /// `RMPI_CACHE_SIZE`: the bytes of a core's level-2 cache, in place of the kernel's figure.
     pub cache_bytes: Option<usize>,
 }
@@ -52,9 +52,9 @@ impl Default for Settings {
             service_level: 0,
             traffic_class: 0,
             rc_limit: Self::RC_LIMIT,
-            unmatched_budget: 64 << 20,
+            unexpected_budget: 64 << 20,
             sync_sends: false,
-            kernel_copy: None,
+            cma: None,
             cache_bytes: None,
         }
     }
@@ -86,10 +86,10 @@ impl Settings {
             traffic_class: up_to("RMPI_TRAFFIC_CLASS", 255)?
                 .map_or(default.traffic_class, |class| class as u8),
             rc_limit: up_to("RMPI_RC_LIMIT", crate::MAX_RANKS)?.unwrap_or(default.rc_limit),
-            unmatched_budget: parse(lookup, "RMPI_UNMATCHED_BUDGET", size)?
-                .unwrap_or(default.unmatched_budget),
+            unexpected_budget: parse(lookup, "RMPI_UNMATCHED_BUDGET", size)?
+                .unwrap_or(default.unexpected_budget),
             sync_sends: up_to("RMPI_SYNC_SENDS", 1)? == Some(1),
-            kernel_copy: up_to("RMPI_KERNEL_COPY", 1)?.map(|value| value == 1),
+            cma: up_to("RMPI_KERNEL_COPY", 1)?.map(|value| value == 1),
             cache_bytes: parse(lookup, "RMPI_CACHE_SIZE", size)?,
         })
     }
@@ -246,7 +246,7 @@ mod tests {
         assert_eq!(
             with("RMPI_UNMATCHED_BUDGET", "2 MiB")
                 .unwrap()
-                .unmatched_budget,
+                .unexpected_budget,
             2 << 20
         );
         assert_eq!(

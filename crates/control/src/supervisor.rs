@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use mio::{Events, Poll, Token};
 
-use crate::census::{Census, Verdict};
+use crate::bootstrap::Bootstrap;
 use crate::diagnosis::{self, RankState};
 use crate::gate::Secret;
-use crate::link::Link;
 use crate::message::{FromRank, ToRank, Welcome};
 use crate::roster::Roster;
 use crate::system;
+use crate::termination::{Detector, Verdict};
 
 /// Sees a job of threads through.
 pub struct Supervisor {
@@ -32,7 +32,7 @@ pub enum Ending {
 
 impl Supervisor {
     /// A supervisor, and a link for each of `size` ranks.
-    pub fn new(size: usize) -> io::Result<(Self, Vec<Link>)> {
+    pub fn new(size: usize) -> io::Result<(Self, Vec<Bootstrap>)> {
         let (poll, mut roster) = (Poll::new()?, Roster::default());
         let (secret, host) = (Secret::generate()?, system::hostname());
         let link = |rank: usize| {
@@ -45,7 +45,7 @@ impl Supervisor {
                 traced: false,
                 secret,
             };
-            Link::for_thread(roster.enrol(poll.registry(), Token(rank))?, welcome)
+            Bootstrap::for_thread(roster.enrol(poll.registry(), Token(rank))?, welcome)
         };
         let links = (0..size).map(link).collect::<io::Result<_>>()?;
         Ok((Self { poll, roster, size }, links))
@@ -54,7 +54,7 @@ impl Supervisor {
     /// Returns when the job's fate is known. Ranks that still wait are woken with an error.
     pub fn run(mut self) -> io::Result<Ending> {
         let mut events = Events::with_capacity(64);
-        let mut census = Census::new(Duration::MAX, Instant::now());
+        let mut census = Detector::new(Duration::MAX, Instant::now());
         let (mut cards, mut summaries, mut wave) = (Vec::new(), Vec::new(), None);
         while summaries.len() < self.size {
             let timeout = census
@@ -67,8 +67,10 @@ impl Supervisor {
                         FromRank::Card(card) => cards.push((rank, card)),
                         FromRank::Finished(summary) => summaries.push(summary),
                         FromRank::Failed(failure) => {
-                            self.roster
-                                .broadcast(&ToRank::Stop(format!("rank {rank}{}", failure.words)));
+                            self.roster.broadcast(&ToRank::Stop(format!(
+                                "rank {rank}{}",
+                                failure.message
+                            )));
                             return Ok(Ending::Failed(rank));
                         }
                         _ => {}

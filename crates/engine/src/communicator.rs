@@ -8,7 +8,7 @@ use rmpi_transport::Fabric;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::envelope::{Collective, MAX_CONTEXT};
-use crate::{Element, Engine, ErrorKind, Result, Run, SpanMut};
+use crate::{Element, Engine, ErrorKind, RawSpanMut, Result, Run};
 
 /// One rank's view of a communicator.
 pub struct Communicator {
@@ -190,7 +190,7 @@ impl Engine {
         self.messages.forget_dropped();
         let mut wishes = vec![[self.messages.contexts.next, colour, key]; comm.size()];
         // SAFETY: the call is over, or fenced, before the vector is used again.
-        let all = unsafe { SpanMut::of(&mut wishes) };
+        let all = unsafe { RawSpanMut::of(&mut wishes) };
         self.gather_all(
             comm,
             call,

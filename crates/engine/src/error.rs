@@ -57,7 +57,7 @@ impl Error {
     }
 
     /// What happened, where, and what to do.
-    pub fn words(&self) -> &str {
+    pub fn message(&self) -> &str {
         &self.0.1
     }
 
@@ -68,7 +68,7 @@ impl Error {
 }
 
 /// The text of a panic.
-pub fn panic_words(payload: &(dyn Any + Send)) -> &str {
+pub fn panic_message(payload: &(dyn Any + Send)) -> &str {
     payload
         .downcast_ref::<&str>()
         .copied()

@@ -30,24 +30,24 @@ pub use collective::{Parts, Run};
 pub use communicator::Communicator;
 pub use element::Element;
 pub use envelope::Collective;
-pub use error::{Error, ErrorKind, Result, panic_words};
+pub use error::{Error, ErrorKind, Result, panic_message};
 pub use messages::{Destination, Status};
 pub use point::Selector;
 pub use pool::Pool;
 pub use reduction::{Combine, Number, Operation, Reducer, zip};
 pub use request::Request;
 pub use rmpi_control::{
-    codec, link::Link, link::exit_at_once, settings::Settings, supervisor, system,
+    bootstrap::Bootstrap, bootstrap::exit_at_once, codec, settings::Settings, supervisor, system,
 };
 use rmpi_transport::Fabric;
-pub use rmpi_transport::{Route, Span, SpanMut};
+pub use rmpi_transport::{RawSpan, RawSpanMut, Route, Span, SpanMut};
 use slab::Slab;
 
 /// One rank's state. It has no lock and nothing thread-local.
 pub struct Engine {
     /// First, so that no device touches memory that the other fields free.
     fabric: Fabric,
-    link: Link,
+    link: Bootstrap,
     messages: messages::Messages,
     /// Non-blocking collectives.
     schedules: Slab<collective::Schedule>,
@@ -129,15 +129,16 @@ impl Engine {
     }
 
     /// Keeps `memory` registered with the adapter, if there is one, until [`Self::forget_registered`].
-    pub fn keep_registered(&mut self, memory: SpanMut) -> Result<()> {
-        let words = |fault: rmpi_transport::Fault| format!("{}: {}", self.call.name, fault.words());
+    pub fn keep_registered(&mut self, memory: RawSpanMut) -> Result<()> {
+        let words =
+            |fault: rmpi_transport::Fault| format!("{}: {}", self.call.name, fault.message());
         self.fabric
             .keep_registered(memory)
             .map_err(|fault| Error::new(ErrorKind::Transport, words(fault)))
     }
 
     /// Must come before kept memory is freed.
-    pub fn forget_registered(&mut self, memory: SpanMut) {
+    pub fn forget_registered(&mut self, memory: RawSpanMut) {
         self.fabric.forget_registered(memory);
     }
 }

@@ -9,27 +9,30 @@ use rmpi_transport::{Fabric, Fault};
 use crate::messages::Messages;
 use crate::trace::Trace;
 use crate::waiting::Awaited;
-use crate::{Call, Engine, Error, ErrorKind, Link, Result, Settings};
+use crate::{Bootstrap, Call, Engine, Error, ErrorKind, Result, Settings};
 
 impl Engine {
     /// Joins the job that this process was started in.
     pub fn join() -> Result<Self> {
         let link =
-            Link::join().map_err(|error| Error::new(ErrorKind::Startup, error.to_string()))?;
+            Bootstrap::join().map_err(|error| Error::new(ErrorKind::Startup, error.to_string()))?;
         Self::start(link, Settings::from_environment())
     }
 
     /// Meets the other ranks at the far end of `link`.
-    pub fn start(mut link: Link, settings: std::result::Result<Settings, String>) -> Result<Self> {
+    pub fn start(
+        mut link: Bootstrap,
+        settings: std::result::Result<Settings, String>,
+    ) -> Result<Self> {
         let opened = settings
             .map_err(Fault::from)
             .and_then(|settings| Ok((Fabric::open(&mut link, &settings)?, settings)));
         let (fabric, settings) = opened.map_err(|fault| {
             link.give_up(Failure {
-                words: format!(": {}", fault.words()),
+                message: format!(": {}", fault.message()),
                 is_echo: false,
             });
-            Error::new(ErrorKind::Startup, fault.words())
+            Error::new(ErrorKind::Startup, fault.message())
         })?;
         let me = link.welcome();
         Ok(Self {
@@ -108,7 +111,7 @@ impl Engine {
             );
             self.link.fail(
                 Failure {
-                    words,
+                    message: words,
                     is_echo: false,
                 },
                 status,
@@ -122,7 +125,7 @@ impl Engine {
     pub(crate) fn give_up(&mut self, kind: ErrorKind, words: String, is_echo: bool) -> Error {
         self.flush_trace(1);
         self.link.give_up(Failure {
-            words: format!(": {words}"),
+            message: format!(": {words}"),
             is_echo,
         });
         self.end(Error::new(kind, words))
@@ -132,7 +135,7 @@ impl Engine {
     pub(crate) fn fault(&mut self, fault: Fault) -> Error {
         let towards =
             |peer: usize| format!("cannot reach rank {peer} on {}: ", self.fabric.host(peer));
-        let words = fault.peer().map(towards).unwrap_or_default() + fault.words();
+        let words = fault.peer().map(towards).unwrap_or_default() + fault.message();
         self.give_up(ErrorKind::Transport, words, fault.peer().is_some())
     }
 

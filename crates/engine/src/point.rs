@@ -11,7 +11,7 @@ use crate::messages::{Meanwhile, Origin, Outgoing};
 use crate::tuning::{UNHEARD_BYTES, UNMATCHED_OVERHEAD_BYTES};
 use crate::waiting::Awaited;
 use crate::{
-    Communicator, Destination, Element, Engine, Error, ErrorKind, Request, Result, Span, Status,
+    Communicator, Destination, Element, Engine, Error, ErrorKind, RawSpan, Request, Result, Status,
 };
 
 /// Which messages a receive or a probe is for. `None` is a wildcard.
@@ -46,7 +46,7 @@ impl Engine {
         to: usize,
         tag: u32,
         element: Element,
-        data: Span,
+        data: RawSpan,
         is_sync: bool,
     ) -> Result<()> {
         match self.start_send(comm, (to, tag, element, data), is_sync, Meanwhile::Waits)? {
@@ -63,7 +63,7 @@ impl Engine {
         to: usize,
         tag: u32,
         element: Element,
-        data: Span,
+        data: RawSpan,
         is_sync: bool,
     ) -> Result<Request> {
         self.start_send(comm, (to, tag, element, data), is_sync, Meanwhile::Computes)
@@ -73,7 +73,7 @@ impl Engine {
     fn start_send(
         &mut self,
         comm: &Communicator,
-        (to, tag, element, data): (usize, u32, Element, Span),
+        (to, tag, element, data): (usize, u32, Element, RawSpan),
         is_sync: bool,
         meanwhile: Meanwhile,
     ) -> Result<Request> {
@@ -94,7 +94,7 @@ impl Engine {
         &mut self,
         peer: usize,
         envelope: &Envelope,
-        data: Span,
+        data: RawSpan,
         is_sync: bool,
         meanwhile: Meanwhile,
     ) -> Result<Request> {
@@ -242,7 +242,7 @@ impl Engine {
     pub fn sendrecv(
         &mut self,
         comm: &Rc<Communicator>,
-        (to, tag, element, data): (usize, u32, Element, Span),
+        (to, tag, element, data): (usize, u32, Element, RawSpan),
         from: Selector,
         destination: Destination,
     ) -> Result<Status> {

@@ -1,7 +1,7 @@
 //! Says what a blocked rank waits for, when its agent asks. None of this costs anything until then.
 
-use rmpi_control::census::Tally;
 use rmpi_control::message::{CollectiveCall, Waiting};
+use rmpi_control::termination::Tally;
 use rmpi_control::text;
 
 use crate::envelope::Envelope;
@@ -135,7 +135,7 @@ impl Engine {
                 waiting.collective = Some(CollectiveCall {
                     id,
                     fingerprint: envelope.fingerprint(),
-                    words,
+                    description: words,
                 });
             }
             Need::Send {

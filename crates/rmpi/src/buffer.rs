@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::{fmt, rc::Rc};
 
-use rmpi_engine::{Engine, SpanMut};
+use rmpi_engine::{Engine, RawSpanMut};
 
 use crate::{Comm, Error, ErrorKind, Pod, Result};
 
@@ -50,9 +50,9 @@ impl Comm {
 }
 
 impl<T: Pod> Buffer<T> {
-    fn span(&mut self) -> SpanMut {
+    fn span(&mut self) -> RawSpanMut {
         // SAFETY: the span only names the memory to the adapter, and `drop` takes that back before freeing it.
-        unsafe { SpanMut::of(self) }
+        unsafe { RawSpanMut::of(self) }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Blocking collectives on slices. This file only checks lengths and lends buffers.
 
-use rmpi_engine::{Communicator, Element, Engine, Parts, Reducer, Span, SpanMut};
+use rmpi_engine::{Communicator, Element, Engine, Parts, RawSpan, RawSpanMut, Reducer};
 
 use crate::op::{self, Op};
 use crate::{Comm, Pod, Result};
@@ -65,9 +65,9 @@ fn varying<T>(
 /// # Safety
 /// The spans may be given only to a call that ends while the buffers are still borrowed.
 #[inline]
-unsafe fn lend<T: Pod>(input: &[T], output: &mut [T]) -> (Span, SpanMut) {
+unsafe fn lend<T: Pod>(input: &[T], output: &mut [T]) -> (RawSpan, RawSpanMut) {
     // SAFETY: the caller's.
-    unsafe { (Span::of(input), SpanMut::of(output)) }
+    unsafe { (RawSpan::of(input), RawSpanMut::of(output)) }
 }
 
 /// In the calls with `counts`, each rank's part follows the previous rank's, and `counts` has one entry for each rank.
@@ -85,7 +85,7 @@ impl Comm {
     #[inline]
     pub fn broadcast<T: Pod>(&self, root: usize, data: &mut [T]) -> Result<()> {
         // SAFETY: the borrow outlasts the call.
-        let span = unsafe { SpanMut::of(data) };
+        let span = unsafe { RawSpanMut::of(data) };
         self.call("broadcast", |engine, comm| {
             engine.broadcast(comm, root, Element::of::<T>(), span)
         })
@@ -98,11 +98,11 @@ impl Comm {
         name: &'static str,
         out: &mut [T],
         op: impl Op<T>,
-        body: impl FnOnce(&mut Engine, &Communicator, SpanMut, Reducer) -> Checked<()>,
+        body: impl FnOnce(&mut Engine, &Communicator, RawSpanMut, Reducer) -> Checked<()>,
     ) -> Result<()> {
         let (built_in, combine) = op::combiner(op);
         // SAFETY: the borrow and the function outlast the call.
-        let (out, reducer) = unsafe { (SpanMut::of(out), op::reducer::<T>(built_in, &combine)) };
+        let (out, reducer) = unsafe { (RawSpanMut::of(out), op::reducer::<T>(built_in, &combine)) };
         self.call(name, |engine, comm| body(engine, comm, out, reducer))
     }
 
@@ -150,7 +150,7 @@ impl Comm {
             |engine, comm, out, reducer| {
                 check_length(engine, "input", input, wanted)?;
                 // SAFETY: the borrow outlasts the call.
-                engine.allreduce(comm, unsafe { Span::of(input) }, out, reducer)
+                engine.allreduce(comm, unsafe { RawSpan::of(input) }, out, reducer)
             },
         )
     }
@@ -191,7 +191,7 @@ impl Comm {
         self.reducing("reduce_scatter", mine, op, |engine, comm, mine, reducer| {
             let parts = even(engine, comm, "input", input, count)?;
             // SAFETY: the borrow outlasts the call.
-            engine.reduce_scatter(comm, unsafe { Span::of(input) }, &parts, mine, reducer)
+            engine.reduce_scatter(comm, unsafe { RawSpan::of(input) }, &parts, mine, reducer)
         })
     }
 
@@ -212,7 +212,7 @@ impl Comm {
             |engine, comm, mine, reducer| {
                 let parts = varying(engine, comm, "input", input, counts, own)?;
                 // SAFETY: the borrow outlasts the call.
-                engine.reduce_scatter(comm, unsafe { Span::of(input) }, &parts, mine, reducer)
+                engine.reduce_scatter(comm, unsafe { RawSpan::of(input) }, &parts, mine, reducer)
             },
         )
     }

@@ -47,7 +47,7 @@ impl From<std::io::Error> for Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Cause::Engine(error) => f.write_str(error.words()),
+            Cause::Engine(error) => f.write_str(error.message()),
             Cause::Other(error) => error.fmt(f),
         }
     }

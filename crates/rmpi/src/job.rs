@@ -6,7 +6,7 @@ use std::panic::{self, AssertUnwindSafe, Location};
 use std::thread;
 
 use rmpi_engine::supervisor::{Ending, Supervisor};
-use rmpi_engine::{Call, Engine, Link, Settings, panic_words};
+use rmpi_engine::{Bootstrap, Call, Engine, Settings, panic_message};
 
 use crate::{Comm, Error, ErrorKind, Result};
 
@@ -58,7 +58,7 @@ fn as_rank<R, E: From<Error> + Display>(
             Err(error)
         }
         Err(payload) => {
-            world.abort(format!(" panicked: {}", panic_words(&*payload)), 101);
+            world.abort(format!(" panicked: {}", panic_message(&*payload)), 101);
             panic::resume_unwind(payload)
         }
     }
@@ -89,7 +89,7 @@ pub fn local<R: Send>(ranks: usize, body: impl Fn(&Comm) -> Result<R> + Sync) ->
         )
     };
     let (site, body) = (Location::caller(), &body);
-    let rank = move |link: Link| {
+    let rank = move |link: Bootstrap| {
         let settings = Settings::from_environment().map(|settings| Settings {
             transports: None,
             ..settings
@@ -102,7 +102,7 @@ pub fn local<R: Send>(ranks: usize, body: impl Fn(&Comm) -> Result<R> + Sync) ->
     };
     thread::scope(|scope| {
         let (supervisor, links) = Supervisor::new(ranks).map_err(failed)?;
-        let spawn = |(index, link): (usize, Link)| {
+        let spawn = |(index, link): (usize, Bootstrap)| {
             thread::Builder::new()
                 .name(format!("rank {index}"))
                 .stack_size(STACK_BYTES)

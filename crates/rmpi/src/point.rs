@@ -1,6 +1,6 @@
 //! Blocking sends and receives of slices.
 
-use rmpi_engine::{Destination, Element, Selector, Span, SpanMut};
+use rmpi_engine::{Destination, Element, RawSpan, RawSpanMut, Selector};
 
 use crate::{Comm, Error, ErrorKind, Pod, Result};
 
@@ -60,12 +60,12 @@ pub(crate) fn selector(from: impl Source, tag: impl TagFilter) -> Selector {
 /// Lends `buffer` to a receive.
 ///
 /// # Safety
-/// As for [`SpanMut::of`].
+/// As for [`RawSpanMut::of`].
 #[inline]
 pub(crate) unsafe fn destination<T: Pod>(buffer: &mut [T]) -> Destination {
     // SAFETY: the caller's.
     Destination::new(
-        unsafe { SpanMut::of(buffer) },
+        unsafe { RawSpanMut::of(buffer) },
         Element::of::<T>(),
         size_of::<T>(),
     )
@@ -108,7 +108,7 @@ impl Comm {
     #[inline]
     pub fn send<T: Pod>(&self, to: usize, tag: Tag, data: &[T]) -> Result<()> {
         // SAFETY: the borrow outlasts the call.
-        let span = unsafe { Span::of(data) };
+        let span = unsafe { RawSpan::of(data) };
         self.call("send", |engine, comm| {
             engine.send(comm, to, tag.0, Element::of::<T>(), span, false)
         })
@@ -118,7 +118,7 @@ impl Comm {
     #[track_caller]
     pub fn ssend<T: Pod>(&self, to: usize, tag: Tag, data: &[T]) -> Result<()> {
         // SAFETY: the borrow outlasts the call.
-        let span = unsafe { Span::of(data) };
+        let span = unsafe { RawSpan::of(data) };
         self.call("ssend", |engine, comm| {
             engine.send(comm, to, tag.0, Element::of::<T>(), span, true)
         })
@@ -182,7 +182,11 @@ impl Comm {
             )
         })?;
         // SAFETY: the vector outlasts the call.
-        let buffer = Destination::new(unsafe { SpanMut::of(&mut items) }, element, size_of::<T>());
+        let buffer = Destination::new(
+            unsafe { RawSpanMut::of(&mut items) },
+            element,
+            size_of::<T>(),
+        );
         self.call(name, |engine, comm| engine.recv(comm, from, buffer))
             .map(|_| (items, found))
     }
@@ -199,7 +203,7 @@ impl Comm {
         tag: Tag,
     ) -> Result<Status> {
         // SAFETY: the borrows outlast the call.
-        let (data, buffer) = unsafe { (Span::of(data), destination(buffer)) };
+        let (data, buffer) = unsafe { (RawSpan::of(data), destination(buffer)) };
         let outgoing = (to, tag.0, Element::of::<T>(), data);
         self.call("sendrecv", |engine, comm| {
             engine.sendrecv(comm, outgoing, selector(from, tag), buffer)

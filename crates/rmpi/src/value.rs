@@ -1,6 +1,6 @@
 //! Messages of anything that serde can encode. Encoding and decoding happen outside the engine.
 
-use rmpi_engine::{Element, Span, SpanMut, codec};
+use rmpi_engine::{Element, RawSpan, RawSpanMut, codec};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::point::selector;
@@ -62,7 +62,7 @@ impl Comm {
             format_args!("send_value to rank {to}, tag {}", tag.0),
         )?;
         // SAFETY: the vector outlasts the call.
-        let span = unsafe { Span::of(&bytes) };
+        let span = unsafe { RawSpan::of(&bytes) };
         self.call("send_value", |engine, comm| {
             engine.send(comm, to, tag.0, Element::VALUE, span, false)
         })
@@ -100,13 +100,13 @@ impl Comm {
         };
         let mut length = [bytes.len()];
         // SAFETY: the array outlasts the call.
-        let span = unsafe { SpanMut::of(&mut length) };
+        let span = unsafe { RawSpanMut::of(&mut length) };
         self.call(NAME, |engine, comm| {
             engine.broadcast(comm, root, Element::VALUE, span)
         })?;
         bytes.resize(length[0], 0);
         // SAFETY: the vector outlasts the call.
-        let span = unsafe { SpanMut::of(&mut bytes) };
+        let span = unsafe { RawSpanMut::of(&mut bytes) };
         self.call(NAME, |engine, comm| {
             engine.broadcast(comm, root, Element::VALUE, span)
         })?;

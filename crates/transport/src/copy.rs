@@ -4,9 +4,9 @@
 //! instruction on AMD processors, where that is twenty times slower if the target lies a few bytes further into its page
 //! than the source. That is the usual case: shared pieces start on a page, and a large allocation 16 bytes into one.
 
-use crate::{Span, SpanMut};
+use crate::span::{Span, SpanMut};
 
-impl SpanMut {
+impl SpanMut<'_> {
     /// [`Self::copy_from`], with streaming stores where the processor has them. Those go past the caches, and so need
     /// not read the target's lines first.
     pub fn stream_from(self, source: Span) {
@@ -35,8 +35,8 @@ mod x86 {
     use std::arch::x86_64::{__m256i, _mm_sfence};
     use std::mem::MaybeUninit;
 
+    use crate::span::{Span, SpanMut};
     use crate::tuning::STRING_COPY_TRAP_BYTES;
-    use crate::{Span, SpanMut};
 
     /// A C program may send a struct's padding.
     type Vector = MaybeUninit<__m256i>;
@@ -110,8 +110,8 @@ mod tests {
         const BYTES: usize = 16 << 10;
         let pattern: Vec<u8> = (0..BYTES).map(|index| (index % 251) as u8).collect();
         let ways: [fn(SpanMut, Span); _] = [
-            SpanMut::stream_from,
-            SpanMut::copy_from,
+            |target, source| target.stream_from(source),
+            |target, source| target.copy_from(source),
             // Whichever way this processor prefers.
             #[cfg(target_arch = "x86_64")]
             |target, source| {

@@ -7,7 +7,7 @@ use rmpi_control::message::{Summary, Traffic, Volume};
 use crate::network::Tended;
 use crate::shm::Shm;
 use crate::tuning::{ALWAYS_EAGER_BYTES, Cache, SHM_EAGER_BYTES, shm_piece_bytes};
-use crate::{Bulk, Event, Fault, Header, Reply, Span, SpanMut, Window};
+use crate::{Bulk, Event, Fault, Header, RawSpan, RawSpanMut, Reply, Window};
 
 /// What frames travel over.
 #[derive(Clone, Debug, Default)]
@@ -43,7 +43,7 @@ impl Fabric {
         &mut self,
         peer: usize,
         header: &Header,
-        payload: Span,
+        payload: RawSpan,
     ) -> Result<Option<usize>, Fault> {
         let taken = match self.shm.try_send_short(peer, header, payload) {
             true => Some(payload.len()),
@@ -58,7 +58,7 @@ impl Fabric {
         &mut self,
         peer: usize,
         header: Header,
-        payload: Span,
+        payload: RawSpan,
     ) -> Result<Option<usize>, Fault> {
         if self.shares_memory(peer) {
             return Ok(self.shm.try_send(peer, &header, payload));
@@ -104,7 +104,7 @@ impl Fabric {
         &mut self,
         peer: usize,
         tries: u32,
-        take: impl FnOnce(&Header, Span) -> bool,
+        take: impl FnOnce(&Header, RawSpan) -> bool,
     ) -> bool {
         let is_taken = self.shm.take_from(peer, tries, take);
         self.frames_received += u64::from(is_taken);
@@ -119,7 +119,7 @@ impl Fabric {
 
     /// How much of a message is worth sending before its receive is known to be posted.
     #[inline]
-    pub fn eager_bytes(&self, peer: usize, data: Span) -> usize {
+    pub fn eager_bytes(&self, peer: usize, data: RawSpan) -> usize {
         match self.network() {
             Some(network) if data.len() > ALWAYS_EAGER_BYTES && !self.shares_memory(peer) => {
                 let (whole, prefix) = network.with(|network, _| network.eager_bytes(data));
@@ -135,7 +135,7 @@ impl Fabric {
 
     /// The most that one frame of a message should carry.
     #[inline]
-    pub fn piece_bytes(&self, peer: usize, data: Span) -> usize {
+    pub fn piece_bytes(&self, peer: usize, data: RawSpan) -> usize {
         if self.shares_memory(peer) && !self.shm.repeats(data) {
             shm_piece_bytes(data.len())
         } else {
@@ -146,12 +146,12 @@ impl Fabric {
     /// Promises that `payload` stays as it is until the next call of this. Frames that carry just that, one after the
     /// other, then share one copy in shared memory.
     #[inline]
-    pub fn repeat(&mut self, payload: Span) {
+    pub fn repeat(&mut self, payload: RawSpan) {
         self.shm.repeat(payload);
     }
 
     /// Whether `payload` is what [`Self::repeat`] was last given.
-    pub fn repeats(&self, payload: Span) -> bool {
+    pub fn repeats(&self, payload: RawSpan) -> bool {
         self.shm.repeats(payload)
     }
 
@@ -166,7 +166,7 @@ impl Fabric {
         &mut self,
         peer: usize,
         source: (u64, u32),
-        target: SpanMut,
+        target: RawSpanMut,
         token: usize,
     ) -> Result<Bulk, Fault> {
         if self.shares_memory(peer) {
@@ -199,7 +199,7 @@ impl Fabric {
     }
 
     /// [`Self::expose`] for a peer on this node. The window covers all of `target`.
-    pub fn expose_nearby(&mut self, peer: usize, target: SpanMut) -> Option<Window> {
+    pub fn expose_nearby(&mut self, peer: usize, target: RawSpanMut) -> Option<Window> {
         let (address, bytes) = (
             target.as_ptr().expose_provenance() as u64,
             target.len() as u64,
@@ -214,14 +214,14 @@ impl Fabric {
 
     /// Lets `peer`, which is on another node, write to the start of `target`, as far as the window says, until
     /// [`Self::withdraw`].
-    pub fn expose(&mut self, peer: usize, target: SpanMut) -> Option<Window> {
+    pub fn expose(&mut self, peer: usize, target: RawSpanMut) -> Option<Window> {
         self.network()
             .filter(|_| !self.shares_memory(peer))?
             .with(|network, _| network.expose(peer, target))
     }
 
     /// Lets `peer`, which is on another node, read all of `data` until [`Self::withdraw`], if there is room for that.
-    pub fn share(&mut self, peer: usize, data: Span) -> Option<Window> {
+    pub fn share(&mut self, peer: usize, data: RawSpan) -> Option<Window> {
         self.network()
             .filter(|_| !self.shares_memory(peer))?
             .with(|network, _| network.share(peer, data))
@@ -238,7 +238,7 @@ impl Fabric {
     pub fn put(
         &mut self,
         peer: usize,
-        data: Span,
+        data: RawSpan,
         window: Window,
         offset: usize,
         token: usize,
@@ -258,14 +258,14 @@ impl Fabric {
     }
 
     /// Registers `memory` until [`Self::forget_registered`], so that bulk transfers need not.
-    pub fn keep_registered(&mut self, memory: SpanMut) -> Result<(), Fault> {
+    pub fn keep_registered(&mut self, memory: RawSpanMut) -> Result<(), Fault> {
         self.network().map_or(Ok(()), |network| {
             network.with(|network, _| network.keep_registered(memory))
         })
     }
 
     /// Undoes [`Self::keep_registered`].
-    pub fn forget_registered(&mut self, memory: SpanMut) {
+    pub fn forget_registered(&mut self, memory: RawSpanMut) {
         self.network()
             .inspect(|network| network.with(|network, _| network.forget_registered(memory)));
     }

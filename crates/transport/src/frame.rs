@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::Span;
+use crate::RawSpan;
 
 /// The fixed part of a frame. Its meaning is the engine's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -43,7 +43,7 @@ impl Header {
 /// What a poll finds.
 pub enum Event<'a> {
     /// The next frame from a rank, with its payload, which is lent only until the event has been dealt with.
-    Frame(usize, &'a Header, Span),
+    Frame(usize, &'a Header, RawSpan),
     /// The put that was started with this token no longer needs its memory.
     PutDone(usize),
     /// The get that was started with this token has all its bytes.
@@ -102,7 +102,7 @@ impl Fault {
     }
 
     /// What happened, and what to do.
-    pub fn words(&self) -> &str {
+    pub fn message(&self) -> &str {
         &self.0.0
     }
 

@@ -21,4 +21,4 @@ mod verbs;
 
 pub use fabric::{Fabric, Route};
 pub use frame::{Bulk, Event, Fault, Header, Reply, Window};
-pub use span::{Span, SpanMut};
+pub use span::{RawSpan, RawSpanMut, Span, SpanMut};

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use rmpi_control::message::Summary;
 
 use crate::tuning::{BUSY_TICK, IDLE_TICK};
-use crate::{Bulk, Event, Fault, Header, Span, SpanMut, Window};
+use crate::{Bulk, Event, Fault, Header, RawSpan, RawSpanMut, Window};
 
 /// The time since start-up. It is a function so that a path with no timers never reads the clock.
 pub type Clock<'a> = &'a dyn Fn() -> Duration;
@@ -24,7 +24,7 @@ pub trait Network: Send {
         &mut self,
         peer: usize,
         header: &Header,
-        payload: Span,
+        payload: RawSpan,
         clock: Clock,
     ) -> Result<Option<usize>, Fault>;
     fn poll(&mut self, clock: Clock, sink: &mut dyn FnMut(Event)) -> Result<(), Fault>;
@@ -38,14 +38,14 @@ pub trait Network: Send {
     fn descriptors(&self) -> Vec<RawFd>;
     fn arm(&mut self) -> Result<(), Fault>;
     /// The longest message worth sending unasked, and how much of a longer one to send at once.
-    fn eager_bytes(&self, data: Span) -> (usize, usize);
+    fn eager_bytes(&self, data: RawSpan) -> (usize, usize);
     fn summarize(&self, summary: &mut Summary);
 
-    fn expose(&mut self, _peer: usize, _target: SpanMut) -> Option<Window> {
+    fn expose(&mut self, _peer: usize, _target: RawSpanMut) -> Option<Window> {
         None
     }
 
-    fn share(&mut self, _peer: usize, _data: Span) -> Option<Window> {
+    fn share(&mut self, _peer: usize, _data: RawSpan) -> Option<Window> {
         None
     }
 
@@ -54,7 +54,7 @@ pub trait Network: Send {
     fn put(
         &mut self,
         _peer: usize,
-        _data: Span,
+        _data: RawSpan,
         _window: Window,
         _token: usize,
         _clock: Clock,
@@ -66,17 +66,17 @@ pub trait Network: Send {
         &mut self,
         _peer: usize,
         _source: (u64, u32),
-        _target: SpanMut,
+        _target: RawSpanMut,
         _token: usize,
     ) -> Result<Bulk, Fault> {
         Ok(Bulk::Unavailable)
     }
 
-    fn keep_registered(&mut self, _memory: SpanMut) -> Result<(), Fault> {
+    fn keep_registered(&mut self, _memory: RawSpanMut) -> Result<(), Fault> {
         Ok(())
     }
 
-    fn forget_registered(&mut self, _memory: SpanMut) {}
+    fn forget_registered(&mut self, _memory: RawSpanMut) {}
 }
 
 /// A network and its timer thread.

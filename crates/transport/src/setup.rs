@@ -1,7 +1,7 @@
 //! Builds a rank's fabric. The ranks first tell each other what their nodes have, so that all choose the same network
 //! and none falls back in silence; then they open it and exchange addresses.
 
-use rmpi_control::link::Link;
+use rmpi_control::bootstrap::Bootstrap;
 use rmpi_control::message::{FromRank, Traffic};
 use rmpi_control::ports::{self, Port};
 use rmpi_control::settings::{Settings, Transports, VerbsMode};
@@ -49,7 +49,7 @@ enum Choice {
 
 /// Publishes a value and returns every rank's.
 pub(crate) fn exchange<T: Serialize + DeserializeOwned>(
-    link: &mut Link,
+    link: &mut Bootstrap,
     topic: &str,
     mine: &T,
 ) -> Result<Vec<T>, Fault> {
@@ -66,7 +66,7 @@ fn mixed_releases() -> Fault {
 
 impl Fabric {
     /// Meets the job's other ranks.
-    pub fn open(link: &mut Link, settings: &Settings) -> Result<Self, Fault> {
+    pub fn open(link: &mut Bootstrap, settings: &Settings) -> Result<Self, Fault> {
         let me = link.welcome().clone();
         let (doorbell, cpus) = (Doorbell::new()?, system::allowed_cpus());
         let ports = if link.is_thread() || me.size == 1 {
@@ -206,7 +206,7 @@ impl Fabric {
 }
 
 fn open_network(
-    link: &mut Link,
+    link: &mut Bootstrap,
     settings: &Settings,
     choice: Choice,
     ports: &[Port],

@@ -1,6 +1,11 @@
-//! Lent buffers. An operation outlives the call that starts it, so it holds its memory without a lifetime. Making a
-//! span is the one unsafe step; everything done with one is checked against its bounds.
+//! Bounds-checked views of memory that the program, a peer or a device shares with rmpi.
+//!
+//! A slice will not do: the buffers of an in-place reduction overlap, and a C program may send a struct's padding.
+//!
+//! A borrowed span, such as the payload of a frame, has a lifetime and cannot be kept. A non-blocking operation outlives
+//! the call that starts it, so it holds a [`RawSpan`], which only `unsafe` code can make.
 
+use std::marker::PhantomData;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::{io, ptr};
@@ -9,56 +14,67 @@ use bytemuck::Pod;
 
 use crate::tuning::STRING_COPY_BYTES;
 
-/// Bytes lent for reading.
+/// Bytes that may be read for `'a`.
 #[derive(Clone, Copy, Debug)]
-pub struct Span {
+pub struct Span<'a> {
     start: *const u8,
     len: usize,
+    borrow: PhantomData<&'a [u8]>,
 }
 
-/// Bytes lent for reading and writing. Spans may overlap.
+/// Bytes that may be read and written for `'a`. Spans may overlap.
 #[derive(Clone, Copy, Debug)]
-pub struct SpanMut(Span);
+pub struct SpanMut<'a>(Span<'a>);
 
-// SAFETY: whoever made the span vouched for the memory, and that does not depend on the thread.
-unsafe impl Send for Span {}
+/// A span whose lifetime is not checked. Whoever made it has promised how long the memory stays.
+pub type RawSpan = Span<'static>;
+/// The writable kind of [`RawSpan`].
+pub type RawSpanMut = SpanMut<'static>;
 
-impl Span {
+// SAFETY: a span is either a shared slice, or was made by unsafe code that has ruled out data races.
+unsafe impl Send for Span<'_> {}
+
+impl<'a> From<&'a [u8]> for Span<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a [u8]) -> Self {
+        // SAFETY: the borrow keeps the bytes readable and unchanged for `'a`.
+        unsafe { Self::of(bytes) }
+    }
+}
+
+impl Span<'_> {
     /// No bytes.
-    pub const EMPTY: Self = Self {
-        start: ptr::dangling(),
-        len: 0,
-    };
+    // SAFETY: there is nothing to read.
+    pub const EMPTY: Self = unsafe { Self::new(ptr::dangling(), 0) };
 
-    /// Lends `len` bytes at `start`.
+    /// The `len` bytes at `start`.
     ///
     /// # Safety
-    /// They must stay readable, and be changed only through spans, until every operation that was given the span or
-    /// a part of it has finished or been fenced. The span must not be used after that.
+    /// They must stay readable, and be changed only through spans and without a data race, until every operation that
+    /// was given the span or a part of it has finished or been fenced. The span must not be used after that.
     #[inline(always)]
-    pub unsafe fn new(start: *const u8, len: usize) -> Self {
-        Self { start, len }
+    pub const unsafe fn new(start: *const u8, len: usize) -> Self {
+        Self {
+            start,
+            len,
+            borrow: PhantomData,
+        }
     }
 
-    /// Lends a slice.
+    /// The bytes of a slice, for a lifetime of the caller's choice.
     ///
     /// # Safety
     /// As for [`Self::new`].
     #[inline(always)]
     pub unsafe fn of<T: Pod>(items: &[T]) -> Self {
-        Self {
-            start: items.as_ptr().cast(),
-            len: size_of_val(items),
-        }
+        // SAFETY: the caller's.
+        unsafe { Self::new(items.as_ptr().cast(), size_of_val(items)) }
     }
 
-    /// Lends `bytes` for the length of one call, which must not keep the span.
-    #[inline(always)]
-    pub fn during<R>(bytes: &[u8], call: impl FnOnce(Self) -> R) -> R {
-        call(Self {
-            start: bytes.as_ptr(),
-            len: bytes.len(),
-        })
+    #[doc(hidden)]
+    pub fn during<R>(bytes: &[u8], call: impl FnOnce(RawSpan) -> R) -> R {
+        // SAFETY: none.
+        call(unsafe { RawSpan::of(bytes) })
     }
 
     /// The number of bytes.
@@ -89,6 +105,7 @@ impl Span {
         Self {
             start: self.start.wrapping_add(range.start),
             len: range.end - range.start,
+            ..self
         }
     }
 
@@ -98,6 +115,7 @@ impl Span {
         Self {
             start: self.start,
             len: len.min(self.len),
+            ..self
         }
     }
 
@@ -123,42 +141,39 @@ impl Span {
     /// Copies the bytes to the start of `target`.
     #[inline(always)]
     pub(crate) fn copy_into(self, target: &mut [u8]) {
-        SpanMut(Self {
-            start: target.as_mut_ptr(),
-            len: target.len(),
-        })
-        .copy_from(self);
+        // SAFETY: the span is gone before the borrow of `target` ends.
+        unsafe { SpanMut::of(target) }.copy_from(self);
     }
 }
 
-impl SpanMut {
+impl<'a> SpanMut<'a> {
     /// No bytes.
     pub const EMPTY: Self = Self(Span::EMPTY);
 
-    /// Lends `len` bytes at `start`.
+    /// The `len` bytes at `start`.
     ///
     /// # Safety
     /// As for [`Span::new`]. They must also be writable, and be read only through spans.
     #[inline(always)]
     pub unsafe fn new(start: *mut u8, len: usize) -> Self {
-        Self(Span { start, len })
+        // SAFETY: the caller's.
+        Self(unsafe { Span::new(start, len) })
     }
 
-    /// Lends a slice.
+    /// The bytes of a slice, for a lifetime of the caller's choice.
     ///
     /// # Safety
     /// As for [`Self::new`].
     #[inline(always)]
     pub unsafe fn of<T: Pod>(items: &mut [T]) -> Self {
-        Self(Span {
-            len: size_of_val(items),
-            start: items.as_mut_ptr().cast(),
-        })
+        let len = size_of_val(items);
+        // SAFETY: the caller's.
+        unsafe { Self::new(items.as_mut_ptr().cast(), len) }
     }
 
     /// The same bytes, for reading.
     #[inline(always)]
-    pub fn span(self) -> Span {
+    pub fn span(self) -> Span<'a> {
         self.0
     }
 

@@ -3,9 +3,9 @@
 
 use std::time::Instant;
 
-use rmpi_control::census::{Census, Tally, Verdict};
 use rmpi_control::message::{RankCard, ToRank};
 use rmpi_control::roster::Roster;
+use rmpi_control::termination::{Detector, Tally, Verdict};
 
 use super::ring::{Ring, RingMessage};
 use crate::protocol::{Patience, Start};
@@ -21,7 +21,7 @@ pub struct Meeting {
     cards_given: usize,
     patience: Patience,
     /// Only on the first node, once there is something to count.
-    census: Option<Census>,
+    census: Option<Detector>,
     /// The wave that waits here: the number of its query, and its sums so far.
     wave: Option<(u64, Tally)>,
     holds_closing: bool,
@@ -78,7 +78,7 @@ impl Meeting {
             roster.broadcast(&ToRank::Cards(std::mem::take(&mut self.cards)));
             if self.node == 0 {
                 self.census
-                    .get_or_insert_with(|| Census::new(self.patience.silence(), Instant::now()));
+                    .get_or_insert_with(|| Detector::new(self.patience.silence(), Instant::now()));
             }
         }
     }

@@ -37,7 +37,7 @@ const FIRST_PATIENCE: Patience = Patience(Duration::from_secs(120));
 /// What an event is about. Whatever is cheap to look at on every turn is `Other`.
 enum Source {
     Other,
-    Link(usize),
+    Bootstrap(usize),
     Pipe(usize),
 }
 
@@ -45,7 +45,7 @@ impl Source {
     fn token(self) -> Token {
         Token(match self {
             Self::Other => 0,
-            Self::Link(index) => 2 * index + 1,
+            Self::Bootstrap(index) => 2 * index + 1,
             Self::Pipe(index) => 2 * index + 2,
         })
     }
@@ -53,7 +53,7 @@ impl Source {
     fn of(Token(number): Token) -> Self {
         match number {
             0 => Self::Other,
-            _ if number % 2 == 1 => Self::Link(number / 2),
+            _ if number % 2 == 1 => Self::Bootstrap(number / 2),
             _ => Self::Pipe(number / 2 - 1),
         }
     }
@@ -151,7 +151,7 @@ impl<'a> Agent<'a> {
                     self.last_heard = Instant::now();
                     if let Err(error) = self.obey(message) {
                         self.launcher.queue(&FromAgent::Failed(Failure {
-                            words: error.to_string(),
+                            message: error.to_string(),
                             is_echo: false,
                         }));
                     }

@@ -108,9 +108,11 @@ impl Node {
     pub fn turn(&mut self, events: &Events, poll: &Poll, launcher: &mut Connection) {
         for event in events {
             match Source::of(event.token()) {
-                Source::Link(index) if !self.talking.contains(&index) => self.talking.push(index),
+                Source::Bootstrap(index) if !self.talking.contains(&index) => {
+                    self.talking.push(index)
+                }
                 Source::Pipe(index) => self.ranks.on_readable(index),
-                Source::Link(_) | Source::Other => {}
+                Source::Bootstrap(_) | Source::Other => {}
             }
         }
         while launcher.unsent_bytes() < MAX_UNSENT_BYTES
@@ -176,7 +178,7 @@ impl Node {
         {
             self.has_ring_failed = true;
             launcher.queue(&FromAgent::Failed(Failure {
-                words: error.to_string(),
+                message: error.to_string(),
                 is_echo: true,
             }));
         }

@@ -122,7 +122,7 @@ impl Ranks {
             } else {
                 Stdio::null()
             });
-            let link = roster.enrol(registry, Source::Link(index).token());
+            let link = roster.enrol(registry, Source::Bootstrap(index).token());
             let spawned =
                 link.and_then(|link| self.spawn(command, link, &cpus, descriptor_limits, registry));
             let pid = spawned.map_err(|error| {

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use mio::net::{TcpListener, TcpStream};
 use mio::{Registry, Token};
-use rmpi_control::census::Tally;
 use rmpi_control::framing::Connection;
 use rmpi_control::gate::{Gate, Secret};
 use rmpi_control::message::{Failure, RankCard};
+use rmpi_control::termination::Tally;
 use serde::{Deserialize, Serialize};
 
 use crate::protocol::{PREAMBLE, Patience, Setup, Start};
@@ -211,7 +211,7 @@ impl Ring {
         };
         self.previous = None;
         Err(Failure {
-            words: format!(
+            message: format!(
                 "the control ring from {} is broken: {trouble}",
                 self.names[0]
             ),

@@ -106,10 +106,10 @@ fn main() -> ExitCode {
                 return ExitCode::SUCCESS;
             }
             name if WITH_VALUE.contains(&name) && argument == name => {
-                drop(cargo.arg(&argument).args(arguments.next()))
+                cargo.arg(&argument).args(arguments.next());
             }
             name if WITH_VALUE.contains(&name) || FLAGS.contains(&name) => {
-                drop(cargo.arg(&argument))
+                cargo.arg(&argument);
             }
             name if !name.starts_with('-') && !expects_value(&runner) => {
                 eprintln!(

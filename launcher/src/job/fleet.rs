@@ -228,7 +228,7 @@ impl<'a> Fleet<'a> {
                 while let Some(message) = self.receive(index) {
                     match message {
                         FromAgent::Hello(hello) => self.nodes[index].hello = Some(hello),
-                        FromAgent::Failed(failure) => self.nodes[index].lose(&failure.words, ""),
+                        FromAgent::Failed(failure) => self.nodes[index].lose(&failure.message, ""),
                         _ => {}
                     }
                 }

@@ -14,9 +14,9 @@ use std::time::{Duration, Instant};
 
 use mio::Waker;
 use nix::sys::signal::{Signal, raise};
-use rmpi_control::census::Verdict;
 use rmpi_control::diagnosis::{self, RankState};
 use rmpi_control::message::{FromRank, Summary, Waiting};
+use rmpi_control::termination::Verdict;
 use rmpi_control::{system, text};
 
 use self::fleet::Fleet;

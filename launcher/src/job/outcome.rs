@@ -50,7 +50,7 @@ impl Outcome {
     /// The failure's words read on from `subject`.
     pub fn on_failure(&mut self, rank: Option<usize>, subject: String, failure: Failure) {
         let cause = Cause {
-            words: subject + &failure.words,
+            words: subject + &failure.message,
             status: FAILURE,
             rank,
         };

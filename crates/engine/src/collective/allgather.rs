@@ -3,7 +3,7 @@
 
 use super::{Collective, Parts, Run, Signature, Steps, distances, sharing};
 use crate::tuning::SMALL_BYTES;
-use crate::{Communicator, Element, Engine, Result, Span, SpanMut};
+use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
 impl Engine {
     /// Puts each rank's `mine` in its part of every rank's `all`, where it may lie already.
@@ -11,8 +11,8 @@ impl Engine {
         &mut self,
         comm: &Communicator,
         element: Element,
-        mine: Span,
-        all: SpanMut,
+        mine: RawSpan,
+        all: RawSpanMut,
         parts: &Parts,
     ) -> Result<()> {
         all.part(parts.of(comm.rank())).copy_from(mine);
@@ -25,7 +25,7 @@ impl Engine {
         comm: &Communicator,
         collective: Collective,
         run: Run,
-        all: SpanMut,
+        all: RawSpanMut,
         parts: &Parts,
     ) -> Result<()> {
         let digest = if matches!(parts, Parts::Varying(_)) {
@@ -61,7 +61,7 @@ impl Engine {
 }
 
 /// Each rank collects the parts from its own onwards, twice as many in each step.
-fn bruck(steps: &mut Steps, total: usize, part: &dyn Fn(usize) -> SpanMut) -> Result<()> {
+fn bruck(steps: &mut Steps, total: usize, part: &dyn Fn(usize) -> RawSpanMut) -> Result<()> {
     let ((me, size), collected) = (steps.place(), steps.scratch(total));
     let order = Parts::packed((me..me + size).map(|rank| part(rank).len()));
     let stretch = |first: usize, count: usize| {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use super::halving::{self, Blocks};
 use super::{Collective, Signature, Steps, distances, reach};
 use crate::tuning::{DIRECT_RANKS, DIRECT_REDUCE_BYTES, SMALL_BYTES};
-use crate::{Communicator, Engine, Reducer, Request, Result, Span, SpanMut};
+use crate::{Communicator, Engine, RawSpan, RawSpanMut, Reducer, Request, Result};
 
 impl Engine {
     /// Leaves the reduction of every rank's `input` in `out`, which has the same length and may be the same memory.
@@ -14,8 +14,8 @@ impl Engine {
     pub fn allreduce(
         &mut self,
         comm: &Communicator,
-        input: Span,
-        out: SpanMut,
+        input: RawSpan,
+        out: RawSpanMut,
         reducer: Reducer,
     ) -> Result<()> {
         self.run(
@@ -30,8 +30,8 @@ impl Engine {
     pub fn iallreduce(
         &mut self,
         comm: &Rc<Communicator>,
-        input: Span,
-        out: SpanMut,
+        input: RawSpan,
+        out: RawSpanMut,
         reducer: Reducer,
     ) -> Result<Request> {
         self.schedule(
@@ -43,7 +43,7 @@ impl Engine {
 }
 
 #[inline(always)]
-pub(super) fn allreduce(steps: &mut Steps, input: Span, out: SpanMut) -> Result<()> {
+pub(super) fn allreduce(steps: &mut Steps, input: RawSpan, out: RawSpanMut) -> Result<()> {
     match steps.place() {
         (me, 2) if out.len() <= rmpi_transport::tuning::SHM_EAGER_BYTES => {
             steps.trade(1 - me, out, input)
@@ -53,7 +53,7 @@ pub(super) fn allreduce(steps: &mut Steps, input: Span, out: SpanMut) -> Result<
 }
 
 #[inline(never)]
-fn among_many(steps: &mut Steps, input: Span, out: SpanMut) -> Result<()> {
+fn among_many(steps: &mut Steps, input: RawSpan, out: RawSpanMut) -> Result<()> {
     let (me, size) = steps.place();
     if size == 1 {
         steps.copy(out, input)
@@ -78,7 +78,7 @@ fn among_many(steps: &mut Steps, input: Span, out: SpanMut) -> Result<()> {
 }
 
 /// The fewest copies and context switches, which is what counts when ranks share cores.
-fn through_first(steps: &mut Steps, input: Span, out: SpanMut) -> Result<()> {
+fn through_first(steps: &mut Steps, input: RawSpan, out: RawSpanMut) -> Result<()> {
     if steps.place().0 == 0 {
         reduce_from_all(steps, input, out)?;
         return steps.multicast(steps.others(), out.span());
@@ -89,7 +89,7 @@ fn through_first(steps: &mut Steps, input: Span, out: SpanMut) -> Result<()> {
 }
 
 /// Receives a contribution from every other rank, and evaluates the whole tree here.
-fn reduce_from_all(steps: &mut Steps, mine: Span, out: SpanMut) -> Result<()> {
+fn reduce_from_all(steps: &mut Steps, mine: RawSpan, out: RawSpanMut) -> Result<()> {
     let ((me, size), bytes) = (steps.place(), out.len());
     let all = steps.scratch(size * bytes);
     let part = |rank: usize| all.part(rank * bytes..(rank + 1) * bytes);
@@ -98,7 +98,7 @@ fn reduce_from_all(steps: &mut Steps, mine: Span, out: SpanMut) -> Result<()> {
         .rev()
         .try_for_each(|peer| steps.recv(peer, part(peer)))?;
     steps.wait()?;
-    let mut values: [Span; DIRECT_RANKS] = std::array::from_fn(|rank| {
+    let mut values: [RawSpan; DIRECT_RANKS] = std::array::from_fn(|rank| {
         if rank == me || rank >= size {
             mine
         } else {
@@ -121,7 +121,7 @@ fn reduce_from_all(steps: &mut Steps, mine: Span, out: SpanMut) -> Result<()> {
 
 /// Recursive doubling among the leaders of aligned blocks of ranks. A block lies on one node and is a whole subtree,
 /// so it can be reduced first, and only its leader uses the network.
-pub(super) fn doubling(steps: &mut Steps, mut mine: Span, out: SpanMut) -> Result<()> {
+pub(super) fn doubling(steps: &mut Steps, mut mine: RawSpan, out: RawSpanMut) -> Result<()> {
     let (me, size) = steps.place();
     let block = match steps.comm.nodes {
         1 if steps.is_crowded() => DIRECT_RANKS,
@@ -150,7 +150,12 @@ pub(super) fn doubling(steps: &mut Steps, mut mine: Span, out: SpanMut) -> Resul
         .try_for_each(|child| steps.send(child, out.span()))
 }
 
-fn among_leaders(steps: &mut Steps, block: usize, mut mine: Span, out: SpanMut) -> Result<()> {
+fn among_leaders(
+    steps: &mut Steps,
+    block: usize,
+    mut mine: RawSpan,
+    out: RawSpanMut,
+) -> Result<()> {
     let (me, leaders) = (steps.place().0 / block, steps.place().1.div_ceil(block));
     for distance in distances(leaders) {
         let (group, offset) = (me & !(2 * distance - 1), me % distance);

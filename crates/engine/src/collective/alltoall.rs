@@ -3,7 +3,7 @@
 
 use super::{Collective, Parts, Signature, Steps, distances};
 use crate::tuning::EXCHANGE_WINDOW;
-use crate::{Communicator, Element, Engine, Result, Span, SpanMut};
+use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
 impl Engine {
     /// Sends each rank its part of `input`, and puts what each sends in its part of `out`, which is other memory.
@@ -11,8 +11,8 @@ impl Engine {
         &mut self,
         comm: &Communicator,
         element: Element,
-        (input, sent): (Span, &Parts),
-        (out, received): (SpanMut, &Parts),
+        (input, sent): (RawSpan, &Parts),
+        (out, received): (RawSpanMut, &Parts),
     ) -> Result<()> {
         let (collective, run) = sent.call(Collective::Alltoall, Collective::Alltoallv, element);
         self.run(comm, Signature::new(collective, 0, run), |steps| {
@@ -40,11 +40,11 @@ impl Engine {
 }
 
 /// A part that must travel d ranks onwards takes one hop for each bit of d.
-fn bruck(steps: &mut Steps, bytes: usize, input: Span, out: SpanMut) -> Result<()> {
+fn bruck(steps: &mut Steps, bytes: usize, input: RawSpan, out: RawSpanMut) -> Result<()> {
     let (me, size) = steps.place();
     let [parts, outgoing, incoming] =
         [size, size / 2, size / 2].map(|count| steps.scratch(count * bytes));
-    let part = |buffer: SpanMut, index: usize| buffer.part(index * bytes..(index + 1) * bytes);
+    let part = |buffer: RawSpanMut, index: usize| buffer.part(index * bytes..(index + 1) * bytes);
     steps.copy_rotated(parts, input.first(size * bytes), me * bytes)?;
     for distance in distances(size) {
         let hopping = (0..size).filter(|index| index & distance != 0).enumerate();

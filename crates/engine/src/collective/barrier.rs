@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::{Collective, Run, Signature, Steps, allreduce};
-use crate::{Communicator, Element, Engine, Request, Result, Span, SpanMut};
+use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Request, Result};
 
 impl Engine {
     /// Returns when every rank has called it.
@@ -24,13 +24,13 @@ fn signature() -> Signature {
 #[inline(always)]
 fn barrier(steps: &mut Steps) -> Result<()> {
     if !steps.is_close_knit() {
-        return allreduce::doubling(steps, Span::EMPTY, SpanMut::EMPTY);
+        return allreduce::doubling(steps, RawSpan::EMPTY, RawSpanMut::EMPTY);
     }
     for peer in steps.others() {
-        steps.send(peer, Span::EMPTY)?;
+        steps.send(peer, RawSpan::EMPTY)?;
     }
     for peer in steps.others().rev() {
-        steps.recv(peer, SpanMut::EMPTY)?;
+        steps.recv(peer, RawSpanMut::EMPTY)?;
     }
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use super::{Collective, Run, Signature, Steps, distances, reach, sharing};
 use crate::tuning::SMALL_BYTES;
-use crate::{Communicator, Element, Engine, Request, Result, SpanMut};
+use crate::{Communicator, Element, Engine, RawSpanMut, Request, Result};
 
 impl Engine {
     /// Copies the root's `data` to every rank's. The root's is only read.
@@ -15,7 +15,7 @@ impl Engine {
         comm: &Communicator,
         root: usize,
         element: Element,
-        data: SpanMut,
+        data: RawSpanMut,
     ) -> Result<()> {
         self.run(
             comm,
@@ -31,7 +31,7 @@ impl Engine {
         comm: &Rc<Communicator>,
         root: usize,
         element: Element,
-        data: SpanMut,
+        data: RawSpanMut,
     ) -> Result<Request> {
         self.schedule(
             comm,
@@ -42,7 +42,7 @@ impl Engine {
 }
 
 #[inline(always)]
-fn broadcast(steps: &mut Steps, root: usize, data: SpanMut) -> Result<()> {
+fn broadcast(steps: &mut Steps, root: usize, data: RawSpanMut) -> Result<()> {
     let (me, size) = steps.place();
     if !(size == 2 || steps.is_close_knit() && data.len() <= SMALL_BYTES) {
         by_node(steps, root, data)
@@ -56,7 +56,7 @@ fn broadcast(steps: &mut Steps, root: usize, data: SpanMut) -> Result<()> {
 }
 
 #[inline(never)]
-fn by_node(steps: &mut Steps, root: usize, data: SpanMut) -> Result<()> {
+fn by_node(steps: &mut Steps, root: usize, data: RawSpanMut) -> Result<()> {
     let (me, nodes) = (
         steps.place().0,
         steps.comm.ranks_by_node(&steps.engine.fabric),
@@ -95,7 +95,7 @@ fn by_node(steps: &mut Steps, root: usize, data: SpanMut) -> Result<()> {
         if rank == team[leader] {
             data
         } else {
-            SpanMut::EMPTY
+            RawSpanMut::EMPTY
         }
     };
     sharing::share(
@@ -112,7 +112,7 @@ fn within(
     root: usize,
     me: usize,
     rank_of: &dyn Fn(usize) -> usize,
-    data: SpanMut,
+    data: RawSpanMut,
 ) -> Result<()> {
     // From here on, members are counted from the root.
     let (me, rank_of) = ((me + size - root) % size, |member: usize| {

@@ -1,7 +1,7 @@
 //! Gather. Short, even parts go up a binomial tree. Others go straight to the root, which alone knows their lengths.
 
 use super::{Collective, Parts, Signature, Steps, Subtree};
-use crate::{Communicator, Element, Engine, Result, Span, SpanMut};
+use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
 impl Engine {
     /// Puts each rank's `mine` in its part of the root's `all`, where the root's own may lie already. Elsewhere `all`
@@ -11,8 +11,8 @@ impl Engine {
         comm: &Communicator,
         root: usize,
         element: Element,
-        mine: Span,
-        all: SpanMut,
+        mine: RawSpan,
+        all: RawSpanMut,
         parts: &Parts,
     ) -> Result<()> {
         let (collective, run) = parts.call(Collective::Gather, Collective::Gatherv, element);
@@ -31,7 +31,7 @@ impl Engine {
     }
 }
 
-fn up_the_tree(steps: &mut Steps, root: usize, mine: Span, all: SpanMut) -> Result<()> {
+fn up_the_tree(steps: &mut Steps, root: usize, mine: RawSpan, all: RawSpanMut) -> Result<()> {
     let (tree, bytes) = (Subtree::new(steps.place(), root), mine.len());
     let held = steps.scratch(tree.held * bytes);
     steps.copy(held, mine)?;

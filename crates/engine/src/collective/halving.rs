@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use super::{Steps, distances, sharing};
 use crate::tuning::{FAR_SEGMENT_BYTES_PER_RANK, MAX_SEGMENT_BYTES, segment_bytes_per_rank};
-use crate::{Result, Span, SpanMut};
+use crate::{RawSpan, RawSpanMut, Result};
 
 /// Does `each` for one stretch of whole elements after another. There is one even for no bytes, so that the ranks
 /// still compare their arguments.
@@ -93,7 +93,7 @@ impl Blocks {
     }
 
     /// Leaves each holder's piece of the result in its `work`, which may be `mine` itself. There must be two ranks.
-    pub fn reduce(&self, steps: &mut Steps, mut mine: Span, work: SpanMut) -> Result<()> {
+    pub fn reduce(&self, steps: &mut Steps, mut mine: RawSpan, work: RawSpanMut) -> Result<()> {
         let me = steps.place().0;
         let among = self.around(me).len();
         for distance in distances(among) {
@@ -118,14 +118,14 @@ impl Blocks {
     }
 
     /// Gives every rank all the pieces: at once among a few close ranks, and otherwise by the same way back.
-    pub fn spread(&self, steps: &mut Steps, me: usize, work: SpanMut) -> Result<()> {
+    pub fn spread(&self, steps: &mut Steps, me: usize, work: RawSpanMut) -> Result<()> {
         if self.ranks > 2 && steps.is_close_knit() {
             let holders = self.around(0).len();
             let held = |rank: usize| {
                 if rank < holders {
                     work.part(self.piece(rank, holders))
                 } else {
-                    SpanMut::EMPTY
+                    RawSpanMut::EMPTY
                 }
             };
             return sharing::share(steps, steps.others(), &held);
@@ -156,8 +156,8 @@ impl Blocks {
 /// Reduces `input`, and gives each rank of `wishes` the bytes that it wants. This rank's go to `out`.
 pub fn reduce_to(
     steps: &mut Steps,
-    input: Span,
-    out: SpanMut,
+    input: RawSpan,
+    out: RawSpanMut,
     wishes: &[(usize, Range<usize>)],
 ) -> Result<()> {
     let me = steps.place().0;

@@ -2,7 +2,7 @@
 
 use super::{Collective, Signature, Steps, distances, halving};
 use crate::tuning::SMALL_BYTES;
-use crate::{Communicator, Engine, Reducer, Result, Span, SpanMut};
+use crate::{Communicator, Engine, RawSpan, RawSpanMut, Reducer, Result};
 
 impl Engine {
     /// Leaves the reduction of every rank's `input` in the root's `out`, which may be the same memory.
@@ -10,8 +10,8 @@ impl Engine {
         &mut self,
         comm: &Communicator,
         root: usize,
-        input: Span,
-        out: SpanMut,
+        input: RawSpan,
+        out: RawSpanMut,
         reducer: Reducer,
     ) -> Result<()> {
         self.run(
@@ -26,7 +26,7 @@ impl Engine {
 }
 
 /// A subtree's value is held by the root if that is in it, and otherwise by its first rank.
-fn up_the_tree(steps: &mut Steps, root: usize, mut mine: Span, out: SpanMut) -> Result<()> {
+fn up_the_tree(steps: &mut Steps, root: usize, mut mine: RawSpan, out: RawSpanMut) -> Result<()> {
     let (me, size) = steps.place();
     let holder = |rank: usize, width: usize| {
         if root / width == rank / width {

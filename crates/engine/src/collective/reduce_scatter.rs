@@ -3,16 +3,16 @@
 
 use super::{Collective, Parts, Signature, allreduce, halving};
 use crate::tuning::SMALL_BYTES;
-use crate::{Communicator, Engine, Reducer, Result, Span, SpanMut};
+use crate::{Communicator, Engine, RawSpan, RawSpanMut, Reducer, Result};
 
 impl Engine {
     /// Reduces every rank's `input`, and leaves each rank's part of the result in its `out`, which is other memory.
     pub fn reduce_scatter(
         &mut self,
         comm: &Communicator,
-        input: Span,
+        input: RawSpan,
         parts: &Parts,
-        out: SpanMut,
+        out: RawSpanMut,
         reducer: Reducer,
     ) -> Result<()> {
         self.run(

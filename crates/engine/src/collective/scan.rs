@@ -4,15 +4,15 @@
 //! it puts the prefix of the rank before that block on the left. The order is the same for every length.
 
 use super::{Collective, Signature, Steps, distances, halving};
-use crate::{Communicator, Engine, Reducer, Result, Span, SpanMut};
+use crate::{Communicator, Engine, RawSpan, RawSpanMut, Reducer, Result};
 
 impl Engine {
     /// Leaves in `out` the reduction of the inputs of the ranks up to this one. The two may be the same memory.
     pub fn scan(
         &mut self,
         comm: &Communicator,
-        input: Span,
-        out: SpanMut,
+        input: RawSpan,
+        out: RawSpanMut,
         reducer: Reducer,
     ) -> Result<()> {
         self.run(
@@ -30,8 +30,8 @@ impl Engine {
     pub fn exclusive_scan(
         &mut self,
         comm: &Communicator,
-        input: Span,
-        out: SpanMut,
+        input: RawSpan,
+        out: RawSpanMut,
         reducer: Reducer,
     ) -> Result<()> {
         let (me, size) = (comm.rank(), comm.size());
@@ -56,7 +56,7 @@ impl Engine {
     }
 }
 
-fn scan(steps: &mut Steps, mut mine: Span, out: SpanMut) -> Result<()> {
+fn scan(steps: &mut Steps, mut mine: RawSpan, out: RawSpanMut) -> Result<()> {
     let (me, size) = steps.place();
     let block = 1 << (me + 1).trailing_zeros();
     for distance in distances(block) {

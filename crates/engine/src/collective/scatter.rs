@@ -1,7 +1,7 @@
 //! Scatter. Short, even parts go down a binomial tree. Others come straight from the root.
 
 use super::{Collective, Parts, Signature, Steps, Subtree};
-use crate::{Communicator, Element, Engine, Result, Span, SpanMut};
+use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
 impl Engine {
     /// Puts each rank's part of the root's `all` in its `mine`, which at the root may be that very part. Elsewhere
@@ -11,9 +11,9 @@ impl Engine {
         comm: &Communicator,
         root: usize,
         element: Element,
-        all: Span,
+        all: RawSpan,
         parts: &Parts,
-        mine: SpanMut,
+        mine: RawSpanMut,
     ) -> Result<()> {
         let (collective, run) = parts.call(Collective::Scatter, Collective::Scatterv, element);
         self.run(comm, Signature::new(collective, root, run), |steps| {
@@ -33,7 +33,7 @@ impl Engine {
     }
 }
 
-fn down_the_tree(steps: &mut Steps, root: usize, all: Span, mine: SpanMut) -> Result<()> {
+fn down_the_tree(steps: &mut Steps, root: usize, all: RawSpan, mine: RawSpanMut) -> Result<()> {
     let (tree, bytes) = (Subtree::new(steps.place(), root), mine.len());
     let held = steps.scratch(tree.held * bytes);
     if let Some(parent) = tree.parent {

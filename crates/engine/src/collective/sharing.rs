@@ -5,13 +5,13 @@ use rmpi_transport::tuning::{SHM_MAX_PIECE_BYTES, shm_piece_bytes};
 
 use super::Steps;
 use crate::tuning::sharing_round_bytes;
-use crate::{Result, SpanMut};
+use crate::{RawSpanMut, Result};
 
 /// Gives each rank's `part`, which may be empty, to all the others of a team. This rank's is only read.
 pub fn share(
     steps: &mut Steps,
     others: impl Iterator<Item = usize> + Clone,
-    part: &dyn Fn(usize) -> SpanMut,
+    part: &dyn Fn(usize) -> RawSpanMut,
 ) -> Result<()> {
     let (me, cache) = (steps.place().0, steps.engine.fabric.cache());
     let longest = others

@@ -13,17 +13,18 @@ use crate::reduction::{Function, Kernel};
 use crate::tuning::{DIRECT_RANKS, SMALL_PART_BYTES};
 use crate::waiting::Awaited;
 use crate::{
-    Communicator, Destination, Engine, Parts, Reducer, Request, Result, Span, SpanMut, panic_words,
+    Communicator, Destination, Engine, Parts, RawSpan, RawSpanMut, Reducer, Request, Result,
+    panic_message,
 };
 
 /// Peers here are world ranks.
 #[derive(Clone, Copy)]
 pub enum Step {
-    Send(usize, Span),
-    Receive(usize, SpanMut, Option<(Kernel, Span)>),
+    Send(usize, RawSpan),
+    Receive(usize, RawSpanMut, Option<(Kernel, RawSpan)>),
     Wait,
-    Copy(SpanMut, Span),
-    Combine(SpanMut, Span, Span),
+    Copy(RawSpanMut, RawSpan),
+    Combine(RawSpanMut, RawSpan, RawSpan),
 }
 
 pub struct Steps<'a> {
@@ -80,7 +81,7 @@ impl Steps<'_> {
     }
 
     /// Memory that lasts until the collective ends.
-    pub fn scratch(&mut self, bytes: usize) -> SpanMut {
+    pub fn scratch(&mut self, bytes: usize) -> RawSpanMut {
         self.workspace().scratch(bytes)
     }
 
@@ -95,12 +96,16 @@ impl Steps<'_> {
 
     /// Starts a send. `data` must stay as it is until the next wait.
     #[inline(always)]
-    pub fn send(&mut self, to: usize, data: Span) -> Result<()> {
+    pub fn send(&mut self, to: usize, data: RawSpan) -> Result<()> {
         self.take(Step::Send(self.comm.members()[to] as usize, data))
     }
 
     /// Starts a send to each of `peers`. Those on this node read one copy.
-    pub fn multicast(&mut self, mut peers: impl Iterator<Item = usize>, data: Span) -> Result<()> {
+    pub fn multicast(
+        &mut self,
+        mut peers: impl Iterator<Item = usize>,
+        data: RawSpan,
+    ) -> Result<()> {
         if self.recording.is_some() {
             return peers.try_for_each(|peer| self.send(peer, data));
         }
@@ -113,13 +118,13 @@ impl Steps<'_> {
                 self.engine.wait_for_backlog(member)?;
             }
         }
-        self.engine.fabric.repeat(Span::EMPTY);
+        self.engine.fabric.repeat(RawSpan::EMPTY);
         Ok(())
     }
 
     /// Starts a receive, which the next wait ends.
     #[inline(always)]
-    pub fn recv(&mut self, from: usize, buffer: SpanMut) -> Result<()> {
+    pub fn recv(&mut self, from: usize, buffer: RawSpanMut) -> Result<()> {
         self.take(Step::Receive(
             self.comm.members()[from] as usize,
             buffer,
@@ -129,7 +134,7 @@ impl Steps<'_> {
 
     /// Starts a receive that leaves in `out` the message combined with `mine`, the lower rank's on the left.
     #[inline(always)]
-    pub fn recv_combined(&mut self, from: usize, out: SpanMut, mine: Span) -> Result<()> {
+    pub fn recv_combined(&mut self, from: usize, out: RawSpanMut, mine: RawSpan) -> Result<()> {
         let peer = self.comm.members()[from] as usize;
         match self.reducer.map(|reducer| reducer.function) {
             // A long message from another node is better put in a window first.
@@ -144,7 +149,7 @@ impl Steps<'_> {
 
     /// The same, but `out` is left alone until the wait.
     #[inline(never)]
-    fn recv_then_combine(&mut self, from: usize, out: SpanMut, mine: Span) -> Result<()> {
+    fn recv_then_combine(&mut self, from: usize, out: RawSpanMut, mine: RawSpan) -> Result<()> {
         let theirs = self.scratch(out.len());
         let (left, right) = if from < self.comm.rank() {
             (theirs.span(), mine)
@@ -157,7 +162,7 @@ impl Steps<'_> {
 
     /// Trades `mine` with `partner`, and leaves their combination in `out`, which may be `mine` itself.
     #[inline(always)]
-    pub fn trade(&mut self, partner: usize, out: SpanMut, mine: Span) -> Result<()> {
+    pub fn trade(&mut self, partner: usize, out: RawSpanMut, mine: RawSpan) -> Result<()> {
         self.send(partner, mine)?;
         let may_be_sending = self.recording.is_some() || !self.engine.workspace.pending.is_empty();
         match may_be_sending && out.span().as_ptr() == mine.as_ptr() {
@@ -189,12 +194,17 @@ impl Steps<'_> {
     }
 
     #[inline]
-    pub fn copy(&mut self, target: SpanMut, source: Span) -> Result<()> {
+    pub fn copy(&mut self, target: RawSpanMut, source: RawSpan) -> Result<()> {
         self.take(Step::Copy(target, source))
     }
 
     /// Copies `source` from `start` to its end, and then the rest.
-    pub fn copy_rotated(&mut self, target: SpanMut, source: Span, start: usize) -> Result<()> {
+    pub fn copy_rotated(
+        &mut self,
+        target: RawSpanMut,
+        source: RawSpan,
+        start: usize,
+    ) -> Result<()> {
         self.copy(target, source.part(start..source.len()))?;
         self.copy(
             target.part(source.len() - start..source.len()),
@@ -203,7 +213,7 @@ impl Steps<'_> {
     }
 
     #[inline]
-    pub fn combine(&mut self, out: SpanMut, left: Span, right: Span) -> Result<()> {
+    pub fn combine(&mut self, out: RawSpanMut, left: RawSpan, right: RawSpan) -> Result<()> {
         self.take(Step::Combine(out, left, right))
     }
 
@@ -336,7 +346,7 @@ impl Engine {
     fn guard(&mut self, code: impl FnOnce()) -> Result<()> {
         if let Err(payload) = panic::catch_unwind(AssertUnwindSafe(code)) {
             self.abort(
-                format!(" panicked in a reduction: {}", panic_words(&*payload)),
+                format!(" panicked in a reduction: {}", panic_message(&*payload)),
                 101,
             );
             self.panic = Some(payload);

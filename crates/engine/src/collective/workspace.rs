@@ -1,14 +1,14 @@
 //! The memory and the requests of one collective.
 
 use crate::tuning::KEPT_SCRATCH_BYTES;
-use crate::{Request, Span, SpanMut};
+use crate::{RawSpan, RawSpanMut, Request};
 
 /// What a collective needs while it runs.
 #[derive(Default)]
 pub struct Workspace {
     pub(super) pending: Vec<Request>,
     /// Combinations that follow the next wait.
-    pub(super) deferred: Vec<(SpanMut, Span, Span)>,
+    pub(super) deferred: Vec<(RawSpanMut, RawSpan, RawSpan)>,
     /// Scratch memory. Blocks never move.
     blocks: Vec<Vec<u8>>,
     /// The block that is being handed out, and how much of it has been.
@@ -16,7 +16,7 @@ pub struct Workspace {
 }
 
 impl Workspace {
-    pub fn scratch(&mut self, bytes: usize) -> SpanMut {
+    pub fn scratch(&mut self, bytes: usize) -> RawSpanMut {
         const LINE_BYTES: usize = 64;
         let needed = bytes.next_multiple_of(LINE_BYTES);
         while self
@@ -37,7 +37,7 @@ impl Workspace {
         let start = block.wrapping_add(block.align_offset(LINE_BYTES) + self.mark.1);
         self.mark.1 += needed;
         // SAFETY: the block has this room, and stays until `reset`, which follows the collective's last wait.
-        unsafe { SpanMut::new(start, bytes) }
+        unsafe { RawSpanMut::new(start, bytes) }
     }
 
     /// Keeps the last block, which is the largest, unless it is very large.

@@ -2,23 +2,23 @@
 
 use crate::envelope::{Envelope, kind};
 use crate::reduction::Kernel;
-use crate::{Element, Span, SpanMut};
+use crate::{Element, RawSpan, RawSpanMut};
 
 /// Where a message is to go, and what it must be.
 #[derive(Clone, Copy)]
 pub struct Destination {
-    pub(crate) buffer: SpanMut,
+    pub(crate) buffer: RawSpanMut,
     /// The envelope of a message that fills the buffer. Outside a collective only its element is binding.
     pub(crate) expected: Envelope,
     pub(crate) element_bytes: usize,
     /// If set, the buffer gets the message combined with this span, straight from the transport's memory.
-    pub(crate) fold: Option<(Kernel, Span)>,
+    pub(crate) fold: Option<(Kernel, RawSpan)>,
 }
 
 impl Destination {
     /// `buffer`, for a whole number of elements of `element_bytes` each.
     #[inline(always)]
-    pub fn new(buffer: SpanMut, element: Element, element_bytes: usize) -> Self {
+    pub fn new(buffer: RawSpanMut, element: Element, element_bytes: usize) -> Self {
         Self {
             buffer,
             expected: Envelope::new(0, 0, element, buffer.len()),
@@ -45,7 +45,12 @@ impl Destination {
 
     /// The fast path: stores a frame's payload if that is a whole message, and one that fits and has this tag.
     #[inline(always)]
-    pub(crate) fn take_whole(&self, tag: Option<u32>, message: &Envelope, payload: Span) -> bool {
+    pub(crate) fn take_whole(
+        &self,
+        tag: Option<u32>,
+        message: &Envelope,
+        payload: RawSpan,
+    ) -> bool {
         let is_taken = message.bytes() == payload.len() && self.takes_unasked(tag, message);
         if is_taken {
             self.store(0, payload);
@@ -75,7 +80,7 @@ impl Destination {
 
     /// Stores a piece that lies within the buffer.
     #[inline(always)]
-    pub(crate) fn store(&self, offset: usize, piece: Span) {
+    pub(crate) fn store(&self, offset: usize, piece: RawSpan) {
         let range = offset..offset + piece.len();
         match self.fold {
             Some((kernel, mine)) => {

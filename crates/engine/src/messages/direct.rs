@@ -163,7 +163,7 @@ impl Messages {
             && fabric.settle_loan(opening.peer, loan)
             && let Some(id) = self.posted.take(&opening.pattern())
         {
-            self.join(id, opening, crate::Span::EMPTY);
+            self.join(id, opening, crate::RawSpan::EMPTY);
         }
     }
 

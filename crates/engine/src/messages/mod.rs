@@ -27,7 +27,7 @@ use crate::envelope::{Envelope, kind};
 use crate::matching::Queue;
 use crate::trace::Trace;
 use crate::tuning::REMEMBERED_CALLS;
-use crate::{ErrorKind, Pool, Span};
+use crate::{ErrorKind, Pool, RawSpan};
 
 pub struct Messages {
     pub sends: Slab<Send>,
@@ -141,10 +141,10 @@ impl Messages {
             fatal: None,
             awaited_call: None,
             sync_sends: settings.sync_sends,
-            budget: settings.unmatched_budget,
+            budget: settings.unexpected_budget,
             uncached_bytes: fabric.cache().uncached_bytes(),
             throttled: Vec::new(),
-            direct: Direct::new(settings.kernel_copy),
+            direct: Direct::new(settings.cma),
             stored_bytes: 0,
             stored_of_collectives: 0,
             calls: Box::new([Envelope::default(); REMEMBERED_CALLS]),
@@ -212,7 +212,7 @@ impl Messages {
     }
 
     #[inline(never)]
-    fn on_frame(&mut self, peer: usize, header: Header, payload: Span) {
+    fn on_frame(&mut self, peer: usize, header: Header, payload: RawSpan) {
         let understood = match header.detail as u8 {
             kind::START | kind::OFFER | kind::DIRECT => {
                 self.on_opening(peer, &Envelope(header), payload)
@@ -227,7 +227,7 @@ impl Messages {
         }
     }
 
-    fn on_later_frame(&mut self, peer: usize, header: &Header, payload: Span) -> Option<()> {
+    fn on_later_frame(&mut self, peer: usize, header: &Header, payload: RawSpan) -> Option<()> {
         let (id, [first, second, third]) = (
             header.label as usize,
             header.words.map(|word| word as usize),

@@ -9,7 +9,7 @@ use rmpi_transport::{Bulk, Fabric, Fault};
 use super::{Backlog, Inflow, Messages};
 use crate::envelope::{Envelope, Offer, Source, header, kind};
 use crate::matching::Pattern;
-use crate::{Communicator, Destination, ErrorKind, Span};
+use crate::{Communicator, Destination, ErrorKind, RawSpan};
 
 /// What a receive got.
 #[derive(Clone, Copy, Debug, Default)]
@@ -126,7 +126,7 @@ impl Transfer {
 impl Receive {
     /// See [`Destination::take_whole`].
     #[inline(always)]
-    fn take_whole(&mut self, peer: usize, envelope: &Envelope, payload: Span) -> bool {
+    fn take_whole(&mut self, peer: usize, envelope: &Envelope, payload: RawSpan) -> bool {
         let is_taken = self.pattern.source.unwrap_or(peer as u32) == peer as u32
             && self
                 .destination
@@ -157,7 +157,7 @@ impl Messages {
         &mut self,
         id: usize,
         offset: Option<usize>,
-        piece: Span,
+        piece: RawSpan,
     ) -> Option<(usize, usize)> {
         let (transfer, destination) = self.receives.get_mut(id)?.transfer()?;
         let (
@@ -294,7 +294,7 @@ impl Messages {
         if !self.peers[stored.opening.peer].is_near {
             stored.opening.source = Source::default();
         }
-        Span::during(&stored.data, |data| {
+        RawSpan::during(&stored.data, |data| {
             let Opening { peer, envelope, .. } = &stored.opening;
             if self.trace.is_some() || !self.receives[id].take_whole(*peer, envelope, data) {
                 self.join(id, &stored.opening, data);
@@ -309,7 +309,7 @@ impl Messages {
         &mut self,
         peer: usize,
         envelope: &Envelope,
-        payload: Span,
+        payload: RawSpan,
     ) -> bool {
         self.trace.is_none()
             && self.posted.take_oldest(
@@ -323,7 +323,7 @@ impl Messages {
         &mut self,
         peer: usize,
         envelope: &Envelope,
-        mut payload: Span,
+        mut payload: RawSpan,
     ) -> Option<()> {
         let ordinal = self.trace.as_mut().map_or(0, |trace| trace.arrived(peer));
         let mut opening = Opening {
@@ -341,7 +341,7 @@ impl Messages {
                 Some(offer.send),
                 offer.eager_bytes as usize,
                 offer.source,
-                Span::EMPTY,
+                RawSpan::EMPTY,
             );
             if offer.loan != 0 {
                 self.backlog(peer).to_claim = Some((opening, offer.loan));
@@ -359,7 +359,7 @@ impl Messages {
 
     /// Gives a receive its message, of which `data` has arrived so far.
     #[inline]
-    pub(super) fn join(&mut self, id: usize, opening: &Opening, data: Span) {
+    pub(super) fn join(&mut self, id: usize, opening: &Opening, data: RawSpan) {
         let Destination {
             buffer,
             expected: mine,
@@ -423,7 +423,7 @@ impl Messages {
         );
     }
 
-    pub(super) fn on_more(&mut self, peer: usize, payload: Span) -> Option<()> {
+    pub(super) fn on_more(&mut self, peer: usize, payload: RawSpan) -> Option<()> {
         let (arrived, eager_bytes) = match self.peers[peer].inflow {
             Inflow::Nowhere => return Some(()),
             // Whatever is cleared comes after the eager part, so that is all that has arrived.

@@ -6,7 +6,7 @@ use rmpi_transport::tuning::ALWAYS_EAGER_BYTES;
 use rmpi_transport::{Bulk, Fabric, Fault, Header, Window};
 
 use super::{Backlog, Messages};
-use crate::Span;
+use crate::RawSpan;
 use crate::envelope::{Envelope, Offer, Source, header, kind};
 
 /// What a send is asked to do.
@@ -14,7 +14,7 @@ pub struct Outgoing {
     pub call: &'static str,
     pub peer: usize,
     pub envelope: Envelope,
-    pub data: Span,
+    pub data: RawSpan,
     pub is_sync: bool,
     pub meanwhile: Meanwhile,
 }
@@ -32,7 +32,7 @@ pub enum Meanwhile {
 impl Meanwhile {
     /// The most for one frame. Short pieces let a receiver start early, which one that is sending cannot.
     #[inline]
-    pub fn piece_bytes(self, fabric: &Fabric, peer: usize, data: Span) -> usize {
+    pub fn piece_bytes(self, fabric: &Fabric, peer: usize, data: RawSpan) -> usize {
         if self == Self::Exchanges {
             data.len()
         } else {
@@ -46,7 +46,7 @@ pub struct Send {
     pub call: &'static str,
     pub peer: usize,
     pub envelope: Envelope,
-    data: Span,
+    data: RawSpan,
     /// How much goes unasked, once the first frame has said so.
     eager_bytes: Option<usize>,
     pushed: usize,
@@ -319,7 +319,7 @@ impl Messages {
         id: usize,
         receive: usize,
         range: Range<usize>,
-        window: Span,
+        window: RawSpan,
     ) -> Option<()> {
         let send = self
             .on_answer(peer, id, range.len())
@@ -397,6 +397,6 @@ pub(super) fn send_whole(
     header: &Header,
     payload: &[u8],
 ) -> Result<bool, Fault> {
-    Span::during(payload, |payload| fabric.try_send(peer, header, payload))
+    RawSpan::during(payload, |payload| fabric.try_send(peer, header, payload))
         .map(|taken| taken.is_some())
 }

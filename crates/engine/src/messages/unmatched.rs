@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::receive::Opening;
 use super::{Inflow, Messages};
-use crate::Span;
+use crate::RawSpan;
 use crate::envelope::{Envelope, header, kind};
 use crate::matching::Pattern;
 use crate::tuning::{REMEMBERED_CALLS, UNMATCHED_OVERHEAD_BYTES};
@@ -19,7 +19,7 @@ pub struct Stored {
 pub type Strays = Option<(u64, String)>;
 
 impl Messages {
-    pub(super) fn store(&mut self, opening: Opening, payload: Span) {
+    pub(super) fn store(&mut self, opening: Opening, payload: RawSpan) {
         let peer = opening.peer;
         if opening.envelope.is_collective() {
             self.check_against_own_call(&opening);

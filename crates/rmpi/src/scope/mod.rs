@@ -10,7 +10,8 @@ use std::ptr::NonNull;
 use std::rc::Rc;
 
 use rmpi_engine::{
-    Combine, Communicator, Element, Engine, Pool, Request as Handle, Span, SpanMut, panic_words,
+    Combine, Communicator, Element, Engine, Pool, RawSpan, RawSpanMut, Request as Handle,
+    panic_message,
 };
 
 pub use self::request::{Pending, Request};
@@ -125,7 +126,7 @@ impl Comm {
                 Err(error)
             }
             Err(payload) => {
-                scope.abandon(|| format!(" panicked: {}", panic_words(&*payload)), 101);
+                scope.abandon(|| format!(" panicked: {}", panic_message(&*payload)), 101);
                 panic::resume_unwind(payload)
             }
         }
@@ -143,7 +144,7 @@ impl<'scope> Scope<'scope, '_> {
         data: &'scope [T],
     ) -> Request<'scope, ()> {
         // SAFETY: the scope ends or fences the operation before `'scope` ends.
-        let data = unsafe { Span::of(data) };
+        let data = unsafe { RawSpan::of(data) };
         self.post_plain(
             "isend",
             #[inline(always)]
@@ -160,7 +161,7 @@ impl<'scope> Scope<'scope, '_> {
         data: &'scope [T],
     ) -> Request<'scope, ()> {
         // SAFETY: the scope ends or fences the operation before `'scope` ends.
-        let data = unsafe { Span::of(data) };
+        let data = unsafe { RawSpan::of(data) };
         self.post_plain("issend", |engine, comm| {
             engine.isend(comm, to, tag.0, Element::of::<T>(), data, true)
         })
@@ -312,11 +313,11 @@ impl<'scope> Scope<'scope, '_> {
         name: &'static str,
         data: &'scope mut [T],
         combine: Option<Rc<Combine<'static>>>,
-        start: impl FnOnce(&mut Engine, &Rc<Communicator>, SpanMut) -> rmpi_engine::Result<Handle>,
+        start: impl FnOnce(&mut Engine, &Rc<Communicator>, RawSpanMut) -> rmpi_engine::Result<Handle>,
     ) -> Request<'scope, &'scope mut [T]> {
         let buffer = erase(data);
         // SAFETY: the scope ends or fences the operation before `'scope` ends, and only then is the buffer lent back.
-        let data = unsafe { SpanMut::of::<T>(restore(buffer)) };
+        let data = unsafe { RawSpanMut::of::<T>(restore(buffer)) };
         let id = self.post(name, combine, |engine, comm| start(engine, comm, data));
         // SAFETY: as above.
         self.request(id, buffer, |buffer, _| unsafe { restore(buffer) })

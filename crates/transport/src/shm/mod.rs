@@ -22,7 +22,7 @@ mod visits;
 use std::io;
 
 use rmpi_control::MAX_LOCAL_RANKS;
-use rmpi_control::link::Link;
+use rmpi_control::bootstrap::Bootstrap;
 use rmpi_control::message::{Volume, Welcome};
 
 use self::arena::{Arena, Room, UNIT_BYTES};
@@ -41,7 +41,7 @@ use crate::tuning::{
     Cache, SHM_FAR_TRAY_BYTES, SHM_MAX_PIECE_BYTES, SHM_PREFETCHED_BYTES, SHM_PREPARED_BYTES,
     SHM_SLOTS,
 };
-use crate::{Event, Header, Reply, Span, SpanMut};
+use crate::{Event, Header, RawSpan, RawSpanMut, Reply};
 
 /// Failures to find room after which payloads squeeze through the slots instead. That is slow, but a message must
 /// not wait for a third rank that is busy computing.
@@ -55,14 +55,14 @@ pub struct Shm {
     me: usize,
     /// The ranks that have a pair with this one.
     paired: Vec<usize>,
-    staging: SpanMut,
+    staging: RawSpanMut,
     is_staging_mapped: bool,
     inbox: Reader<'static>,
     bell: &'static Bell,
     arena: Arena,
     stager: Stager,
     /// See [`crate::Fabric::repeat`]; and where those bytes are, if they are the last that were staged.
-    repeated: Span,
+    repeated: RawSpan,
     repeated_at: Option<u16>,
     failed_tries: u32,
     fences: Fences,
@@ -77,7 +77,7 @@ pub struct Shm {
 struct Peer {
     way: Way,
     bell: &'static Bell,
-    arena: SpanMut,
+    arena: RawSpanMut,
     doorbell: u64,
 }
 
@@ -112,7 +112,7 @@ impl Peer {
 impl Shm {
     /// Joins `members`, each a rank with its doorbell and its process, in rising order.
     pub fn open(
-        link: &mut Link,
+        link: &mut Bootstrap,
         (doorbell, badge): (Doorbell, Badge),
         members: &[(usize, u64, Process)],
         fences: Fences,
@@ -178,7 +178,7 @@ impl Shm {
             me,
             arena: Arena::new(staging.len()),
             stager: Stager::new(staging.len()),
-            repeated: Span::EMPTY,
+            repeated: RawSpan::EMPTY,
             repeated_at: None,
             failed_tries: 0,
             fences,
@@ -196,7 +196,7 @@ impl Shm {
 
     /// The fast path: sends a frame that fits a slot, if there is a pair with `to` that has room.
     #[inline(always)]
-    pub fn try_send_short(&mut self, to: usize, header: &Header, payload: Span) -> bool {
+    pub fn try_send_short(&mut self, to: usize, header: &Header, payload: RawSpan) -> bool {
         let Some(Some(peer)) = self.peers.get_mut(to) else {
             return false;
         };
@@ -213,7 +213,7 @@ impl Shm {
 
     /// Sends a frame with as much of `payload` as fits, and says how much that was.
     #[inline]
-    pub fn try_send(&mut self, to: usize, header: &Header, payload: Span) -> Option<usize> {
+    pub fn try_send(&mut self, to: usize, header: &Header, payload: RawSpan) -> Option<usize> {
         let (is_repeated, payload) = (self.repeats(payload), payload.first(SHM_MAX_PIECE_BYTES));
         let most = if self.stager.is_streaming() {
             SHM_FAR_TRAY_BYTES
@@ -233,7 +233,7 @@ impl Shm {
     }
 
     #[inline]
-    fn try_send_on_tray(&mut self, to: usize, header: &Header, payload: Span) -> bool {
+    fn try_send_on_tray(&mut self, to: usize, header: &Header, payload: RawSpan) -> bool {
         let Some(Peer {
             way: Way::Pair(end, tray),
             ..
@@ -262,7 +262,7 @@ impl Shm {
     }
 
     #[inline]
-    fn try_send_by_arena(&mut self, to: usize, header: &Header, payload: Span) -> Option<usize> {
+    fn try_send_by_arena(&mut self, to: usize, header: &Header, payload: RawSpan) -> Option<usize> {
         let staged_at = self.repeated_at.filter(|_| self.repeats(payload));
         let (place, payload) = match staged_at {
             Some(place) => (place, payload),
@@ -302,7 +302,7 @@ impl Shm {
 
     /// A place in the arena, and how much of `payload` is to go.
     #[inline]
-    fn find_room(&mut self, to: usize, payload: Span) -> Option<(u16, Span)> {
+    fn find_room(&mut self, to: usize, payload: RawSpan) -> Option<(u16, RawSpan)> {
         self.repeated_at = None;
         if !std::mem::replace(&mut self.is_staging_mapped, true) {
             self.segment.populate_arena(self.me);
@@ -327,12 +327,12 @@ impl Shm {
 
     /// See [`crate::Fabric::repeat`].
     #[inline]
-    pub fn repeat(&mut self, payload: Span) {
+    pub fn repeat(&mut self, payload: RawSpan) {
         (self.repeated, self.repeated_at) = (payload, None);
     }
 
     #[inline]
-    pub fn repeats(&self, payload: Span) -> bool {
+    pub fn repeats(&self, payload: RawSpan) -> bool {
         (payload.as_ptr(), payload.len()) == (self.repeated.as_ptr(), self.repeated.len())
     }
 
@@ -348,7 +348,7 @@ impl Shm {
         &mut self,
         from: usize,
         mut tries: u32,
-        take: impl FnOnce(&Header, Span) -> bool,
+        take: impl FnOnce(&Header, RawSpan) -> bool,
     ) -> bool {
         let Some(Some(peer)) = self.peers.get_mut(from) else {
             return false;
@@ -402,7 +402,7 @@ impl Shm {
             let from = self.members[usize::from(body.note)];
             let arena = self.peers[from]
                 .as_ref()
-                .map_or(SpanMut::EMPTY, |peer| peer.arena);
+                .map_or(RawSpanMut::EMPTY, |peer| peer.arena);
             sink(
                 Event::Frame(from, &body.header, payload(body, arena)),
                 false,
@@ -452,17 +452,17 @@ impl Shm {
 }
 
 #[inline(always)]
-fn staged(arena: SpanMut, place: u16, len: usize) -> SpanMut {
+fn staged(arena: RawSpanMut, place: u16, len: usize) -> RawSpanMut {
     let start = usize::from(place) * UNIT_BYTES;
     arena.part(start..start + len)
 }
 
 /// Where the payload of a frame is, until the frame is removed.
 #[inline(always)]
-fn payload(body: &Body, arena: SpanMut) -> Span {
+fn payload(body: &Body, arena: RawSpanMut) -> RawSpan {
     match body.inline() {
         // SAFETY: the slot stays as it is until the frame is removed, and no caller keeps the span past that.
-        Some(bytes) => unsafe { Span::of(bytes) },
+        Some(bytes) => unsafe { RawSpan::of(bytes) },
         None => staged(arena, body.place, body.len as usize).span(),
     }
 }
@@ -472,8 +472,8 @@ fn payload(body: &Body, arena: SpanMut) -> Span {
 fn pop(
     end: &mut End,
     tray: &mut Tray,
-    arena: SpanMut,
-    take: impl FnOnce(&Header, Span) -> bool,
+    arena: RawSpanMut,
+    take: impl FnOnce(&Header, RawSpan) -> bool,
 ) -> Option<bool> {
     end.pop(
         #[inline(always)]
@@ -483,7 +483,7 @@ fn pop(
                 let len = body.len as usize;
                 let payload = tray
                     .bytes(body.place, len)
-                    .map_or_else(|| payload(body, arena), SpanMut::span);
+                    .map_or_else(|| payload(body, arena), RawSpanMut::span);
                 if len > SHM_PREFETCHED_BYTES {
                     let lines = (0..SHM_PREFETCHED_BYTES).step_by(LINE_BYTES);
                     lines.for_each(|offset| prefetch(payload.as_ptr().wrapping_add(offset)));

@@ -40,7 +40,7 @@ use self::door::Door;
 use self::pair::{End, Incoming, Pair};
 use self::queue::{Outgoing, Queue, Writer};
 use self::sync::Fences;
-use crate::{Header, Span};
+use crate::{Header, RawSpan};
 
 fn check(model: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
@@ -59,7 +59,7 @@ fn spin<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 
 fn try_push(writer: &mut Writer, value: u8) -> Option<()> {
     let (ticket, header) = (writer.claim()?, &Header::default());
-    Span::during(&[value], |payload| {
+    RawSpan::during(&[value], |payload| {
         writer.publish(
             ticket,
             &Outgoing {
@@ -114,7 +114,7 @@ fn send(end: &mut End, value: u8) {
         detail: 7,
         ..Header::default()
     };
-    Span::during(&[value], |payload| match value {
+    RawSpan::during(&[value], |payload| match value {
         // As a frame with a staged payload goes.
         5 => {
             let ticket = spin(|| end.writer.claim());

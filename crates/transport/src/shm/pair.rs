@@ -8,7 +8,7 @@
 
 use super::queue::{Body, Outgoing, Padded, Queue, Reader, Writer};
 use super::sync::{AtomicU64, Ordering};
-use crate::{Header, Span};
+use crate::{Header, RawSpan};
 
 pub const EXPRESS_BYTES: usize = 8;
 /// Express frames that may be unacknowledged. Two let both ranks send at once, as in a barrier.
@@ -60,7 +60,7 @@ impl Note {
 
 /// A frame that has arrived.
 pub enum Incoming<'a> {
-    Express(&'a Header, Span),
+    Express(&'a Header, RawSpan),
     Queued(&'a Body),
 }
 
@@ -110,7 +110,7 @@ impl Pair {
 impl End<'_> {
     /// Sends a frame that fits a slot, unless the queue is full.
     #[inline(always)]
-    pub fn try_send(&mut self, header: &Header, payload: Span) -> bool {
+    pub fn try_send(&mut self, header: &Header, payload: RawSpan) -> bool {
         let is_express = payload.len() <= EXPRESS_BYTES;
         let is_known = is_express && self.find_header(header);
         if is_known && usize::from(self.sent.wrapping_sub(self.acknowledged) & 15) < EXPRESS_SLOTS {
@@ -157,7 +157,7 @@ impl End<'_> {
     }
 
     #[inline(always)]
-    fn send_express(&mut self, label: u32, payload: Span) {
+    fn send_express(&mut self, label: u32, payload: RawSpan) {
         let mut bytes = [0; EXPRESS_BYTES];
         match payload.len() {
             EXPRESS_BYTES => bytes = payload.read(0),
@@ -214,7 +214,7 @@ impl End<'_> {
                 label: (control >> 32) as u32,
                 ..known
             };
-            let is_taken = Span::during(
+            let is_taken = RawSpan::during(
                 &bytes[..len],
                 #[inline(always)]
                 |payload| take(Incoming::Express(header, payload)),

@@ -5,7 +5,7 @@
 
 use super::sync::{AtomicU64, Ordering, SLOTS, UnsafeCell};
 use crate::shm::cache::{LINE_BYTES, prefetch, prefetch_to_write};
-use crate::{Header, Span};
+use crate::{Header, RawSpan};
 
 /// The payload that fits in a slot.
 pub const INLINE_BYTES: usize = 80;
@@ -74,7 +74,7 @@ unsafe impl Sync for Queue {}
 /// A frame about to be written.
 pub struct Outgoing<'a> {
     pub header: &'a Header,
-    pub payload: Span,
+    pub payload: RawSpan,
     pub place: u16,
 }
 

@@ -15,7 +15,7 @@ use super::bell::Bell;
 use super::door::Door;
 use super::pair::Pair;
 use super::queue::{Padded, Queue};
-use crate::SpanMut;
+use crate::RawSpanMut;
 use crate::tuning::{Cache, SHM_GROUP};
 
 /// Where any rank of the node can reach one.
@@ -115,7 +115,11 @@ impl Segment {
         &self,
         me: usize,
         rank: usize,
-    ) -> (SpanMut, &'static Mailbox, Option<(&'static Pair, SpanMut)>) {
+    ) -> (
+        RawSpanMut,
+        &'static Mailbox,
+        Option<(&'static Pair, RawSpanMut)>,
+    ) {
         assert!(me < self.ranks && rank < self.ranks);
         let (low, high) = (me.min(rank), me.max(rank));
         let pair =
@@ -133,9 +137,9 @@ impl Segment {
                 .add(self.ranks * Self::pairs_per_rank(self.ranks) * tray_bytes)
                 .cast::<Mailbox>();
             let pairs = mailboxes.add(self.ranks).cast::<Pair>();
-            let arena = SpanMut::new(arenas.add(rank * arena_bytes).as_ptr(), arena_bytes);
+            let arena = RawSpanMut::new(arenas.add(rank * arena_bytes).as_ptr(), arena_bytes);
             let tray =
-                |index: usize| SpanMut::new(trays.add(index * tray_bytes).as_ptr(), tray_bytes);
+                |index: usize| RawSpanMut::new(trays.add(index * tray_bytes).as_ptr(), tray_bytes);
             (
                 arena,
                 mailboxes.add(rank).as_ref(),

@@ -12,7 +12,7 @@ use crate::tuning::{
     SHM_MAX_PIECE_BYTES, SHM_PIECES_PER_TRIAL, SHM_STREAMING_BYTES, SHM_STREAMING_HANDICAP,
     SHM_TRIALS_TO_SWITCH,
 };
-use crate::{Span, SpanMut};
+use crate::{RawSpan, RawSpanMut};
 
 pub struct Stager {
     is_streaming: bool,
@@ -36,7 +36,7 @@ impl Stager {
 
     /// `target` has the length of `source`.
     #[inline]
-    pub fn copy(&mut self, target: SpanMut, source: Span) {
+    pub fn copy(&mut self, target: RawSpanMut, source: RawSpan) {
         if source.len() < SHM_STREAMING_BYTES || !cfg!(target_arch = "x86_64") {
             return target.copy_from(source);
         }
@@ -58,7 +58,7 @@ impl Stager {
     }
 
     #[cold]
-    fn copy_on_trial(&mut self, target: SpanMut, source: Span) {
+    fn copy_on_trial(&mut self, target: RawSpanMut, source: RawSpan) {
         let time = if self.streams_next() {
             // The receiver will have to read from memory, and the slower of the two ranks sets the pace.
             timed(|| target.stream_from(source)).max(timed(|| touch(target.span())))
@@ -100,7 +100,7 @@ fn timed(work: impl FnOnce()) -> Duration {
 }
 
 /// Reads a byte of each line.
-fn touch(bytes: Span) {
+fn touch(bytes: RawSpan) {
     black_box(
         (0..bytes.len())
             .step_by(LINE_BYTES)
@@ -147,7 +147,7 @@ mod tests {
             vec![0u8; 2 * SHM_MAX_PIECE_BYTES],
         );
         // SAFETY: the memory outlives the copies.
-        let whole = unsafe { SpanMut::of(&mut memory) };
+        let whole = unsafe { RawSpanMut::of(&mut memory) };
         let first_trial = (0..20).position(|_| {
             stager.copy(
                 whole.part(SHM_MAX_PIECE_BYTES..whole.len()),

@@ -4,7 +4,7 @@
 //! rank that has just read a line holds it already. So the units that a frame arrives in become its receiver's, to
 //! answer in. Nothing is ever asked back: a rank that has run out uses its arena.
 
-use crate::SpanMut;
+use crate::RawSpanMut;
 
 const UNITS: usize = u64::BITS as usize;
 /// Tells a place in the tray from one in the arena.
@@ -12,7 +12,7 @@ const MARK: u16 = 1 << 15;
 
 /// One rank's view of the tray of a pair.
 pub struct Tray {
-    memory: SpanMut,
+    memory: RawSpanMut,
     unit_shift: u32,
     /// A bit for each unit that only this rank may touch.
     held: u64,
@@ -20,7 +20,7 @@ pub struct Tray {
 
 impl Tray {
     /// The view of side 0 or 1, which start with half each. The memory's length is a power of two.
-    pub fn new(memory: SpanMut, side: usize) -> Self {
+    pub fn new(memory: RawSpanMut, side: usize) -> Self {
         Self {
             memory,
             unit_shift: (memory.len() / UNITS).ilog2(),
@@ -44,7 +44,7 @@ impl Tray {
 
     /// The bytes at `place`, unless that is in the arena.
     #[inline(always)]
-    pub fn bytes(&self, place: u16, len: usize) -> Option<SpanMut> {
+    pub fn bytes(&self, place: u16, len: usize) -> Option<RawSpanMut> {
         let start = usize::from(place.checked_sub(MARK)?) << self.unit_shift;
         Some(self.memory.part(start..start + len))
     }
@@ -74,7 +74,7 @@ mod tests {
         for seed in 0..50 {
             let (mut random, mut memory) = (fastrand::Rng::with_seed(seed), vec![0u8; 8 << 10]);
             // SAFETY: the memory outlives the trays, and is used only through them.
-            let memory = unsafe { SpanMut::of(&mut memory) };
+            let memory = unsafe { RawSpanMut::of(&mut memory) };
             let (mut trays, mut queues) = (
                 [0, 1].map(|side| Tray::new(memory, side)),
                 [0, 1].map(|_| VecDeque::new()),
@@ -119,7 +119,7 @@ mod tests {
         let mut memory = vec![0u8; 8 << 10];
         // SAFETY: it is never touched.
         let [mut asker, mut answerer] =
-            [0, 1].map(|side| Tray::new(unsafe { SpanMut::of(&mut memory) }, side));
+            [0, 1].map(|side| Tray::new(unsafe { RawSpanMut::of(&mut memory) }, side));
         let place = asker.find(4 << 10).unwrap();
         asker.pass(place, 4 << 10);
         answerer.pass(place, 4 << 10);

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::door::Door;
 use crate::tuning::{MAX_BULK_BYTES, SHM_PID_TRUSTED};
-use crate::{Span, SpanMut};
+use crate::{RawSpan, RawSpanMut};
 
 /// How to find a rank. In another PID namespace, or once the rank has died, its id may be a stranger's, so a random
 /// number at a known address must confirm it.
@@ -43,14 +43,14 @@ impl Badge {
 
 impl Process {
     /// Fills `target` from `address` on, and says whether all of it came.
-    fn read(&self, address: u64, target: SpanMut) -> bool {
+    fn read(&self, address: u64, target: RawSpanMut) -> bool {
         // SAFETY: the span is writable, and the kernel checks the other side.
         self.copy(address, target.span(), |own, theirs| unsafe {
             libc::process_vm_readv(self.pid, own, 1, theirs, 1, 0)
         })
     }
 
-    fn write(&self, address: u64, source: Span) -> bool {
+    fn write(&self, address: u64, source: RawSpan) -> bool {
         // SAFETY: the span is readable. The other side, which may be a thread of this process, has lent its memory.
         self.copy(address, source, |own, theirs| unsafe {
             libc::process_vm_writev(self.pid, own, 1, theirs, 1, 0)
@@ -58,7 +58,7 @@ impl Process {
     }
 
     /// The kernel cuts one call short at 2 GiB.
-    fn copy(&self, address: u64, own: Span, call: impl Fn(&iovec, &iovec) -> isize) -> bool {
+    fn copy(&self, address: u64, own: RawSpan, call: impl Fn(&iovec, &iovec) -> isize) -> bool {
         (0..own.len()).step_by(MAX_BULK_BYTES).all(|offset| {
             let iov_len = MAX_BULK_BYTES.min(own.len() - offset);
             let at = |start: *const u8| iovec {
@@ -75,7 +75,8 @@ impl Process {
     fn has_badge(&self) -> bool {
         let mut found = [!self.badge];
         // SAFETY: the span is not used after the call.
-        self.read(self.badge_address, unsafe { SpanMut::of(&mut found) }) && found == [self.badge]
+        self.read(self.badge_address, unsafe { RawSpanMut::of(&mut found) })
+            && found == [self.badge]
     }
 }
 
@@ -150,13 +151,13 @@ impl Visits {
     }
 
     /// Fills `target` from an address of `peer`, and says whether that worked.
-    pub fn get(&mut self, peer: usize, address: u64, target: SpanMut) -> bool {
+    pub fn get(&mut self, peer: usize, address: u64, target: RawSpanMut) -> bool {
         self.confirm(peer)
             .is_some_and(|it| it.process.read(address, target) && it.door.is_open())
     }
 
     /// Writes `source` to an address of `peer`, and says whether that worked.
-    pub fn put(&mut self, peer: usize, address: u64, source: Span) -> bool {
+    pub fn put(&mut self, peer: usize, address: u64, source: RawSpan) -> bool {
         let own = self.door;
         self.confirm(peer)
             .and_then(|it| own.write_to(peer, it.door, || it.process.write(address, source)))
@@ -217,12 +218,12 @@ mod tests {
     fn visit(visitor: &mut Visits) -> (bool, bool, [u64; 2]) {
         let mut numbers = [0, 7];
         // SAFETY: the span is not used after the copies.
-        let span = unsafe { SpanMut::of(&mut numbers) };
+        let span = unsafe { RawSpanMut::of(&mut numbers) };
         let address = span.as_ptr().expose_provenance() as u64 + 8;
         let got = visitor.get(1, address, span.part(0..8));
         (
             got,
-            Span::during(&8u64.to_ne_bytes(), |source| {
+            RawSpan::during(&8u64.to_ne_bytes(), |source| {
                 visitor.put(1, address, source)
             }),
             numbers,
@@ -249,7 +250,7 @@ mod tests {
     #[test]
     fn an_address_that_is_not_mapped_is_only_a_failure() {
         let [mut visitor, _owner] = pair(|process| process);
-        assert!(!Span::during(&[1], |source| visitor.put(1, 8, source)) && visitor.reaches(1));
+        assert!(!RawSpan::during(&[1], |source| visitor.put(1, 8, source)) && visitor.reaches(1));
     }
 
     #[test]

@@ -14,7 +14,7 @@ use nix::sys::socket::{MsgFlags, sendmsg};
 use slab::Slab;
 
 use crate::tuning::TCP_FRAME_BYTES;
-use crate::{Event, Header, Span, SpanMut, Window};
+use crate::{Event, Header, RawSpan, RawSpanMut, Window};
 
 const PREFIX_BYTES: usize = 4 + size_of::<Header>();
 /// In place of a length: what follows comes after all that was sent on the peer's other connection.
@@ -25,14 +25,14 @@ const PUT: u32 = u32::MAX - 1;
 const MIN_READ_BYTES: usize = 16 << 10;
 
 /// By id: the rank that may write to each, and its memory.
-pub type Windows = Slab<(usize, SpanMut)>;
+pub type Windows = Slab<(usize, RawSpanMut)>;
 
 pub struct Connection {
     stream: TcpStream,
     pub peer: usize,
     /// What the kernel has not taken yet: first these bytes, and then the rest of a put, with its token.
     unsent: Vec<u8>,
-    lent: Option<(Span, usize)>,
+    lent: Option<(RawSpan, usize)>,
     inbox: Vec<u8>,
     filled: usize,
     /// The window that the next bytes belong in, and where. It is looked up each time, as it may have been withdrawn.
@@ -73,7 +73,7 @@ impl Connection {
     }
 
     /// Leaves a put for [`Self::flush`] to send. No other may be under way.
-    pub fn lend(&mut self, data: Span, window: Window, token: usize) {
+    pub fn lend(&mut self, data: RawSpan, window: Window, token: usize) {
         let words = [window.id.into(), window.address, data.len() as u64];
         self.unsent.extend(prefix(
             PUT,
@@ -89,7 +89,7 @@ impl Connection {
     pub fn flush(&mut self) -> io::Result<Option<Event<'static>>> {
         let mut has_moved = false;
         loop {
-            let data = self.lent.map_or(Span::EMPTY, |(data, _)| data);
+            let data = self.lent.map_or(RawSpan::EMPTY, |(data, _)| data);
             let piece = data.first(TCP_FRAME_BYTES);
             let written = piece.inspect(|piece| write(&self.stream, &self.unsent, piece))?;
             let taken = written.saturating_sub(self.unsent.len());
@@ -160,7 +160,7 @@ impl Connection {
                 offset += self.begin_put(&header, offset, windows)?;
                 sink(Event::Progress);
             } else {
-                Span::during(payload, |payload| {
+                RawSpan::during(payload, |payload| {
                     sink(Event::Frame(self.peer, &header, payload))
                 });
             }
@@ -197,14 +197,14 @@ impl Connection {
         let [window, start, len] = header.words.map(|word| word as usize);
         self.awaited = (window, start..start.saturating_add(len));
         let (target, early) = (self.target(windows)?, len.min(self.filled - offset));
-        Span::during(&self.inbox[offset..offset + early], |early| {
+        RawSpan::during(&self.inbox[offset..offset + early], |early| {
             target.copy_from(early)
         });
         self.awaited.1.start += early;
         Ok(early)
     }
 
-    fn target(&self, windows: &Windows) -> io::Result<SpanMut> {
+    fn target(&self, windows: &Windows) -> io::Result<RawSpanMut> {
         let (window, range) = self.awaited.clone();
         let open = windows
             .get(window)
@@ -289,7 +289,7 @@ mod tests {
             let (mut data, mut memory) = (vec![0u8; 2 << 20], vec![0u8; 2 << 20]);
             random.fill(&mut data);
             // SAFETY: both outlive the connections, and are used only through the spans.
-            let (data, memory) = unsafe { (Span::of(&data), SpanMut::of(&mut memory)) };
+            let (data, memory) = unsafe { (RawSpan::of(&data), RawSpanMut::of(&mut memory)) };
             let windows = Windows::from_iter([(0, (0, memory))]);
             let (mut sent, mut told, mut finished, mut checked) = (0, 0, 0, 0);
             while checked < data.len() {
@@ -341,7 +341,7 @@ mod tests {
     fn a_put_outside_the_senders_windows_is_refused() {
         let mut memory = [0u8; 16];
         // SAFETY: the memory outlives the windows, and is used only through them until then.
-        let span = unsafe { SpanMut::of(&mut memory) };
+        let span = unsafe { RawSpanMut::of(&mut memory) };
         let windows = Windows::from_iter([(0, (0, span.part(0..8))), (1, (2, span.part(8..16)))]);
         for stray in [
             window(0, 5),
@@ -350,7 +350,7 @@ mod tests {
             window(2, 0),
         ] {
             let [mut sender, mut receiver] = pair();
-            Span::during(&[1; 4], |data| {
+            RawSpan::during(&[1; 4], |data| {
                 sender.lend(data, stray, 7);
                 assert!(matches!(sender.flush(), Ok(Some(Event::PutDone(7)))));
             });

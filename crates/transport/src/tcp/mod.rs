@@ -13,8 +13,8 @@ use std::time::Duration;
 use mio::net::TcpStream;
 use mio::{Events, Interest, Poll, Token};
 use nix::sys::resource::Resource;
+use rmpi_control::bootstrap::Bootstrap;
 use rmpi_control::gate::{Gate, Secret};
-use rmpi_control::link::Link;
 use rmpi_control::message::{Summary, Volume};
 use rmpi_control::settings::Settings;
 use rmpi_control::{network, system};
@@ -23,7 +23,7 @@ use rustc_hash::FxHashSet;
 use self::connection::{Connection, Windows};
 use crate::network::{Clock, Network, Opened};
 use crate::tuning::{TCP_EAGER_BYTES, TCP_FRAME_BYTES, TCP_PREFIX_BYTES, TCP_WINDOW_BYTES};
-use crate::{Bulk, Event, Fault, Header, Route, Span, SpanMut, Window, setup};
+use crate::{Bulk, Event, Fault, Header, RawSpan, RawSpanMut, Route, Window, setup};
 
 const GATE: Token = Token(usize::MAX);
 /// Polls in a row that try only the connection that last had data, which saves a system call for each message.
@@ -53,7 +53,7 @@ struct Tcp {
     volume: Volume,
 }
 
-pub fn open(link: &mut Link, settings: &Settings) -> Result<Opened, Fault> {
+pub fn open(link: &mut Bootstrap, settings: &Settings) -> Result<Opened, Fault> {
     let me = link.welcome().clone();
     let interfaces = network::interfaces(settings.data_net.as_ref())
         .map_err(|error| format!("--data-net: {error}"))?;
@@ -246,7 +246,7 @@ impl Network for Tcp {
         &mut self,
         peer: usize,
         header: &Header,
-        payload: Span,
+        payload: RawSpan,
         _: Clock,
     ) -> Result<Option<usize>, Fault> {
         let (index, is_new) = match self.outlets[peer] {
@@ -299,7 +299,7 @@ impl Network for Tcp {
         Ok(())
     }
 
-    fn eager_bytes(&self, _: Span) -> (usize, usize) {
+    fn eager_bytes(&self, _: RawSpan) -> (usize, usize) {
         (TCP_EAGER_BYTES, TCP_PREFIX_BYTES)
     }
 
@@ -307,7 +307,7 @@ impl Network for Tcp {
         summary.sent.push(("tcp".into(), self.volume));
     }
 
-    fn expose(&mut self, peer: usize, target: SpanMut) -> Option<Window> {
+    fn expose(&mut self, peer: usize, target: RawSpanMut) -> Option<Window> {
         let memory = target.part(0..target.len().min(TCP_WINDOW_BYTES));
         Some(Window {
             address: 0,
@@ -324,7 +324,7 @@ impl Network for Tcp {
     fn put(
         &mut self,
         peer: usize,
-        data: Span,
+        data: RawSpan,
         window: Window,
         token: usize,
         _: Clock,

@@ -11,7 +11,7 @@ use super::reliable::Receipt;
 use super::{Arrival, Ready, Verbs};
 use crate::network::Clock;
 use crate::tuning::{GRAIN_BYTES, UD_RECEIVES};
-use crate::{Fault, Header, Span};
+use crate::{Fault, Header, RawSpan};
 
 /// The kinds of datagram. All but the first are numbered.
 pub mod kind {
@@ -48,7 +48,7 @@ impl<D: Device> Verbs<D> {
         &mut self,
         rank: usize,
         header: &Header,
-        payload: Span,
+        payload: RawSpan,
         clock: Clock,
     ) -> Result<Option<usize>, Fault> {
         if !self.peer(rank).sender.has_room() {
@@ -104,7 +104,7 @@ impl<D: Device> Verbs<D> {
                 number,
                 receipt,
             };
-            Span::during(body, |body| {
+            RawSpan::during(body, |body| {
                 self.endpoint
                     .try_send(queue, action, bytemuck::bytes_of(&preface), body)
             })

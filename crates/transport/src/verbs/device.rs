@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::RawFd;
 
-use crate::Span;
+use crate::RawSpan;
 
 /// What a port says of itself once it is open.
 #[derive(Clone, Copy)]
@@ -89,7 +89,7 @@ pub enum Service {
 pub struct Work {
     pub id: u64,
     pub action: Action,
-    pub data: Span,
+    pub data: RawSpan,
     /// The key of the registration that holds `data`. Without one the data goes inline, copied at once.
     pub local_key: Option<u32>,
     pub is_signalled: bool,
@@ -128,7 +128,7 @@ pub trait Device: Send + 'static {
     /// Makes those two queues. It comes before any queue pair.
     fn create_queues(&mut self, completions: usize, shared_receives: usize) -> io::Result<()>;
     /// `memory` must be a writable span, unless the access is [`Access::Read`].
-    fn register(&mut self, memory: Span, access: Access) -> io::Result<Region>;
+    fn register(&mut self, memory: RawSpan, access: Access) -> io::Result<Region>;
     fn deregister(&mut self, region: Region);
     fn create_address_handle(&mut self, path: &Path) -> io::Result<usize>;
     fn create_queue_pair(&mut self, shape: Shape) -> io::Result<QueuePair>;
@@ -140,7 +140,7 @@ pub trait Device: Send + 'static {
         &mut self,
         queue_pair: Option<usize>,
         id: u64,
-        slot: Span,
+        slot: RawSpan,
         local_key: u32,
     ) -> io::Result<()>;
     /// Unless it is inline, the device uses the data until this or a later request of the queue completes.

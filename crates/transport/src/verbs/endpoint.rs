@@ -13,7 +13,7 @@ use crate::tuning::{
     GRAIN_BYTES, INLINE_BYTES, RC_FRAME_BYTES, RC_RECEIVES, RC_SEND_DEPTH, SEND_SLOTS, UD_RECEIVES,
     WHOLE_BYTES,
 };
-use crate::{Header, Span, SpanMut};
+use crate::{Header, RawSpan, RawSpanMut};
 
 pub const PAGE_BYTES: usize = 4096;
 /// Every datagram lands after this much room for a global route header, whether it had one or not.
@@ -89,7 +89,7 @@ pub struct Endpoint<D> {
     /// First, so that it lets go of the pool before that is freed.
     pub device: D,
     pub ud: QueuePair,
-    pool: SpanMut,
+    pool: RawSpanMut,
     pool_key: u32,
     /// Free send slots, for RC and for UD.
     free_slots: [Vec<Slot>; 2],
@@ -127,7 +127,7 @@ impl<D: Device> Endpoint<D> {
         // Whole pages, since old kernels hide registered ones from a forked child.
         let start = memory.as_ptr().align_offset(PAGE_BYTES);
         // SAFETY: the vector stays beside the span, is not touched again, and outlives the device's use of it.
-        let pool = unsafe { SpanMut::of(&mut memory[start..start + POOL_BYTES]) };
+        let pool = unsafe { RawSpanMut::of(&mut memory[start..start + POOL_BYTES]) };
         // This comes first, since a low limit would make everything else fail less clearly.
         let limit = device.facts().lock_limit;
         let region = device
@@ -198,7 +198,7 @@ impl<D: Device> Endpoint<D> {
         Ok(queue_pair)
     }
 
-    pub fn slot(&self, slot: Slot) -> SpanMut {
+    pub fn slot(&self, slot: Slot) -> RawSpanMut {
         let (start, bytes) = match usize::from(slot.0) {
             index if slot.is_ud() => (index * UD_SLOT_BYTES, UD_SLOT_BYTES),
             index => (
@@ -248,7 +248,7 @@ impl<D: Device> Endpoint<D> {
         queue: usize,
         action: Action,
         head: &[u8],
-        tail: Span,
+        tail: RawSpan,
     ) -> io::Result<bool> {
         let bytes = head.len() + tail.len();
         if !self.has_room(queue) {
@@ -258,7 +258,7 @@ impl<D: Device> Endpoint<D> {
             let mut message = [0; INLINE_BYTES];
             message[..head.len()].copy_from_slice(head);
             tail.copy_into(&mut message[head.len()..]);
-            return Span::during(&message[..bytes], |data| {
+            return RawSpan::during(&message[..bytes], |data| {
                 self.post(queue, action, data, None)
             })
             .map(|()| true);
@@ -267,7 +267,7 @@ impl<D: Device> Endpoint<D> {
             return Ok(false);
         };
         let message = self.slot(slot).part(0..bytes);
-        Span::during(head, |head| message.copy_from(head));
+        RawSpan::during(head, |head| message.copy_from(head));
         message.part(head.len()..bytes).copy_from(tail);
         self.post(
             queue,
@@ -283,7 +283,7 @@ impl<D: Device> Endpoint<D> {
         &mut self,
         queue: usize,
         action: Action,
-        data: Span,
+        data: RawSpan,
         local_key: u32,
         transfer: Transfer,
     ) -> io::Result<()> {
@@ -299,7 +299,7 @@ impl<D: Device> Endpoint<D> {
         &mut self,
         handle: usize,
         action: Action,
-        data: Span,
+        data: RawSpan,
         memory: Option<(u32, Held)>,
     ) -> io::Result<()> {
         let queue = &mut self.queues[handle];

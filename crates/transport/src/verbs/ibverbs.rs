@@ -17,7 +17,7 @@ use slab::Slab;
 use super::device::{
     Access, Action, Completion, Device, Facts, Path, QueuePair, Region, Service, Shape, Work,
 };
-use crate::Span;
+use crate::RawSpan;
 
 /// `IBV_QPF_GRH_REQUIRED`, which the bindings leave out.
 const GRH_REQUIRED: u8 = 1;
@@ -79,7 +79,7 @@ fn resolving<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
         .unwrap_or_else(attempt)
 }
 
-fn entry(data: Span, lkey: u32) -> ibv_sge {
+fn entry(data: RawSpan, lkey: u32) -> ibv_sge {
     ibv_sge {
         addr: data.as_ptr().expose_provenance() as u64,
         length: data.len() as u32,
@@ -252,7 +252,7 @@ impl Device for Adapter {
         Ok(())
     }
 
-    fn register(&mut self, memory: Span, access: Access) -> io::Result<Region> {
+    fn register(&mut self, memory: RawSpan, access: Access) -> io::Result<Region> {
         use ibv_access_flags as Flags;
         let flags = match access {
             Access::Read => Flags::IBV_ACCESS_REMOTE_READ,
@@ -411,7 +411,7 @@ impl Device for Adapter {
         &mut self,
         queue_pair: Option<usize>,
         id: u64,
-        slot: Span,
+        slot: RawSpan,
         local_key: u32,
     ) -> io::Result<()> {
         let (mut entry, mut refused) = (entry(slot, local_key), null_mut());

@@ -21,8 +21,8 @@ use std::fmt::Display;
 use std::os::fd::RawFd;
 use std::time::Duration;
 
+use rmpi_control::bootstrap::Bootstrap;
 use rmpi_control::gate::Secret;
-use rmpi_control::link::Link;
 use rmpi_control::message::{Summary, Volume};
 use rmpi_control::ports::Port;
 use rmpi_control::settings::{Settings, VerbsMode};
@@ -40,10 +40,10 @@ use crate::network::{Clock, Network, Opened};
 use crate::tuning::{
     ALWAYS_EAGER_BYTES, PROMOTION_BYTES, RC_RECEIVES, UD_RECEIVES, VERBS_EAGER_BYTES,
 };
-use crate::{Bulk, Event, Fault, Header, Span, SpanMut, Window};
+use crate::{Bulk, Event, Fault, Header, RawSpan, RawSpanMut, Window};
 
 #[cfg(not(feature = "verbs"))]
-pub fn open(_: &mut Link, _: &Settings, _: VerbsMode, port: &Port) -> Result<Opened, Fault> {
+pub fn open(_: &mut Bootstrap, _: &Settings, _: VerbsMode, port: &Port) -> Result<Opened, Fault> {
     let advice = "Turn on rmpi's `verbs` feature in Cargo.toml (see \"On a cluster\" in rmpi's README), or pass \
                   --transport shm,tcp.\n  For rmpi-bench or the C library, install with --features verbs.";
     Err(format!("every node has an RDMA port, here {port}, but this program was built without verbs\n  {advice}")
@@ -52,7 +52,7 @@ pub fn open(_: &mut Link, _: &Settings, _: VerbsMode, port: &Port) -> Result<Ope
 
 #[cfg(feature = "verbs")]
 pub fn open(
-    link: &mut Link,
+    link: &mut Bootstrap,
     settings: &Settings,
     mode: VerbsMode,
     port: &Port,
@@ -280,7 +280,7 @@ impl<D: Device> Verbs<D> {
         Ok(self.endpoint.repost(slot)?)
     }
 
-    fn open_window(&mut self, memory: Span, purpose: Purpose) -> Option<Window> {
+    fn open_window(&mut self, memory: RawSpan, purpose: Purpose) -> Option<Window> {
         let Chunk {
             data,
             region,
@@ -303,7 +303,7 @@ impl<D: Device> Verbs<D> {
         &mut self,
         queue: usize,
         action: Action,
-        memory: Span,
+        memory: RawSpan,
         token: usize,
     ) -> Result<Bulk, Fault> {
         let purpose = if matches!(action, Action::Read { .. }) {
@@ -347,7 +347,7 @@ impl<D: Device> Network for Verbs<D> {
         &mut self,
         rank: usize,
         header: &Header,
-        payload: Span,
+        payload: RawSpan,
         clock: Clock,
     ) -> Result<Option<usize>, Fault> {
         match self.lane(rank, payload.len(), clock)? {
@@ -424,7 +424,7 @@ impl<D: Device> Network for Verbs<D> {
         Ok(self.endpoint.device.arm()?)
     }
 
-    fn eager_bytes(&self, data: Span) -> (usize, usize) {
+    fn eager_bytes(&self, data: RawSpan) -> (usize, usize) {
         // Memory that is registered already is cheaper to move in place than to copy.
         (
             if self.registry.kept_region(data).is_some() {
@@ -446,12 +446,12 @@ impl<D: Device> Network for Verbs<D> {
         }
     }
 
-    fn expose(&mut self, rank: usize, target: SpanMut) -> Option<Window> {
+    fn expose(&mut self, rank: usize, target: RawSpanMut) -> Option<Window> {
         self.may_connect(rank).then_some(())?;
         self.open_window(target.span(), Purpose::Window)
     }
 
-    fn share(&mut self, rank: usize, data: Span) -> Option<Window> {
+    fn share(&mut self, rank: usize, data: RawSpan) -> Option<Window> {
         self.reading_queue(rank)
             .and_then(|_| self.open_window(data, Purpose::Share))
     }
@@ -465,7 +465,7 @@ impl<D: Device> Network for Verbs<D> {
     fn put(
         &mut self,
         rank: usize,
-        data: Span,
+        data: RawSpan,
         window: Window,
         token: usize,
         clock: Clock,
@@ -495,7 +495,7 @@ impl<D: Device> Network for Verbs<D> {
         &mut self,
         rank: usize,
         (address, remote_key): (u64, u32),
-        target: SpanMut,
+        target: RawSpanMut,
         token: usize,
     ) -> Result<Bulk, Fault> {
         match self.reading_queue(rank) {
@@ -513,7 +513,7 @@ impl<D: Device> Network for Verbs<D> {
         }
     }
 
-    fn keep_registered(&mut self, memory: SpanMut) -> Result<(), Fault> {
+    fn keep_registered(&mut self, memory: RawSpanMut) -> Result<(), Fault> {
         if self.job.mode == VerbsMode::Ud || memory.is_empty() {
             return Ok(());
         }
@@ -523,7 +523,7 @@ impl<D: Device> Network for Verbs<D> {
             .map_err(|error| format!("{}: {error}", self.job.port))?)
     }
 
-    fn forget_registered(&mut self, memory: SpanMut) {
+    fn forget_registered(&mut self, memory: RawSpanMut) {
         self.registry
             .forget(&mut self.endpoint.device, memory.span());
     }

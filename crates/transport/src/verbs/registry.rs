@@ -9,7 +9,7 @@ use std::io;
 use super::device::{Access, Device, Region};
 use super::endpoint::{PAGE_BYTES, lock_failure, locked_bytes};
 use crate::tuning::{BULK_BUDGET_BYTES, BULK_CHUNK_BYTES, MAX_BULK_BYTES, VERBS_EAGER_BYTES};
-use crate::{Bulk, Span};
+use crate::{Bulk, RawSpan};
 
 /// What memory is registered for.
 #[derive(Clone, Copy, PartialEq)]
@@ -26,7 +26,7 @@ pub enum Purpose {
 
 /// A registered start of some memory.
 pub struct Chunk {
-    pub data: Span,
+    pub data: RawSpan,
     pub region: Region,
     pub lease: Lease,
 }
@@ -62,7 +62,7 @@ impl Registry {
         }
     }
 
-    pub fn kept_region(&self, data: Span) -> Option<Region> {
+    pub fn kept_region(&self, data: RawSpan) -> Option<Region> {
         let start = data.as_ptr().addr();
         let (first, (bytes, region)) = self.kept.range(..=start).next_back()?;
         (start + data.len() <= first + bytes).then_some(*region)
@@ -72,7 +72,7 @@ impl Registry {
     pub fn acquire(
         &mut self,
         device: &mut impl Device,
-        whole: Span,
+        whole: RawSpan,
         purpose: Purpose,
     ) -> Result<Chunk, Bulk> {
         let (data, may_cut) = (
@@ -135,7 +135,7 @@ impl Registry {
         }
     }
 
-    pub fn keep(&mut self, device: &mut impl Device, memory: Span) -> io::Result<()> {
+    pub fn keep(&mut self, device: &mut impl Device, memory: RawSpan) -> io::Result<()> {
         let needed = self.locked_bytes + self.leased.iter().sum::<usize>() + memory.len();
         let region = device
             .register(memory, Access::RemoteWrite)
@@ -146,7 +146,7 @@ impl Registry {
         Ok(())
     }
 
-    pub fn forget(&mut self, device: &mut impl Device, memory: Span) {
+    pub fn forget(&mut self, device: &mut impl Device, memory: RawSpan) {
         if let Some((bytes, region)) = self.kept.remove(&memory.as_ptr().addr()) {
             device.deregister(region);
             self.locked_bytes -= bytes;

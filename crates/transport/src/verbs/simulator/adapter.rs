@@ -15,7 +15,7 @@ use crate::verbs::device::{
     Access, Action, Completion, Device, Facts, Path, QueuePair, Region, Service, Shape, Work,
 };
 use crate::verbs::endpoint::{GRH_BYTES, PAGE_BYTES};
-use crate::{Span, SpanMut};
+use crate::{RawSpan, RawSpanMut};
 
 /// What mlx5 locks for an entry of a send queue and of a completion queue.
 const SEND_ENTRY_BYTES: usize = 256;
@@ -39,7 +39,7 @@ struct Request {
     id: u64,
     action: Action,
     /// Data that is not inline is read only when the request is carried out.
-    data: Result<(Span, u32), Vec<u8>>,
+    data: Result<(RawSpan, u32), Vec<u8>>,
     is_signalled: bool,
 }
 
@@ -47,7 +47,7 @@ struct Queue {
     number: u32,
     shape: Shape,
     service: Option<Service>,
-    receives: VecDeque<(u64, Span)>,
+    receives: VecDeque<(u64, RawSpan)>,
     requests: VecDeque<Request>,
     /// Entries in use, and how many of them are done but not yet covered by a signalled completion.
     used: usize,
@@ -57,11 +57,11 @@ struct Queue {
 #[derive(Default)]
 pub struct Node {
     queues: Slab<Queue>,
-    shared_receives: VecDeque<(u64, Span)>,
+    shared_receives: VecDeque<(u64, RawSpan)>,
     /// Each with its queue and the entries that polling it frees.
     completions: VecDeque<(Completion, usize, usize)>,
     capacity: usize,
-    regions: HashMap<u32, (Span, Access)>,
+    regions: HashMap<u32, (RawSpan, Access)>,
     paths: Vec<Path>,
     made: u32,
     /// The two ends of the completion channel, if a rank may sleep on it.
@@ -87,7 +87,7 @@ pub struct Fabric {
 /// The node, queue pair and Q_Key that it is for, and its bytes.
 type Datagram = (usize, u32, u32, Vec<u8>);
 
-fn locked_size(memory: Span) -> usize {
+fn locked_size(memory: RawSpan) -> usize {
     (memory.as_ptr().addr() % PAGE_BYTES + memory.len()).next_multiple_of(PAGE_BYTES)
 }
 
@@ -141,11 +141,11 @@ impl Node {
     }
 }
 
-fn land(slot: Span, bytes: &[u8]) {
+fn land(slot: RawSpan, bytes: &[u8]) {
     assert!(bytes.len() <= slot.len(), "the receive is too short");
     // SAFETY: the memory is registered for writing, and belongs to the device until its completion.
-    Span::during(bytes, |bytes| {
-        unsafe { SpanMut::new(slot.as_ptr().cast_mut(), slot.len()) }.copy_from(bytes)
+    RawSpan::during(bytes, |bytes| {
+        unsafe { RawSpanMut::new(slot.as_ptr().cast_mut(), slot.len()) }.copy_from(bytes)
     });
 }
 
@@ -413,7 +413,7 @@ impl Device for Adapter {
         self.lock((completions + 1).next_power_of_two() * COMPLETION_BYTES)
     }
 
-    fn register(&mut self, memory: Span, access: Access) -> io::Result<Region> {
+    fn register(&mut self, memory: RawSpan, access: Access) -> io::Result<Region> {
         assert!(!memory.is_empty());
         self.lock(locked_size(memory))?;
         Ok(self.with(|node, _| {
@@ -501,7 +501,7 @@ impl Device for Adapter {
         &mut self,
         queue_pair: Option<usize>,
         id: u64,
-        slot: Span,
+        slot: RawSpan,
         local_key: u32,
     ) -> io::Result<()> {
         self.with(|node, _| {

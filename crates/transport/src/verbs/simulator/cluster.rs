@@ -97,7 +97,7 @@ impl Cluster {
             // SAFETY: the message keeps the vector until its window is withdrawn.
             message.target = self.ranks[to]
                 .verbs
-                .expose(from, unsafe { SpanMut::of(&mut memory) })
+                .expose(from, unsafe { RawSpanMut::of(&mut memory) })
                 .map(|window| (window, Arc::new(memory.into())));
             message.bytes.end = start
                 + message
@@ -126,7 +126,7 @@ impl Cluster {
         unsent.retain(|&to, messages| {
             while let Some(message) = messages.front_mut() {
                 // SAFETY: the noise outlives every rank's device, and never changes.
-                let rest = unsafe { Span::of(&self.noise[message.bytes.clone()]) };
+                let rest = unsafe { RawSpan::of(&self.noise[message.bytes.clone()]) };
                 if let Some((window, _)) = message.target.as_ref().filter(|_| !rest.is_empty()) {
                     match verbs
                         .put(
@@ -351,7 +351,7 @@ fn kept_memory_is_written_whole_and_registered_once() {
     let mut cluster = Cluster::new(random, Setup::Roce, 2, VerbsMode::Rc, 1, 0.0);
     cluster.fabric.lock().unwrap().models[0].facts.lock_limit = None;
     // SAFETY: the noise outlives the device, and is only read.
-    let noise = unsafe { SpanMut::of(&mut cluster.noise) };
+    let noise = unsafe { RawSpanMut::of(&mut cluster.noise) };
     cluster.ranks[0].verbs.keep_registered(noise).unwrap();
     let Verbs {
         registry, endpoint, ..

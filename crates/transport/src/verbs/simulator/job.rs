@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use fastrand::Rng;
-use rmpi_control::link::Link;
+use rmpi_control::bootstrap::Bootstrap;
 use rmpi_control::settings::{self, Settings, VerbsMode};
 
 use super::adapter::Fabric;
@@ -20,7 +20,7 @@ const TICK: Duration = Duration::from_micros(50);
 static FABRICS: Mutex<BTreeMap<u64, Weak<Mutex<Fabric>>>> = Mutex::new(BTreeMap::new());
 
 /// The network of a rank that is a thread, if `RMPI_SIMULATOR` gives a seed. Seed 0 is RC on flawless, mlx5-like ports.
-pub fn open(link: &mut Link, settings: &Settings) -> Result<Option<Opened>, Fault> {
+pub fn open(link: &mut Bootstrap, settings: &Settings) -> Result<Option<Opened>, Fault> {
     let Some(seed) = settings::variable::<u64>("RMPI_SIMULATOR")?.filter(|_| link.is_thread())
     else {
         return Ok(None);

@@ -52,7 +52,7 @@ pub enum Verdict {
 }
 
 /// Paces the waves and judges their sums.
-pub struct Census {
+pub struct Detector {
     patience: Duration,
     is_closing: bool,
     /// When the next wave starts. Absent while one is out.
@@ -61,7 +61,7 @@ pub struct Census {
     last: Option<(Tally, Duration)>,
 }
 
-impl Census {
+impl Detector {
     /// `patience` is how long frames may be under way while nothing moves.
     pub fn new(patience: Duration, now: Instant) -> Self {
         Self {
@@ -116,7 +116,7 @@ mod tests {
 
     fn verdicts(waves: &[(u64, u64, u64, u64)]) -> Vec<Option<Verdict>> {
         let now = Instant::now();
-        let mut census = Census::new(2 * PAUSE, now);
+        let mut census = Detector::new(2 * PAUSE, now);
         let judge = |&(sent, received, pending, blocked)| {
             census.judge(
                 Tally {

@@ -23,7 +23,7 @@ use crate::{MAX_RANKS, codec, diagnosis, system};
 const ANYTHING: Token = Token(0);
 
 /// A rank's connection to whatever started it.
-pub struct Link {
+pub struct Bootstrap {
     poll: Poll,
     events: Events,
     starter: Starter,
@@ -41,7 +41,7 @@ enum Starter {
     Pmi(Pmi),
 }
 
-impl Link {
+impl Bootstrap {
     /// Joins the job that this process was started in. It works once.
     pub fn join() -> io::Result<Self> {
         static HAS_JOINED: AtomicBool = AtomicBool::new(false);
@@ -270,7 +270,11 @@ impl Link {
         // A starter that cannot be told has ended the job already.
         if let Starter::Pmi(pmi) = &mut self.starter {
             let Welcome { rank, host, .. } = &self.welcome;
-            let _ = writeln!(io::stderr(), "rmpi: rank {rank} on {host}{}", failure.words);
+            let _ = writeln!(
+                io::stderr(),
+                "rmpi: rank {rank} on {host}{}",
+                failure.message
+            );
             let _ = pmi.abort(status);
         }
         let _ = self.tell(&FromRank::Failed(failure));
@@ -340,7 +344,7 @@ fn inherited_socket(descriptor: RawFd, inode: Option<u64>) -> io::Result<OwnedFd
              To run a program on its own from inside a job, unset {LINK_VARIABLE} and PMI_FD."
         )));
     }
-    // SAFETY: it is the open socket that the launcher made for this process, and `Link::join` runs only once.
+    // SAFETY: it is the open socket that the launcher made for this process, and `Bootstrap::join` runs only once.
     let socket = unsafe { OwnedFd::from_raw_fd(descriptor) };
     fcntl(&socket, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC))?;
     Ok(socket)

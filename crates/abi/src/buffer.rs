@@ -52,7 +52,7 @@ impl Address {
         self,
         kind: &Type,
         (first, count): (isize, usize),
-        packed: RawSpanMut,
+        packed: rmpi_engine::SpanMut,
         direction: Direction,
     ) {
         let mut position = 0;

@@ -170,8 +170,8 @@ fn reduce_all(
     algorithm: impl FnOnce(
         &mut Engine,
         &Communicator,
-        Span,
-        SpanMut,
+        RawSpan,
+        RawSpanMut,
         Reducer,
     ) -> rmpi_engine::Result<()>,
 ) -> Outcome {

@@ -1,0 +1,193 @@
+//! The memory of a send or a receive: a span, or an array of some layout.
+
+use std::ptr::{self, NonNull};
+
+use rmpi_transport::{RawSpan, RawSpanMut, Span, SpanMut};
+
+use super::copy::{self, Direction, Fragment, Pack, Unpack};
+use super::tree::Layout;
+
+/// The bytes that a send reads. As with a [`RawSpan`], whoever made it has promised how long they stay.
+#[derive(Clone, Copy, Debug)]
+pub struct SendBuffer(Elements);
+
+/// The bytes that a receive writes. As with a [`RawSpanMut`], whoever made it has promised how long they stay.
+#[derive(Clone, Copy, Debug)]
+pub struct RecvBuffer(Elements);
+
+#[derive(Clone, Copy, Debug)]
+struct Elements {
+    /// The first byte if there is no layout, and otherwise the address of the first element.
+    start: *mut u8,
+    /// The number of packed bytes.
+    len: usize,
+    /// `None` if the bytes are one block.
+    layout: Option<NonNull<Layout>>,
+}
+
+const _: () = assert!(size_of::<Elements>() == 3 * size_of::<usize>());
+
+impl Elements {
+    #[inline]
+    fn new(base: *mut u8, count: usize, layout: &Layout) -> Option<Self> {
+        let len = layout.size().checked_mul(count)?;
+        isize::try_from(len).ok()?;
+        if !layout.is_contiguous(count) {
+            return Some(Self {
+                start: base,
+                len,
+                layout: Some(layout.into()),
+            });
+        }
+        let address = base
+            .expose_provenance()
+            .wrapping_add_signed(layout.bounds().start);
+        Some(Self {
+            start: ptr::with_exposed_provenance_mut(address),
+            len,
+            layout: None,
+        })
+    }
+
+    /// Copies `fragment` of elements that have `layout`. It panics out of bounds.
+    ///
+    /// # Safety
+    /// The layout must be alive. The elements and the packed memory must allow the access that `D` makes.
+    #[inline(never)]
+    unsafe fn copy<D: Direction>(self, layout: NonNull<Layout>, fragment: Fragment) {
+        assert!(
+            fragment.skip <= self.len && fragment.len <= self.len - fragment.skip,
+            "a fragment lies within its buffer"
+        );
+        if fragment.len > 0 {
+            // SAFETY: the caller's, and the fragment lies within the elements.
+            unsafe {
+                copy::elements::<D>(layout.as_ref(), self.start.expose_provenance(), fragment)
+            }
+        }
+    }
+}
+
+impl From<RawSpan> for SendBuffer {
+    #[inline(always)]
+    fn from(span: RawSpan) -> Self {
+        Self(Elements {
+            start: span.as_ptr().cast_mut(),
+            len: span.len(),
+            layout: None,
+        })
+    }
+}
+
+impl SendBuffer {
+    /// `count` elements of `layout`, the first at `base`, or `None` if their size does not fit in an `isize`. With a null
+    /// `base` the layout's offsets are addresses.
+    ///
+    /// # Safety
+    /// Every block of the elements must meet the terms of [`Span::new`]. For as long, `layout` must stay where it is.
+    #[inline]
+    pub unsafe fn new(base: *const u8, count: usize, layout: &Layout) -> Option<Self> {
+        Elements::new(base.cast_mut(), count, layout).map(Self)
+    }
+
+    /// The number of packed bytes.
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.0.len
+    }
+
+    /// Whether there are none.
+    #[inline(always)]
+    pub fn is_empty(self) -> bool {
+        self.0.len == 0
+    }
+
+    /// The bytes, if they are one block.
+    #[inline(always)]
+    pub fn contiguous(self) -> Option<RawSpan> {
+        match self.0.layout {
+            // SAFETY: without a layout these are the bytes that the buffer's maker vouched for.
+            None => Some(unsafe { RawSpan::new(self.0.start, self.0.len) }),
+            Some(_) => None,
+        }
+    }
+
+    /// Fills `slot` with the packed bytes from `offset` on. It panics out of bounds.
+    #[inline(always)]
+    pub fn pack(self, offset: usize, slot: SpanMut) {
+        if let Some(span) = self.contiguous() {
+            slot.copy_from(span.part(offset..offset.wrapping_add(slot.len())));
+        } else if let Some(layout) = self.0.layout {
+            let fragment = Fragment {
+                skip: offset,
+                packed: slot.as_ptr(),
+                len: slot.len(),
+            };
+            // SAFETY: the buffer's maker vouched for the layout and that the elements are readable. The slot is writable.
+            unsafe { self.0.copy::<Pack>(layout, fragment) }
+        }
+    }
+}
+
+impl From<RawSpanMut> for RecvBuffer {
+    #[inline(always)]
+    fn from(span: RawSpanMut) -> Self {
+        Self(SendBuffer::from(span.span()).0)
+    }
+}
+
+impl RecvBuffer {
+    /// `count` elements of `layout`, the first at `base`, or `None` if their size does not fit in an `isize`. With a null
+    /// `base` the layout's offsets are addresses.
+    ///
+    /// # Safety
+    /// Every block of the elements must meet the terms of [`SpanMut::new`]. For as long, `layout` must stay where it is.
+    #[inline]
+    pub unsafe fn new(base: *mut u8, count: usize, layout: &Layout) -> Option<Self> {
+        Elements::new(base, count, layout).map(Self)
+    }
+
+    /// The same bytes, for reading.
+    #[inline(always)]
+    pub fn readable(self) -> SendBuffer {
+        SendBuffer(self.0)
+    }
+
+    /// The number of packed bytes.
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        self.0.len
+    }
+
+    /// Whether there are none.
+    #[inline(always)]
+    pub fn is_empty(self) -> bool {
+        self.0.len == 0
+    }
+
+    /// The bytes, if they are one block.
+    #[inline(always)]
+    pub fn contiguous(self) -> Option<RawSpanMut> {
+        match self.0.layout {
+            // SAFETY: without a layout these are the bytes that the buffer's maker vouched for.
+            None => Some(unsafe { RawSpanMut::new(self.0.start, self.0.len) }),
+            Some(_) => None,
+        }
+    }
+
+    /// Stores `fragment` as the packed bytes from `offset` on. It panics out of bounds.
+    #[inline(always)]
+    pub fn unpack(self, offset: usize, fragment: Span) {
+        if let Some(span) = self.contiguous() {
+            span.part(offset..span.len()).copy_from(fragment);
+        } else if let Some(layout) = self.0.layout {
+            let fragment = Fragment {
+                skip: offset,
+                packed: fragment.as_ptr().cast_mut(),
+                len: fragment.len(),
+            };
+            // SAFETY: the buffer's maker vouched for the layout and that the elements are writable. The fragment is only read.
+            unsafe { self.0.copy::<Unpack>(layout, fragment) }
+        }
+    }
+}

@@ -45,6 +45,25 @@ fn selector(comm: &Comm, from: c_int, tag: c_int) -> Outcome<Option<Selector>> {
         .transpose()
 }
 
+#[inline(always)]
+fn message(to: usize, tag: u32, data: RawSpan) -> rmpi_engine::Message {
+    rmpi_engine::Message {
+        to,
+        tag,
+        element: Element::OPAQUE,
+        data: data.into(),
+    }
+}
+
+#[inline(always)]
+fn mode(is_sync: bool) -> rmpi_engine::SendMode {
+    if is_sync {
+        rmpi_engine::SendMode::Synchronous
+    } else {
+        rmpi_engine::SendMode::Standard
+    }
+}
+
 /// C messages are matched by length alone.
 #[inline(always)]
 fn destination(buffer: &Buffer) -> Destination {
@@ -62,7 +81,7 @@ fn start_send(
     let Some((to, tag)) = recipient else {
         return Ok(Request::Done);
     };
-    engine.isend(&comm.inner, to, tag, Element::OPAQUE, data, is_sync)
+    engine.isend(&comm.inner, message(to, tag, data), mode(is_sync))
 }
 
 #[inline(always)]
@@ -74,7 +93,7 @@ fn send(mpi: Mpi, data: Buffer, to: c_int, tag: c_int, comm: usize, is_sync: boo
     let bytes = data.bytes.span();
     mpi.call(
         #[inline(always)]
-        |engine| engine.send(&comm.inner, to, tag, Element::OPAQUE, bytes, is_sync),
+        |engine| engine.send(&comm.inner, message(to, tag, bytes), mode(is_sync)),
     )
 }
 
@@ -116,13 +135,13 @@ fn exchange(
         Ok(match (outgoing, from) {
             (Some(((to, tag), data)), Some(from)) => Some(engine.sendrecv(
                 &comm.inner,
-                (to, tag, Element::OPAQUE, data),
+                message(to, tag, data),
                 from,
                 destination(buffer),
             )),
             (None, Some(from)) => Some(engine.recv(&comm.inner, from, destination(buffer))),
             (Some(((to, tag), data)), None) => engine
-                .send(&comm.inner, to, tag, Element::OPAQUE, data, false)
+                .send(&comm.inner, message(to, tag, data), mode(false))
                 .map(|()| None)?,
             (None, None) => None,
         })

@@ -308,10 +308,10 @@ fn survey(
             _ if active.is_empty() => {}
             Until::WaitAny => drop(engine.wait_any(&active)?),
             Until::TestAny => {
-                drop(engine.poll_until(|engine| active.iter().any(|&it| engine.is_done(it)))?)
+                _ = engine.poll_until(|engine| active.iter().any(|&it| engine.is_done(it)))?
             }
             Until::TestAll => {
-                drop(engine.poll_until(|engine| active.iter().all(|&it| engine.is_done(it)))?)
+                _ = engine.poll_until(|engine| active.iter().all(|&it| engine.is_done(it)))?
             }
         }
         Ok((

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 
-use crate::Status;
+use crate::status::Status;
 
 /// What kind of thing went wrong.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -34,36 +34,59 @@ pub enum ErrorKind {
 
 /// One pointer wide, so that results on the fast path stay in registers.
 #[derive(Debug, Clone)]
-pub struct Error(Box<(ErrorKind, String, Option<Status>)>);
+pub struct Error(Box<Details>);
+
+#[derive(Debug, Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    status: Option<Status>,
+    is_echo: bool,
+}
 
 /// The engine's results.
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    /// An error that says `words`.
+    /// An error that says `message`.
     #[cold]
-    pub fn new(kind: ErrorKind, words: impl Into<String>) -> Self {
-        Self(Box::new((kind, words.into(), None)))
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            status: None,
+            is_echo: false,
+        }))
     }
 
     pub(crate) fn with_status(mut self, status: Status) -> Self {
-        self.0.2 = Some(status);
+        self.0.status = Some(status);
         self
+    }
+
+    /// Marks an error that may only be the echo of another rank's death, which the launcher should then name instead.
+    pub(crate) fn into_echo(mut self) -> Self {
+        self.0.is_echo = true;
+        self
+    }
+
+    pub(crate) fn is_echo(&self) -> bool {
+        self.0.is_echo
     }
 
     /// Its kind.
     pub fn kind(&self) -> ErrorKind {
-        self.0.0
+        self.0.kind
     }
 
     /// What happened, where, and what to do.
     pub fn message(&self) -> &str {
-        &self.0.1
+        &self.0.message
     }
 
     /// The message that a failed receive consumed.
     pub fn status(&self) -> Option<Status> {
-        self.0.2
+        self.0.status
     }
 }
 

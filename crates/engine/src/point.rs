@@ -1,57 +1,41 @@
-//! Point-to-point calls.
+//! The point-to-point calls of the faces: they check the ranks, post to the core, and perhaps wait.
 
 use std::rc::Rc;
 
 use rmpi_control::text;
-use rmpi_transport::tuning::ALWAYS_EAGER_BYTES;
 
+use crate::comm::Communicator;
+use crate::diagnose::Awaited;
+use crate::element::Element;
+use crate::engine::Engine;
 use crate::envelope::Envelope;
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout::SendBuffer;
 use crate::matching::Pattern;
-use crate::messages::{Meanwhile, Origin, Outgoing};
-use crate::tuning::{UNHEARD_BYTES, UNMATCHED_OVERHEAD_BYTES};
-use crate::waiting::Awaited;
-use crate::{
-    Communicator, Destination, Element, Engine, Error, ErrorKind, RawSpan, Request, Result, Status,
-};
+use crate::p2p::{Destination, Origin, Outgoing, SendMode};
+use crate::request::Request;
+use crate::status::{Selector, Status};
 
-/// Which messages a receive or a probe is for. `None` is a wildcard.
+/// A message to send.
 #[derive(Clone, Copy)]
-pub struct Selector {
+pub struct Message {
     /// A rank of the communicator.
-    pub source: Option<usize>,
-    /// A tag.
-    pub tag: Option<u32>,
-}
-
-impl std::fmt::Display for Selector {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let source = self
-            .source
-            .map_or("any rank".into(), |rank| format!("rank {rank}"));
-        write!(
-            f,
-            "{source}, {}",
-            self.tag
-                .map_or("any tag".into(), |tag| format!("tag {tag}"))
-        )
-    }
+    pub to: usize,
+    /// Its tag.
+    pub tag: u32,
+    /// What its receiver may check.
+    pub element: Element,
+    /// Its bytes.
+    pub data: SendBuffer,
 }
 
 impl Engine {
-    /// Sends, and returns when `data` is free again. A synchronous send also waits for its receive.
+    /// Sends, and returns when the data is free again.
     #[inline(always)]
-    pub fn send(
-        &mut self,
-        comm: &Communicator,
-        to: usize,
-        tag: u32,
-        element: Element,
-        data: RawSpan,
-        is_sync: bool,
-    ) -> Result<()> {
-        match self.start_send(comm, (to, tag, element, data), is_sync, Meanwhile::Waits)? {
+    pub fn send(&mut self, comm: &Communicator, message: Message, mode: SendMode) -> Result<()> {
+        match self.isend(comm, message, mode)? {
             Request::Done => Ok(()),
-            request => self.wait_slowly(request).map(drop),
+            request => self.wait_out_of_line(request).map(drop),
         }
     }
 
@@ -60,114 +44,29 @@ impl Engine {
     pub fn isend(
         &mut self,
         comm: &Communicator,
-        to: usize,
-        tag: u32,
-        element: Element,
-        data: RawSpan,
-        is_sync: bool,
+        message: Message,
+        mode: SendMode,
     ) -> Result<Request> {
-        self.start_send(comm, (to, tag, element, data), is_sync, Meanwhile::Computes)
-    }
-
-    #[inline(always)]
-    fn start_send(
-        &mut self,
-        comm: &Communicator,
-        (to, tag, element, data): (usize, u32, Element, RawSpan),
-        is_sync: bool,
-        meanwhile: Meanwhile,
-    ) -> Result<Request> {
+        let Message {
+            to,
+            tag,
+            element,
+            data,
+        } = message;
         let Some(&peer) = comm.members().get(to) else {
             return Err(self.no_such_rank(comm, "to", to, Some(tag)));
         };
-        self.post_send(
-            peer as usize,
-            &Envelope::new(comm.context, tag, element, data.len()),
-            data,
-            is_sync,
-            meanwhile,
-        )
-    }
-
-    #[inline(always)]
-    pub(crate) fn post_send(
-        &mut self,
-        peer: usize,
-        envelope: &Envelope,
-        data: RawSpan,
-        is_sync: bool,
-        meanwhile: Meanwhile,
-    ) -> Result<Request> {
-        let mut pushed = None;
-        if data.len() <= ALWAYS_EAGER_BYTES && !is_sync && self.messages.is_way_clear(peer) {
-            pushed = self
-                .fabric
-                .try_send(peer, &envelope.0, data)
-                .map_err(|fault| self.fault(fault))?;
-            if pushed == Some(data.len()) {
-                return self.count_unheard(peer, data.len()).map(|()| Request::Done);
-            }
-        }
-        self.queue_send(
-            Outgoing {
-                call: self.call.name,
-                peer,
-                envelope: *envelope,
-                data,
-                is_sync,
-                meanwhile,
-            },
-            pushed,
-        )
-    }
-
-    #[inline(never)]
-    fn queue_send(&mut self, outgoing: Outgoing, mut pushed: Option<usize>) -> Result<Request> {
-        if let Some(id) = self
-            .messages
-            .send_directly(&mut self.fabric, &outgoing)
-            .map_err(|fault| self.fault(fault))?
-        {
-            return Ok(Request::Send(id));
-        }
-        let Outgoing {
-            peer,
+        let envelope = Envelope::new(comm.context(), tag, element, data.len());
+        let outgoing = Outgoing {
+            peer: peer as usize,
             envelope,
             data,
-            is_sync,
-            meanwhile,
-            ..
-        } = outgoing;
-        let eager_bytes = self.fabric.eager_bytes(peer, data);
-        // The receiver can start on the first piece while the rest is being queued.
-        if data.len() > ALWAYS_EAGER_BYTES
-            && eager_bytes == data.len()
-            && !is_sync
-            && self.messages.is_way_clear(peer)
-        {
-            let piece = data.first(meanwhile.piece_bytes(&self.fabric, peer, data));
-            pushed = self
-                .fabric
-                .try_send(peer, &envelope.0, piece)
-                .map_err(|fault| self.fault(fault))?;
-        }
-        let id = self
-            .messages
-            .queue_send(&mut self.fabric, outgoing, pushed)
-            .map_err(|fault| self.fault(fault))?;
-        self.count_unheard(peer, eager_bytes)
-            .map(|()| id.map_or(Request::Done, Request::Send))
-    }
-
-    #[inline(always)]
-    fn count_unheard(&mut self, peer: usize, bytes: usize) -> Result<()> {
-        let unheard_bytes = &mut self.messages.peers[peer].unheard_bytes;
-        *unheard_bytes += bytes + UNMATCHED_OVERHEAD_BYTES;
-        if *unheard_bytes > UNHEARD_BYTES {
-            self.listen_for_throttle(peer)
-        } else {
-            Ok(())
-        }
+            mode,
+            multicast: None,
+        };
+        self.core
+            .post_send(self.call.name, outgoing)
+            .map_err(|error| self.give_up(error))
     }
 
     /// Receives.
@@ -178,31 +77,23 @@ impl Engine {
         from: Selector,
         destination: Destination,
     ) -> Result<Status> {
-        let (pattern, destination) = (self.pattern(comm, from)?, destination.within(comm.context));
-        if let (Some(source), Some((tag, bytes))) =
-            (from.source, self.receive_directly(pattern, &destination))
+        let pattern = self.pattern(comm, from)?;
+        if let Some(source) = from.source
+            && let Some(status) = self.receive_at_once(pattern, &destination.within(comm.context()))
         {
-            return Ok(Status { source, tag, bytes });
+            return Ok(Status { source, ..status });
         }
-        self.recv_slowly(comm, from, pattern, destination)
+        self.post_and_wait(comm, from, destination)
     }
 
     #[inline(never)]
-    fn recv_slowly(
+    fn post_and_wait(
         &mut self,
         comm: &Rc<Communicator>,
         from: Selector,
-        pattern: Pattern,
         destination: Destination,
     ) -> Result<Status> {
-        if let (Some(source), Some((tag, bytes))) = (
-            from.source,
-            self.receive_after_yielding(pattern, &destination),
-        ) {
-            return Ok(Status { source, tag, bytes });
-        }
-        let request =
-            self.post_awaited_receive(Origin::new(comm, from.source), pattern, destination)?;
+        let request = self.irecv(comm, from, destination)?;
         self.wait(request)
     }
 
@@ -215,26 +106,14 @@ impl Engine {
         destination: Destination,
     ) -> Result<Request> {
         let pattern = self.pattern(comm, from)?;
-        self.post_receive(
-            Origin::new(comm, from.source),
+        let origin = Origin::new(comm, from.source);
+        let posted = self.core.post_receive(
+            self.call.name,
+            origin,
             pattern,
-            destination.within(comm.context),
-        )
-    }
-
-    #[inline(always)]
-    pub(crate) fn post_receive(
-        &mut self,
-        origin: Origin,
-        pattern: Pattern,
-        destination: Destination,
-    ) -> Result<Request> {
-        let id = self
-            .messages
-            .post_receive(self.call.name, origin, pattern, destination);
-        // The go-ahead should be on its way while the program computes.
-        self.settle()?;
-        Ok(Request::Receive(id))
+            destination.within(comm.context()),
+        );
+        posted.map_err(|error| self.give_up(error))
     }
 
     /// Sends and receives at once, so that two ranks can do it to each other.
@@ -242,23 +121,26 @@ impl Engine {
     pub fn sendrecv(
         &mut self,
         comm: &Rc<Communicator>,
-        (to, tag, element, data): (usize, u32, Element, RawSpan),
+        message: Message,
         from: Selector,
         destination: Destination,
     ) -> Result<Status> {
+        // A wrong source must be found before anything is sent.
         self.pattern(comm, from)?;
-        let send = self.start_send(comm, (to, tag, element, data), false, Meanwhile::Exchanges)?;
+        let send = self.isend(comm, message, SendMode::Standard)?;
         let received = self.recv(comm, from, destination);
-        self.check_alive()
-            .and_then(|()| self.wait(send))
-            .and(received)
+        // Even after a receive that failed, the send must be over before its data goes back to the program.
+        self.check_alive()?;
+        self.wait(send)?;
+        received
     }
 
     /// Waits for a message, and leaves it to be received.
     pub fn probe(&mut self, comm: &Communicator, from: Selector) -> Result<Status> {
-        let (pattern, mut status) = (self.pattern(comm, from)?, None);
+        let pattern = self.pattern(comm, from)?;
+        let mut status = None;
         self.block_until(Awaited::Message(pattern), |engine| {
-            status = engine.peek(comm, &pattern);
+            status = engine.find_unexpected(comm, &pattern);
             status.is_some()
         })?;
         Ok(status.unwrap_or_default())
@@ -267,14 +149,17 @@ impl Engine {
     /// The message that a receive would get, if it has come.
     pub fn try_probe(&mut self, comm: &Communicator, from: Selector) -> Result<Option<Status>> {
         let pattern = self.pattern(comm, from)?;
-        self.poll_until(|engine| engine.peek(comm, &pattern).is_some())?;
-        Ok(self.peek(comm, &pattern))
+        self.poll_until(|engine| engine.find_unexpected(comm, &pattern).is_some())?;
+        Ok(self.find_unexpected(comm, &pattern))
     }
 
-    fn peek(&mut self, comm: &Communicator, pattern: &Pattern) -> Option<Status> {
-        let entry = self.messages.unmatched.find(pattern)?;
-        let opening = &self.messages.stored[entry.id].opening;
-        Some(opening.status(comm.rank_of(opening.peer as u32)))
+    fn find_unexpected(&mut self, comm: &Communicator, pattern: &Pattern) -> Option<Status> {
+        let found = self.core.p2p.probe(pattern)?;
+        Some(Status {
+            source: comm.rank_of(found.peer as u32),
+            tag: found.envelope.tag(),
+            bytes: found.envelope.bytes(),
+        })
     }
 
     #[inline(always)]
@@ -287,7 +172,7 @@ impl Engine {
             None => None,
         };
         Ok(Pattern {
-            context: comm.context,
+            context: comm.context(),
             source,
             tag: from.tag,
         })
@@ -301,13 +186,11 @@ impl Engine {
         rank: usize,
         tag: Option<u32>,
     ) -> Error {
-        let (peer, size) = (
-            Selector {
-                source: Some(rank),
-                tag,
-            },
-            text::counted(comm.size(), "rank"),
-        );
+        let peer = Selector {
+            source: Some(rank),
+            tag,
+        };
+        let size = text::counted(comm.size(), "rank");
         Error::new(
             ErrorKind::InvalidArgument,
             format!(

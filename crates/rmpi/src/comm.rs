@@ -6,7 +6,7 @@ use std::{fmt, rc::Rc};
 
 use rmpi_engine::{Call, Communicator, Engine};
 
-use crate::scope::Ledger;
+use crate::scope::RequestTable;
 use crate::{Error, ErrorKind, Result};
 
 /// A group of ranks, and a space in which their messages meet no others.
@@ -20,7 +20,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct Comm {
     pub(crate) engine: Rc<RefCell<Engine>>,
     pub(crate) inner: Rc<Communicator>,
-    pub(crate) spare_ledger: Cell<Ledger>,
+    pub(crate) spare_table: Cell<RequestTable>,
 }
 
 /// What messages to a rank travel over.
@@ -43,7 +43,7 @@ impl Comm {
         Self {
             engine: Rc::new(engine.into()),
             inner,
-            spare_ledger: Cell::default(),
+            spare_table: Cell::default(),
         }
     }
 
@@ -115,7 +115,7 @@ impl Comm {
         Self {
             engine: self.engine.clone(),
             inner,
-            spare_ledger: Cell::default(),
+            spare_table: Cell::default(),
         }
     }
 
@@ -156,11 +156,11 @@ impl Comm {
         result.map_err(|error| failed(&mut engine, error))
     }
 
-    /// Ends the job. `words` read on from "rank 3 on node7".
-    pub(crate) fn abort(&self, words: String, status: i32) {
+    /// Ends the job. `message` read on from "rank 3 on node7".
+    pub(crate) fn abort(&self, message: String, status: i32) {
         // If the engine is busy this is inside a reduction, where nothing can have been started.
         if let Ok(mut engine) = self.engine.try_borrow_mut() {
-            engine.abort(words, status);
+            engine.abort(message, status);
         }
     }
 }

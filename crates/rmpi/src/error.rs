@@ -29,8 +29,8 @@ impl Error {
         }
     }
 
-    pub(crate) fn new(kind: ErrorKind, words: impl Into<String>) -> Self {
-        Self::from_engine(rmpi_engine::Error::new(kind, words))
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self::from_engine(rmpi_engine::Error::new(kind, message))
     }
 
     pub(crate) fn from_engine(error: rmpi_engine::Error) -> Self {

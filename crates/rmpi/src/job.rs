@@ -89,26 +89,26 @@ pub fn local<R: Send>(ranks: usize, body: impl Fn(&Comm) -> Result<R> + Sync) ->
         )
     };
     let (site, body) = (Location::caller(), &body);
-    let rank = move |link: Bootstrap| {
+    let rank = move |bootstrap: Bootstrap| {
         let settings = Settings::from_environment().map(|settings| Settings {
             transports: None,
             ..settings
         });
         as_rank(
-            Engine::start(link, settings).map_err(Error::from_engine)?,
+            Engine::start(bootstrap, settings).map_err(Error::from_engine)?,
             site,
             body,
         )
     };
     thread::scope(|scope| {
-        let (supervisor, links) = Supervisor::new(ranks).map_err(failed)?;
-        let spawn = |(index, link): (usize, Bootstrap)| {
+        let (supervisor, bootstraps) = Supervisor::new(ranks).map_err(failed)?;
+        let spawn = |(index, bootstrap): (usize, Bootstrap)| {
             thread::Builder::new()
                 .name(format!("rank {index}"))
                 .stack_size(STACK_BYTES)
-                .spawn_scoped(scope, move || rank(link))
+                .spawn_scoped(scope, move || rank(bootstrap))
         };
-        let threads: Vec<_> = links
+        let threads: Vec<_> = bootstraps
             .into_iter()
             .enumerate()
             .map(spawn)

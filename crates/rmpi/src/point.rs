@@ -1,6 +1,6 @@
 //! Blocking sends and receives of slices.
 
-use rmpi_engine::{Destination, Element, RawSpan, RawSpanMut, Selector};
+use rmpi_engine::{Destination, Element, Message, RawSpan, RawSpanMut, Selector, SendMode};
 
 use crate::{Comm, Error, ErrorKind, Pod, Result};
 
@@ -57,6 +57,22 @@ pub(crate) fn selector(from: impl Source, tag: impl TagFilter) -> Selector {
     }
 }
 
+/// Lends `data` to a send.
+///
+/// # Safety
+/// As for [`RawSpan::of`].
+#[inline]
+pub(crate) unsafe fn message<T: Pod>(to: usize, tag: Tag, data: &[T]) -> Message {
+    // SAFETY: the caller's.
+    let data = unsafe { RawSpan::of(data) }.into();
+    Message {
+        to,
+        tag: tag.0,
+        element: Element::of::<T>(),
+        data,
+    }
+}
+
 /// Lends `buffer` to a receive.
 ///
 /// # Safety
@@ -108,9 +124,9 @@ impl Comm {
     #[inline]
     pub fn send<T: Pod>(&self, to: usize, tag: Tag, data: &[T]) -> Result<()> {
         // SAFETY: the borrow outlasts the call.
-        let span = unsafe { RawSpan::of(data) };
+        let message = unsafe { message(to, tag, data) };
         self.call("send", |engine, comm| {
-            engine.send(comm, to, tag.0, Element::of::<T>(), span, false)
+            engine.send(comm, message, SendMode::Standard)
         })
     }
 
@@ -118,9 +134,9 @@ impl Comm {
     #[track_caller]
     pub fn ssend<T: Pod>(&self, to: usize, tag: Tag, data: &[T]) -> Result<()> {
         // SAFETY: the borrow outlasts the call.
-        let span = unsafe { RawSpan::of(data) };
+        let message = unsafe { message(to, tag, data) };
         self.call("ssend", |engine, comm| {
-            engine.send(comm, to, tag.0, Element::of::<T>(), span, true)
+            engine.send(comm, message, SendMode::Synchronous)
         })
     }
 
@@ -203,8 +219,7 @@ impl Comm {
         tag: Tag,
     ) -> Result<Status> {
         // SAFETY: the borrows outlast the call.
-        let (data, buffer) = unsafe { (RawSpan::of(data), destination(buffer)) };
-        let outgoing = (to, tag.0, Element::of::<T>(), data);
+        let (outgoing, buffer) = unsafe { (message(to, tag, data), destination(buffer)) };
         self.call("sendrecv", |engine, comm| {
             engine.sendrecv(comm, outgoing, selector(from, tag), buffer)
         })

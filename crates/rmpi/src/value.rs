@@ -1,9 +1,9 @@
 //! Messages of anything that serde can encode. Encoding and decoding happen outside the engine.
 
-use rmpi_engine::{Element, RawSpan, RawSpanMut, codec};
+use rmpi_engine::{Element, Message, RawSpanMut, SendMode, codec};
 use serde::{Serialize, de::DeserializeOwned};
 
-use crate::point::selector;
+use crate::point::{message, selector};
 use crate::{Comm, Error, ErrorKind, Result, Source, Status, Tag, TagFilter};
 
 fn encode<V: Serialize + ?Sized>(value: &V, call: std::fmt::Arguments) -> Result<Vec<u8>> {
@@ -62,9 +62,12 @@ impl Comm {
             format_args!("send_value to rank {to}, tag {}", tag.0),
         )?;
         // SAFETY: the vector outlasts the call.
-        let span = unsafe { RawSpan::of(&bytes) };
+        let message = Message {
+            element: Element::VALUE,
+            ..unsafe { message(to, tag, &bytes) }
+        };
         self.call("send_value", |engine, comm| {
-            engine.send(comm, to, tag.0, Element::VALUE, span, false)
+            engine.send(comm, message, SendMode::Standard)
         })
     }
 

@@ -1,19 +1,27 @@
-//! The words of the transport contract.
+//! A frame is what a transport carries: a header of fixed size, and a payload.
 
 use bytemuck::{Pod, Zeroable};
+use rmpi_control::message::Volume;
 
-use crate::RawSpan;
+use crate::span::{Span, SpanMut};
+
+/// A transport cuts a payload only at a multiple of this, so that a reduction never gets half of a number.
+pub const GRAIN_BYTES: usize = 16;
+/// No transport cuts a payload of up to this much.
+pub const WHOLE_BYTES: usize = 32;
+
+const _: () = assert!(GRAIN_BYTES.is_multiple_of(size_of::<u128>()) && GRAIN_BYTES <= WHOLE_BYTES);
 
 /// The fixed part of a frame. Its meaning is the engine's.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Header {
-    /// The part that tends to differ from one frame to the next. The rest tends to repeat, and may be left out.
+    /// The part that tends to differ from one frame to the next. A transport may leave out the rest where it repeats.
     pub label: u32,
-    /// Its two low bits are the flags below.
+    /// Its two low bits are [`Self::OPENS_MESSAGE`] and [`Self::CARRIES_DATA`].
     pub detail: u32,
-    /// The rest.
-    pub words: [u64; 3],
+    /// The remaining fields.
+    pub fields: [u64; 3],
 }
 
 impl Header {
@@ -22,106 +30,143 @@ impl Header {
     /// The statistics count this frame's payload.
     pub const CARRIES_DATA: u32 = 2;
 
-    /// Whether all but the label is the same. It has no branch, and reads only whole words.
+    /// Whether all but the label is the same. It is on the fast path, so it has no branch.
     #[inline(always)]
     pub fn repeats(&self, other: &Self) -> bool {
-        let differs = |index: usize| self.words[index] ^ other.words[index];
+        let differs = |index: usize| self.fields[index] ^ other.fields[index];
         differs(0) | differs(1) | differs(2) | u64::from(self.detail ^ other.detail) == 0
     }
 
     #[inline(always)]
-    pub(crate) fn count(&self, payload_bytes: usize, volume: &mut rmpi_control::message::Volume) {
+    pub(crate) fn count(&self, payload_bytes: usize, volume: &mut Volume) {
         volume.messages += u64::from(self.detail & Self::OPENS_MESSAGE);
-        volume.bytes += if self.detail & Self::CARRIES_DATA == 0 {
-            0
-        } else {
-            payload_bytes as u64
-        };
+        if self.detail & Self::CARRIES_DATA != 0 {
+            volume.bytes += payload_bytes as u64;
+        }
+    }
+}
+
+/// The bytes for a frame to carry.
+#[derive(Clone, Copy)]
+pub enum Payload<'a> {
+    /// Bytes that lie together.
+    Contiguous(Span<'a>),
+    /// Contiguous bytes that go to several peers, one after the other, and so may share one copy.
+    Multicast {
+        /// The bytes.
+        bytes: Span<'a>,
+        /// Equal only while the bytes are unchanged.
+        id: u64,
+    },
+    /// Bytes that are gathered as they are sent.
+    Packed {
+        /// How many there are.
+        len: usize,
+        /// Fills a slot with as many of the first bytes as it holds.
+        pack: &'a dyn Fn(SpanMut),
+    },
+}
+
+impl<'a> From<&'a [u8]> for Payload<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self::Contiguous(bytes.into())
+    }
+}
+
+impl<'a> Payload<'a> {
+    /// The number of bytes.
+    #[inline(always)]
+    pub fn len(self) -> usize {
+        match self {
+            Self::Contiguous(bytes) | Self::Multicast { bytes, .. } => bytes.len(),
+            Self::Packed { len, .. } => len,
+        }
+    }
+
+    /// Whether there are none.
+    pub fn is_empty(self) -> bool {
+        self.len() == 0
+    }
+
+    /// The bytes, if they lie together.
+    #[inline(always)]
+    pub(crate) fn contiguous(self) -> Option<Span<'a>> {
+        match self {
+            Self::Contiguous(bytes) | Self::Multicast { bytes, .. } => Some(bytes),
+            Self::Packed { .. } => None,
+        }
+    }
+
+    /// Up to `limit` bytes from the start.
+    #[inline(always)]
+    pub fn first(self, limit: usize) -> Self {
+        match self {
+            Self::Contiguous(bytes) => Self::Contiguous(bytes.first(limit)),
+            Self::Multicast { bytes, id } => Self::Multicast {
+                bytes: bytes.first(limit),
+                id,
+            },
+            Self::Packed { len, pack } => Self::Packed {
+                len: len.min(limit),
+                pack,
+            },
+        }
+    }
+
+    /// Writes the bytes to the start of `slot`.
+    #[inline(always)]
+    pub(crate) fn write_to(self, slot: SpanMut) {
+        match self {
+            Self::Contiguous(bytes) | Self::Multicast { bytes, .. } => slot.copy_from(bytes),
+            Self::Packed { len, pack } => pack(slot.part(0..len)),
+        }
+    }
+
+    /// Writes the bytes to the start of `slot`.
+    #[inline(always)]
+    pub(crate) fn write_to_slice(self, slot: &mut [u8]) {
+        // SAFETY: the span is gone before the borrow of `slot` ends.
+        self.write_to(unsafe { SpanMut::of(slot) });
+    }
+
+    /// Writes the bytes after those in `buffer`.
+    pub(crate) fn append_to(self, buffer: &mut Vec<u8>) {
+        if let Some(bytes) = self.contiguous() {
+            return bytes.append_to(buffer);
+        }
+        let start = buffer.len();
+        buffer.resize(start + self.len(), 0);
+        self.write_to_slice(&mut buffer[start..]);
     }
 }
 
 /// What a poll finds.
 pub enum Event<'a> {
-    /// The next frame from a rank, with its payload, which is lent only until the event has been dealt with.
-    Frame(usize, &'a Header, RawSpan),
+    /// The next frame from a rank.
+    Frame {
+        /// The sender.
+        peer: usize,
+        /// Its header.
+        header: &'a Header,
+        /// Its payload, still in the transport's memory.
+        payload: Span<'a>,
+    },
     /// The put that was started with this token no longer needs its memory.
     PutDone(usize),
     /// The get that was started with this token has all its bytes.
     GetDone(usize),
-    /// Some of a put has gone out or come in, on a network whose puts move only while it is called.
+    /// A part of a put has gone out or come in, on a transport whose puts move only while it is polled.
     Progress,
 }
 
-/// What the taker of an event says.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Reply {
-    /// It is dealt with, and more from the same sender are welcome now.
-    More,
-    /// It is dealt with.
-    Enough,
-    /// Leave the frame where it is, which holds up those behind it from the same sender.
-    Later,
-}
-
-/// Memory of one rank that another may write to, or read.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct Window {
-    /// Its start.
-    pub address: u64,
-    /// Its length.
-    pub bytes: u64,
-    /// What the adapter asks for.
-    pub key: u32,
-    /// Names it to its owner.
-    pub id: u32,
-}
-
-/// How an attempt at a bulk transfer went.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Bulk {
-    /// This many bytes are on their way. Frames that are sent after a put arrive after it.
-    Started(usize),
-    /// All the bytes are there.
-    Done,
-    /// Try again after a poll.
-    Full,
-    /// Send the bytes as frames.
-    Unavailable,
-}
-
-/// A failure that ends the job. It is one pointer wide, so that results on the fast path stay in registers.
-#[derive(Debug, Clone)]
-pub struct Fault(Box<(String, Option<usize>)>);
-
-impl Fault {
-    /// A failure on the way to `peer`, which may only mean that the peer has died.
-    #[cold]
-    pub fn towards(peer: usize, words: String) -> Self {
-        Self(Box::new((words, Some(peer))))
-    }
-
-    /// What happened, and what to do.
-    pub fn message(&self) -> &str {
-        &self.0.0
-    }
-
-    /// See [`Self::towards`].
-    pub fn peer(&self) -> Option<usize> {
-        self.0.1
-    }
-}
-
-impl From<String> for Fault {
-    #[cold]
-    fn from(words: String) -> Self {
-        Self(Box::new((words, None)))
-    }
-}
-
-impl From<std::io::Error> for Fault {
-    #[cold]
-    fn from(error: std::io::Error) -> Self {
-        error.to_string().into()
-    }
+/// What came of a look at the next frame from one peer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Peeked {
+    /// The frame was taken.
+    Taken,
+    /// No frame has come yet.
+    Empty,
+    /// The frame was left for a poll, or only a poll can tell whether there is one.
+    Declined,
 }

@@ -1,24 +1,140 @@
 //! Moves ordered, reliable frames between the ranks of a job, and knows nothing of tags. Internal to rmpi.
 //!
-//! [`Fabric`] is the whole contract: frames, with "full" as back-pressure; bulk transfers that can be fenced; and
-//! arming for sleep. Behind it are shared memory for the ranks of this node and one network for the rest.
+//! [`Transport`] is the whole contract. Shared memory, verbs, TCP and the simulated network each implement it, and so
+//! does the [`Router`], which passes each call to the transport that reaches the peer.
 
+mod cache;
 mod copy;
-mod fabric;
+mod exchange;
+mod fault;
 mod frame;
-mod network;
+mod peer_table;
+mod progress;
+mod rma;
+mod router;
 mod setup;
 mod shm;
+#[cfg(feature = "simulator")]
+pub mod sim;
 mod span;
-
 mod tcp;
-pub mod tuning;
+mod topology;
+mod tuning;
 #[cfg_attr(
     not(feature = "verbs"),
     allow(dead_code, reason = "without a device, only the simulator runs it")
 )]
 mod verbs;
 
-pub use fabric::{Fabric, Route};
-pub use frame::{Bulk, Event, Fault, Header, Reply, Window};
+use std::ops::ControlFlow;
+use std::time::Duration;
+
+use rmpi_control::message::Summary;
+
+pub use cache::Cache;
+pub use fault::Fault;
+pub use frame::{Event, GRAIN_BYTES, Header, Payload, Peeked, WHOLE_BYTES};
+pub use peer_table::PeerTable;
+pub use rma::{Attempt, Completion, Memory, Region};
+pub use router::Router;
 pub use span::{RawSpan, RawSpanMut, Span, SpanMut};
+pub use topology::{Route, Topology};
+#[cfg(feature = "simulator")]
+pub use verbs::simulator::fuzz::inject_datagrams;
+
+/// No transport's eager limit is lower, so a message this short needs no look at the [`Capabilities`].
+pub const MIN_EAGER_BYTES: usize = 8 << 10;
+
+/// What a transport can do with one message to or from one peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    /// The longest message that is worth sending before its receive is known to be posted.
+    pub eager_bytes: usize,
+    /// The most that one frame of the message should carry.
+    pub fragment_bytes: usize,
+    /// When a [`Transport::get`] would complete, if there is one.
+    pub get: Option<Completion>,
+    /// Whether there is a [`Transport::put`].
+    pub has_put: bool,
+}
+
+/// Takes each event of a poll. `Break` asks for no more frames from that sender in this poll; a transport that has
+/// already taken them off the wire hands them over anyway.
+pub type Sink<'a> = dyn FnMut(Event) -> ControlFlow<()> + 'a;
+
+/// Frames to one peer arrive once, in order, and without any further call by their sender. No method waits for a peer's
+/// program.
+///
+/// Dropping a transport is its fence: no device or other rank uses the program's memory after that.
+pub trait Transport {
+    /// What can be done with `message`, which is the whole of a send's data or of a receive's buffer.
+    fn capabilities(&self, peer: usize, message: Payload) -> Capabilities;
+
+    /// Reserves a slot, has as much of `payload` as fits written straight into it, and commits it as one frame.
+    /// Returns how many bytes that was, or `None` if there is no slot now: poll, and try again.
+    ///
+    /// A payload is cut only at a multiple of [`GRAIN_BYTES`], and never if it has at most [`WHOLE_BYTES`].
+    fn send(
+        &mut self,
+        peer: usize,
+        header: &Header,
+        payload: Payload,
+    ) -> Result<Option<usize>, Fault>;
+
+    /// Hands over some of what has happened. If it hands over nothing, the rank may sleep.
+    fn poll(&mut self, sink: &mut Sink) -> Result<(), Fault>;
+
+    /// Lets `peer` get from or put to `memory` until [`Self::deregister`]. The region covers all of a source, but
+    /// perhaps only the start of a target.
+    fn register(&mut self, peer: usize, memory: Memory) -> Attempt<Region>;
+
+    /// Takes back a region that `peer` is done with.
+    fn deregister(&mut self, peer: usize, region_id: u32);
+
+    /// Fills all of `target` from the start of a region of `peer`. If that completes later, [`Event::GetDone`] brings
+    /// `token` back. A transport declines a get that it expects to be slower than frames.
+    fn get(
+        &mut self,
+        _peer: usize,
+        _source: Region,
+        _target: RawSpanMut,
+        _token: usize,
+    ) -> Result<Attempt<Completion>, Fault> {
+        Ok(Attempt::Unavailable)
+    }
+
+    /// Starts writing `data` to the start of a region of `peer`, and returns how many bytes are on their way. Later
+    /// frames arrive after them. [`Event::PutDone`] brings `token` back.
+    fn put(
+        &mut self,
+        _peer: usize,
+        _data: RawSpan,
+        _target: Region,
+        _token: usize,
+    ) -> Result<Attempt<usize>, Fault> {
+        Ok(Attempt::Unavailable)
+    }
+
+    /// Keeps `memory` registered with the adapter until [`Self::unpin`], so that transfers need not register it.
+    fn pin(&mut self, _memory: RawSpanMut) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Undoes [`Self::pin`].
+    fn unpin(&mut self, _memory: RawSpanMut) {}
+
+    /// Makes a new frame, or a free slot towards one of the `backlogged` peers, wake the rank. The caller must poll
+    /// once more before it sleeps.
+    fn arm(&mut self, backlogged: &[usize]) -> Result<(), Fault>;
+
+    /// How long the rank may sleep even if nothing arrives.
+    fn timeout(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Undoes [`Self::arm`].
+    fn disarm(&mut self) {}
+
+    /// Adds this transport's statistics.
+    fn summarize(&self, summary: &mut Summary);
+}

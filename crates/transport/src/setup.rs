@@ -1,34 +1,34 @@
-//! Builds a rank's fabric. The ranks first tell each other what their nodes have, so that all choose the same network
-//! and none falls back in silence; then they open it and exchange addresses.
+//! Opens a rank's transports. The ranks first tell each other what their nodes have, so that all choose the same
+//! network and none falls back in silence; then they open it and exchange addresses.
 
 use rmpi_control::bootstrap::Bootstrap;
-use rmpi_control::message::{FromRank, Traffic};
+use rmpi_control::message::FromRank;
 use rmpi_control::ports::{self, Port};
-use rmpi_control::settings::{Settings, Transports, VerbsMode};
-use rmpi_control::{codec, system, text};
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use rmpi_control::settings::{self, Settings, Transports, VerbsMode};
+use rmpi_control::{system, text};
+use serde::{Deserialize, Serialize};
 
-use crate::fabric::Fabric;
-use crate::network::{Opened, Tended};
-use crate::shm::{Badge, Doorbell, Fences, Process, Shm};
-use crate::tuning::Cache;
-use crate::{Fault, tcp, verbs};
+use crate::Transport;
+use crate::cache::Cache;
+use crate::exchange::{RELEASE, exchange, mixed_releases};
+use crate::fault::Fault;
+use crate::router::Router;
+use crate::topology::{Route, Topology};
+use crate::{shm, tcp, verbs};
 
-/// Ranks of different releases may differ in every layout, so they must not meet.
-const RELEASE: &str = env!("CARGO_PKG_VERSION");
-
+/// What a rank tells the others about itself and its node.
 #[derive(Serialize, Deserialize)]
-struct Card {
+struct NodeRecord {
     release: String,
     node: u64,
     host: String,
     rdma: Rdma,
-    doorbell: u64,
-    process: Process,
-    has_membarrier: bool,
+    shm: shm::Address,
     first_cpu: usize,
     cpus: usize,
     cache_bytes: Option<usize>,
+    /// `RMPI_OVERSUBSCRIBED`.
+    is_oversubscribed: Option<bool>,
 }
 
 /// The best that a node's RDMA ports can do.
@@ -47,183 +47,139 @@ enum Choice {
     Tcp(Option<String>),
 }
 
-/// Publishes a value and returns every rank's.
-pub(crate) fn exchange<T: Serialize + DeserializeOwned>(
-    link: &mut Bootstrap,
-    topic: &str,
-    mine: &T,
-) -> Result<Vec<T>, Fault> {
-    let cards = link.exchange(topic, codec::encode(mine)?)?;
-    cards
-        .iter()
-        .map(|card| codec::decode(card).map_err(|_| mixed_releases()))
-        .collect()
-}
-
-fn mixed_releases() -> Fault {
-    format!("the ranks were built with different releases of rmpi (this one with {RELEASE})\n  Rebuild the program on every node.").into()
-}
-
-impl Fabric {
+impl Router {
     /// Meets the job's other ranks.
-    pub fn open(link: &mut Bootstrap, settings: &Settings) -> Result<Self, Fault> {
-        let me = link.welcome().clone();
-        let (doorbell, cpus) = (Doorbell::new()?, system::allowed_cpus());
-        let ports = if link.is_thread() || me.size == 1 {
-            Vec::new()
-        } else {
+    pub fn open(bootstrap: &mut Bootstrap, settings: &Settings) -> Result<Self, Fault> {
+        let me = bootstrap.welcome().clone();
+        let has_other_processes = !bootstrap.is_thread() && me.size > 1;
+        let ports = if has_other_processes {
             ports::discover()
+        } else {
+            Vec::new()
         };
-        let badge = Badge::new(doorbell.id);
-        let card = Card {
+        let cpus = system::allowed_cpus();
+        let identity = shm::Identity::new()?;
+        let record = NodeRecord {
             release: RELEASE.into(),
             node: me.node,
             host: me.host,
             rdma: Rdma::of(&ports),
-            doorbell: doorbell.id,
-            process: badge.process(),
-            has_membarrier: !link.is_thread() && me.size > 1 && Fences::register(),
+            shm: identity.address(has_other_processes && shm::register_for_fences()),
             first_cpu: cpus.first().copied().unwrap_or(0),
             cpus: cpus.len(),
             cache_bytes: settings
                 .cache_bytes
                 .or_else(|| system::cache_bytes(*cpus.first()?, 2)),
+            is_oversubscribed: settings::variable::<u8>("RMPI_OVERSUBSCRIBED")?.map(|it| it != 0),
         };
-        let cards = exchange(link, "node", &card)?;
-        if cards.iter().any(|card| card.release != RELEASE) {
+        let records = exchange(bootstrap, "node", &record)?;
+        if records.iter().any(|record| record.release != RELEASE) {
             return Err(mixed_releases());
         }
-
         let nodes = text::group(
-            cards
+            records
                 .iter()
                 .enumerate()
-                .map(|(rank, card)| (card.node, rank)),
+                .map(|(rank, record)| (record.node, rank)),
         );
-        let mut node_of = vec![0; me.size];
-        for (node, (_, ranks)) in nodes.iter().enumerate() {
-            ranks.iter().for_each(|&rank| node_of[rank] = node as u32);
-        }
-        let neighbours = &nodes[node_of[me.rank] as usize].1;
-        let by_cpus = text::group(
-            neighbours
-                .iter()
-                .map(|&rank| ((cards[rank].first_cpu, cards[rank].cpus), ())),
-        );
-        let is_crowded = by_cpus.iter().any(|((_, cpus), ranks)| ranks.len() > *cpus);
+        let nodes: Vec<Vec<usize>> = nodes.into_iter().map(|(_, ranks)| ranks).collect();
+        let topology = topology(me.rank, &records, &nodes);
 
-        // A rank always reaches itself through memory.
-        let allowed = settings.transports.unwrap_or(Transports::ALL);
         #[cfg(feature = "simulator")]
-        let simulated = verbs::simulator::job::open(link, settings)?;
+        let mut network = verbs::simulator::job::open(bootstrap, settings)?;
         #[cfg(not(feature = "simulator"))]
-        let simulated = None;
-        let sharers = if allowed.shm && simulated.is_none() {
-            &neighbours[..]
+        let mut network = None;
+        let allowed = settings.transports.unwrap_or(Transports::ALL);
+        let local_ranks = if allowed.shm && network.is_none() {
+            &nodes[topology.node(me.rank)][..]
         } else {
+            // A rank always reaches itself through memory.
             &[me.rank]
         };
-        let members: Vec<_> = sharers
+        let members: Vec<_> = local_ranks
             .iter()
-            .map(|&rank| (rank, cards[rank].doorbell, cards[rank].process))
+            .map(|&rank| (rank, records[rank].shm))
             .collect();
-        let fences = Fences {
-            has_membarrier: sharers.iter().all(|&rank| cards[rank].has_membarrier),
-        };
-        let level2_bytes = cards
-            .iter()
-            .filter_map(|card| card.cache_bytes)
-            .min()
-            .unwrap_or(Cache::USUAL_BYTES);
-        let cache = Cache::new(
-            level2_bytes,
-            system::cache_bytes(card.first_cpu, 3),
-            is_crowded,
-        );
-        let shm = Shm::open(link, (doorbell, badge), &members, fences, cache)
+        let shm = shm::Shm::open(bootstrap, settings, &topology, identity, &members)
             .map_err(|error| format!("cannot set up shared memory: {error}"))?;
+        if network.is_none() && local_ranks.len() < me.size {
+            let firsts = nodes.iter().map(|ranks| &records[ranks[0]]);
+            let hosts: Vec<_> = firsts.map(|record| (&*record.host, record.rdma)).collect();
+            let choice = choose(allowed, settings.device.is_some(), &hosts)?;
+            network = Some(open_network(bootstrap, settings, choice, &ports, &cpus)?);
+        }
 
-        let hosts: Vec<(&str, Rdma)> = nodes
-            .iter()
-            .map(|(_, ranks)| &cards[ranks[0]])
-            .map(|it| (&*it.host, it.rdma))
-            .collect();
-        let network = match simulated {
-            None if sharers.len() < me.size => Some(open_network(
-                link,
-                settings,
-                choose(allowed, settings.device.is_some(), &hosts)?,
-                &ports,
-                &cpus,
-            )?),
-            simulated => simulated,
-        };
-        let network = network.map(|(network, route)| {
-            network
-                .descriptors()
-                .into_iter()
-                .try_for_each(|descriptor| link.watch(descriptor))?;
-            Tended::start(network).map(|network| (network, route))
-        });
-        let network = network.transpose()?;
-        let nodes = hosts
-            .iter()
-            .map(|(host, _)| Traffic {
-                host: host.to_string(),
-                sent: 0,
-                received: 0,
-            })
-            .collect();
-
-        let near = (sharers.len() > 1 || network.is_none()).then(|| "shm".to_owned());
-        let far = network.as_ref().map(|(_, it)| {
-            format!(
+        let mut routes = Vec::new();
+        if local_ranks.len() > 1 || network.is_none() {
+            routes.push("shm".to_owned());
+        }
+        if let Some((_, route)) = &network {
+            routes.push(format!(
                 "{} on {}",
-                it.transport,
-                it.device.as_deref().unwrap_or("?")
-            )
-        });
-        let routes = near.into_iter().chain(far).collect::<Vec<_>>().join(", ");
-        tracing::debug!(
-            rank = me.rank,
-            routes,
-            is_crowded,
-            ?cache,
-            "the fabric is open"
-        );
-        link.tell(&FromRank::Attached(routes))?;
-        Ok(Self {
-            shm,
-            network,
-            node_of,
-            nodes,
-            is_crowded,
-            frames_sent: 0,
-            frames_received: 0,
-            kernel_volume: Default::default(),
-        })
+                route.transport,
+                route.device.as_deref().unwrap_or("?")
+            ));
+        }
+        let routes = routes.join(", ");
+        tracing::debug!(rank = me.rank, routes, topology.is_oversubscribed, ?topology.cache, "the fabric is open");
+        bootstrap.tell(&FromRank::Attached(routes))?;
+        Ok(Self::new(topology, Some(shm), network))
+    }
+}
+
+/// `nodes` has the ranks of each node.
+fn topology(rank: usize, records: &[NodeRecord], nodes: &[Vec<usize>]) -> Topology {
+    let mut node_of = vec![0; records.len()];
+    for (node, ranks) in nodes.iter().enumerate() {
+        for &rank in ranks {
+            node_of[rank] = node as u32;
+        }
+    }
+    let neighbours = nodes[node_of[rank] as usize]
+        .iter()
+        .map(|&rank| &records[rank]);
+    let by_cpus = text::group(
+        neighbours
+            .clone()
+            .map(|record| ((record.first_cpu, record.cpus), ())),
+    );
+    let outnumber_cores = by_cpus.iter().any(|((_, cpus), ranks)| ranks.len() > *cpus);
+    let level2_bytes = records.iter().filter_map(|record| record.cache_bytes).min();
+    let level3_bytes = system::cache_bytes(records[rank].first_cpu, 3);
+    Topology {
+        rank,
+        is_oversubscribed: neighbours
+            .filter_map(|record| record.is_oversubscribed)
+            .max()
+            .unwrap_or(outnumber_cores),
+        node_of,
+        hosts: nodes
+            .iter()
+            .map(|ranks| records[ranks[0]].host.clone())
+            .collect(),
+        cache: Cache::new(level2_bytes.unwrap_or(Cache::USUAL_BYTES), level3_bytes),
     }
 }
 
 fn open_network(
-    link: &mut Bootstrap,
+    bootstrap: &mut Bootstrap,
     settings: &Settings,
     choice: Choice,
     ports: &[Port],
     cpus: &[usize],
-) -> Result<Opened, Fault> {
+) -> Result<(Box<dyn Transport>, Route), Fault> {
     match choice {
         Choice::Verbs(mode) => verbs::open(
-            link,
+            bootstrap,
             settings,
             mode,
             verbs::choose_port(ports, settings, cpus)?,
         ),
         Choice::Tcp(warning) => {
-            if let Some(warning) = warning.filter(|_| link.welcome().rank == 0) {
-                link.tell(&FromRank::Warning(warning))?;
+            if let Some(warning) = warning.filter(|_| bootstrap.welcome().rank == 0) {
+                bootstrap.tell(&FromRank::Warning(warning))?;
             }
-            tcp::open(link, settings)
+            tcp::open(bootstrap, settings)
         }
     }
 }
@@ -297,14 +253,14 @@ mod tests {
         );
         assert_eq!(chosen(all, Absent, Absent), Ok(Choice::Tcp(None)));
         assert_eq!(chosen("shm,tcp", Active, Active), Ok(Choice::Tcp(None)));
-        for (a, b, words) in [
+        for (a, b, message) in [
             (Active, Absent, "active on b"),
             (Absent, InfinibandDown, "subnet manager, on b"),
         ] {
             assert!(
-                matches!(chosen(all, a, b), Ok(Choice::Tcp(Some(warning))) if warning.contains(words))
+                matches!(chosen(all, a, b), Ok(Choice::Tcp(Some(warning))) if warning.contains(message))
             );
-            assert!(chosen("shm,rc", a, b).unwrap_err().contains(words));
+            assert!(chosen("shm,rc", a, b).unwrap_err().contains(message));
         }
         assert!(
             chosen("shm", Active, Active)

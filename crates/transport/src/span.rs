@@ -12,6 +12,7 @@ use std::{io, ptr};
 
 use bytemuck::Pod;
 
+use crate::copy;
 use crate::tuning::STRING_COPY_BYTES;
 
 /// Bytes that may be read for `'a`.
@@ -42,7 +43,7 @@ impl<'a> From<&'a [u8]> for Span<'a> {
     }
 }
 
-impl Span<'_> {
+impl<'a> Span<'a> {
     /// No bytes.
     // SAFETY: there is nothing to read.
     pub const EMPTY: Self = unsafe { Self::new(ptr::dangling(), 0) };
@@ -69,12 +70,6 @@ impl Span<'_> {
     pub unsafe fn of<T: Pod>(items: &[T]) -> Self {
         // SAFETY: the caller's.
         unsafe { Self::new(items.as_ptr().cast(), size_of_val(items)) }
-    }
-
-    #[doc(hidden)]
-    pub fn during<R>(bytes: &[u8], call: impl FnOnce(RawSpan) -> R) -> R {
-        // SAFETY: none.
-        call(unsafe { RawSpan::of(bytes) })
     }
 
     /// The number of bytes.
@@ -127,20 +122,30 @@ impl Span<'_> {
         unsafe { place.start.cast::<T>().read_unaligned() }
     }
 
-    /// Shows the bytes to `look`, which must not write to them through another span.
+    /// The bytes as a slice.
+    ///
+    /// # Safety
+    /// Nothing may write to them while the slice is in use.
     #[inline(always)]
-    pub fn inspect<R>(self, look: impl FnOnce(&[u8]) -> R) -> R {
-        // SAFETY: the bytes are readable and stay as they are during the call. An empty span may be null.
-        look(if self.len == 0 {
-            &[]
-        } else {
-            unsafe { std::slice::from_raw_parts(self.start, self.len) }
-        })
+    pub(crate) unsafe fn as_slice(self) -> &'a [u8] {
+        if self.len == 0 {
+            // An empty span may be null.
+            return &[];
+        }
+        // SAFETY: the bytes are readable, and the caller vouches that they stay as they are.
+        unsafe { std::slice::from_raw_parts(self.start, self.len) }
+    }
+
+    /// Copies the bytes to the end of `target`.
+    #[inline]
+    pub fn append_to(self, target: &mut Vec<u8>) {
+        // SAFETY: the slice lives only during the copy, which writes to other memory.
+        target.extend_from_slice(unsafe { self.as_slice() });
     }
 
     /// Copies the bytes to the start of `target`.
     #[inline(always)]
-    pub(crate) fn copy_into(self, target: &mut [u8]) {
+    pub fn copy_into(self, target: &mut [u8]) {
         // SAFETY: the span is gone before the borrow of `target` ends.
         unsafe { SpanMut::of(target) }.copy_from(self);
     }
@@ -220,9 +225,21 @@ impl<'a> SpanMut<'a> {
             8..=16 => target.copy_ends::<u64>(source),
             4..8 => target.copy_ends::<u32>(source),
             0 => {}
-            len if len > STRING_COPY_BYTES && target.copy_without_string_instruction(source) => {}
+            // SAFETY: both have this length.
+            len if len > STRING_COPY_BYTES => unsafe {
+                copy::long(source.start, target.as_ptr(), len)
+            },
             // SAFETY: both have this length, and `copy` allows an overlap.
             len => unsafe { ptr::copy(source.start, target.as_ptr(), len) },
+        }
+    }
+
+    /// [`Self::copy_from`] with non-temporal stores, which go past the caches and so need not read the target first.
+    pub fn copy_non_temporal(self, source: Span) {
+        let target = self.part(0..source.len);
+        if source.start != target.0.start {
+            // SAFETY: both have this length.
+            unsafe { copy::non_temporal(source.start, target.as_ptr(), source.len) };
         }
     }
 

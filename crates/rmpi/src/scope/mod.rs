@@ -10,19 +10,19 @@ use std::ptr::NonNull;
 use std::rc::Rc;
 
 use rmpi_engine::{
-    Combine, Communicator, Element, Engine, Pool, RawSpan, RawSpanMut, Request as Handle,
+    Combine, Communicator, Element, Engine, Pool, RawSpanMut, Request as Handle, SendMode,
     panic_message,
 };
 
 pub use self::request::{Pending, Request};
 use crate::op::{self, Op};
-use crate::point::{destination, selector};
+use crate::point::{destination, message, selector};
 use crate::{Comm, Error, ErrorKind, Pod, Result, Source, Status, Tag, TagFilter};
 
 /// Operations of dropped requests that may pile up before the finished ones are cleared away.
 const FIRST_SWEEP: usize = 1024;
 
-/// In place of an id: the operation finished as it was posted, so the ledger need not know it.
+/// In place of an id: the operation finished as it was posted, so the request table need not know it.
 const FINISHED: usize = usize::MAX;
 
 /// Starts non-blocking operations. See [`Comm::scope`].
@@ -30,13 +30,13 @@ const FINISHED: usize = usize::MAX;
 /// They move along inside any call that the rank makes. A mistake in the arguments shows when one is waited for.
 pub struct Scope<'scope, 'env: 'scope> {
     comm: &'env Comm,
-    ledger: RefCell<Ledger>,
+    table: RefCell<RequestTable>,
     /// Invariant, as in [`std::thread::Scope`].
     lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
 
 #[derive(Default)]
-pub(crate) struct Ledger {
+pub(crate) struct RequestTable {
     operations: Pool<Operation>,
     posted: u64,
     /// Whether the body has ended. Dropping a user's reduction runs the user's code after that, and nothing would
@@ -110,7 +110,7 @@ impl Comm {
     ) -> Result<R> {
         let scope = Scope {
             comm: self,
-            ledger: self.spare_ledger.take().into(),
+            table: self.spare_table.take().into(),
             lifetimes: PhantomData,
         };
         // Wherever a panic comes from, the operations must be dealt with before their buffers go.
@@ -118,7 +118,7 @@ impl Comm {
             body(&scope).map(|value| (value, scope.finish()))
         })) {
             Ok(Ok((value, finished))) => {
-                self.spare_ledger.set(scope.ledger.take().emptied());
+                self.spare_table.set(scope.table.take().emptied());
                 finished.map(|()| value)
             }
             Ok(Err(error)) => {
@@ -144,11 +144,11 @@ impl<'scope> Scope<'scope, '_> {
         data: &'scope [T],
     ) -> Request<'scope, ()> {
         // SAFETY: the scope ends or fences the operation before `'scope` ends.
-        let data = unsafe { RawSpan::of(data) };
+        let message = unsafe { message(to, tag, data) };
         self.post_plain(
             "isend",
             #[inline(always)]
-            |engine, comm| engine.isend(comm, to, tag.0, Element::of::<T>(), data, false),
+            |engine, comm| engine.isend(comm, message, SendMode::Standard),
         )
     }
 
@@ -161,9 +161,9 @@ impl<'scope> Scope<'scope, '_> {
         data: &'scope [T],
     ) -> Request<'scope, ()> {
         // SAFETY: the scope ends or fences the operation before `'scope` ends.
-        let data = unsafe { RawSpan::of(data) };
+        let message = unsafe { message(to, tag, data) };
         self.post_plain("issend", |engine, comm| {
-            engine.isend(comm, to, tag.0, Element::of::<T>(), data, true)
+            engine.isend(comm, message, SendMode::Synchronous)
         })
     }
 
@@ -218,7 +218,7 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Request<'scope, &'scope mut [T]> {
         let (built_in, combine) = op::combiner(op);
         let combine: Rc<Combine<'scope>> = Rc::new(combine);
-        // SAFETY: the ledger keeps the function until the operation has ended, and is emptied before `'scope` ends.
+        // SAFETY: the request table keeps the function until the operation has ended, and is emptied before `'scope` ends.
         let (reducer, combine) = unsafe {
             (
                 op::reducer::<T>(built_in, &*combine),
@@ -269,10 +269,10 @@ impl<'scope> Scope<'scope, '_> {
         combine: Option<Rc<Combine<'static>>>,
         start: impl FnOnce(&mut Engine, &Rc<Communicator>) -> rmpi_engine::Result<Handle>,
     ) -> usize {
-        if self.ledger.borrow().is_cluttered() {
+        if self.table.borrow().is_cluttered() {
             self.sweep();
         }
-        let handle = if self.ledger.borrow().is_closed {
+        let handle = if self.table.borrow().is_closed {
             Err(too_late(name))
         } else {
             self.comm.call(name, start)
@@ -280,12 +280,12 @@ impl<'scope> Scope<'scope, '_> {
         if matches!(handle, Ok(Handle::Done)) {
             return FINISHED;
         }
-        // Dropping it runs the user's code, which must not be left until the ledger itself goes.
+        // Dropping it runs the user's code, which must not be left until the request table itself goes.
         let combine = combine.filter(|_| handle.is_ok());
-        let mut ledger = self.ledger.borrow_mut();
-        ledger.posted += 1;
-        let number = ledger.posted;
-        ledger.operations.insert(Operation {
+        let mut table = self.table.borrow_mut();
+        table.posted += 1;
+        let number = table.posted;
+        table.operations.insert(Operation {
             number,
             site: panic::Location::caller(),
             handle,
@@ -332,7 +332,7 @@ impl<'scope> Scope<'scope, '_> {
     ) -> Request<'scope, T> {
         Request {
             comm: self.comm,
-            ledger: &self.ledger,
+            table: &self.table,
             id,
             buffer,
             finish,
@@ -342,10 +342,10 @@ impl<'scope> Scope<'scope, '_> {
     /// Waits for an operation that nobody else will, and keeps its error.
     #[inline(always)]
     fn settle(&self, id: usize, name: &'static str) {
-        let Operation { number, site, .. } = self.ledger.borrow().operations[id];
+        let Operation { number, site, .. } = self.table.borrow().operations[id];
         if let Err(error) = wait(
             self.comm,
-            &self.ledger,
+            &self.table,
             id,
             rmpi_engine::Call {
                 name,
@@ -353,21 +353,21 @@ impl<'scope> Scope<'scope, '_> {
             },
         ) {
             let earlier = self
-                .ledger
+                .table
                 .borrow_mut()
                 .first_error
                 .take()
                 .filter(|(earlier, _)| *earlier < number);
-            self.ledger.borrow_mut().first_error = earlier.or(Some((number, error)));
+            self.table.borrow_mut().first_error = earlier.or(Some((number, error)));
         }
     }
 
     /// Keeps a long-lived scope from growing with every request that was dropped.
     #[cold]
     fn sweep(&self) {
-        let mut orphans = std::mem::take(&mut self.ledger.borrow_mut().orphans);
+        let mut orphans = std::mem::take(&mut self.table.borrow_mut().orphans);
         orphans.retain(|&id| {
-            let handle = self.ledger.borrow().handle(id);
+            let handle = self.table.borrow().handle(id);
             let is_done = self
                 .comm
                 .engine
@@ -378,18 +378,18 @@ impl<'scope> Scope<'scope, '_> {
             }
             !is_done
         });
-        let mut ledger = self.ledger.borrow_mut();
-        ledger.survivors = orphans.len();
-        ledger.orphans.append(&mut orphans);
+        let mut table = self.table.borrow_mut();
+        table.survivors = orphans.len();
+        table.orphans.append(&mut orphans);
     }
 
     fn finish(&self) -> Result<()> {
-        self.ledger.borrow_mut().is_closed = true;
-        let bound = self.ledger.borrow().operations.bound();
-        for id in (0..bound).filter(|&id| self.ledger.borrow().operations.get(id).is_some()) {
+        self.table.borrow_mut().is_closed = true;
+        let bound = self.table.borrow().operations.bound();
+        for id in (0..bound).filter(|&id| self.table.borrow().operations.get(id).is_some()) {
             self.settle(id, "scope waiting");
         }
-        self.ledger
+        self.table
             .borrow_mut()
             .first_error
             .take()
@@ -398,8 +398,8 @@ impl<'scope> Scope<'scope, '_> {
 
     /// Lets go of every operation without waiting. No user code runs until the engine has forgotten the buffers.
     fn abandon(&self, cause: impl FnOnce() -> String, status: i32) {
-        self.ledger.borrow_mut().is_closed = true;
-        let operations = std::mem::take(&mut self.ledger.borrow_mut().operations);
+        self.table.borrow_mut().is_closed = true;
+        let operations = std::mem::take(&mut self.table.borrow_mut().operations);
         let mut handles = (0..operations.bound())
             .filter_map(|id| operations.get(id)?.handle.as_ref().ok().copied());
         let is_clean = self.comm.call("scope", |engine, _| {
@@ -412,15 +412,15 @@ impl<'scope> Scope<'scope, '_> {
             }))
         });
         if matches!(is_clean, Ok(false)) {
-            let words =
+            let message =
                 panic::catch_unwind(AssertUnwindSafe(cause)).unwrap_or_else(|_| " failed".into());
-            self.comm.abort(words, status);
+            self.comm.abort(message, status);
         }
     }
 }
 
-impl Ledger {
-    /// A new ledger with this one's memory, so that a scope in a loop allocates nothing.
+impl RequestTable {
+    /// A new table with this one's memory, so that a scope in a loop allocates nothing.
     fn emptied(mut self) -> Self {
         self.operations.clear();
         self.orphans.clear();
@@ -460,12 +460,12 @@ fn too_late(name: &str) -> Error {
 #[inline(always)]
 fn wait(
     comm: &Comm,
-    ledger: &RefCell<Ledger>,
+    table: &RefCell<RequestTable>,
     id: usize,
     call: rmpi_engine::Call,
 ) -> Result<Status> {
     let (handle, is_busy) = (
-        ledger.borrow().handle(id),
+        table.borrow().handle(id),
         comm.engine.try_borrow_mut().is_err(),
     );
     let status = comm.serve(
@@ -474,7 +474,7 @@ fn wait(
         |engine, _| engine.wait(handle),
     );
     if !is_busy || handle == Handle::Done {
-        let operation = ledger.borrow_mut().operations.remove(id);
+        let operation = table.borrow_mut().operations.remove(id);
         operation.map(|operation| operation.handle).transpose()?;
     }
     status.map(Status::new)

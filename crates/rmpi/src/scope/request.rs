@@ -7,7 +7,7 @@ use std::{fmt, panic};
 
 use rmpi_engine::Request as Handle;
 
-use super::{FINISHED, Ledger, wait};
+use super::{FINISHED, RequestTable, wait};
 use crate::{Comm, Pod, Result, Status};
 
 /// An operation under way. Waiting for it gives `T`, which lends its buffer back.
@@ -15,7 +15,7 @@ use crate::{Comm, Pod, Result, Status};
 /// Dropping or forgetting a request leaves the operation to its scope.
 pub struct Request<'scope, T> {
     pub(super) comm: &'scope Comm,
-    pub(super) ledger: &'scope RefCell<Ledger>,
+    pub(super) table: &'scope RefCell<RequestTable>,
     pub(super) id: usize,
     pub(super) buffer: NonNull<[u8]>,
     /// Makes the result from the lent buffer, once the operation has ended.
@@ -30,7 +30,7 @@ impl<T> Request<'_, T> {
         let this = std::mem::ManuallyDrop::new(self);
         let status = wait(
             this.comm,
-            this.ledger,
+            this.table,
             this.id,
             rmpi_engine::Call {
                 name: "wait",
@@ -44,7 +44,7 @@ impl<T> Request<'_, T> {
     /// Moves operations along, and says whether [`wait`](Self::wait) would return at once, with a result or an error.
     #[track_caller]
     pub fn is_done(&self) -> bool {
-        let handle = self.ledger.borrow().handle(self.id);
+        let handle = self.table.borrow().handle(self.id);
         self.comm
             .call("is_done", |engine, _| {
                 engine.poll_until(|engine| engine.is_done(handle))
@@ -58,12 +58,12 @@ impl<'scope, T: Pod> Request<'scope, (&'scope mut [T], Status)> {
     /// instead, and gives its status too.
     #[track_caller]
     pub fn cancel(self) -> Result<(&'scope mut [T], Option<Status>)> {
-        let handle = self.ledger.borrow().handle(self.id);
+        let handle = self.table.borrow().handle(self.id);
         let is_withdrawn = self
             .comm
             .call("cancel", |engine, _| Ok(engine.cancel(handle)))?;
         if is_withdrawn {
-            self.ledger.borrow_mut().operations[self.id].handle = Ok(Handle::Done);
+            self.table.borrow_mut().operations[self.id].handle = Ok(Handle::Done);
         }
         self.wait()
             .map(|(buffer, status)| (buffer, (!is_withdrawn).then_some(status)))
@@ -74,7 +74,7 @@ impl<T> Drop for Request<'_, T> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.id != FINISHED {
-            self.ledger.borrow_mut().orphans.push(self.id);
+            self.table.borrow_mut().orphans.push(self.id);
         }
     }
 }
@@ -98,6 +98,6 @@ impl<T> Pending for Request<'_, T> {}
 
 impl<T> sealed::HasHandle for Request<'_, T> {
     fn handle_in(&self, comm: &Comm) -> Option<Handle> {
-        Rc::ptr_eq(&self.comm.engine, &comm.engine).then(|| self.ledger.borrow().handle(self.id))
+        Rc::ptr_eq(&self.comm.engine, &comm.engine).then(|| self.table.borrow().handle(self.id))
     }
 }

@@ -1,189 +1,188 @@
 //! Frames between the ranks of one node, with no lock, allocation or system call unless the receiver sleeps.
 //!
-//! Likely partners have a private [`pair`]; all others share the receiver's inbox. A payload too long for a slot is
-//! staged in the pair's [`tray`] or else the sender's [`arena`], in pieces, so that the receiver copies one out while
-//! the sender copies the next in. The other way for long data is a single copy by the kernel: see [`visits`].
+//! Likely partners have a per-peer [`ring`]; all other senders use the receiver's shared [`queue`]. A payload too long
+//! for a slot goes through a bounce buffer: one of the two ranks' [`reply`] buffers, or else one from the sender's
+//! [`pool`]. The get is [`cma`].
 
-mod arena;
-mod bell;
-mod cache;
-mod door;
-mod doorbell;
+mod cma;
+mod copy_in;
 #[cfg(test)]
 mod model;
-mod pair;
+mod peer;
+mod pool;
+mod prefetch;
 mod queue;
+mod reply;
+mod ring;
 mod segment;
-mod stager;
+mod sleep;
 mod sync;
-mod tray;
-mod visits;
+mod wakeup;
 
+use std::fs::File;
 use std::io;
 
 use rmpi_control::MAX_LOCAL_RANKS;
 use rmpi_control::bootstrap::Bootstrap;
-use rmpi_control::message::{Volume, Welcome};
+use rmpi_control::message::{Summary, Volume, Welcome};
+use rmpi_control::settings::Settings;
+use serde::{Deserialize, Serialize};
 
-use self::arena::{Arena, Room, UNIT_BYTES};
-use self::bell::Bell;
-use self::cache::{LINE_BYTES, prefetch, prefetch_to_write};
-pub use self::doorbell::Doorbell;
-use self::pair::{End, Incoming};
-use self::queue::{Body, INLINE_BYTES, Outgoing, Reader, Writer};
-use self::segment::Segment;
-use self::stager::Stager;
-pub use self::sync::Fences;
-use self::tray::Tray;
-use self::visits::Visits;
-pub use self::visits::{Badge, Process};
+use self::cma::{Cma, Cookie, Process};
+use self::copy_in::CopyIn;
+use self::peer::{Channel, Peer};
+use self::pool::{Pool, Room};
+use self::prefetch::{LINE_BYTES, prefetch_to_write};
+use self::queue::{Content, INLINE_BYTES, Reader};
+use self::segment::{Segment, Sizes};
+use self::sleep::SleepFlag;
+use self::sync::Fences;
+pub use self::sync::register_for_fences;
+use self::wakeup::WakeupSocket;
+use crate::fault::Fault;
+use crate::frame::{Event, GRAIN_BYTES, Header, Payload, Peeked, WHOLE_BYTES};
+use crate::peer_table::PeerTable;
+use crate::rma::{Attempt, Completion, Memory, Region};
+use crate::span::{RawSpanMut, Span};
+use crate::topology::Topology;
 use crate::tuning::{
-    Cache, SHM_FAR_TRAY_BYTES, SHM_MAX_PIECE_BYTES, SHM_PREFETCHED_BYTES, SHM_PREPARED_BYTES,
-    SHM_SLOTS,
+    SHM_EAGER_BYTES, SHM_FAR_REPLY_BYTES, SHM_MAX_FRAGMENT_BYTES, SHM_MAX_POOL_BYTES,
+    SHM_MIN_FRAGMENT_BYTES, SHM_SENDER_PREFETCH_BYTES, SHM_SLOTS, shm_fragment_bytes,
 };
-use crate::{Event, Header, RawSpan, RawSpanMut, Reply};
+use crate::{Capabilities, MIN_EAGER_BYTES, Sink, Transport};
 
-/// Failures to find room after which payloads squeeze through the slots instead. That is slow, but a message must
-/// not wait for a third rank that is busy computing.
-const PATIENT_TRIES: u32 = 1000;
+const _: () = {
+    assert!(SHM_EAGER_BYTES >= MIN_EAGER_BYTES && INLINE_BYTES >= WHOLE_BYTES);
+    assert!(
+        INLINE_BYTES.is_multiple_of(GRAIN_BYTES) && pool::UNIT_BYTES.is_multiple_of(GRAIN_BYTES)
+    );
+    assert!(
+        SHM_MIN_FRAGMENT_BYTES.is_multiple_of(GRAIN_BYTES)
+            && SHM_MAX_FRAGMENT_BYTES.is_multiple_of(GRAIN_BYTES)
+    );
+    assert!(
+        SHM_MAX_POOL_BYTES / pool::UNIT_BYTES < reply::MARK as usize,
+        "a place in a pool must lack the mark"
+    );
+    assert!(
+        MAX_LOCAL_RANKS <= u16::MAX as usize,
+        "a frame has 16 bits for its sender"
+    );
+};
+
+/// What a rank needs before it can tell the others its [`Address`].
+pub struct Identity {
+    socket: WakeupSocket,
+    cookie: Cookie,
+}
+
+/// How the other ranks of the node find one.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Address {
+    socket: u64,
+    process: Process,
+    has_membarrier: bool,
+}
+
+impl Identity {
+    pub fn new() -> io::Result<Self> {
+        let socket = WakeupSocket::new()?;
+        Ok(Self {
+            cookie: Cookie::new(socket.id),
+            socket,
+        })
+    }
+
+    /// `has_membarrier` is what [`register_for_fences`] has returned.
+    pub fn address(&self, has_membarrier: bool) -> Address {
+        Address {
+            socket: self.socket.id,
+            process: self.cookie.process(),
+            has_membarrier,
+        }
+    }
+}
+
+/// The last multicast payload, while it is also the last that was copied into the pool.
+#[derive(Clone, Copy, PartialEq)]
+struct MulticastCopy {
+    id: u64,
+    source: *const u8,
+    len: usize,
+}
 
 pub struct Shm {
-    /// By rank, those of this node. This rank is one of them.
-    peers: Vec<Option<Box<Peer>>>,
-    /// The ranks of this node, by their index in the segment, and this rank's index.
+    /// The ranks of this node, this one included.
+    peers: PeerTable<Peer>,
+    /// The same ranks by their index on the node, and this rank's index.
     members: Vec<usize>,
     me: usize,
-    /// The ranks that have a pair with this one.
-    paired: Vec<usize>,
-    staging: RawSpanMut,
-    is_staging_mapped: bool,
-    inbox: Reader<'static>,
-    bell: &'static Bell,
-    arena: Arena,
-    stager: Stager,
-    /// See [`crate::Fabric::repeat`]; and where those bytes are, if they are the last that were staged.
-    repeated: RawSpan,
-    repeated_at: Option<u16>,
-    failed_tries: u32,
+    /// The ranks that have a ring with this one.
+    ringed: Vec<usize>,
+    shared_queue: Reader<'static>,
+    pool: Pool,
+    pool_memory: RawSpanMut,
+    is_pool_populated: bool,
+    copy_in: CopyIn,
+    /// With its place in the pool.
+    multicast: Option<(MulticastCopy, u16)>,
+    sleep_flag: &'static SleepFlag,
     fences: Fences,
-    doorbell: Doorbell,
-    pub visits: Visits,
-    pub cache: Cache,
-    pub volume: Volume,
+    socket: WakeupSocket,
+    cma: Cma,
+    volume: Volume,
     /// Last, since the fields above point into it.
     segment: Segment,
 }
 
-struct Peer {
-    way: Way,
-    bell: &'static Bell,
-    arena: RawSpanMut,
-    doorbell: u64,
-}
-
-#[allow(
-    clippy::large_enum_variant,
-    reason = "a box would add a load to the fast path"
-)]
-enum Way {
-    Pair(End<'static>, Tray),
-    Inbox(Writer<'static>),
-}
-
-impl Way {
-    #[inline]
-    fn writer(&mut self) -> &mut Writer<'static> {
-        match self {
-            Self::Pair(end, _) => &mut end.writer,
-            Self::Inbox(writer) => writer,
-        }
-    }
-}
-
-impl Peer {
-    #[inline(always)]
-    fn wake(&self, doorbell: &Doorbell, fences: Fences) {
-        if self.bell.must_ring(fences) {
-            doorbell.ring(self.doorbell);
-        }
-    }
-}
-
 impl Shm {
-    /// Joins `members`, each a rank with its doorbell and its process, in rising order.
+    /// Joins `members`, each a rank with its address, in rising order.
     pub fn open(
-        link: &mut Bootstrap,
-        (doorbell, badge): (Doorbell, Badge),
-        members: &[(usize, u64, Process)],
-        fences: Fences,
-        cache: Cache,
+        bootstrap: &mut Bootstrap,
+        settings: &Settings,
+        topology: &Topology,
+        Identity { socket, cookie }: Identity,
+        members: &[(usize, Address)],
     ) -> io::Result<Self> {
         if members.len() > MAX_LOCAL_RANKS {
             return Err(io::Error::other(format!(
                 "a node can have at most {MAX_LOCAL_RANKS} ranks"
             )));
         }
-        let Welcome {
-            rank, size, secret, ..
-        } = *link.welcome();
-        let me = members.partition_point(|&(member, ..)| member < rank);
-        link.watch(doorbell.descriptor())?;
-        let file = if me == 0 {
-            let file = Segment::create_file(members.len(), cache)?;
-            members[1..]
-                .iter()
-                .try_for_each(|&(rank, id, _)| Doorbell::hand_over(&file, &secret, id, rank))?;
-            file
-        } else {
-            loop {
-                link.check()?;
-                match doorbell.collect(&secret, rank)? {
-                    Some(file) => break file,
-                    None => link.sleep(None)?,
-                }
-            }
-        };
-        let segment = Segment::map(&file, members.len(), cache)?;
+        let sizes = Sizes::new(members.len(), topology);
+        let segment = Segment::map(&obtain_file(bootstrap, &socket, members, sizes)?, sizes)?;
+        let me = members.partition_point(|&(member, _)| member < topology.rank);
         // SAFETY: the parts stay in this struct, which drops the segment last.
         let parts = |index: usize| unsafe { segment.parts(me, index) };
-        let (mut peers, mut paired): (Vec<_>, _) = ((0..size).map(|_| None).collect(), Vec::new());
-        for (index, &(rank, doorbell, _)) in members.iter().enumerate() {
-            let (arena, mailbox, pair) = parts(index);
-            let side = usize::from(me > index);
-            paired.extend(pair.is_some().then_some(rank));
-            let way = match pair {
-                Some((pair, tray)) => Way::Pair(pair.end(side), Tray::new(tray, side)),
-                None => Way::Inbox(mailbox.inbox.writer(false)),
-            };
-            peers[rank] = Some(Box::new(Peer {
-                way,
-                bell: &mailbox.bell.0,
-                arena,
-                doorbell,
-            }));
+        let own = parts(me);
+        let mut cma = Cma::new(topology, settings.cma, &own.mailbox.cma, cookie);
+        let mut peers = PeerTable::new(topology.size());
+        let mut ringed = Vec::new();
+        for (index, &(rank, address)) in members.iter().enumerate() {
+            let parts = parts(index);
+            if parts.rings.is_some() {
+                ringed.push(rank);
+            }
+            cma.add_neighbour(rank, address.process, &parts.mailbox.cma);
+            peers.get_or_insert_with(rank, || Peer::new(parts, me, index, address.socket));
         }
-        let (staging, mailbox, _) = parts(me);
-        let others = members.iter().enumerate().filter(|(index, _)| *index != me);
-        let others =
-            others.map(|(index, &(rank, _, process))| (rank, &parts(index).1.door, process));
         Ok(Self {
-            visits: Visits::new((rank, &mailbox.door, badge), others),
             peers,
-            members: members.iter().map(|&(rank, ..)| rank).collect(),
-            paired,
-            staging,
-            is_staging_mapped: false,
-            inbox: mailbox.inbox.reader(),
-            bell: &mailbox.bell.0,
+            members: members.iter().map(|&(rank, _)| rank).collect(),
             me,
-            arena: Arena::new(staging.len()),
-            stager: Stager::new(staging.len()),
-            repeated: RawSpan::EMPTY,
-            repeated_at: None,
-            failed_tries: 0,
-            fences,
-            doorbell,
-            cache,
+            ringed,
+            shared_queue: own.mailbox.shared_queue.reader(),
+            pool: Pool::new(own.pool.len(), members.len()),
+            pool_memory: own.pool,
+            is_pool_populated: false,
+            copy_in: CopyIn::new(own.pool.len()),
+            multicast: None,
+            sleep_flag: &own.mailbox.sleep_flag.0,
+            fences: Fences {
+                has_membarrier: members.iter().all(|(_, address)| address.has_membarrier),
+            },
+            socket,
+            cma,
             volume: Volume::default(),
             segment,
         })
@@ -191,309 +190,341 @@ impl Shm {
 
     #[inline(always)]
     pub fn reaches(&self, rank: usize) -> bool {
-        self.peers[rank].is_some()
+        self.peers.get(rank).is_some()
     }
 
-    /// The fast path: sends a frame that fits a slot, if there is a pair with `to` that has room.
+    /// The fast path: sends a frame that fits a slot, if `to` is on this node and has a ring with room.
     #[inline(always)]
-    pub fn try_send_short(&mut self, to: usize, header: &Header, payload: RawSpan) -> bool {
-        let Some(Some(peer)) = self.peers.get_mut(to) else {
+    pub fn send_inline(&mut self, to: usize, header: &Header, payload: Span) -> bool {
+        let Some(peer) = self.peers.get_mut(to) else {
             return false;
         };
-        let Way::Pair(end, _) = &mut peer.way else {
+        let Channel::Ring(end, _) = &mut peer.channel else {
             return false;
         };
         let is_sent = payload.len() <= INLINE_BYTES && end.try_send(header, payload);
         if is_sent {
-            peer.wake(&self.doorbell, self.fences);
+            peer.wake(&self.socket, self.fences);
             header.count(payload.len(), &mut self.volume);
         }
         is_sent
     }
 
-    /// Sends a frame with as much of `payload` as fits, and says how much that was.
-    #[inline]
-    pub fn try_send(&mut self, to: usize, header: &Header, payload: RawSpan) -> Option<usize> {
-        let (is_repeated, payload) = (self.repeats(payload), payload.first(SHM_MAX_PIECE_BYTES));
-        let most = if self.stager.is_streaming() {
-            SHM_FAR_TRAY_BYTES
-        } else {
-            SHM_MAX_PIECE_BYTES
-        };
-        let suits_tray = !is_repeated && (INLINE_BYTES + 1..=most).contains(&payload.len());
-        let is_sent = suits_tray && self.try_send_on_tray(to, header, payload);
-        let len = if is_sent {
-            payload.len()
-        } else {
-            self.try_send_by_arena(to, header, payload)?
-        };
-        self.peers[to].as_ref()?.wake(&self.doorbell, self.fences);
-        header.count(len, &mut self.volume);
-        Some(len)
+    fn send_in_slot(&mut self, to: usize, header: &Header, payload: Payload) -> Option<usize> {
+        let peer = &mut self.peers[to];
+        let ticket = peer.writer().claim()?;
+        let mut packed = [0; INLINE_BYTES];
+        let bytes = payload.contiguous().unwrap_or_else(|| {
+            payload.write_to_slice(&mut packed);
+            packed[..payload.len()].into()
+        });
+        peer.publish(ticket, header, Content::Inline(bytes), self.me);
+        Some(bytes.len())
     }
 
     #[inline]
-    fn try_send_on_tray(&mut self, to: usize, header: &Header, payload: RawSpan) -> bool {
-        let Some(Peer {
-            way: Way::Pair(end, tray),
-            ..
-        }) = self.peers[to].as_deref_mut()
-        else {
-            return false;
-        };
-        let Some(place) = tray.find(payload.len()) else {
-            return false;
-        };
-        let (Some(room), Some(ticket)) = (tray.bytes(place, payload.len()), end.writer.claim())
-        else {
-            return false;
-        };
-        room.copy_from(payload);
-        end.publish(
-            ticket,
-            &Outgoing {
-                header,
-                payload,
-                place,
-            },
-        );
-        tray.pass(place, payload.len());
-        true
-    }
-
-    #[inline]
-    fn try_send_by_arena(&mut self, to: usize, header: &Header, payload: RawSpan) -> Option<usize> {
-        let staged_at = self.repeated_at.filter(|_| self.repeats(payload));
-        let (place, payload) = match staged_at {
-            Some(place) => (place, payload),
-            None if payload.len() <= INLINE_BYTES => (0, payload),
-            None => self.find_room(to, payload)?,
-        };
-        let peer = self.peers[to].as_mut()?;
-        let (ticket, len, frame) = (
-            peer.way.writer().claim()?,
-            payload.len(),
-            Outgoing {
-                header,
-                payload,
-                place,
-            },
-        );
-        if len > INLINE_BYTES && staged_at.is_none() {
-            self.stager.copy(staged(self.staging, place, len), payload);
-        }
-        match &mut peer.way {
-            Way::Pair(end, _) => end.publish(ticket, &frame),
-            Way::Inbox(writer) => writer.publish(ticket, &frame, self.me as u16),
-        }
-        if len > INLINE_BYTES {
-            self.arena.lease(place, len, to, ticket);
-            (self.failed_tries, self.repeated_at) = (0, self.repeats(payload).then_some(place));
-            if staged_at.is_none() && len <= SHM_PREPARED_BYTES {
-                // Wins back the likely next target while the rank would only wait for an answer.
-                let lines = self.arena.next_room(len).step_by(LINE_BYTES);
-                lines.for_each(|offset| {
-                    prefetch_to_write(self.staging.as_ptr().wrapping_add(offset))
-                });
-            }
-        }
-        Some(len)
-    }
-
-    /// A place in the arena, and how much of `payload` is to go.
-    #[inline]
-    fn find_room(&mut self, to: usize, payload: RawSpan) -> Option<(u16, RawSpan)> {
-        self.repeated_at = None;
-        if !std::mem::replace(&mut self.is_staging_mapped, true) {
-            self.segment.populate_arena(self.me);
-        }
-        let is_consumed = |rank: usize, ticket: u64| {
-            self.peers[rank]
-                .as_mut()
-                .is_none_or(|peer| peer.way.writer().is_consumed(ticket))
-        };
-        match self.arena.find(payload.len(), to, is_consumed) {
-            Room::At(place) => Some((place, payload)),
-            Room::HeldByOthers if self.failed_tries >= PATIENT_TRIES => {
-                Some((0, payload.first(INLINE_BYTES)))
-            }
-            Room::HeldByOthers => {
-                self.failed_tries += 1;
-                None
-            }
-            Room::HeldByReceiver => None,
-        }
-    }
-
-    /// See [`crate::Fabric::repeat`].
-    #[inline]
-    pub fn repeat(&mut self, payload: RawSpan) {
-        (self.repeated, self.repeated_at) = (payload, None);
-    }
-
-    #[inline]
-    pub fn repeats(&self, payload: RawSpan) -> bool {
-        (payload.as_ptr(), payload.len()) == (self.repeated.as_ptr(), self.repeated.len())
-    }
-
-    /// See [`crate::Fabric::is_silent`].
-    #[inline]
-    pub fn is_silent(&self, from: usize) -> bool {
-        matches!(self.peers[from].as_deref(), Some(Peer { way: Way::Pair(end, _), .. }) if !end.has_frame())
-    }
-
-    /// See [`crate::Fabric::take_from`].
-    #[inline(always)]
-    pub fn take_from(
+    fn send_in_reply_buffer(
         &mut self,
-        from: usize,
-        mut tries: u32,
-        take: impl FnOnce(&Header, RawSpan) -> bool,
-    ) -> bool {
-        let Some(Some(peer)) = self.peers.get_mut(from) else {
-            return false;
-        };
-        let Way::Pair(end, tray) = &mut peer.way else {
-            return false;
-        };
-        while !end.has_frame() {
-            if tries <= 1 {
-                return false;
-            }
-            tries -= 1;
-            std::hint::spin_loop();
+        to: usize,
+        header: &Header,
+        payload: Payload,
+    ) -> Option<usize> {
+        let len = payload.len();
+        let is_too_long = self.copy_in.are_receivers_far() && len > SHM_FAR_REPLY_BYTES;
+        if is_too_long || matches!(payload, Payload::Multicast { .. }) {
+            return None;
         }
-        let is_taken = pop(end, tray, peer.arena, take) == Some(true);
-        self.offer_room();
-        is_taken
+        let Channel::Ring(end, replies) = &mut self.peers[to].channel else {
+            return None;
+        };
+        let place = replies.find(len)?;
+        let buffer = replies.buffer(place, len)?;
+        let ticket = end.writer.claim()?;
+        payload.write_to(buffer);
+        end.publish(ticket, header, Content::Bounced { place, len });
+        replies.pass(place, len);
+        Some(len)
     }
 
-    /// Takes a frame from each queue, and more from a pair while `sink` asks for them. Says how many it took.
+    #[inline]
+    fn send_in_pool(&mut self, to: usize, header: &Header, mut payload: Payload) -> Option<usize> {
+        let receiver = self.peers[to].index;
+        let copy_of = |payload: Payload| match payload {
+            Payload::Multicast { bytes, id } => Some(MulticastCopy {
+                id,
+                source: bytes.as_ptr(),
+                len: bytes.len(),
+            }),
+            _ => None,
+        };
+        let shared = self.multicast.filter(|&(copy, _)| {
+            Some(copy) == copy_of(payload) && self.pool.may_share(copy.len, receiver)
+        });
+        let place = match shared {
+            Some((_, place)) => place,
+            None => match self.find_room(receiver, payload.len()) {
+                Room::At { start, bytes } => {
+                    payload = payload.first(bytes);
+                    start
+                }
+                Room::HeldByReceiver => return None,
+                // Slots are slow, but a message must not wait for a third rank, which may be computing.
+                Room::HeldByOthers => {
+                    return self.send_in_slot(to, header, payload.first(INLINE_BYTES));
+                }
+            },
+        };
+        let len = payload.len();
+        let peer = &mut self.peers[to];
+        let ticket = peer.writer().claim()?;
+        if shared.is_none() {
+            let buffer = peer::pool_buffer(self.pool_memory, place, len);
+            match payload.contiguous() {
+                Some(bytes) => self.copy_in.copy(buffer, bytes),
+                None => payload.write_to(buffer),
+            }
+        }
+        peer.publish(ticket, header, Content::Bounced { place, len }, self.me);
+        self.pool.take(place, len, receiver, ticket);
+        self.multicast = copy_of(payload).map(|copy| (copy, place));
+        if shared.is_none() && len <= SHM_SENDER_PREFETCH_BYTES {
+            // Win the likely next buffer back from its last reader now, while the rank would only wait for an answer.
+            for offset in self.pool.next_room(len).step_by(LINE_BYTES) {
+                prefetch_to_write(self.pool_memory.as_ptr().wrapping_add(offset));
+            }
+        }
+        Some(len)
+    }
+
+    #[inline]
+    fn find_room(&mut self, receiver: usize, bytes: usize) -> Room {
+        // The search may free the last multicast's buffer.
+        self.multicast = None;
+        if !std::mem::replace(&mut self.is_pool_populated, true) {
+            self.segment.populate_pool(self.me);
+        }
+        self.pool.find(bytes, receiver, |index, ticket| {
+            self.peers[self.members[index]].writer().is_consumed(ticket)
+        })
+    }
+
+    /// See [`crate::Router::peek`].
     #[inline(always)]
-    pub fn poll(&mut self, sink: &mut impl FnMut(Event, bool) -> Reply) -> u64 {
+    pub fn peek(&mut self, from: usize, take: impl FnOnce(&Header, Span) -> bool) -> Peeked {
+        let Some(peer) = self.peers.get_mut(from) else {
+            return Peeked::Declined;
+        };
+        let Channel::Ring(end, _) = &peer.channel else {
+            return Peeked::Declined;
+        };
+        if !end.has_frame() {
+            return Peeked::Empty;
+        }
+        if peer.pop(take) != Some(true) {
+            return Peeked::Declined;
+        }
+        self.wake_blocked_senders();
+        Peeked::Taken
+    }
+
+    /// Takes a frame from each queue, and more from a ring while `sink` asks for them. Returns how many it took.
+    #[inline(always)]
+    pub fn poll_inline(
+        &mut self,
+        sink: &mut impl FnMut(Event) -> std::ops::ControlFlow<()>,
+    ) -> u64 {
         let mut frames = 0;
-        for &from in &self.paired {
-            let Some(Peer {
-                way: Way::Pair(end, tray),
-                arena,
-                ..
-            }) = self.peers[from].as_deref_mut()
-            else {
-                continue;
-            };
-            let (limit, mut wants_more) = (frames + SHM_SLOTS as u64, true);
-            while wants_more && frames < limit {
-                let popped = pop(
-                    end,
-                    tray,
-                    *arena,
+        for &from in &self.ringed {
+            let peer = &mut self.peers[from];
+            // A fast sender must not keep the poll from the others.
+            for _ in 0..SHM_SLOTS {
+                let mut wants_more = false;
+                let popped = peer.pop(
                     #[inline(always)]
                     |header, payload| {
-                        let reply = sink(Event::Frame(from, header, payload), true);
-                        wants_more = reply == Reply::More;
-                        reply != Reply::Later
+                        wants_more = sink(Event::Frame {
+                            peer: from,
+                            header,
+                            payload,
+                        })
+                        .is_continue();
+                        self.cma.on_frame(from, payload.len());
+                        true
                     },
                 );
-                let Some(true) = popped else { break };
-                frames += 1;
+                frames += u64::from(popped.is_some());
+                if !wants_more {
+                    break;
+                }
             }
         }
-        let popped = self.inbox.pop(|body| {
+        let popped = self.shared_queue.pop(|body| {
             let from = self.members[usize::from(body.note)];
-            let arena = self.peers[from]
-                .as_ref()
-                .map_or(RawSpanMut::EMPTY, |peer| peer.arena);
-            sink(
-                Event::Frame(from, &body.header, payload(body, arena)),
-                false,
-            );
+            let payload = peer::payload(body, self.peers[from].pool);
+            let _ = sink(Event::Frame {
+                peer: from,
+                header: &body.header,
+                payload,
+            });
+            self.cma.on_frame(from, payload.len());
             true
         });
         frames += u64::from(popped.is_some());
         if frames > 0 {
-            self.offer_room();
+            self.wake_blocked_senders();
         }
+        self.cma.help_readers();
         frames
     }
 
+    /// Follows the taking of a frame, which has freed a slot and perhaps a bounce buffer.
     #[inline(always)]
-    fn offer_room(&self) {
-        if self.bell.must_offer_room(self.fences) {
-            self.ring_for_room();
+    fn wake_blocked_senders(&self) {
+        if self.sleep_flag.has_blocked_senders(self.fences) {
+            self.wake_all_blocked();
         }
     }
 
     #[cold]
-    fn ring_for_room(&self) {
-        let peers = self
-            .members
-            .iter()
-            .filter_map(|&rank| self.peers[rank].as_ref());
-        peers
-            .filter(|peer| peer.bell.wants_room())
-            .for_each(|peer| self.doorbell.ring(peer.doorbell));
-    }
-
-    /// From now on a new frame rings the doorbell, and so does room at one of the peers in `full`.
-    pub fn arm(&mut self, full: &[usize]) {
-        // Only those peers will ring, so nothing may wait for the others.
-        self.failed_tries = PATIENT_TRIES;
-        self.doorbell.silence();
-        self.bell.arm(
-            full.iter()
-                .filter_map(|&rank| Some(self.peers[rank].as_ref()?.bell)),
-            self.fences,
-        );
-    }
-
-    pub fn disarm(&self) {
-        self.bell.disarm();
+    fn wake_all_blocked(&self) {
+        for peer in self
+            .peers
+            .values()
+            .filter(|peer| peer.sleep_flag.is_blocked())
+        {
+            self.socket.wake(peer.socket);
+        }
     }
 }
 
-#[inline(always)]
-fn staged(arena: RawSpanMut, place: u16, len: usize) -> RawSpanMut {
-    let start = usize::from(place) * UNIT_BYTES;
-    arena.part(start..start + len)
-}
-
-/// Where the payload of a frame is, until the frame is removed.
-#[inline(always)]
-fn payload(body: &Body, arena: RawSpanMut) -> RawSpan {
-    match body.inline() {
-        // SAFETY: the slot stays as it is until the frame is removed, and no caller keeps the span past that.
-        Some(bytes) => unsafe { RawSpan::of(bytes) },
-        None => staged(arena, body.place, body.len as usize).span(),
+/// The first of the `members` makes the segment's file, and hands it to the others.
+fn obtain_file(
+    bootstrap: &mut Bootstrap,
+    socket: &WakeupSocket,
+    members: &[(usize, Address)],
+    sizes: Sizes,
+) -> io::Result<File> {
+    let Welcome { rank, secret, .. } = *bootstrap.welcome();
+    bootstrap.watch(socket.descriptor())?;
+    if members[0].0 == rank {
+        let file = Segment::create_file(sizes)?;
+        for &(member, address) in &members[1..] {
+            WakeupSocket::hand_over(&file, &secret, address.socket, member)?;
+        }
+        return Ok(file);
+    }
+    loop {
+        bootstrap.check()?;
+        match socket.collect(&secret, rank)? {
+            Some(file) => return Ok(file),
+            None => bootstrap.sleep(None)?,
+        }
     }
 }
 
-/// [`End::pop`], for a sender with this tray and arena.
-#[inline(always)]
-fn pop(
-    end: &mut End,
-    tray: &mut Tray,
-    arena: RawSpanMut,
-    take: impl FnOnce(&Header, RawSpan) -> bool,
-) -> Option<bool> {
-    end.pop(
-        #[inline(always)]
-        |frame| match frame {
-            Incoming::Express(header, bytes) => take(header, bytes),
-            Incoming::Queued(body) => {
-                let len = body.len as usize;
-                let payload = tray
-                    .bytes(body.place, len)
-                    .map_or_else(|| payload(body, arena), RawSpanMut::span);
-                if len > SHM_PREFETCHED_BYTES {
-                    let lines = (0..SHM_PREFETCHED_BYTES).step_by(LINE_BYTES);
-                    lines.for_each(|offset| prefetch(payload.as_ptr().wrapping_add(offset)));
-                }
-                let is_taken = take(&body.header, payload);
-                if is_taken {
-                    tray.pass(body.place, len);
-                }
-                is_taken
-            }
-        },
-    )
+impl Transport for Shm {
+    #[inline]
+    fn capabilities(&self, peer: usize, message: Payload) -> Capabilities {
+        Capabilities {
+            eager_bytes: SHM_EAGER_BYTES,
+            fragment_bytes: match message {
+                // Receivers share a copy only if it is the last one made.
+                Payload::Multicast { .. } => SHM_MAX_FRAGMENT_BYTES,
+                _ => shm_fragment_bytes(message.len()),
+            },
+            get: self
+                .cma
+                .suits(peer, message.len())
+                .then_some(Completion::Immediate),
+            has_put: false,
+        }
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        peer: usize,
+        header: &Header,
+        payload: Payload,
+    ) -> Result<Option<usize>, Fault> {
+        let payload = payload.first(SHM_MAX_FRAGMENT_BYTES);
+        let sent = if payload.len() <= INLINE_BYTES {
+            self.send_in_slot(peer, header, payload)
+        } else {
+            self.send_in_reply_buffer(peer, header, payload)
+                .or_else(|| self.send_in_pool(peer, header, payload))
+        };
+        if let Some(bytes) = sent {
+            self.peers[peer].wake(&self.socket, self.fences);
+            header.count(bytes, &mut self.volume);
+        }
+        Ok(sent)
+    }
+
+    fn poll(&mut self, mut sink: &mut Sink) -> Result<(), Fault> {
+        self.poll_inline(&mut sink);
+        Ok(())
+    }
+
+    /// The kernel needs no registration, so the region is only an address.
+    fn register(&mut self, _peer: usize, memory: Memory) -> Attempt<Region> {
+        let Memory::Source(data) = memory else {
+            return Attempt::Unavailable;
+        };
+        self.cma.add_source();
+        Attempt::Ok(Region {
+            address: data.as_ptr().expose_provenance() as u64,
+            bytes: data.len() as u64,
+            key: 0,
+            id: 0,
+        })
+    }
+
+    fn deregister(&mut self, _peer: usize, _region_id: u32) {
+        self.cma.remove_source();
+    }
+
+    fn get(
+        &mut self,
+        peer: usize,
+        source: Region,
+        target: RawSpanMut,
+        _token: usize,
+    ) -> Result<Attempt<Completion>, Fault> {
+        let wake_peer = || self.peers[peer].wake(&self.socket, self.fences);
+        let is_read = self.cma.get(peer, source.address, target, wake_peer);
+        Ok(if is_read {
+            Attempt::Ok(Completion::Immediate)
+        } else {
+            Attempt::Unavailable
+        })
+    }
+
+    fn arm(&mut self, backlogged: &[usize]) -> Result<(), Fault> {
+        self.socket.drain();
+        let receivers = backlogged.iter().filter_map(|&rank| self.peers.get(rank));
+        self.sleep_flag
+            .arm(receivers.map(|peer| peer.sleep_flag), self.fences);
+        Ok(())
+    }
+
+    fn disarm(&mut self) {
+        self.sleep_flag.disarm();
+    }
+
+    fn summarize(&self, summary: &mut Summary) {
+        let by_cma = self.cma.volume();
+        // Those messages began with a frame, and were counted then.
+        let messages = self.volume.messages.saturating_sub(by_cma.messages);
+        summary.sent.push((
+            "shm".into(),
+            Volume {
+                messages,
+                ..self.volume
+            },
+        ));
+        if by_cma.messages > 0 {
+            summary.sent.push(("kernel copy".into(), by_cma));
+        }
+    }
 }

@@ -1,15 +1,22 @@
-//! Model checks. The queue, the pair, the bell and the door are compiled a second time here, on loom's primitives, and
+//! Model checks. The queue, the rings, the sleep flag and the CMA state are compiled a second time here, on loom's primitives, and
 //! run through every interleaving and every reordering that the memory model allows.
 #![allow(clippy::duplicate_mod)]
 
-#[path = "bell.rs"]
-mod bell;
-#[path = "door.rs"]
-mod door;
-#[path = "pair.rs"]
-mod pair;
+#[path = "sleep.rs"]
+mod sleep;
+#[path = "cma"]
+mod cma {
+    #[allow(dead_code, reason = "the statistics need no model")]
+    pub mod shared;
+}
+#[allow(
+    dead_code,
+    reason = "bounce buffers are plain memory, and need no model"
+)]
 #[path = "queue.rs"]
 mod queue;
+#[path = "ring.rs"]
+mod ring;
 
 mod sync {
     pub use loom::cell::UnsafeCell;
@@ -35,12 +42,12 @@ use std::sync::Arc;
 
 use loom::thread::{spawn, yield_now};
 
-use self::bell::Bell;
-use self::door::Door;
-use self::pair::{End, Incoming, Pair};
-use self::queue::{Outgoing, Queue, Writer};
+use self::cma::shared::{Help, Shared};
+use self::queue::{Content, Queue, Writer, Writers};
+use self::ring::{End, Incoming, Rings};
+use self::sleep::SleepFlag;
 use self::sync::Fences;
-use crate::{Header, RawSpan};
+use crate::frame::Header;
 
 fn check(model: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
@@ -58,18 +65,13 @@ fn spin<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
 }
 
 fn try_push(writer: &mut Writer, value: u8) -> Option<()> {
-    let (ticket, header) = (writer.claim()?, &Header::default());
-    RawSpan::during(&[value], |payload| {
-        writer.publish(
-            ticket,
-            &Outgoing {
-                header,
-                payload,
-                place: 0,
-            },
-            0,
-        )
-    });
+    let ticket = writer.claim()?;
+    writer.publish(
+        ticket,
+        &Header::default(),
+        Content::Inline([value][..].into()),
+        0,
+    );
     Some(())
 }
 
@@ -80,7 +82,7 @@ fn many_writers_lose_nothing_and_keep_their_order() {
         let writers = [&[1, 2][..], &[3]].map(|values| {
             let queue = queue.clone();
             spawn(move || {
-                let mut writer = queue.writer(false);
+                let mut writer = queue.writer(Writers::Many);
                 values
                     .iter()
                     .copied()
@@ -114,21 +116,14 @@ fn send(end: &mut End, value: u8) {
         detail: 7,
         ..Header::default()
     };
-    RawSpan::during(&[value], |payload| match value {
-        // As a frame with a staged payload goes.
-        5 => {
-            let ticket = spin(|| end.writer.claim());
-            end.publish(
-                ticket,
-                &Outgoing {
-                    header,
-                    payload,
-                    place: 0,
-                },
-            );
-        }
-        _ => spin(|| end.try_send(header, payload).then_some(())),
-    });
+    let payload = &[value][..];
+    if value == 5 {
+        // As a frame with a bounce buffer goes.
+        let ticket = spin(|| end.writer.claim());
+        end.publish(ticket, header, Content::Inline(payload.into()));
+    } else {
+        spin(|| end.try_send(header, payload.into()).then_some(()));
+    }
 }
 
 fn expect(end: &mut End, value: u8) {
@@ -136,7 +131,7 @@ fn expect(end: &mut End, value: u8) {
         end.has_frame().then_some(())?;
         end.pop(|frame| {
             let (header, got) = match frame {
-                Incoming::Express(header, payload) => (header, payload.read(0)),
+                Incoming::Fastbox(header, payload) => (header, payload.read(0)),
                 Incoming::Queued(body) => (&body.header, body.inline().unwrap()[0]),
             };
             assert_eq!((header.label, header.detail, got), (value.into(), 7, value));
@@ -145,9 +140,9 @@ fn expect(end: &mut End, value: u8) {
     });
 }
 
-fn check_pair(first: fn(&mut End), second: fn(&mut End)) {
+fn check_rings(first: fn(&mut End), second: fn(&mut End)) {
     check(move || {
-        let pair = Arc::new(Pair::new());
+        let pair = Arc::new(Rings::new());
         let other = pair.clone();
         let thread = spawn(move || second(&mut other.end(1)));
         first(&mut pair.end(0));
@@ -156,85 +151,93 @@ fn check_pair(first: fn(&mut End), second: fn(&mut End)) {
 }
 
 #[test]
-fn express_and_queued_frames_keep_one_order() {
-    check_pair(
+fn fastbox_and_queued_frames_keep_one_order() {
+    check_rings(
         |end| (1..=5).for_each(|value| send(end, value)),
         |end| (1..=5).for_each(|value| expect(end, value)),
     );
 }
 
 #[test]
-fn an_express_slot_is_reused_only_once_it_was_read() {
+fn a_fastbox_slot_is_reused_only_once_it_was_read() {
     let exchange = |end: &mut End| {
         for value in 1..=4 {
             send(end, value);
             expect(end, value);
         }
     };
-    check_pair(exchange, exchange);
+    check_rings(exchange, exchange);
 }
 
 #[test]
 fn a_frame_wakes_a_sleeping_receiver() {
     check(|| {
-        let shared = Arc::new((Queue::new(), Bell::default()));
+        let shared = Arc::new((Queue::new(), SleepFlag::default()));
         let other = shared.clone();
         let sender = spawn(move || {
-            try_push(&mut other.0.writer(true), 1).is_some() && other.1.must_ring(Fences)
+            try_push(&mut other.0.writer(Writers::One), 1).is_some() && other.1.must_wake(Fences)
         });
         shared.1.arm([].into_iter(), Fences);
         let saw_frame = shared.0.reader().pop(|_| true).is_some();
         assert!(sender.join().unwrap() || saw_frame);
         shared.1.disarm();
-        assert!(!shared.1.must_ring(Fences));
+        assert!(!shared.1.must_wake(Fences));
     });
 }
 
 #[test]
 fn room_wakes_every_sleeping_sender() {
     check(|| {
-        let shared = Arc::new((Queue::new(), [(); 3].map(|()| Bell::default())));
-        while try_push(&mut shared.0.writer(false), 0).is_some() {}
+        let shared = Arc::new((Queue::new(), [(); 3].map(|()| SleepFlag::default())));
+        while try_push(&mut shared.0.writer(Writers::Many), 0).is_some() {}
         let senders = [1, 2].map(|sender| {
             let shared = shared.clone();
             spawn(move || {
                 shared.1[sender].arm([&shared.1[0]].into_iter(), Fences);
-                shared.0.writer(false).is_consumed(0)
+                shared.0.writer(Writers::Many).is_consumed(0)
             })
         });
         shared.0.reader().pop(|_| true);
-        let offers = shared.1[0].must_offer_room(Fences);
-        let rung = [1, 2].map(|sender| offers && shared.1[sender].wants_room());
-        for (sender, was_rung) in senders.into_iter().zip(rung) {
-            assert!(sender.join().unwrap() || was_rung);
+        let offers = shared.1[0].has_blocked_senders(Fences);
+        let woken = [1, 2].map(|sender| offers && shared.1[sender].is_blocked());
+        for (sender, was_woken) in senders.into_iter().zip(woken) {
+            assert!(sender.join().unwrap() || was_woken);
         }
     });
 }
 
 #[test]
-fn no_write_outlasts_a_closed_door() {
+fn a_request_for_help_is_served_whole_and_only_while_its_reader_waits() {
     check(|| {
-        let shared =
-            std::rc::Rc::new((Door::default(), Door::default(), sync::UnsafeCell::new(0u8)));
-        let other = shared.clone();
-        // Loom fails if the two uses of the cell are not ordered.
-        let visitor = spawn(move || {
-            (0..2).for_each(|_| _ = other.1.write_to(0, &other.0, || other.2.with_mut(|_| ())))
+        let shared = std::rc::Rc::new((
+            Shared::default(),
+            [0, 1].map(|_| sync::UnsafeCell::new(false)),
+        ));
+        let help = |rank: u64| Help {
+            rank,
+            source: rank,
+            target: rank,
+            bytes: rank,
+        };
+        // Loom fails if two uses of a reader's cell are not ordered.
+        let read = move |shared: &(Shared, [sync::UnsafeCell<bool>; 2]), rank: usize| {
+            let is_written = shared.0.ask(help(rank as u64)) && spin(|| shared.0.collect());
+            // SAFETY: the request is over, so the sender does not touch the cell.
+            assert_eq!(shared.1[rank].with(|cell| unsafe { *cell }), is_written);
+        };
+        let theirs = shared.clone();
+        let sender = spawn(move || {
+            theirs.0.serve(|asked| {
+                assert_eq!(asked, help(asked.rank));
+                // SAFETY: the reader waits until this has returned.
+                theirs.1[asked.rank as usize].with_mut(|cell| unsafe { *cell = true });
+                true
+            });
         });
-        shared.0.close();
-        spin(|| (!shared.1.is_writing_to(0)).then_some(()));
-        shared.2.with_mut(|_| ());
-        visitor.join().unwrap();
-    });
-}
-
-#[test]
-fn a_loan_is_claimed_or_withdrawn_but_never_both() {
-    check(|| {
-        let door = Arc::new(Door::default());
-        let other = door.clone();
-        let borrower = spawn(move || other.settle(1));
-        let withdrawn = [1, 2].map(|loan| door.settle(loan));
-        assert!(borrower.join().unwrap() != withdrawn[0] && withdrawn[1]);
+        let theirs = shared.clone();
+        let reader = spawn(move || read(&theirs, 1));
+        read(&shared, 0);
+        sender.join().unwrap();
+        reader.join().unwrap();
     });
 }

@@ -4,8 +4,9 @@
 //! frame too. A writer looks at the reader's position only when the queue seems full. All zeros is an empty queue.
 
 use super::sync::{AtomicU64, Ordering, SLOTS, UnsafeCell};
-use crate::shm::cache::{LINE_BYTES, prefetch, prefetch_to_write};
-use crate::{Header, RawSpan};
+use crate::frame::Header;
+use crate::shm::prefetch::{LINE_BYTES, prefetch, prefetch_to_write};
+use crate::span::Span;
 
 /// The payload that fits in a slot.
 pub const INLINE_BYTES: usize = 80;
@@ -39,9 +40,9 @@ struct Slot {
 #[repr(C)]
 pub struct Body {
     pub len: u32,
-    /// Where in the writer's arena or the pair's tray the payload is, if it is too long for `inline`.
+    /// The bounce buffer that has the payload, if that is too long for `inline`.
     pub place: u16,
-    /// The writer's index in a queue with many; otherwise the pair's own bookkeeping.
+    /// The writer's index in a queue with many; in a ring, its count of fastbox frames.
     pub note: u16,
     pub header: Header,
     inline: [u8; INLINE_BYTES],
@@ -67,15 +68,27 @@ fn inline_start(len: usize) -> usize {
     }
 }
 
+#[cfg(not(test))]
+const _: () = assert!(size_of::<Slot>() == 2 * LINE_BYTES);
+
 // SAFETY: a slot's body is written only by the holder of its ticket, and read only between that writer's stamp and
 // the reader's advance of `consumed`.
 unsafe impl Sync for Queue {}
 
-/// A frame about to be written.
-pub struct Outgoing<'a> {
-    pub header: &'a Header,
-    pub payload: RawSpan,
-    pub place: u16,
+/// Where the payload of a frame that is being written is.
+#[derive(Clone, Copy)]
+pub enum Content<'a> {
+    /// It is to go in the slot, which it fits.
+    Inline(Span<'a>),
+    /// It is too long for that, and already in a bounce buffer.
+    Bounced { place: u16, len: usize },
+}
+
+/// How many ranks write to a queue.
+#[derive(PartialEq)]
+pub enum Writers {
+    One,
+    Many,
 }
 
 /// One writer's end.
@@ -112,11 +125,11 @@ impl Queue {
         }
     }
 
-    /// The end of the queue's only writer, or of one of many.
-    pub fn writer(&self, is_only: bool) -> Writer<'_> {
+    /// A writing end.
+    pub fn writer(&self, writers: Writers) -> Writer<'_> {
         Writer {
             queue: self,
-            next: is_only.then_some(0),
+            next: (writers == Writers::One).then_some(0),
             known_consumed: 0,
         }
     }
@@ -178,41 +191,45 @@ impl Writer<'_> {
     }
 
     #[inline(always)]
-    pub fn publish(&self, ticket: u64, frame: &Outgoing, note: u16) {
+    pub fn publish(&self, ticket: u64, header: &Header, content: Content, note: u16) {
+        let (place, len) = match content {
+            Content::Inline(bytes) => (0, bytes.len()),
+            Content::Bounced { place, len } => (place, len),
+        };
         let slot = &self.queue.slots[ticket as usize % SLOTS].0;
         slot.body.with_mut(
             #[inline(always)]
             |body| {
                 // SAFETY: the ticket makes this the slot's only user until the stamp is stored.
                 let body = unsafe { &mut *body };
-                if frame.payload.len() <= INLINE_BYTES {
-                    frame
-                        .payload
-                        .copy_into(&mut body.inline[inline_start(frame.payload.len())..]);
+                if let Content::Inline(bytes) = content {
+                    bytes.copy_into(&mut body.inline[inline_start(len)..]);
                 }
-                (body.len, body.place, body.note) = (frame.payload.len() as u32, frame.place, note);
+                body.len = len as u32;
+                body.place = place;
+                body.note = note;
                 // By fields: a wider load of what has just been stored would wait for every earlier store's cache miss.
                 let Header {
                     label,
                     detail,
-                    words: [first, second, third],
-                } = *frame.header;
+                    fields: [first, second, third],
+                } = *header;
                 body.header = Header {
                     label,
                     detail,
-                    words: [first, second, third],
+                    fields: [first, second, third],
                 };
             },
         );
-        // Release: pairs with the Acquire in `Reader::pop`, and publishes the body and the staged bytes. It also orders
-        // our earlier reads of the tray's units that go with the frame.
+        // Release: pairs with the Acquire in `Reader::pop`, and publishes the body and the bounce buffer. It also orders
+        // our earlier reads of the reply buffer that goes with the frame.
         slot.stamp.store(ticket + 1, Ordering::Release);
         // Stores retire in order, so in a burst each would otherwise wait for the last one's cache miss.
         let later =
             std::ptr::from_ref(&self.queue.slots[(ticket as usize + 2 * PREFETCH_SLOTS) % SLOTS])
                 .cast::<u8>();
         prefetch_to_write(later);
-        if (FIRST_LINE_BYTES + 1..=INLINE_BYTES).contains(&frame.payload.len()) {
+        if (FIRST_LINE_BYTES + 1..=INLINE_BYTES).contains(&len) {
             prefetch_to_write(later.wrapping_add(LINE_BYTES));
         }
     }

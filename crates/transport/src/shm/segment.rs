@@ -11,140 +11,153 @@ use std::ptr::NonNull;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
 
-use super::bell::Bell;
-use super::door::Door;
-use super::pair::Pair;
+use super::cma;
 use super::queue::{Padded, Queue};
-use crate::RawSpanMut;
-use crate::tuning::{Cache, SHM_GROUP};
+use super::ring::Rings;
+use super::sleep::SleepFlag;
+use crate::span::RawSpanMut;
+use crate::topology::Topology;
+use crate::tuning::{SHM_GROUP, shm_pool_bytes, shm_reply_bytes};
 
-/// Where any rank of the node can reach one.
+/// What every rank of the node may use of one rank.
 #[repr(C)]
 pub struct Mailbox {
-    pub bell: Padded<Bell>,
-    pub door: Door,
-    pub inbox: Queue,
+    pub sleep_flag: Padded<SleepFlag>,
+    pub cma: cma::Shared,
+    /// For the senders that have no ring to this rank.
+    pub shared_queue: Queue,
 }
 
-/// Arenas, trays, mailboxes and pairs, in that order: what one rank touches of the others lies close together.
-pub struct Segment {
-    start: NonNull<c_void>,
+/// What one rank uses to talk to another.
+pub struct Parts {
+    /// The other rank's bounce buffers.
+    pub pool: RawSpanMut,
+    pub mailbox: &'static Mailbox,
+    /// The rings of the two, with their reply buffers, if they have any.
+    pub rings: Option<(&'static Rings, RawSpanMut)>,
+}
+
+/// The sizes of a node's segment, on which its ranks agree.
+#[derive(Clone, Copy)]
+pub struct Sizes {
     ranks: usize,
-    cache: Cache,
+    pool_bytes: usize,
+    reply_bytes: usize,
 }
 
-impl Segment {
-    pub fn create_file(ranks: usize, cache: Cache) -> io::Result<File> {
-        let file = File::from(memfd_create("rmpi", MFdFlags::MFD_CLOEXEC)?);
-        file.set_len(Self::bytes(ranks, cache) as u64)
-            .map(|()| file)
-    }
-
-    pub fn map(file: &File, ranks: usize, cache: Cache) -> io::Result<Self> {
-        let is_whole = |bytes: &NonZeroUsize| {
-            file.metadata()
-                .is_ok_and(|it| it.len() == bytes.get() as u64)
-        };
-        let bytes = NonZeroUsize::new(Self::bytes(ranks, cache)).filter(is_whole);
-        let bytes = bytes.ok_or_else(|| {
-            io::Error::other("the ranks were built with different releases of rmpi")
-        })?;
-        // SAFETY: the kernel picks the address, so no existing memory is affected.
-        let start = unsafe {
-            mmap(
-                None,
-                bytes,
-                ProtFlags::PROT_READ | ProtFlags::PROT_WRITE,
-                MapFlags::MAP_SHARED,
-                file,
-                0,
-            )?
-        };
-        Ok(Self {
-            start,
+impl Sizes {
+    pub fn new(ranks: usize, topology: &Topology) -> Self {
+        let pool_bytes = shm_pool_bytes(topology.cache, ranks, topology.is_oversubscribed);
+        Self {
             ranks,
-            cache,
-        })
-    }
-
-    fn pairs_per_rank(ranks: usize) -> usize {
-        SHM_GROUP + 1 + ranks.div_ceil(SHM_GROUP).next_power_of_two().ilog2() as usize
-    }
-
-    fn bytes(ranks: usize, cache: Cache) -> usize {
-        let pair_bytes = cache.tray_bytes(ranks) + size_of::<Pair>();
-        ranks
-            * (cache.arena_bytes(ranks)
-                + size_of::<Mailbox>()
-                + Self::pairs_per_rank(ranks) * pair_bytes)
-    }
-
-    /// Which of `low`'s pairs leads to `high`. Only neighbours and the partners of tree algorithms have one, so the
-    /// cost of a poll grows with the logarithm of the ranks.
-    fn pair_index(low: usize, high: usize) -> Option<usize> {
-        match low ^ high {
-            0 => None,
-            distance if distance < SHM_GROUP => Some(distance),
-            _ if low + 1 == high => Some(SHM_GROUP),
-            distance => distance
-                .is_power_of_two()
-                .then(|| SHM_GROUP + 1 + (distance / SHM_GROUP).ilog2() as usize),
+            pool_bytes,
+            reply_bytes: shm_reply_bytes(pool_bytes, ranks),
         }
     }
 
-    /// Gives a rank's arena its pages at once. Otherwise each costs a fault in its writer and in every reader.
+    fn total_bytes(self) -> usize {
+        let ring_bytes = self.reply_bytes + size_of::<Rings>();
+        self.ranks
+            * (self.pool_bytes + size_of::<Mailbox>() + rings_per_rank(self.ranks) * ring_bytes)
+    }
+}
+
+fn rings_per_rank(ranks: usize) -> usize {
+    SHM_GROUP + 1 + ranks.div_ceil(SHM_GROUP).next_power_of_two().ilog2() as usize
+}
+
+/// Which of `low`'s rings leads to `high`. Only neighbours and the partners of tree algorithms have one, so the cost of
+/// a poll grows with the logarithm of the ranks.
+fn ring_index(low: usize, high: usize) -> Option<usize> {
+    const {
+        assert!(
+            SHM_GROUP.is_power_of_two(),
+            "groups are told apart by their high bits"
+        )
+    };
+    match low ^ high {
+        0 => None,
+        distance if distance < SHM_GROUP => Some(distance),
+        _ if low + 1 == high => Some(SHM_GROUP),
+        distance => distance
+            .is_power_of_two()
+            .then(|| SHM_GROUP + 1 + (distance / SHM_GROUP).ilog2() as usize),
+    }
+}
+
+/// Pools, reply buffers, mailboxes and rings, in that order: what one rank touches of the others lies close together.
+pub struct Segment {
+    start: NonNull<c_void>,
+    sizes: Sizes,
+}
+
+impl Segment {
+    pub fn create_file(sizes: Sizes) -> io::Result<File> {
+        let file = File::from(memfd_create("rmpi", MFdFlags::MFD_CLOEXEC)?);
+        file.set_len(sizes.total_bytes() as u64)?;
+        Ok(file)
+    }
+
+    pub fn map(file: &File, sizes: Sizes) -> io::Result<Self> {
+        let file_bytes = file.metadata()?.len();
+        let bytes =
+            NonZeroUsize::new(sizes.total_bytes()).filter(|bytes| bytes.get() as u64 == file_bytes);
+        let bytes = bytes.ok_or_else(|| {
+            io::Error::other("the ranks were built with different releases of rmpi")
+        })?;
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: the kernel picks the address, so no existing memory is affected.
+        let start = unsafe { mmap(None, bytes, access, MapFlags::MAP_SHARED, file, 0)? };
+        Ok(Self { start, sizes })
+    }
+
+    /// Gives a rank's pool its pages at once. Otherwise each costs a fault in its writer and in every reader.
     #[cold]
-    pub fn populate_arena(&self, rank: usize) {
-        assert!(rank < self.ranks);
-        let arena_bytes = self.cache.arena_bytes(self.ranks);
-        // SAFETY: the arena lies within the mapping, and the advice changes no contents. An old kernel refuses it.
+    pub fn populate_pool(&self, rank: usize) {
+        let Sizes {
+            ranks, pool_bytes, ..
+        } = self.sizes;
+        assert!(rank < ranks);
+        // SAFETY: the pool lies within the mapping, and the advice changes no contents. An old kernel refuses it.
         let _ = unsafe {
             madvise(
-                self.start.byte_add(rank * arena_bytes),
-                arena_bytes,
+                self.start.byte_add(rank * pool_bytes),
+                pool_bytes,
                 MmapAdvise::MADV_POPULATE_WRITE,
             )
         };
     }
 
-    /// A rank's arena and mailbox, and the pair between it and `me` with its tray, if they have one.
+    /// What the rank with index `me` on the node uses to talk to the one with index `other`.
     ///
     /// # Safety
-    /// None of them may be used once the segment is dropped.
-    pub unsafe fn parts(
-        &self,
-        me: usize,
-        rank: usize,
-    ) -> (
-        RawSpanMut,
-        &'static Mailbox,
-        Option<(&'static Pair, RawSpanMut)>,
-    ) {
-        assert!(me < self.ranks && rank < self.ranks);
-        let (low, high) = (me.min(rank), me.max(rank));
-        let pair =
-            Self::pair_index(low, high).map(|index| low * Self::pairs_per_rank(self.ranks) + index);
-        // SAFETY: all lie within `Self::bytes`, at multiples of their alignment. Zeros are valid for both types, and
+    /// None of it may be used once the segment is dropped.
+    pub unsafe fn parts(&self, me: usize, other: usize) -> Parts {
+        let Sizes {
+            ranks,
+            pool_bytes,
+            reply_bytes,
+        } = self.sizes;
+        assert!(me < ranks && other < ranks);
+        let low = me.min(other);
+        let ring = ring_index(low, me.max(other)).map(|index| low * rings_per_rank(ranks) + index);
+        // SAFETY: all lie within `total_bytes`, at multiples of their alignment. Zeros are valid for both types, and
         // they are changed only through atomics and cells.
         unsafe {
-            let (arenas, arena_bytes) =
-                (self.start.cast::<u8>(), self.cache.arena_bytes(self.ranks));
-            let (trays, tray_bytes) = (
-                arenas.add(self.ranks * arena_bytes),
-                self.cache.tray_bytes(self.ranks),
-            );
-            let mailboxes = trays
-                .add(self.ranks * Self::pairs_per_rank(self.ranks) * tray_bytes)
+            let pools = self.start.cast::<u8>();
+            let replies = pools.add(ranks * pool_bytes);
+            let mailboxes = replies
+                .add(ranks * rings_per_rank(ranks) * reply_bytes)
                 .cast::<Mailbox>();
-            let pairs = mailboxes.add(self.ranks).cast::<Pair>();
-            let arena = RawSpanMut::new(arenas.add(rank * arena_bytes).as_ptr(), arena_bytes);
-            let tray =
-                |index: usize| RawSpanMut::new(trays.add(index * tray_bytes).as_ptr(), tray_bytes);
-            (
-                arena,
-                mailboxes.add(rank).as_ref(),
-                pair.map(|index| (pairs.add(index).as_ref(), tray(index))),
-            )
+            let rings = mailboxes.add(ranks).cast::<Rings>();
+            let reply = |index: usize| {
+                RawSpanMut::new(replies.add(index * reply_bytes).as_ptr(), reply_bytes)
+            };
+            Parts {
+                pool: RawSpanMut::new(pools.add(other * pool_bytes).as_ptr(), pool_bytes),
+                mailbox: mailboxes.add(other).as_ref(),
+                rings: ring.map(|index| (rings.add(index).as_ref(), reply(index))),
+            }
         }
     }
 }
@@ -152,7 +165,7 @@ impl Segment {
 impl Drop for Segment {
     fn drop(&mut self) {
         // SAFETY: this is the mapping that `map` made, and `parts` forbids any later use.
-        let _ = unsafe { munmap(self.start, Self::bytes(self.ranks, self.cache)) };
+        let _ = unsafe { munmap(self.start, self.sizes.total_bytes()) };
     }
 }
 
@@ -161,24 +174,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn pairs_are_distinct_and_few() {
+    fn rings_are_distinct_and_few() {
         for ranks in [1, 2, 8, 9, 17, 48, 256, 1000] {
             for rank in 0..ranks {
                 let mut own: Vec<_> = (rank..ranks)
-                    .filter_map(|high| Segment::pair_index(rank, high))
+                    .filter_map(|high| ring_index(rank, high))
                     .collect();
-                let partners = own.len()
-                    + (0..rank)
-                        .filter_map(|low| Segment::pair_index(low, rank))
-                        .count();
+                let partners =
+                    own.len() + (0..rank).filter_map(|low| ring_index(low, rank)).count();
                 own.sort();
                 assert!(
-                    own.is_sorted_by(|a, b| a < b)
-                        && own.last() < Some(&Segment::pairs_per_rank(ranks))
+                    own.is_sorted_by(|a, b| a < b) && own.last() < Some(&rings_per_rank(ranks))
                 );
                 assert!(
                     partners <= 15,
-                    "rank {rank} of {ranks} polls {partners} pairs"
+                    "rank {rank} of {ranks} polls {partners} rings"
                 );
             }
         }

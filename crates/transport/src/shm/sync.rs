@@ -1,4 +1,4 @@
-//! The primitives under the queues, the bell and the door. The model check compiles those files again on loom's.
+//! The primitives under the queues, the sleep flag and CMA. The model check compiles those files again on loom's.
 
 use std::sync::atomic::compiler_fence;
 pub use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering, fence};
@@ -31,16 +31,16 @@ impl<T> UnsafeCell<T> {
 /// A light and a heavy fence that together order like two SeqCst ones.
 #[derive(Clone, Copy)]
 pub struct Fences {
-    /// Set only if [`Self::register`] succeeded in every rank of the node.
+    /// Set only if [`register_for_fences`] succeeded in every rank of the node.
     pub has_membarrier: bool,
 }
 
-impl Fences {
-    /// Lets other processes fence this one. It is slow once there are threads.
-    pub fn register() -> bool {
-        membarrier(libc::MEMBARRIER_CMD_REGISTER_GLOBAL_EXPEDITED)
-    }
+/// Lets other processes fence this one. It is slow once there are threads.
+pub fn register_for_fences() -> bool {
+    membarrier(libc::MEMBARRIER_CMD_REGISTER_GLOBAL_EXPEDITED)
+}
 
+impl Fences {
     #[inline(always)]
     pub fn light(self) {
         // SeqCst: pairs with `heavy`, whose system call turns a compiler fence into a real one.

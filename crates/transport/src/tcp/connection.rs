@@ -1,6 +1,6 @@
 //! One TCP stream, as a series of records: a length, a header and a payload.
 //!
-//! Frames pass through an inbox, since only the engine knows where they belong. A put names a window instead, so the
+//! Frames pass through an input buffer, since only the engine knows where they belong. A put names a region instead, so the
 //! kernel copies it from the sender's buffer and, but for what came with its header, straight to the receiver's.
 
 use std::io::{self, ErrorKind, IoSlice, Read};
@@ -13,29 +13,36 @@ use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, sendmsg};
 use slab::Slab;
 
+use crate::Sink;
+use crate::frame::{Event, Header};
+use crate::rma::Region;
+use crate::span::{RawSpan, RawSpanMut, Span};
 use crate::tuning::TCP_FRAME_BYTES;
-use crate::{Event, Header, RawSpan, RawSpanMut, Window};
 
 const PREFIX_BYTES: usize = 4 + size_of::<Header>();
 /// In place of a length: what follows comes after all that was sent on the peer's other connection.
 const MOVED: [u8; 4] = [0xff; 4];
-/// In place of a length: the header's words are a window's id, an offset in it, and the length of what follows.
+/// In place of a length: the header's fields are a region's id, an offset in it, and the length of what follows.
 const PUT: u32 = u32::MAX - 1;
+const _: () = assert!(
+    TCP_FRAME_BYTES < PUT as usize,
+    "a length must not look like a mark"
+);
 /// What a connection reads at once until a long frame comes.
 const MIN_READ_BYTES: usize = 16 << 10;
 
 /// By id: the rank that may write to each, and its memory.
-pub type Windows = Slab<(usize, RawSpanMut)>;
+pub type Regions = Slab<(usize, RawSpanMut)>;
 
 pub struct Connection {
     stream: TcpStream,
     pub peer: usize,
     /// What the kernel has not taken yet: first these bytes, and then the rest of a put, with its token.
     unsent: Vec<u8>,
-    lent: Option<(RawSpan, usize)>,
-    inbox: Vec<u8>,
+    put: Option<(RawSpan, usize)>,
+    input: Vec<u8>,
     filled: usize,
-    /// The window that the next bytes belong in, and where. It is looked up each time, as it may have been withdrawn.
+    /// The region that the next bytes belong in, and where. It is looked up each time, as it may have been deregistered.
     awaited: (usize, Range<usize>),
 }
 
@@ -46,71 +53,73 @@ impl Connection {
             stream,
             peer,
             unsent,
-            lent: None,
-            inbox: Vec::new(),
+            put: None,
+            input: Vec::new(),
             filled: 0,
             awaited: (0, 0..0),
         }
     }
 
-    pub fn is_clogged(&self) -> bool {
-        !self.unsent.is_empty() || self.lent.is_some()
+    /// Whether the kernel has yet to take something.
+    pub fn has_unsent(&self) -> bool {
+        !self.unsent.is_empty() || self.put.is_some()
     }
 
     /// Sends a frame, and keeps what the kernel does not take. No put may be under way.
-    pub fn send(&mut self, header: &Header, payload: &[u8]) -> io::Result<()> {
+    pub fn send(&mut self, header: &Header, payload: Span) -> io::Result<()> {
         let prefix = prefix(payload.len() as u32, header);
-        let written = if self.is_clogged() {
+        let written = if self.has_unsent() {
             0
         } else {
             write(&self.stream, &prefix, payload)?
         };
         self.unsent
             .extend_from_slice(&prefix[written.min(PREFIX_BYTES)..]);
-        self.unsent
-            .extend_from_slice(&payload[written.saturating_sub(PREFIX_BYTES)..]);
+        payload
+            .part(written.saturating_sub(PREFIX_BYTES)..payload.len())
+            .append_to(&mut self.unsent);
         Ok(())
     }
 
     /// Leaves a put for [`Self::flush`] to send. No other may be under way.
-    pub fn lend(&mut self, data: RawSpan, window: Window, token: usize) {
-        let words = [window.id.into(), window.address, data.len() as u64];
+    pub fn start_put(&mut self, data: RawSpan, region: Region, token: usize) {
+        let fields = [region.id.into(), region.address, data.len() as u64];
         self.unsent.extend(prefix(
             PUT,
             &Header {
-                words,
+                fields,
                 ..Header::default()
             },
         ));
-        self.lent = Some((data, token));
+        self.put = Some((data, token));
     }
 
     /// Writes what the kernel takes, and says what that has done for a put.
     pub fn flush(&mut self) -> io::Result<Option<Event<'static>>> {
         let mut has_moved = false;
         loop {
-            let data = self.lent.map_or(RawSpan::EMPTY, |(data, _)| data);
-            let piece = data.first(TCP_FRAME_BYTES);
-            let written = piece.inspect(|piece| write(&self.stream, &self.unsent, piece))?;
+            let data = self.put.map_or(RawSpan::EMPTY, |(data, _)| data);
+            let fragment = data.first(TCP_FRAME_BYTES);
+            let written = write(&self.stream, &self.unsent, fragment)?;
             let taken = written.saturating_sub(self.unsent.len());
             self.unsent.drain(..written - taken);
-            self.lent = self
-                .lent
+            self.put = self
+                .put
                 .map(|(_, token)| (data.part(taken..data.len()), token));
             has_moved |= taken > 0;
             // Only a full socket says when it has room again, so the writes go on until it is full.
-            if !self.unsent.is_empty() || taken < piece.len() {
+            if !self.unsent.is_empty() || taken < fragment.len() {
                 return Ok(has_moved.then_some(Event::Progress));
             }
             if taken == data.len() {
-                return Ok(self.lent.take().map(|(_, token)| Event::PutDone(token)));
+                return Ok(self.put.take().map(|(_, token)| Event::PutDone(token)));
             }
         }
     }
 
     /// Ends this direction if all has been sent, and says whether it did.
     pub fn close(&self) -> bool {
-        !self.is_clogged() && self.stream.shutdown(Shutdown::Write).is_ok()
+        !self.has_unsent() && self.stream.shutdown(Shutdown::Write).is_ok()
     }
 
     /// Makes what is sent from now on wait for the end of the connection that was closed in favour of this one.
@@ -122,14 +131,14 @@ impl Connection {
     pub fn read(
         &mut self,
         may_follow: bool,
-        windows: &Windows,
-        sink: &mut dyn FnMut(Event),
+        regions: &Regions,
+        sink: &mut Sink,
     ) -> io::Result<Option<bool>> {
-        if !self.inbox[..self.filled].starts_with(&MOVED) {
+        if !self.input[..self.filled].starts_with(&MOVED) {
             let was_in_put = !self.awaited.1.is_empty();
-            match self.read_once(windows) {
+            match self.read_once(regions) {
                 Ok(0) => return Ok(None),
-                Ok(_) if was_in_put => sink(Event::Progress),
+                Ok(_) if was_in_put => _ = sink(Event::Progress),
                 Ok(_) => {}
                 Err(error)
                     if matches!(
@@ -142,7 +151,7 @@ impl Connection {
                 Err(error) => return Err(error),
             }
         }
-        let mut offset = match self.inbox[..self.filled].starts_with(&MOVED) {
+        let mut offset = match self.input[..self.filled].starts_with(&MOVED) {
             true if !may_follow => return Ok(Some(false)),
             true => MOVED.len(),
             false => 0,
@@ -151,71 +160,72 @@ impl Connection {
             .frame_bytes(offset)?
             .filter(|bytes| offset + bytes <= self.filled)
         {
-            let is_put = self.inbox[offset..].starts_with(&PUT.to_le_bytes());
+            let is_put = self.input[offset..].starts_with(&PUT.to_le_bytes());
             let (header, payload) =
-                self.inbox[offset + 4..offset + bytes].split_at(size_of::<Header>());
+                self.input[offset + 4..offset + bytes].split_at(size_of::<Header>());
             let header: Header = bytemuck::pod_read_unaligned(header);
             offset += bytes;
             if is_put {
-                offset += self.begin_put(&header, offset, windows)?;
-                sink(Event::Progress);
+                offset += self.begin_put(&header, offset, regions)?;
+                let _ = sink(Event::Progress);
             } else {
-                RawSpan::during(payload, |payload| {
-                    sink(Event::Frame(self.peer, &header, payload))
+                let _ = sink(Event::Frame {
+                    peer: self.peer,
+                    header: &header,
+                    payload: payload.into(),
                 });
             }
         }
         if offset > 0 {
-            self.inbox.copy_within(offset..self.filled, 0);
+            self.input.copy_within(offset..self.filled, 0);
             self.filled -= offset;
         }
         Ok(Some(true))
     }
 
-    fn read_once(&mut self, windows: &Windows) -> io::Result<usize> {
+    fn read_once(&mut self, regions: &Regions) -> io::Result<usize> {
         if !self.awaited.1.is_empty() {
             return self
-                .target(windows)?
+                .target(regions)?
                 .read_from(self.stream.as_fd())
                 .inspect(|count| self.awaited.1.start += count);
         }
         // Stopping just after a long frame leaves little to move to the front.
         let wanted = MIN_READ_BYTES.max(self.frame_bytes(0)?.unwrap_or(0) + PREFIX_BYTES);
-        self.inbox.resize(wanted.max(self.inbox.len()), 0);
+        self.input.resize(wanted.max(self.input.len()), 0);
         self.stream
-            .read(&mut self.inbox[self.filled..wanted])
+            .read(&mut self.input[self.filled..wanted])
             .inspect(|count| self.filled += count)
     }
 
-    /// Copies what the inbox has of a put, from `offset` on, and says how much that was.
+    /// Copies what the input buffer has of a put, from `offset` on, and says how much that was.
     fn begin_put(
         &mut self,
         header: &Header,
         offset: usize,
-        windows: &Windows,
+        regions: &Regions,
     ) -> io::Result<usize> {
-        let [window, start, len] = header.words.map(|word| word as usize);
-        self.awaited = (window, start..start.saturating_add(len));
-        let (target, early) = (self.target(windows)?, len.min(self.filled - offset));
-        RawSpan::during(&self.inbox[offset..offset + early], |early| {
-            target.copy_from(early)
-        });
+        let [region, start, len] = header.fields.map(|field| field as usize);
+        self.awaited = (region, start..start.saturating_add(len));
+        let early = len.min(self.filled - offset);
+        self.target(regions)?
+            .copy_from(self.input[offset..offset + early].into());
         self.awaited.1.start += early;
         Ok(early)
     }
 
-    fn target(&self, windows: &Windows) -> io::Result<RawSpanMut> {
-        let (window, range) = self.awaited.clone();
-        let open = windows
-            .get(window)
+    fn target(&self, regions: &Regions) -> io::Result<RawSpanMut> {
+        let (region, range) = self.awaited.clone();
+        let open = regions
+            .get(region)
             .filter(|(peer, memory)| *peer == self.peer && range.end <= memory.len());
         open.map(|(_, memory)| memory.part(range))
             .ok_or_else(corrupt)
     }
 
-    /// How much of the record at `offset` passes through the inbox, once that is known.
+    /// How much of the record at `offset` passes through the input buffer, once that is known.
     fn frame_bytes(&self, offset: usize) -> io::Result<Option<usize>> {
-        match self.inbox[offset..self.filled]
+        match self.input[offset..self.filled]
             .first_chunk()
             .map(|length| u32::from_le_bytes(*length))
         {
@@ -238,7 +248,9 @@ fn prefix(length: u32, header: &Header) -> [u8; PREFIX_BYTES] {
 }
 
 /// Writes what the kernel takes of two slices.
-fn write(stream: &TcpStream, head: &[u8], tail: &[u8]) -> io::Result<usize> {
+fn write(stream: &TcpStream, head: &[u8], tail: Span) -> io::Result<usize> {
+    // SAFETY: only the kernel reads the slice, during the call.
+    let tail = unsafe { tail.as_slice() };
     // A C program does not ignore SIGPIPE.
     let flags = MsgFlags::MSG_NOSIGNAL;
     match sendmsg::<()>(
@@ -255,6 +267,8 @@ fn write(stream: &TcpStream, head: &[u8], tail: &[u8]) -> io::Result<usize> {
 
 #[cfg(test)]
 mod tests {
+    use std::ops::ControlFlow;
+
     use nix::sys::socket::{setsockopt, sockopt};
 
     use super::*;
@@ -273,8 +287,8 @@ mod tests {
         })
     }
 
-    fn window(id: u32, offset: usize) -> Window {
-        Window {
+    fn region(id: u32, offset: usize) -> Region {
+        Region {
             address: offset as u64,
             bytes: 0,
             key: 0,
@@ -290,10 +304,10 @@ mod tests {
             random.fill(&mut data);
             // SAFETY: both outlive the connections, and are used only through the spans.
             let (data, memory) = unsafe { (RawSpan::of(&data), RawSpanMut::of(&mut memory)) };
-            let windows = Windows::from_iter([(0, (0, memory))]);
+            let regions = Regions::from_iter([(0, (0, memory))]);
             let (mut sent, mut told, mut finished, mut checked) = (0, 0, 0, 0);
             while checked < data.len() {
-                if sender.is_clogged() {
+                if sender.has_unsent() {
                     if let Some(Event::PutDone(token)) = sender.flush().unwrap() {
                         finished = token;
                     }
@@ -305,7 +319,7 @@ mod tests {
                                 label: sent as u32,
                                 ..Header::default()
                             },
-                            b"put",
+                            b"put"[..].into(),
                         )
                         .unwrap();
                     told = sent;
@@ -313,48 +327,51 @@ mod tests {
                     let end = data
                         .len()
                         .min(sent + 1 + (random.usize(..600_000) >> random.u8(..20)));
-                    sender.lend(data.part(sent..end), window(0, sent), end);
+                    sender.start_put(data.part(sent..end), region(0, sent), end);
                     sent = end;
                 }
                 let mut check = |event: Event| {
-                    let Event::Frame(0, header, payload) = event else {
-                        return assert!(matches!(event, Event::Progress), "seed {seed}");
-                    };
-                    let part = checked..header.label as usize;
-                    let is_there = data
-                        .part(part.clone())
-                        .inspect(|a| memory.span().part(part).inspect(|b| a == b));
-                    assert!(
-                        is_there && payload.inspect(|payload| payload == b"put"),
-                        "seed {seed}"
-                    );
-                    checked = header.label as usize;
+                    if let Event::Frame {
+                        peer,
+                        header,
+                        payload,
+                    } = event
+                    {
+                        let part = checked..header.label as usize;
+                        // SAFETY: nothing writes to these during the event.
+                        let [sent, got, payload] =
+                            [data.part(part.clone()), memory.span().part(part), payload]
+                                .map(|span| unsafe { span.as_slice() });
+                        assert!(peer == 0 && sent == got && payload == b"put", "seed {seed}");
+                        checked = header.label as usize;
+                    }
+                    ControlFlow::Continue(())
                 };
                 if random.u8(..4) == 0 {
-                    receiver.read(false, &windows, &mut check).unwrap();
+                    receiver.read(false, &regions, &mut check).unwrap();
                 }
             }
         }
     }
 
     #[test]
-    fn a_put_outside_the_senders_windows_is_refused() {
+    fn a_put_outside_the_senders_regions_is_refused() {
         let mut memory = [0u8; 16];
-        // SAFETY: the memory outlives the windows, and is used only through them until then.
+        // SAFETY: the memory outlives the regions, and is used only through them until then.
         let span = unsafe { RawSpanMut::of(&mut memory) };
-        let windows = Windows::from_iter([(0, (0, span.part(0..8))), (1, (2, span.part(8..16)))]);
+        let regions = Regions::from_iter([(0, (0, span.part(0..8))), (1, (2, span.part(8..16)))]);
         for stray in [
-            window(0, 5),
-            window(0, usize::MAX),
-            window(1, 0),
-            window(2, 0),
+            region(0, 5),
+            region(0, usize::MAX),
+            region(1, 0),
+            region(2, 0),
         ] {
             let [mut sender, mut receiver] = pair();
-            RawSpan::during(&[1; 4], |data| {
-                sender.lend(data, stray, 7);
-                assert!(matches!(sender.flush(), Ok(Some(Event::PutDone(7)))));
+            sender.start_put([1; 4][..].into(), stray, 7);
+            assert!(matches!(sender.flush(), Ok(Some(Event::PutDone(7)))));
+            let mut reads = std::iter::repeat_with(|| {
+                receiver.read(false, &regions, &mut |_| ControlFlow::Continue(()))
             });
-            let mut reads = std::iter::repeat_with(|| receiver.read(false, &windows, &mut |_| {}));
             let read = reads.find(|read| !matches!(read, Ok(Some(false)))).unwrap();
             assert_eq!(read.unwrap_err().to_string(), "the stream is corrupt");
         }

@@ -20,14 +20,23 @@ use rmpi_control::settings::Settings;
 use rmpi_control::{network, system};
 use rustc_hash::FxHashSet;
 
-use self::connection::{Connection, Windows};
-use crate::network::{Clock, Network, Opened};
-use crate::tuning::{TCP_EAGER_BYTES, TCP_FRAME_BYTES, TCP_PREFIX_BYTES, TCP_WINDOW_BYTES};
-use crate::{Bulk, Event, Fault, Header, RawSpan, RawSpanMut, Route, Window, setup};
+use self::connection::{Connection, Regions};
+use crate::exchange::exchange;
+use crate::fault::Fault;
+use crate::frame::{Event, GRAIN_BYTES, Header, Payload};
+use crate::progress::{self, Network};
+use crate::rma::{Attempt, Memory, Region};
+use crate::span::RawSpan;
+use crate::topology::Route;
+use crate::tuning::{TCP_EAGER_BYTES, TCP_FRAME_BYTES, TCP_REGION_BYTES};
+use crate::{Capabilities, MIN_EAGER_BYTES, Sink, Transport};
+
+const _: () =
+    assert!(TCP_EAGER_BYTES >= MIN_EAGER_BYTES && TCP_FRAME_BYTES.is_multiple_of(GRAIN_BYTES));
 
 const GATE: Token = Token(usize::MAX);
 /// Polls in a row that try only the connection that last had data, which saves a system call for each message.
-const HUNCHES: u32 = 3;
+const DIRECT_READS: u32 = 3;
 
 struct Tcp {
     poll: Poll,
@@ -38,23 +47,28 @@ struct Tcp {
     addresses: Vec<SocketAddr>,
     connections: Vec<Connection>,
     /// The connection that frames to each rank take.
-    outlets: Vec<Option<u32>>,
+    outgoing: Vec<Option<u32>>,
     /// The ranks whose own connection to this one has been read to its end.
     ended: FxHashSet<usize>,
     /// Connections with bytes that the kernel has not taken yet.
-    clogged: Vec<usize>,
+    unflushed: Vec<usize>,
     /// Connections that may have bytes to read.
     readable: Vec<usize>,
     last_read: Option<usize>,
-    hunches_left: u32,
-    windows: Windows,
+    direct_reads_left: u32,
+    regions: Regions,
     /// What the next poll will report of puts.
-    news: Vec<Event<'static>>,
+    put_events: Vec<Event<'static>>,
+    /// Where a payload that is not contiguous is packed for the kernel.
+    packed: Vec<u8>,
     volume: Volume,
 }
 
-pub fn open(link: &mut Bootstrap, settings: &Settings) -> Result<Opened, Fault> {
-    let me = link.welcome().clone();
+pub fn open(
+    bootstrap: &mut Bootstrap,
+    settings: &Settings,
+) -> Result<(Box<dyn Transport>, Route), Fault> {
+    let me = bootstrap.welcome().clone();
     let interfaces = network::interfaces(settings.data_net.as_ref())
         .map_err(|error| format!("--data-net: {error}"))?;
     let offered: Vec<IpAddr> = match me.address.filter(|_| settings.data_net.is_none()) {
@@ -69,7 +83,7 @@ pub fn open(link: &mut Bootstrap, settings: &Settings) -> Result<Opened, Fault> 
         offered.first().copied().filter(|_| offered.len() == 1),
         settings.port_range,
     )?;
-    let cards = setup::exchange(link, "tcp", &(offered.clone(), port))?;
+    let records = exchange(bootstrap, "tcp", &(offered.clone(), port))?;
     // Ranks of this node have only addresses that are ours too.
     let best = |(theirs, port): &(Vec<IpAddr>, u16)| {
         let address = network::by_promise(theirs, &interfaces)
@@ -78,7 +92,7 @@ pub fn open(link: &mut Bootstrap, settings: &Settings) -> Result<Opened, Fault> 
             .next();
         SocketAddr::new(address.unwrap_or(Ipv4Addr::LOCALHOST.into()), *port)
     };
-    let addresses: Vec<SocketAddr> = cards.iter().map(best).collect();
+    let addresses: Vec<SocketAddr> = records.iter().map(best).collect();
     let far = addresses
         .iter()
         .map(SocketAddr::ip)
@@ -105,18 +119,19 @@ pub fn open(link: &mut Bootstrap, settings: &Settings) -> Result<Opened, Fault> 
         rank: me.rank,
         addresses,
         connections: Vec::new(),
-        outlets: vec![None; me.size],
+        outgoing: vec![None; me.size],
         ended: FxHashSet::default(),
-        clogged: Vec::new(),
+        unflushed: Vec::new(),
         readable: Vec::new(),
         last_read: None,
-        hunches_left: 0,
-        windows: Windows::new(),
-        news: Vec::new(),
+        direct_reads_left: 0,
+        regions: Regions::new(),
+        put_events: Vec::new(),
+        packed: Vec::new(),
         volume: Volume::default(),
     };
     Ok((
-        Box::new(tcp),
+        progress::start(tcp, bootstrap)?,
         Route {
             transport: "tcp",
             device,
@@ -135,7 +150,7 @@ impl Tcp {
             Interest::READABLE | Interest::WRITABLE,
         )?;
         self.connections.push(Connection::new(stream, peer, unsent));
-        self.outlets[peer].get_or_insert(index as u32);
+        self.outgoing[peer].get_or_insert(index as u32);
         Ok(index)
     }
 
@@ -145,7 +160,7 @@ impl Tcp {
             peer,
             self.secret.greeting(self.rank, peer),
         )?;
-        self.clogged.push(index);
+        self.unflushed.push(index);
         Ok(index)
     }
 
@@ -158,14 +173,14 @@ impl Tcp {
     }
 
     fn flush(&mut self) -> Result<(), Fault> {
-        for index in std::mem::take(&mut self.clogged) {
+        for index in std::mem::take(&mut self.unflushed) {
             let peer = self.connections[index].peer;
-            let news = self.connections[index]
+            let put_events = self.connections[index]
                 .flush()
                 .map_err(|error| self.fault(peer, error))?;
-            self.news.extend(news);
-            if self.connections[index].is_clogged() {
-                self.clogged.push(index);
+            self.put_events.extend(put_events);
+            if self.connections[index].has_unsent() {
+                self.unflushed.push(index);
             }
         }
         Ok(())
@@ -183,7 +198,7 @@ impl Tcp {
         self.readable.dedup();
         if self.readable.pop_if(|index| *index == GATE.0).is_some() {
             for (peer, stream) in self.gate.admit(self.poll.registry())? {
-                if peer < self.outlets.len() {
+                if peer < self.outgoing.len() {
                     let index = self.add(stream, peer, Vec::new())?;
                     self.readable.push(index);
                     self.move_over(peer, index);
@@ -195,24 +210,23 @@ impl Tcp {
 
     /// Sends to `peer` on its connection from now on, if this rank has one too and is the one to give way.
     fn move_over(&mut self, peer: usize, theirs: usize) {
-        let own = self.outlets[peer]
+        let own = self.outgoing[peer]
             .map(|own| own as usize)
             .filter(|&own| own != theirs && self.rank > peer);
         if own.is_some_and(|own| self.connections[own].close()) {
-            self.outlets[peer] = Some(theirs as u32);
+            self.outgoing[peer] = Some(theirs as u32);
             self.connections[theirs].mark_as_moved();
-            self.clogged.push(theirs);
+            self.unflushed.push(theirs);
         }
     }
 
-    /// Writes and reads what can be.
-    fn exchange(&mut self, sink: &mut dyn FnMut(Event)) -> Result<(), Fault> {
-        if let Some(index) = self.last_read.filter(|_| self.hunches_left > 0) {
-            self.hunches_left -= 1;
+    fn write_and_read(&mut self, sink: &mut Sink) -> Result<(), Fault> {
+        if let Some(index) = self.last_read.filter(|_| self.direct_reads_left > 0) {
+            self.direct_reads_left -= 1;
             return self.flush().and_then(|()| self.read(index, sink)).map(drop);
         }
-        self.hunches_left = HUNCHES;
-        // In this order, room that comes after the flush still ends a sleep.
+        self.direct_reads_left = DIRECT_READS;
+        // Events are collected before the flush, so that room which comes after the flush is a new event and ends a sleep.
         self.collect_events()?;
         self.flush()?;
         // Readiness is reported only once, so a connection stays listed until a read finds nothing.
@@ -225,119 +239,134 @@ impl Tcp {
     }
 
     /// Reads once, and says whether there was anything.
-    fn read(&mut self, index: usize, sink: &mut dyn FnMut(Event)) -> Result<bool, Fault> {
+    fn read(&mut self, index: usize, sink: &mut Sink) -> Result<bool, Fault> {
         let peer = self.connections[index].peer;
-        let read = self.connections[index].read(self.ended.contains(&peer), &self.windows, sink);
+        let read = self.connections[index].read(self.ended.contains(&peer), &self.regions, sink);
         match read.map_err(|error| self.fault(peer, error))? {
             Some(true) => self.last_read = Some(index),
             Some(false) => return Ok(false),
             // If the peer has not moved over it has left, which is the control plane's business.
             None if self.ended.insert(peer) => self
                 .readable
-                .extend(self.outlets[peer].map(|outlet| outlet as usize)),
+                .extend(self.outgoing[peer].map(|index| index as usize)),
             None => return Ok(false),
         }
         Ok(true)
     }
 }
 
-impl Network for Tcp {
-    fn try_send(
+impl Transport for Tcp {
+    fn capabilities(&self, _peer: usize, _message: Payload) -> Capabilities {
+        Capabilities {
+            eager_bytes: TCP_EAGER_BYTES,
+            fragment_bytes: TCP_FRAME_BYTES,
+            get: None,
+            has_put: true,
+        }
+    }
+
+    fn send(
         &mut self,
         peer: usize,
         header: &Header,
-        payload: RawSpan,
-        _: Clock,
+        payload: Payload,
     ) -> Result<Option<usize>, Fault> {
-        let (index, is_new) = match self.outlets[peer] {
-            Some(index) => (index as usize, false),
-            None => (
-                self.connect(peer)
-                    .map_err(|error| self.fault(peer, error))?,
-                true,
-            ),
+        let is_new = self.outgoing[peer].is_none();
+        let index = match self.outgoing[peer] {
+            Some(index) if self.connections[index as usize].has_unsent() => return Ok(None),
+            Some(index) => index as usize,
+            None => self
+                .connect(peer)
+                .map_err(|error| self.fault(peer, error))?,
         };
-        if !is_new && self.connections[index].is_clogged() {
-            return Ok(None);
-        }
         let payload = payload.first(TCP_FRAME_BYTES);
-        let sent = payload.inspect(|payload| self.connections[index].send(header, payload));
-        sent.map_err(|error| self.fault(peer, error))?;
+        let bytes = payload.contiguous().unwrap_or_else(|| {
+            self.packed.resize(payload.len().max(self.packed.len()), 0);
+            payload.write_to_slice(&mut self.packed);
+            self.packed[..payload.len()].into()
+        });
+        self.connections[index]
+            .send(header, bytes)
+            .map_err(|error| self.fault(peer, error))?;
         if is_new {
             self.flush()?;
-        } else if self.connections[index].is_clogged() {
-            self.clogged.push(index);
+        } else if self.connections[index].has_unsent() {
+            self.unflushed.push(index);
         }
         header.count(payload.len(), &mut self.volume);
         Ok(Some(payload.len()))
     }
 
-    fn poll(&mut self, _: Clock, sink: &mut dyn FnMut(Event)) -> Result<(), Fault> {
-        self.exchange(sink)?;
-        self.news.drain(..).for_each(sink);
+    fn poll(&mut self, sink: &mut Sink) -> Result<(), Fault> {
+        self.write_and_read(sink)?;
+        for event in self.put_events.drain(..) {
+            let _ = sink(event);
+        }
         Ok(())
     }
 
-    fn tend(&mut self, _: Clock) -> Result<(), Fault> {
-        self.flush()
-    }
-
-    fn needs_tending(&self) -> bool {
-        !self.clogged.is_empty()
-    }
-
-    fn timeout(&self, _: Clock) -> Option<Duration> {
-        (!self.readable.is_empty() || !self.news.is_empty()).then_some(Duration::ZERO)
-    }
-
-    fn descriptors(&self) -> Vec<RawFd> {
-        vec![self.poll.as_raw_fd()]
-    }
-
-    fn arm(&mut self) -> Result<(), Fault> {
-        self.hunches_left = 0;
-        Ok(())
-    }
-
-    fn eager_bytes(&self, _: RawSpan) -> (usize, usize) {
-        (TCP_EAGER_BYTES, TCP_PREFIX_BYTES)
-    }
-
-    fn summarize(&self, summary: &mut Summary) {
-        summary.sent.push(("tcp".into(), self.volume));
-    }
-
-    fn expose(&mut self, peer: usize, target: RawSpanMut) -> Option<Window> {
-        let memory = target.part(0..target.len().min(TCP_WINDOW_BYTES));
-        Some(Window {
+    fn register(&mut self, peer: usize, memory: Memory) -> Attempt<Region> {
+        let Memory::Target(target) = memory else {
+            return Attempt::Unavailable;
+        };
+        let target = target.part(0..target.len().min(TCP_REGION_BYTES));
+        Attempt::Ok(Region {
             address: 0,
-            bytes: memory.len() as u64,
+            bytes: target.len() as u64,
             key: 0,
-            id: self.windows.insert((peer, memory)) as u32,
+            id: self.regions.insert((peer, target)) as u32,
         })
     }
 
-    fn withdraw(&mut self, window: u32) {
-        self.windows.try_remove(window as usize);
+    fn deregister(&mut self, _peer: usize, region_id: u32) {
+        self.regions.try_remove(region_id as usize);
     }
 
     fn put(
         &mut self,
         peer: usize,
         data: RawSpan,
-        window: Window,
+        target: Region,
         token: usize,
-        _: Clock,
-    ) -> Result<Bulk, Fault> {
-        let Some(index) = self.outlets[peer].map(|index| index as usize) else {
-            return Ok(Bulk::Unavailable);
+    ) -> Result<Attempt<usize>, Fault> {
+        let Some(index) = self.outgoing[peer].map(|index| index as usize) else {
+            return Ok(Attempt::Unavailable);
         };
-        if self.connections[index].is_clogged() {
-            return Ok(Bulk::Full);
+        if self.connections[index].has_unsent() {
+            return Ok(Attempt::Full);
         }
-        self.connections[index].lend(data, window, token);
-        self.clogged.push(index);
+        self.connections[index].start_put(data, target, token);
+        self.unflushed.push(index);
         self.volume.bytes += data.len() as u64;
-        self.flush().map(|()| Bulk::Started(data.len()))
+        self.flush()?;
+        Ok(Attempt::Ok(data.len()))
+    }
+
+    fn arm(&mut self, _backlogged: &[usize]) -> Result<(), Fault> {
+        // The last poll before a sleep must look at every connection.
+        self.direct_reads_left = 0;
+        Ok(())
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        (!self.readable.is_empty() || !self.put_events.is_empty()).then_some(Duration::ZERO)
+    }
+
+    fn summarize(&self, summary: &mut Summary) {
+        summary.sent.push(("tcp".into(), self.volume));
+    }
+}
+
+impl Network for Tcp {
+    fn advance(&mut self) -> Result<(), Fault> {
+        self.flush()
+    }
+
+    fn needs_progress(&self) -> bool {
+        !self.unflushed.is_empty()
+    }
+
+    fn descriptors(&self) -> Vec<RawFd> {
+        vec![self.poll.as_raw_fd()]
     }
 }

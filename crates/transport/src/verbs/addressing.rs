@@ -6,7 +6,7 @@ use rmpi_control::ports::{Gid, Port};
 use rmpi_control::settings::Settings;
 use serde::{Deserialize, Serialize};
 
-use super::device::{Facts, GlobalRoute, Path};
+use super::device::{GlobalRoute, Path, PortAttributes};
 use crate::tuning::RC_READS;
 
 const FULL_MEMBER: u16 = 0x8000;
@@ -29,7 +29,8 @@ pub fn choose_port<'a>(
         })
     };
     // In a cloud guest, an Ethernet adapter of the same speed may stand beside the InfiniBand one.
-    let merit = |port: &&&Port| (port.gbit_per_s as u64, port.is_infiniband, is_near(port));
+    // Positive floats order as their bits do, and comparing those raises no floating-point flag.
+    let merit = |port: &&&Port| (port.gbit_per_s.to_bits(), port.is_infiniband, is_near(port));
     let best = named
         .iter()
         .rev()
@@ -116,7 +117,7 @@ impl Local {
         port: &Port,
         gids: &[Gid],
         pkeys: &[u16],
-        facts: Facts,
+        attributes: PortAttributes,
         settings: &Settings,
     ) -> Result<Self, String> {
         let gid = match settings.gid_index {
@@ -152,13 +153,13 @@ impl Local {
         })?;
         let address = Address {
             is_infiniband: port.is_infiniband,
-            needs_global_route: !port.is_infiniband || facts.needs_global_route,
+            needs_global_route: !port.is_infiniband || attributes.needs_global_route,
             lid: port.lid,
             gid: gid.address.octets(),
             is_roce_v2: gid.is_v2,
             pkey,
-            mtu: facts.mtu.min(settings.mtu.unwrap_or(usize::MAX)) as u16,
-            max_reads: facts.max_reads.min(RC_READS),
+            mtu: attributes.mtu.min(settings.mtu.unwrap_or(usize::MAX)) as u16,
+            max_reads: attributes.max_reads.min(RC_READS),
             queue_number: 0,
         };
         let Settings {
@@ -276,7 +277,7 @@ mod tests {
             ],
             [None, None, None]
         );
-        for (one, other, words) in [
+        for (one, other, message) in [
             (full, roce, "not both InfiniBand"),
             (full, address(true, "fec0::1", 0x800b), "different subnets"),
             (
@@ -299,7 +300,7 @@ mod tests {
                 "different kinds of RoCE",
             ),
         ] {
-            assert!(one.obstacle(&other).unwrap().contains(words), "{words}");
+            assert!(one.obstacle(&other).unwrap().contains(message), "{message}");
         }
     }
 
@@ -315,7 +316,7 @@ mod tests {
             gid(1, "fe80::1", true),
             gid(5, "::ffff:10.0.0.1", true),
         ];
-        let facts = Facts {
+        let attributes = PortAttributes {
             mtu: 4096,
             needs_global_route: false,
             max_message_bytes: 1 << 30,
@@ -333,7 +334,7 @@ mod tests {
                 &Port::default(),
                 &gids,
                 &[0x7fff, 0x8000, 0x800b, 0x8002],
-                facts,
+                attributes,
                 &settings,
             )?;
             Ok::<_, String>((local.gid_index, local.pkey_index, local.address.mtu))

@@ -7,15 +7,15 @@ use bytemuck::{Pod, Zeroable};
 
 use super::device::{Action, Device};
 use super::endpoint::{GRH_BYTES, Slot};
-use super::reliable::Receipt;
-use super::{Arrival, Ready, Verbs};
-use crate::network::Clock;
-use crate::tuning::{GRAIN_BYTES, UD_RECEIVES};
-use crate::{Fault, Header, RawSpan};
+use super::reliable::Ack;
+use super::state::{Arrival, Peer, Verbs};
+use crate::fault::Fault;
+use crate::frame::{GRAIN_BYTES, Header, Payload, WHOLE_BYTES};
+use crate::tuning::UD_RECEIVES;
 
-/// The kinds of datagram. All but the first are numbered.
+/// The kinds of datagram. All but the first have a sequence number.
 pub mod kind {
-    pub const RECEIPT: u16 = 0;
+    pub const ACK: u16 = 0;
     pub const FRAME: u16 = 1;
     pub const CONNECT: u16 = 2;
     pub const CONNECTED: u16 = 3;
@@ -25,102 +25,100 @@ pub mod kind {
 /// Queue pair numbers repeat across hosts and jobs, so each datagram says whose it is.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Preface {
+struct UdHeader {
     job_key: u64,
     from: u32,
     to: u32,
     kind: u16,
+    /// Whether the ACK should not wait for a reply to ride on.
     is_urgent: u16,
     number: u32,
-    receipt: Receipt,
+    ack: Ack,
 }
 
-const BODY_START: usize = GRH_BYTES + size_of::<Preface>();
-/// Receive slots that frames may hold. The rest stay posted, so that receipts always get through.
+const BODY_START: usize = GRH_BYTES + size_of::<UdHeader>();
+/// Receive slots that frames may hold. The rest stay posted, so that ACKs always get through.
 const MAX_HELD: usize = UD_RECEIVES - 32;
-/// Fewer for those that came early, so that the ones they wait for find room.
+/// Fewer for datagrams that have come out of order, so that the ones which they wait for find a slot.
 const MAX_HELD_EARLY: usize = UD_RECEIVES / 2;
 /// Bodies kept for reuse, so that a small message allocates nothing.
 const MAX_SPARE_BODIES: usize = 64;
+
+const _: () = assert!(MAX_HELD_EARLY < MAX_HELD);
+const _: () = assert!(
+    size_of::<UdHeader>() + size_of::<Header>() + WHOLE_BYTES <= 256,
+    "that is the least MTU"
+);
 
 impl<D: Device> Verbs<D> {
     pub(super) fn send_frame_ud(
         &mut self,
         rank: usize,
         header: &Header,
-        payload: RawSpan,
-        clock: Clock,
+        payload: Payload,
     ) -> Result<Option<usize>, Fault> {
         if !self.peer(rank).sender.has_room() {
             return Ok(None);
         }
         let room =
-            self.local.mtu_to(&self.addresses[rank]) - size_of::<Preface>() - size_of::<Header>();
+            self.local.mtu_to(&self.addresses[rank]) - size_of::<UdHeader>() - size_of::<Header>();
         let payload = payload.first(room / GRAIN_BYTES * GRAIN_BYTES);
-        payload.inspect(|payload| {
-            self.send_datagram(
-                rank,
-                kind::FRAME,
-                &[bytemuck::bytes_of(header), payload],
-                clock(),
-            )
-        })?;
+        self.send_datagram(
+            rank,
+            kind::FRAME,
+            &[bytemuck::bytes_of(header).into(), payload],
+        )?;
         header.count(payload.len(), &mut self.ud_volume);
         Ok(Some(payload.len()))
     }
 
-    /// Sends a datagram reliably. Its copy is not in registered memory, so a silent peer holds up nobody else.
+    /// Sends a datagram reliably. The copy for resends is not in registered memory, so a silent peer holds up no other.
     pub(super) fn send_datagram(
         &mut self,
         rank: usize,
         kind: u16,
-        parts: &[&[u8]],
-        now: Duration,
+        parts: &[Payload],
     ) -> Result<(), Fault> {
         let mut body = self.spare_bodies.pop().unwrap_or_default();
         body.clear();
-        parts.iter().for_each(|part| body.extend_from_slice(part));
+        for part in parts {
+            part.append_to(&mut body);
+        }
         self.peer(rank).sender.push(kind, body);
-        self.transmit(rank, now)
+        self.transmit(rank, (self.clock)())
     }
 
     /// Sends whatever is due to one peer.
     fn transmit(&mut self, rank: usize, now: Duration) -> Result<(), Fault> {
         let action = self.action_towards(rank)?;
-        let peer = Self::peer_in(&mut self.peers, rank, &self.job);
-        let (receipt, queue) = (peer.receiver.receipt(), self.endpoint.ud.handle);
+        let peer = &mut self.peers[rank];
+        let ack = peer.receiver.ack();
+        let queue = self.endpoint.ud.handle;
         let mut post = |kind: u16, number: u32, is_urgent: bool, body: &[u8]| {
-            let (job_key, from, to) = (
-                self.job.secret.datagram_key,
-                self.job.rank as u32,
-                rank as u32,
-            );
-            let preface = Preface {
-                job_key,
-                from,
-                to,
+            let header = UdHeader {
+                job_key: self.job.secret.datagram_key,
+                from: self.job.rank as u32,
+                to: rank as u32,
                 kind,
                 is_urgent: is_urgent.into(),
                 number,
-                receipt,
+                ack,
             };
-            RawSpan::during(body, |body| {
-                self.endpoint
-                    .try_send(queue, action, bytemuck::bytes_of(&preface), body)
-            })
+            self.endpoint
+                .try_send(queue, action, bytemuck::bytes_of(&header), body.into())
         };
-        let mut has_receipt_gone = false;
+        let mut has_ack_gone = false;
         peer.sender.transmit(now, |number, kept, is_urgent| {
             post(kept.kind, number, is_urgent, &kept.body)
-                .inspect(|&is_sent| has_receipt_gone |= is_sent)
+                .inspect(|&is_sent| has_ack_gone |= is_sent)
         })?;
-        if has_receipt_gone
-            || peer.receiver.receipt_due.is_some_and(|due| due <= now)
-                && post(kind::RECEIPT, 0, false, &[])?
-        {
-            peer.receiver.receipt_due = None;
+        if !has_ack_gone && peer.receiver.ack_due.is_some_and(|due| due <= now) {
+            has_ack_gone = post(kind::ACK, 0, false, &[])?;
         }
-        self.watch(rank);
+        if has_ack_gone {
+            peer.receiver.ack_due = None;
+        }
+        self.set_timer(rank);
         Ok(())
     }
 
@@ -128,7 +126,7 @@ impl<D: Device> Verbs<D> {
         if let Some(action) = self.peer(rank).action {
             return Ok(action);
         }
-        // The ranks of a node share a handle.
+        // The ranks of a node share an address handle.
         let address_handle = match self
             .address_handles
             .entry(self.local.path_to(&self.addresses[rank]))
@@ -136,8 +134,7 @@ impl<D: Device> Verbs<D> {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(unknown) => {
                 let created = self.endpoint.device.create_address_handle(unknown.key());
-                *unknown
-                    .insert(created.map_err(|error| super::unreachable(&self.job, rank, error))?)
+                *unknown.insert(created.map_err(|error| self.job.unreachable(rank, error))?)
             }
         };
         let action = Action::SendDatagram {
@@ -148,62 +145,65 @@ impl<D: Device> Verbs<D> {
         Ok(*self.peer(rank).action.insert(action))
     }
 
-    /// Keeps a peer's timers running for as long as it has any.
-    fn watch(&mut self, rank: usize) {
-        let peer = Self::peer_in(&mut self.peers, rank, &self.job);
+    /// Makes [`Self::run_timers`] look at a peer when its next resend or ACK is due, if it has one.
+    pub(super) fn set_timer(&mut self, rank: usize) {
+        let peer = &mut self.peers[rank];
         if let Some(deadline) = peer
             .sender
             .deadline()
             .into_iter()
-            .chain(peer.receiver.receipt_due)
+            .chain(peer.receiver.ack_due)
             .min()
         {
             self.deadline = Some(
                 self.deadline
                     .map_or(deadline, |earlier| earlier.min(deadline)),
             );
-            if !std::mem::replace(&mut peer.is_watched, true) {
-                self.watched.push(rank);
+            if !std::mem::replace(&mut peer.has_timer, true) {
+                self.timed_peers.push(rank);
             }
         }
     }
 
-    pub(super) fn run_timers(&mut self, clock: Clock) -> Result<(), Fault> {
-        let Some(now) = self
-            .deadline
-            .and_then(|deadline| Some(clock()).filter(|now| *now >= deadline))
-        else {
+    pub(super) fn run_timers(&mut self) -> Result<(), Fault> {
+        let Some(deadline) = self.deadline else {
             return Ok(());
         };
+        let now = (self.clock)();
+        if now < deadline {
+            return Ok(());
+        }
         self.deadline = None;
-        // Peers that still have timers go back in at the end.
-        let count = self.watched.len();
+        // Peers that still have timers go back in at the end of the list.
+        let count = self.timed_peers.len();
         for index in 0..count {
-            let rank = self.watched[index];
-            self.peer(rank).is_watched = false;
+            let rank = self.timed_peers[index];
+            self.peers[rank].has_timer = false;
             self.transmit(rank, now)?;
         }
-        self.watched.drain(..count);
+        self.timed_peers.drain(..count);
         Ok(())
     }
 
-    /// Deals with the `bytes` that have landed in `slot`.
-    pub(super) fn on_datagram(
+    /// Gives the datagram of `bytes` in `slot` to its sender's [`Peer::receiver`], or drops it. Returns that sender,
+    /// unless it is a stranger.
+    pub(super) fn accept_datagram(
         &mut self,
         slot: Slot,
         bytes: usize,
-        now: Duration,
-    ) -> Result<(), Fault> {
-        let preface: Preface = self.endpoint.slot(slot).span().read(GRH_BYTES);
-        let rank = preface.from as usize;
+    ) -> Result<Option<usize>, Fault> {
+        let header: UdHeader = self.endpoint.slot(slot).span().read(GRH_BYTES);
+        let rank = header.from as usize;
         let is_ours =
-            preface.job_key == self.job.secret.datagram_key && preface.to as usize == self.job.rank;
+            header.job_key == self.job.secret.datagram_key && header.to as usize == self.job.rank;
         if bytes < BODY_START || !is_ours || rank >= self.addresses.len() {
-            return Ok(self.endpoint.repost(slot)?);
+            self.endpoint.repost(slot)?;
+            return Ok(None);
         }
-        let peer = Self::peer_in(&mut self.peers, rank, &self.job);
+        let now = (self.clock)();
+        let peer = self.peers.get_or_insert_with(rank, || Peer::new(&self.job));
         peer.sender
-            .acknowledge(preface.receipt, now, &mut self.spare_bodies);
+            .acknowledge(header.ack, now, &mut self.spare_bodies);
         self.spare_bodies.truncate(MAX_SPARE_BODIES);
 
         let arrival = Arrival {
@@ -212,19 +212,17 @@ impl<D: Device> Verbs<D> {
             start: BODY_START,
             end: bytes,
         };
-        let has_room = self.held_datagrams
-            < if peer.receiver.is_next(preface.number) {
-                MAX_HELD
-            } else {
-                MAX_HELD_EARLY
-            };
-        let is_numbered = preface.kind != kind::RECEIPT;
-        if is_numbered
-            && has_room
+        let most_held = if peer.receiver.is_next(header.number) {
+            MAX_HELD
+        } else {
+            MAX_HELD_EARLY
+        };
+        if header.kind != kind::ACK
+            && self.held_datagrams < most_held
             && peer.receiver.accept(
-                preface.number,
-                (preface.kind, arrival),
-                preface.is_urgent != 0,
+                header.number,
+                (header.kind, arrival),
+                header.is_urgent != 0,
                 now,
             )
         {
@@ -232,20 +230,6 @@ impl<D: Device> Verbs<D> {
         } else {
             self.endpoint.repost(slot)?;
         }
-        while let Some((kind, arrival)) = self.peer(rank).receiver.pop() {
-            if kind == kind::FRAME {
-                self.ready.push_back(Ready::Frame(arrival));
-            } else {
-                self.on_handshake(
-                    rank,
-                    kind,
-                    self.endpoint.slot(arrival.slot).span().read(BODY_START),
-                    now,
-                )?;
-                self.release(arrival.slot)?;
-            }
-        }
-        self.watch(rank);
-        Ok(())
+        Ok(Some(rank))
     }
 }

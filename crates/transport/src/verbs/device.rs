@@ -3,11 +3,11 @@
 use std::io;
 use std::os::fd::RawFd;
 
-use crate::RawSpan;
+use crate::span::{RawSpan, Span};
 
 /// What a port says of itself once it is open.
 #[derive(Clone, Copy)]
-pub struct Facts {
+pub struct PortAttributes {
     pub mtu: usize,
     /// Set on virtual functions that cannot be reached by LID alone.
     pub needs_global_route: bool,
@@ -27,9 +27,9 @@ pub enum Access {
     RemoteWrite,
 }
 
-/// A registration.
+/// The handle and the keys of registered memory.
 #[derive(Clone, Copy)]
-pub struct Region {
+pub struct MemoryRegion {
     pub handle: usize,
     pub local_key: u32,
     pub remote_key: u32,
@@ -37,7 +37,7 @@ pub struct Region {
 
 /// What to ask of a new queue pair.
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct QpCapabilities {
     /// A UD queue pair has this many receives of its own. Without any, it is RC and uses the shared queue.
     pub receives: usize,
     pub sends: usize,
@@ -86,13 +86,20 @@ pub enum Service {
 }
 
 /// A request for a send queue.
-pub struct Work {
+pub struct WorkRequest<'a> {
     pub id: u64,
     pub action: Action,
-    pub data: RawSpan,
-    /// The key of the registration that holds `data`. Without one the data goes inline, copied at once.
-    pub local_key: Option<u32>,
+    pub data: Data<'a>,
     pub is_signalled: bool,
+}
+
+/// The local memory of a work request.
+#[derive(Clone, Copy)]
+pub enum Data<'a> {
+    /// It is copied as the request is posted.
+    Inline(Span<'a>),
+    /// The device uses it until this or a later request of the queue completes.
+    Registered { memory: RawSpan, local_key: u32 },
 }
 
 #[derive(Clone, Copy)]
@@ -124,14 +131,14 @@ pub struct Completion {
 
 /// One open port, with one completion queue and one shared receive queue. Dropping it stops all access to memory.
 pub trait Device: Send + 'static {
-    fn facts(&self) -> Facts;
+    fn attributes(&self) -> PortAttributes;
     /// Makes those two queues. It comes before any queue pair.
     fn create_queues(&mut self, completions: usize, shared_receives: usize) -> io::Result<()>;
     /// `memory` must be a writable span, unless the access is [`Access::Read`].
-    fn register(&mut self, memory: RawSpan, access: Access) -> io::Result<Region>;
-    fn deregister(&mut self, region: Region);
+    fn register(&mut self, memory: RawSpan, access: Access) -> io::Result<MemoryRegion>;
+    fn deregister(&mut self, region: MemoryRegion);
     fn create_address_handle(&mut self, path: &Path) -> io::Result<usize>;
-    fn create_queue_pair(&mut self, shape: Shape) -> io::Result<QueuePair>;
+    fn create_queue_pair(&mut self, capabilities: QpCapabilities) -> io::Result<QueuePair>;
     /// Takes a new queue pair to the ready-to-send state.
     fn start(&mut self, queue_pair: usize, pkey_index: u16, service: Service) -> io::Result<()>;
     fn destroy_queue_pair(&mut self, queue_pair: usize);
@@ -143,8 +150,7 @@ pub trait Device: Send + 'static {
         slot: RawSpan,
         local_key: u32,
     ) -> io::Result<()>;
-    /// Unless it is inline, the device uses the data until this or a later request of the queue completes.
-    fn post_send(&mut self, queue_pair: usize, work: &Work) -> io::Result<()>;
+    fn post_send(&mut self, queue_pair: usize, request: &WorkRequest) -> io::Result<()>;
     /// Appends a few completions.
     fn poll(&mut self, completions: &mut Vec<Completion>) -> io::Result<()>;
     /// Makes the next completion show on a descriptor.

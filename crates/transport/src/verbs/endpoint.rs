@@ -5,17 +5,17 @@ use std::io;
 
 use rmpi_control::ports::LOCKED_BYTES;
 use rmpi_control::settings::Settings;
-use rmpi_control::text;
 
-use super::device::{Access, Action, Device, QueuePair, Service, Shape, Work};
-use super::registry::Lease;
-use crate::tuning::{
-    GRAIN_BYTES, INLINE_BYTES, RC_FRAME_BYTES, RC_RECEIVES, RC_SEND_DEPTH, SEND_SLOTS, UD_RECEIVES,
-    WHOLE_BYTES,
+use super::device::{
+    Access, Action, Data, Device, QpCapabilities, QueuePair, Service, WorkRequest,
 };
-use crate::{Header, RawSpan, RawSpanMut};
+use super::registry::{PAGE_BYTES, Registration, lock_failure};
+use crate::frame::{GRAIN_BYTES, Header, Payload, WHOLE_BYTES};
+use crate::span::{RawSpan, RawSpanMut};
+use crate::tuning::{
+    INLINE_BYTES, RC_FRAME_BYTES, RC_RECEIVES, RC_SEND_DEPTH, SEND_SLOTS, UD_RECEIVES,
+};
 
-pub const PAGE_BYTES: usize = 4096;
 /// Every datagram lands after this much room for a global route header, whether it had one or not.
 pub const GRH_BYTES: usize = 40;
 /// Every slot has room for its largest packet, and starts on a cache line.
@@ -32,6 +32,8 @@ const _: () = assert!(
     locked_bytes(Settings::RC_LIMIT) <= LOCKED_BYTES,
     "that is what the manual promises"
 );
+const _: () =
+    assert!(UD_SLOTS + RC_SLOTS <= u16::MAX as usize && RC_FRAME_BYTES.is_multiple_of(GRAIN_BYTES));
 /// A failed completion tells only its id, so the id says what it was: a receive's slot, or this bit and a send's
 /// queue and number.
 const SEND_BIT: u64 = 1 << 63;
@@ -67,9 +69,10 @@ impl Request {
 /// A write or a read that the device has been given.
 pub struct Transfer {
     pub token: usize,
-    pub lease: Lease,
+    pub registration: Registration,
 }
 
+/// What a work request keeps in use until it completes.
 enum Held {
     Slot(Slot),
     Transfer(Transfer),
@@ -103,23 +106,6 @@ pub const fn locked_bytes(connections: usize) -> usize {
     POOL_BYTES + QUEUE_BYTES + connections * CONNECTION_BYTES
 }
 
-/// Says why a registration failed, and what to do.
-pub fn lock_failure(needed: usize, limit: Option<usize>, error: io::Error) -> io::Error {
-    let is_refusal = matches!(
-        error.kind(),
-        io::ErrorKind::OutOfMemory | io::ErrorKind::PermissionDenied
-    );
-    let Some(limit) = limit.filter(|_| is_refusal) else {
-        return error;
-    };
-    io::Error::other(format!(
-        "cannot lock {}: the limit is {}\n  Raise `ulimit -l` for ssh sessions and batch jobs on this node \
-         (/etc/security/limits.conf), or pass --transport shm,tcp.",
-        text::bytes(needed as u64),
-        text::bytes(limit as u64),
-    ))
-}
-
 impl<D: Device> Endpoint<D> {
     /// Sets up UD, with room for the completions of up to `connections` RC queue pairs.
     pub fn open(mut device: D, pkey_index: u16, qkey: u32, connections: usize) -> io::Result<Self> {
@@ -129,7 +115,7 @@ impl<D: Device> Endpoint<D> {
         // SAFETY: the vector stays beside the span, is not touched again, and outlives the device's use of it.
         let pool = unsafe { RawSpanMut::of(&mut memory[start..start + POOL_BYTES]) };
         // This comes first, since a low limit would make everything else fail less clearly.
-        let limit = device.facts().lock_limit;
+        let limit = device.attributes().lock_limit;
         let region = device
             .register(pool.span(), Access::LocalWrite)
             .map_err(|error| {
@@ -168,12 +154,12 @@ impl<D: Device> Endpoint<D> {
         Ok(endpoint)
     }
 
-    /// See [`Shape`].
+    /// See [`QpCapabilities`].
     pub fn create_queue_pair(&mut self, receives: usize, sends: usize) -> io::Result<QueuePair> {
         // No attribute gives the inline limit, and adapters refuse too much with different errors.
         let mut inline_bytes = INLINE_BYTES;
         let queue_pair = loop {
-            match self.device.create_queue_pair(Shape {
+            match self.device.create_queue_pair(QpCapabilities {
                 receives,
                 sends,
                 inline_bytes,
@@ -248,7 +234,7 @@ impl<D: Device> Endpoint<D> {
         queue: usize,
         action: Action,
         head: &[u8],
-        tail: RawSpan,
+        tail: Payload,
     ) -> io::Result<bool> {
         let bytes = head.len() + tail.len();
         if !self.has_room(queue) {
@@ -257,25 +243,22 @@ impl<D: Device> Endpoint<D> {
         if bytes <= self.queues[queue].inline_bytes {
             let mut message = [0; INLINE_BYTES];
             message[..head.len()].copy_from_slice(head);
-            tail.copy_into(&mut message[head.len()..]);
-            return RawSpan::during(&message[..bytes], |data| {
-                self.post(queue, action, data, None)
-            })
-            .map(|()| true);
+            tail.write_to_slice(&mut message[head.len()..]);
+            self.post(queue, action, Data::Inline(message[..bytes].into()), None)?;
+            return Ok(true);
         }
         let Some(slot) = self.free_slots[usize::from(queue == self.ud.handle)].pop() else {
             return Ok(false);
         };
         let message = self.slot(slot).part(0..bytes);
-        RawSpan::during(head, |head| message.copy_from(head));
-        message.part(head.len()..bytes).copy_from(tail);
-        self.post(
-            queue,
-            action,
-            message.span(),
-            Some((self.pool_key, Held::Slot(slot))),
-        )
-        .map(|()| true)
+        message.copy_from(head.into());
+        tail.write_to(message.part(head.len()..bytes));
+        let data = Data::Registered {
+            memory: message.span(),
+            local_key: self.pool_key,
+        };
+        self.post(queue, action, data, Some(Held::Slot(slot)))?;
+        Ok(true)
     }
 
     /// Starts an RDMA write or read on a queue that has room.
@@ -290,8 +273,11 @@ impl<D: Device> Endpoint<D> {
         self.post(
             queue,
             action,
-            data,
-            Some((local_key, Held::Transfer(transfer))),
+            Data::Registered {
+                memory: data,
+                local_key,
+            },
+            Some(Held::Transfer(transfer)),
         )
     }
 
@@ -299,26 +285,25 @@ impl<D: Device> Endpoint<D> {
         &mut self,
         handle: usize,
         action: Action,
-        data: RawSpan,
-        memory: Option<(u32, Held)>,
+        data: Data,
+        held: Option<Held>,
     ) -> io::Result<()> {
         let queue = &mut self.queues[handle];
         queue.posted = queue.posted.wrapping_add(1);
         let is_signalled =
-            memory.is_some() || queue.posted.wrapping_sub(queue.last_signalled) >= queue.depth / 4;
+            held.is_some() || queue.posted.wrapping_sub(queue.last_signalled) >= queue.depth / 4;
         if is_signalled {
             queue.last_signalled = queue.posted;
         }
-        let (local_key, held) = memory.unzip();
+
         queue.held.extend(held.map(|held| (queue.posted, held)));
         let id = SEND_BIT | (handle as u64) << 32 | u64::from(queue.posted);
         self.device.post_send(
             handle,
-            &Work {
+            &WorkRequest {
                 id,
                 action,
                 data,
-                local_key,
                 is_signalled,
             },
         )

@@ -15,9 +15,10 @@ use rmpi_control::{ports::Port, system};
 use slab::Slab;
 
 use super::device::{
-    Access, Action, Completion, Device, Facts, Path, QueuePair, Region, Service, Shape, Work,
+    Access, Action, Completion, Data, Device, MemoryRegion, Path, PortAttributes, QpCapabilities,
+    QueuePair, Service, WorkRequest,
 };
-use crate::RawSpan;
+use crate::span::{RawSpan, Span};
 
 /// `IBV_QPF_GRH_REQUIRED`, which the bindings leave out.
 const GRH_REQUIRED: u8 = 1;
@@ -36,7 +37,7 @@ pub struct Adapter {
     regions: Slab<*mut ibv_mr>,
     address_handles: Vec<*mut ibv_ah>,
     port: u8,
-    facts: Facts,
+    attributes: PortAttributes,
     /// The indices of the GID and the P_Key in use, and what peers have been told of the port.
     watched: Option<((u8, u16), PortAddress)>,
 }
@@ -79,7 +80,7 @@ fn resolving<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
         .unwrap_or_else(attempt)
 }
 
-fn entry(data: RawSpan, lkey: u32) -> ibv_sge {
+fn entry(data: Span, lkey: u32) -> ibv_sge {
     ibv_sge {
         addr: data.as_ptr().expose_provenance() as u64,
         length: data.len() as u32,
@@ -99,7 +100,7 @@ impl Adapter {
             regions: Slab::new(),
             address_handles: Vec::new(),
             port: port.number,
-            facts: Facts {
+            attributes: PortAttributes {
                 mtu: 0,
                 needs_global_route: false,
                 max_message_bytes: 0,
@@ -129,7 +130,7 @@ impl Adapter {
             )
             .map(|()| device)?
         };
-        adapter.facts = Facts {
+        adapter.attributes = PortAttributes {
             mtu: 128
                 << attributes
                     .active_mtu
@@ -220,8 +221,8 @@ fn open_context(name: &str) -> io::Result<*mut ibv_context> {
 }
 
 impl Device for Adapter {
-    fn facts(&self) -> Facts {
-        self.facts
+    fn attributes(&self) -> PortAttributes {
+        self.attributes
     }
 
     fn create_queues(&mut self, completions: usize, shared_receives: usize) -> io::Result<()> {
@@ -252,7 +253,7 @@ impl Device for Adapter {
         Ok(())
     }
 
-    fn register(&mut self, memory: RawSpan, access: Access) -> io::Result<Region> {
+    fn register(&mut self, memory: RawSpan, access: Access) -> io::Result<MemoryRegion> {
         use ibv_access_flags as Flags;
         let flags = match access {
             Access::Read => Flags::IBV_ACCESS_REMOTE_READ,
@@ -277,7 +278,7 @@ impl Device for Adapter {
                 flags,
             );
             let region = made("ibv_reg_mr", region)?;
-            Ok(Region {
+            Ok(MemoryRegion {
                 handle: self.regions.insert(region),
                 local_key: (*region).lkey,
                 remote_key: (*region).rkey,
@@ -285,7 +286,7 @@ impl Device for Adapter {
         }
     }
 
-    fn deregister(&mut self, region: Region) {
+    fn deregister(&mut self, region: MemoryRegion) {
         // SAFETY: it leaves the slab, so it is freed once.
         unsafe { ibv_dereg_mr(self.regions.remove(region.handle)) };
     }
@@ -302,8 +303,8 @@ impl Device for Adapter {
         Ok(self.address_handles.len() - 1)
     }
 
-    fn create_queue_pair(&mut self, shape: Shape) -> io::Result<QueuePair> {
-        let is_ud = shape.receives > 0;
+    fn create_queue_pair(&mut self, capabilities: QpCapabilities) -> io::Result<QueuePair> {
+        let is_ud = capabilities.receives > 0;
         let mut attributes = ibv_qp_init_attr {
             qp_context: null_mut(),
             send_cq: self.completions,
@@ -314,11 +315,11 @@ impl Device for Adapter {
                 self.shared_receives
             },
             cap: ibv_qp_cap {
-                max_send_wr: shape.sends as u32,
-                max_recv_wr: shape.receives as u32,
+                max_send_wr: capabilities.sends as u32,
+                max_recv_wr: capabilities.receives as u32,
                 max_send_sge: 1,
                 max_recv_sge: is_ud.into(),
-                max_inline_data: shape.inline_bytes as u32,
+                max_inline_data: capabilities.inline_bytes as u32,
             },
             qp_type: if is_ud {
                 ibv_qp_type::IBV_QPT_UD
@@ -430,15 +431,19 @@ impl Device for Adapter {
         })
     }
 
-    fn post_send(&mut self, queue_pair: usize, work: &Work) -> io::Result<()> {
-        let mut entry = entry(work.data, work.local_key.unwrap_or(0));
+    fn post_send(&mut self, queue_pair: usize, work: &WorkRequest) -> io::Result<()> {
+        let (mut entry, inline_flag) = match work.data {
+            Data::Inline(bytes) => (entry(bytes, 0), ibv_send_flags::IBV_SEND_INLINE.0),
+            Data::Registered { memory, local_key } => (entry(memory, local_key), 0),
+        };
         // SAFETY: zeros are valid for this plain struct.
         let mut request: ibv_send_wr = unsafe { zeroed() };
+        request.wr_id = work.id;
         // To some adapters an entry of no bytes means 2 GiB.
-        (request.wr_id, request.sg_list, request.num_sge) =
-            (work.id, &mut entry, (!work.data.is_empty()).into());
-        request.send_flags = (u32::from(work.is_signalled) * ibv_send_flags::IBV_SEND_SIGNALED.0)
-            | (u32::from(work.local_key.is_none()) * ibv_send_flags::IBV_SEND_INLINE.0);
+        request.num_sge = (entry.length > 0).into();
+        request.sg_list = &mut entry;
+        request.send_flags =
+            inline_flag | (u32::from(work.is_signalled) * ibv_send_flags::IBV_SEND_SIGNALED.0);
         request.opcode = ibv_wr_opcode::IBV_WR_SEND;
         match work.action {
             Action::Send => {}
@@ -487,7 +492,7 @@ impl Device for Adapter {
         let count = unsafe { ibv_poll_cq(self.completions, COMPLETIONS_PER_POLL as c_int, found) };
         done("ibv_poll_cq", count.min(0))?;
         // SAFETY: that many were written. Only fields that are valid for the status and the opcode are read, and the
-        // library's words for a status are static.
+        // library's text for a status is static.
         completions.extend((0..count as usize).map(|index| unsafe {
             let it = found.add(index);
             let outcome = match (*it).status {

@@ -10,17 +10,24 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::tuning::{UD_ACK_DELAY, UD_FIRST_WINDOW, UD_MAX_TIMEOUT, UD_MAX_WINDOW, UD_MIN_TIMEOUT};
 
-/// What a receiver has.
+/// The datagrams of a handshake, which may pass the window.
+const HANDSHAKE_DATAGRAMS: usize = 3;
+const _: () = assert!(
+    UD_MAX_WINDOW + HANDSHAKE_DATAGRAMS <= u32::BITS as usize,
+    "all that is under way fits an ACK's mask"
+);
+
+/// Which datagrams a receiver has.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Receipt {
+pub struct Ack {
     /// Everything before this number.
     next: u32,
     /// And for each bit set, the datagram that many after it.
     mask: u32,
 }
 
-/// A datagram that is kept until its receipt comes.
+/// A datagram that is kept until its ACK comes.
 pub struct Kept {
     pub kind: u16,
     pub body: Vec<u8>,
@@ -31,11 +38,11 @@ pub struct Kept {
 }
 
 pub struct Sender {
-    /// The number of the first one kept.
+    /// The sequence number of the first datagram in `kept`.
     first: u32,
     kept: VecDeque<Kept>,
     window: usize,
-    /// Receipts since the window last grew.
+    /// ACKs since the window last grew.
     growth: usize,
     /// Losses before this number have already shrunk the window.
     recovery_end: u32,
@@ -46,14 +53,13 @@ pub struct Sender {
 
 impl Sender {
     pub fn new(first: u32) -> Self {
-        let (kept, round_trip) = (VecDeque::new(), Duration::ZERO);
         Self {
             first,
-            kept,
+            kept: VecDeque::new(),
             window: UD_FIRST_WINDOW,
             growth: 0,
             recovery_end: first,
-            round_trip,
+            round_trip: Duration::ZERO,
             timeout: UD_MIN_TIMEOUT,
             resends: 0,
         }
@@ -78,7 +84,7 @@ impl Sender {
         });
     }
 
-    /// Offers `send` each datagram that is due, with its number and whether its receipt is urgent, until it declines.
+    /// Offers `send` each datagram that is due, with its number and whether its ACK is urgent, until it declines.
     pub fn transmit<E>(
         &mut self,
         now: Duration,
@@ -90,7 +96,7 @@ impl Sender {
         {
             self.timeout = (2 * self.timeout).min(UD_MAX_TIMEOUT);
             self.shrink(2);
-            // The oldest go again, even if they have arrived: the receipt that they draw shows what else is missing.
+            // The oldest go again, even if they have arrived: the ACK that they draw shows what else is missing.
             self.kept
                 .iter_mut()
                 .take(2)
@@ -108,7 +114,8 @@ impl Sender {
             if !send(self.first.wrapping_add(index as u32), kept, is_urgent)? {
                 break;
             }
-            (kept.sent_at, kept.transmissions) = (Some(now), kept.transmissions.saturating_add(1));
+            kept.sent_at = Some(now);
+            kept.transmissions = kept.transmissions.saturating_add(1);
             self.resends += u64::from(is_resend);
         }
         Ok(())
@@ -126,26 +133,22 @@ impl Sender {
         }
     }
 
-    /// Takes a receipt, and puts the bodies that are no longer needed in `spare`.
-    pub fn acknowledge(&mut self, receipt: Receipt, now: Duration, spare: &mut Vec<Vec<u8>>) {
-        let count = receipt.next.wrapping_sub(self.first) as usize;
+    /// Takes an ACK, and puts the bodies that are no longer needed in `spare`.
+    pub fn acknowledge(&mut self, ack: Ack, now: Duration, spare: &mut Vec<Vec<u8>>) {
+        let count = ack.next.wrapping_sub(self.first) as usize;
         if count > self.kept.len() {
-            return; // It was overtaken by a newer one.
+            return; // A newer ACK has overtaken this one.
         }
         let mut newest_arrival = None;
         for (index, kept) in self.kept.iter_mut().enumerate() {
-            let has_arrived = index < count
-                || receipt
-                    .mask
-                    .checked_shr((index - count) as u32)
-                    .unwrap_or(0)
-                    & 1
-                    == 1;
+            let has_arrived =
+                index < count || ack.mask.checked_shr((index - count) as u32).unwrap_or(0) & 1 == 1;
             if has_arrived && !kept.has_arrived {
                 if let (1, Some(sent_at)) = (kept.transmissions, kept.sent_at) {
                     self.round_trip = (7 * self.round_trip + now.saturating_sub(sent_at)) / 8;
                 }
-                (kept.has_arrived, kept.sent_at) = (true, kept.sent_at.or(Some(now)));
+                kept.has_arrived = true;
+                kept.sent_at.get_or_insert(now);
                 newest_arrival = newest_arrival.max(kept.sent_at.map(|sent_at| (sent_at, index)));
             }
         }
@@ -168,20 +171,22 @@ impl Sender {
         }
         if count > 0 {
             spare.extend(self.kept.drain(..count).map(|kept| kept.body));
-            self.first = receipt.next;
+            self.first = ack.next;
             self.timeout = (3 * self.round_trip).clamp(UD_MIN_TIMEOUT, UD_MAX_TIMEOUT);
             self.growth += count;
             if has_recovered && !has_lost {
                 self.recovery_end = self.first;
                 if self.growth >= self.window {
-                    (self.window, self.growth) = ((self.window + 1).min(UD_MAX_WINDOW), 0);
+                    self.window = (self.window + 1).min(UD_MAX_WINDOW);
+                    self.growth = 0;
                 }
             }
         }
     }
 
     fn shrink(&mut self, window: usize) {
-        (self.window, self.growth) = (window.max(2), 0);
+        self.window = window.max(2);
+        self.growth = 0;
         self.recovery_end = self.first.wrapping_add(self.kept.len() as u32);
     }
 }
@@ -189,10 +194,10 @@ impl Sender {
 /// Puts datagrams, here known as `T`, back in order.
 pub struct Receiver<T> {
     next: u32,
-    /// Those from `next` on.
+    /// The datagrams from `next` on that have come.
     waiting: VecDeque<Option<T>>,
-    /// When the sender must have a receipt.
-    pub receipt_due: Option<Duration>,
+    /// When the sender must have an ACK.
+    pub ack_due: Option<Duration>,
 }
 
 impl<T> Receiver<T> {
@@ -200,7 +205,7 @@ impl<T> Receiver<T> {
         Self {
             next: first,
             waiting: VecDeque::new(),
-            receipt_due: None,
+            ack_due: None,
         }
     }
 
@@ -217,7 +222,7 @@ impl<T> Receiver<T> {
         } else {
             now + UD_ACK_DELAY
         };
-        self.receipt_due = Some(self.receipt_due.map_or(due, |earlier| earlier.min(due)));
+        self.ack_due = Some(self.ack_due.map_or(due, |earlier| earlier.min(due)));
         if ahead >= u32::BITS as usize {
             return false;
         }
@@ -236,8 +241,8 @@ impl<T> Receiver<T> {
         Some(datagram)
     }
 
-    pub fn receipt(&self) -> Receipt {
-        Receipt {
+    pub fn ack(&self) -> Ack {
+        Ack {
             next: self.next,
             mask: self
                 .waiting
@@ -267,7 +272,7 @@ mod tests {
         };
         sender.transmit(Duration::ZERO, deliver).unwrap();
         while receiver.pop().is_some() {}
-        sender.acknowledge(receiver.receipt(), Duration::ZERO, &mut Vec::new());
+        sender.acknowledge(receiver.ack(), Duration::ZERO, &mut Vec::new());
         sent
     }
 

@@ -11,11 +11,13 @@ use std::time::Duration;
 use rmpi_control::ports::Gid;
 use slab::Slab;
 
+use crate::span::{RawSpan, RawSpanMut, Span};
 use crate::verbs::device::{
-    Access, Action, Completion, Device, Facts, Path, QueuePair, Region, Service, Shape, Work,
+    Access, Action, Completion, Data, Device, MemoryRegion, Path, PortAttributes, QpCapabilities,
+    QueuePair, Service, WorkRequest,
 };
-use crate::verbs::endpoint::{GRH_BYTES, PAGE_BYTES};
-use crate::{RawSpan, RawSpanMut};
+use crate::verbs::endpoint::GRH_BYTES;
+use crate::verbs::registry::PAGE_BYTES;
 
 /// What mlx5 locks for an entry of a send queue and of a completion queue.
 const SEND_ENTRY_BYTES: usize = 256;
@@ -30,7 +32,7 @@ pub struct Model {
     pub gid_index: u8,
     pub pkey_index: u16,
     pub max_inline_bytes: usize,
-    pub facts: Facts,
+    pub attributes: PortAttributes,
     pub gids: Vec<Gid>,
     pub pkeys: Vec<u16>,
 }
@@ -45,7 +47,7 @@ struct Request {
 
 struct Queue {
     number: u32,
-    shape: Shape,
+    capabilities: QpCapabilities,
     service: Option<Service>,
     receives: VecDeque<(u64, RawSpan)>,
     requests: VecDeque<Request>,
@@ -144,9 +146,13 @@ impl Node {
 fn land(slot: RawSpan, bytes: &[u8]) {
     assert!(bytes.len() <= slot.len(), "the receive is too short");
     // SAFETY: the memory is registered for writing, and belongs to the device until its completion.
-    RawSpan::during(bytes, |bytes| {
-        unsafe { RawSpanMut::new(slot.as_ptr().cast_mut(), slot.len()) }.copy_from(bytes)
-    });
+    unsafe { RawSpanMut::new(slot.as_ptr().cast_mut(), slot.len()) }.copy_from(bytes.into());
+}
+
+fn to_vec(memory: Span) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    memory.append_to(&mut bytes);
+    bytes
 }
 
 impl Fabric {
@@ -180,7 +186,9 @@ impl Fabric {
                         && route.hop_limit > 1
                 )
             }
-            None => assert!(!own.facts.needs_global_route && !other.facts.needs_global_route),
+            None => {
+                assert!(!own.attributes.needs_global_route && !other.attributes.needs_global_route)
+            }
         }
         to
     }
@@ -253,7 +261,7 @@ impl Fabric {
                 let allowed = &[Access::Read, Access::LocalWrite, Access::RemoteWrite]
                     [matches!(action, Action::Read { .. }).into()..];
                 self.nodes[from].check_key(*key, data.as_ptr().addr(), data.len(), allowed);
-                data.inspect(<[u8]>::to_vec)
+                to_vec(*data)
             });
         match (service, action) {
             (
@@ -266,7 +274,11 @@ impl Fabric {
             ) => {
                 let to = self.destination(from, &self.nodes[from].paths[address_handle]);
                 assert!(
-                    bytes.len() <= self.models[from].facts.mtu.min(self.models[to].facts.mtu),
+                    bytes.len()
+                        <= self.models[from]
+                            .attributes
+                            .mtu
+                            .min(self.models[to].attributes.mtu),
                     "the datagram is too long"
                 );
                 self.transmit(to, remote_number, qkey, bytes);
@@ -284,8 +296,8 @@ impl Fabric {
             ) => {
                 let to = self.destination(from, &path);
                 assert!(
-                    mtu <= self.models[from].facts.mtu
-                        && bytes.len() <= self.models[from].facts.max_message_bytes
+                    mtu <= self.models[from].attributes.mtu
+                        && bytes.len() <= self.models[from].attributes.max_message_bytes
                 );
                 let node = Some(&mut self.nodes[to]).filter(|node| !node.is_closed)?;
                 let other = node
@@ -337,7 +349,7 @@ impl Fabric {
                     let source = region
                         .part(address as usize - region.as_ptr().addr()..region.len())
                         .first(bytes.len());
-                    source.inspect(|source| land(own.expect("a read cannot be inline"), source));
+                    land(own.expect("a read cannot be inline"), &to_vec(source));
                 } else {
                     let (id, slot) = node.shared_receives.pop_front()?;
                     land(slot, &bytes);
@@ -371,7 +383,7 @@ impl Adapter {
     fn lock(&self, bytes: usize) -> io::Result<()> {
         self.with(|node, model| {
             if model
-                .facts
+                .attributes
                 .lock_limit
                 .is_some_and(|limit| node.locked_bytes + bytes > limit)
             {
@@ -404,8 +416,8 @@ impl Drop for Adapter {
 
 /// The calls of the fast path are never inlined, so that an instruction count can leave them out.
 impl Device for Adapter {
-    fn facts(&self) -> Facts {
-        self.with(|_, model| model.facts)
+    fn attributes(&self) -> PortAttributes {
+        self.with(|_, model| model.attributes)
     }
 
     fn create_queues(&mut self, completions: usize, _: usize) -> io::Result<()> {
@@ -413,13 +425,13 @@ impl Device for Adapter {
         self.lock((completions + 1).next_power_of_two() * COMPLETION_BYTES)
     }
 
-    fn register(&mut self, memory: RawSpan, access: Access) -> io::Result<Region> {
+    fn register(&mut self, memory: RawSpan, access: Access) -> io::Result<MemoryRegion> {
         assert!(!memory.is_empty());
         self.lock(locked_size(memory))?;
         Ok(self.with(|node, _| {
             node.made += 1;
             node.regions.insert(node.made, (memory, access));
-            Region {
+            MemoryRegion {
                 handle: node.made as usize,
                 local_key: node.made,
                 remote_key: node.made,
@@ -427,7 +439,7 @@ impl Device for Adapter {
         }))
     }
 
-    fn deregister(&mut self, region: Region) {
+    fn deregister(&mut self, region: MemoryRegion) {
         self.with(|node, _| {
             node.locked_bytes -= locked_size(node.regions.remove(&region.local_key).unwrap().0)
         });
@@ -438,19 +450,19 @@ impl Device for Adapter {
         Ok(self.with(|node, _| node.paths.len() - 1))
     }
 
-    fn create_queue_pair(&mut self, shape: Shape) -> io::Result<QueuePair> {
+    fn create_queue_pair(&mut self, capabilities: QpCapabilities) -> io::Result<QueuePair> {
         // Too much inline data gives the same error as too little memory.
-        if shape.inline_bytes > self.with(|_, model| model.max_inline_bytes) {
+        if capabilities.inline_bytes > self.with(|_, model| model.max_inline_bytes) {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
-        self.lock(shape.sends * SEND_ENTRY_BYTES)?;
+        self.lock(capabilities.sends * SEND_ENTRY_BYTES)?;
         Ok(self.with(|node, _| {
             // Numbers repeat across hosts.
             node.made += 1;
             let (number, receives, requests) = (node.made, VecDeque::new(), VecDeque::new());
             let handle = node.queues.insert(Queue {
                 number,
-                shape,
+                capabilities,
                 service: None,
                 receives,
                 requests,
@@ -461,7 +473,7 @@ impl Device for Adapter {
             QueuePair {
                 handle,
                 number,
-                inline_bytes: shape.inline_bytes,
+                inline_bytes: capabilities.inline_bytes,
             }
         }))
     }
@@ -475,7 +487,7 @@ impl Device for Adapter {
         }
         self.with(|node, model| {
             assert!(
-                !matches!(service, Service::Rc { reads, .. } if reads > model.facts.max_reads),
+                !matches!(service, Service::Rc { reads, .. } if reads > model.attributes.max_reads),
                 "too many reads"
             );
             assert_eq!(
@@ -492,7 +504,8 @@ impl Device for Adapter {
 
     fn destroy_queue_pair(&mut self, queue_pair: usize) {
         self.with(|node, _| {
-            node.locked_bytes -= node.queues.remove(queue_pair).shape.sends * SEND_ENTRY_BYTES
+            node.locked_bytes -=
+                node.queues.remove(queue_pair).capabilities.sends * SEND_ENTRY_BYTES
         });
     }
 
@@ -524,19 +537,24 @@ impl Device for Adapter {
     }
 
     #[inline(never)]
-    fn post_send(&mut self, queue_pair: usize, work: &Work) -> io::Result<()> {
+    fn post_send(&mut self, queue_pair: usize, work: &WorkRequest) -> io::Result<()> {
         self.with(|node, _| {
             let queue = &mut node.queues[queue_pair];
             queue.used += 1;
-            assert!(queue.used <= queue.shape.sends, "the send queue overran");
             assert!(
-                work.local_key.is_some() || work.data.len() <= queue.shape.inline_bytes,
-                "too long to go inline"
+                queue.used <= queue.capabilities.sends,
+                "the send queue overran"
             );
-            let data = work
-                .local_key
-                .map(|key| (work.data, key))
-                .ok_or_else(|| work.data.inspect(<[u8]>::to_vec));
+            let data = match work.data {
+                Data::Registered { memory, local_key } => Ok((memory, local_key)),
+                Data::Inline(bytes) => {
+                    assert!(
+                        bytes.len() <= queue.capabilities.inline_bytes,
+                        "too long to go inline"
+                    );
+                    Err(to_vec(bytes))
+                }
+            };
             queue.requests.push_back(Request {
                 id: work.id,
                 action: work.action,

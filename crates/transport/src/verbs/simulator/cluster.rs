@@ -1,14 +1,27 @@
 //! Tests of the transport alone, in simulated time.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::ops::ControlFlow;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use fastrand::Rng;
+use rmpi_control::gate::Secret;
+use rmpi_control::message::Summary;
 use rmpi_control::ports::LOCKED_BYTES;
+use rmpi_control::settings::{Settings, VerbsMode};
 
 use super::adapter::{self, Adapter, Fabric};
-use super::{Setup, model, verbs};
-use crate::verbs::*;
+use super::models::{Setup, model, verbs};
+use crate::Transport;
+use crate::frame::{Event, Header, Payload};
+use crate::progress::Network;
+use crate::rma::{Attempt, Memory, Region};
+use crate::span::{RawSpan, RawSpanMut};
+use crate::tuning::VERBS_EAGER_BYTES;
+use crate::verbs::addressing::Address;
+use crate::verbs::registry::Purpose;
+use crate::verbs::state::{Job, Verbs};
 
 struct Cluster {
     fabric: Arc<Mutex<Fabric>>,
@@ -23,7 +36,7 @@ struct Rank {
     verbs: Verbs<Adapter>,
     unsent: BTreeMap<usize, VecDeque<Message>>,
     puts: usize,
-    /// While it computes, only its timer thread runs.
+    /// While it computes, only its progress thread runs.
     computes_until: Duration,
 }
 
@@ -31,7 +44,7 @@ struct Rank {
 struct Message {
     bytes: std::ops::Range<usize>,
     /// Where a long one is written, after which an empty frame announces it.
-    target: Option<(Window, Arc<Mutex<Vec<u8>>>)>,
+    target: Option<(Region, Arc<Mutex<Vec<u8>>>)>,
     written: usize,
 }
 
@@ -52,6 +65,7 @@ impl Cluster {
             fabric_seed: random.u64(..),
         };
         let rank = |rank: usize| {
+            let timed = fabric.clone();
             let verbs = verbs(
                 &fabric,
                 Job {
@@ -62,6 +76,7 @@ impl Cluster {
                     rc_limit,
                     port: "sim0:1".into(),
                 },
+                Box::new(move || timed.lock().unwrap().now),
             );
             Rank {
                 verbs,
@@ -74,7 +89,7 @@ impl Cluster {
         let addresses: Vec<Address> = ranks.iter().map(|rank| rank.verbs.local.address).collect();
         ranks
             .iter_mut()
-            .for_each(|rank| rank.verbs.meet(addresses.clone()).unwrap());
+            .for_each(|rank| rank.verbs.set_addresses(addresses.clone()).unwrap());
         let mut noise = vec![0; 1 << 20];
         random.fill(&mut noise);
         Self {
@@ -94,16 +109,19 @@ impl Cluster {
         };
         if len > VERBS_EAGER_BYTES {
             let mut memory = vec![0u8; len];
-            // SAFETY: the message keeps the vector until its window is withdrawn.
-            message.target = self.ranks[to]
-                .verbs
-                .expose(from, unsafe { RawSpanMut::of(&mut memory) })
-                .map(|window| (window, Arc::new(memory.into())));
+            // SAFETY: the message keeps the vector until its region is deregistered.
+            let target = Memory::Target(unsafe { RawSpanMut::of(&mut memory) });
+            let receiver = &mut self.ranks[to].verbs;
+            if receiver.may_connect(from)
+                && let Attempt::Ok(region) = receiver.register(from, target)
+            {
+                message.target = Some((region, Arc::new(memory.into())));
+            }
             message.bytes.end = start
                 + message
                     .target
                     .as_ref()
-                    .map_or(1000, |(window, _)| window.bytes as usize);
+                    .map_or(1000, |(region, _)| region.bytes as usize);
         }
         self.ranks[from]
             .unsent
@@ -116,7 +134,7 @@ impl Cluster {
             .push_back(message);
     }
 
-    fn send(&mut self, from: usize, clock: Clock) {
+    fn send(&mut self, from: usize) {
         let Rank {
             verbs,
             unsent,
@@ -127,35 +145,26 @@ impl Cluster {
             while let Some(message) = messages.front_mut() {
                 // SAFETY: the noise outlives every rank's device, and never changes.
                 let rest = unsafe { RawSpan::of(&self.noise[message.bytes.clone()]) };
-                if let Some((window, _)) = message.target.as_ref().filter(|_| !rest.is_empty()) {
+                if let Some((region, _)) = message.target.as_ref().filter(|_| !rest.is_empty()) {
                     match verbs
-                        .put(
-                            to,
-                            rest,
-                            Window {
-                                address: window.address + message.written as u64,
-                                ..*window
-                            },
-                            0,
-                            clock,
-                        )
+                        .put(to, rest, region.from_offset(message.written), 0)
                         .unwrap()
                     {
-                        Bulk::Started(len) => {
-                            (message.bytes.start, message.written, *puts) =
-                                (message.bytes.start + len, message.written + len, *puts + 1)
+                        Attempt::Ok(len) => {
+                            message.bytes.start += len;
+                            message.written += len;
+                            *puts += 1;
                         }
-                        Bulk::Full => break,
-                        Bulk::Unavailable => message.target = None,
-                        Bulk::Done => unreachable!(),
+                        Attempt::Full => break,
+                        Attempt::Unavailable => message.target = None,
                     }
                     continue;
                 }
                 let header = Header {
-                    words: [message.bytes.start as u64, message.written as u64, 0],
+                    fields: [message.bytes.start as u64, message.written as u64, 0],
                     ..Header::default()
                 };
-                let Some(len) = verbs.try_send(to, &header, rest, clock).unwrap() else {
+                let Some(len) = verbs.send(to, &header, Payload::Contiguous(rest)).unwrap() else {
                     break;
                 };
                 (message.bytes.start, message.written) = (message.bytes.start + len, 0);
@@ -168,42 +177,54 @@ impl Cluster {
     }
 
     /// Polls once, checks what comes, and says whether anything did.
-    fn receive(&mut self, to: usize, clock: Clock) -> bool {
-        let (Rank { verbs, puts, .. }, mut windows, mut has_news) =
+    fn receive(&mut self, to: usize) -> bool {
+        let (Rank { verbs, puts, .. }, mut regions, mut has_news) =
             (&mut self.ranks[to], Vec::new(), false);
         let mut check = |event: Event| {
             has_news = true;
-            let Event::Frame(from, header, payload) = event else {
+            let Event::Frame {
+                peer: from,
+                header,
+                payload,
+            } = event
+            else {
                 return *puts -= 1;
             };
             let queue = self
                 .expected
                 .get_mut(&(from, to))
                 .expect("nothing comes twice");
-            let (message, written) = (&mut queue[0], header.words[1] as usize);
-            if let Some((window, memory)) = message.target.take() {
+            let (message, written) = (&mut queue[0], header.fields[1] as usize);
+            if let Some((region, memory)) = message.target.take() {
                 assert!(
                     memory.lock().unwrap()[..written]
                         == self.noise[message.bytes.start..][..written],
                     "a write comes before the next frame"
                 );
-                windows.push((window.id, memory));
+                regions.push((region.id, memory));
             }
             assert_eq!(
-                header.words[0] as usize,
+                header.fields[0] as usize,
                 message.bytes.start + written,
                 "frames keep their order"
             );
-            assert!(payload.inspect(|payload| {
-                self.noise[message.bytes.start + written..].starts_with(payload)
-            }));
+            // SAFETY: nothing writes to a receive slot during its event.
+            let got = unsafe { payload.as_slice() };
+            assert!(self.noise[message.bytes.start + written..].starts_with(got));
             message.bytes.start += written + payload.len();
             if message.bytes.is_empty() && queue.pop_front().is_some() && queue.is_empty() {
                 self.expected.remove(&(from, to));
             }
         };
-        verbs.poll(clock, &mut check).unwrap();
-        windows.into_iter().for_each(|(id, _)| verbs.withdraw(id));
+        verbs
+            .poll(&mut |event| {
+                check(event);
+                ControlFlow::Continue(())
+            })
+            .unwrap();
+        regions
+            .into_iter()
+            .for_each(|(id, _)| verbs.deregister(0, id));
         has_news
     }
 
@@ -241,13 +262,13 @@ impl Cluster {
                 if now < rank.computes_until
                     || rank.unsent.is_empty() && rank.puts == 0 && !awaiting.contains(&index)
                 {
-                    rank.verbs.tend(&|| now).unwrap();
+                    rank.verbs.advance().unwrap();
                     continue;
                 }
-                while self.receive(index, &|| now) {
+                while self.receive(index) {
                     step = Duration::from_micros(10);
                 }
-                self.send(index, &|| now);
+                self.send(index);
             }
         }
     }
@@ -346,26 +367,29 @@ fn no_rank_of_1024_passes_the_cap_or_locks_more() {
 }
 
 #[test]
-fn kept_memory_is_written_whole_and_registered_once() {
+fn pinned_memory_is_written_whole_and_registered_once() {
     let random = &mut Rng::with_seed(2);
     let mut cluster = Cluster::new(random, Setup::Roce, 2, VerbsMode::Rc, 1, 0.0);
-    cluster.fabric.lock().unwrap().models[0].facts.lock_limit = None;
+    cluster.fabric.lock().unwrap().models[0]
+        .attributes
+        .lock_limit = None;
     // SAFETY: the noise outlives the device, and is only read.
     let noise = unsafe { RawSpanMut::of(&mut cluster.noise) };
-    cluster.ranks[0].verbs.keep_registered(noise).unwrap();
+    cluster.ranks[0].verbs.pin(noise).unwrap();
     let Verbs {
         registry, endpoint, ..
     } = &mut cluster.ranks[0].verbs;
-    assert!(
-        registry
-            .acquire(
-                &mut endpoint.device,
-                noise.span().part(5..9000),
-                Purpose::Put
-            )
-            .is_ok_and(|chunk| Some(chunk.region.handle)
-                == registry.kept_region(noise.span()).map(|kept| kept.handle))
+    let Attempt::Ok(chunk) = registry.acquire(
+        &mut endpoint.device,
+        noise.span().part(5..9000),
+        Purpose::Put,
+    ) else {
+        panic!("pinned memory needs no budget");
+    };
+    assert_eq!(
+        Some(chunk.keys.handle),
+        registry.pinned_keys(noise.span()).map(|keys| keys.handle)
     );
-    registry.forget(&mut endpoint.device, noise.span());
-    assert!(registry.kept_region(noise.span()).is_none());
+    registry.unpin(&mut endpoint.device, noise.span());
+    assert!(registry.pinned_keys(noise.span()).is_none());
 }

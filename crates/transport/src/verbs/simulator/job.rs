@@ -2,17 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use rmpi_control::bootstrap::Bootstrap;
 use rmpi_control::settings::{self, Settings, VerbsMode};
 
 use super::adapter::Fabric;
-use super::{Setup, model, verbs};
-use crate::network::Opened;
-use crate::verbs::Job;
-use crate::{Fault, Route};
+use super::models::{Setup, model, verbs};
+use crate::exchange::exchange;
+use crate::fault::Fault;
+use crate::topology::Route;
+use crate::verbs::state::Job;
+use crate::{Transport, progress};
 
 const TICK: Duration = Duration::from_micros(50);
 
@@ -20,21 +22,24 @@ const TICK: Duration = Duration::from_micros(50);
 static FABRICS: Mutex<BTreeMap<u64, Weak<Mutex<Fabric>>>> = Mutex::new(BTreeMap::new());
 
 /// The network of a rank that is a thread, if `RMPI_SIMULATOR` gives a seed. Seed 0 is RC on flawless, mlx5-like ports.
-pub fn open(link: &mut Bootstrap, settings: &Settings) -> Result<Option<Opened>, Fault> {
-    let Some(seed) = settings::variable::<u64>("RMPI_SIMULATOR")?.filter(|_| link.is_thread())
+pub fn open(
+    bootstrap: &mut Bootstrap,
+    settings: &Settings,
+) -> Result<Option<(Box<dyn Transport>, Route)>, Fault> {
+    let Some(seed) = settings::variable::<u64>("RMPI_SIMULATOR")?.filter(|_| bootstrap.is_thread())
     else {
         return Ok(None);
     };
     let rmpi_control::message::Welcome {
         rank, size, secret, ..
-    } = *link.welcome();
+    } = *bootstrap.welcome();
     let (random, setup) = (&mut Rng::with_seed(seed), Setup::ALL[seed as usize % 3]);
     let mut models: Vec<_> = (0..size).map(|index| model(setup, index, random)).collect();
     for model in models.iter_mut().filter(|_| seed == 0) {
         (
             model.max_inline_bytes,
-            model.facts.mtu,
-            model.facts.lock_limit,
+            model.attributes.mtu,
+            model.attributes.lock_limit,
         ) = (400, 4096, None);
     }
     let fabric = {
@@ -62,24 +67,21 @@ pub fn open(link: &mut Bootstrap, settings: &Settings) -> Result<Option<Opened>,
     } else {
         VerbsMode::Hybrid
     };
-    let mut verbs = verbs(
-        &fabric,
-        Job {
-            rank,
-            size,
-            secret,
-            mode,
-            rc_limit: settings.rc_limit,
-            port: "sim0:1".into(),
-        },
-    );
-    verbs.meet(crate::setup::exchange(link, "verbs", &verbs.local.address)?)?;
-    Ok(Some((
-        Box::new(verbs),
-        Route {
-            transport: mode.name(),
-            device: Some("sim0:1".into()),
-            gbit_per_s: None,
-        },
-    )))
+    let job = Job {
+        rank,
+        size,
+        secret,
+        mode,
+        rc_limit: settings.rc_limit,
+        port: "sim0:1".into(),
+    };
+    let epoch = Instant::now();
+    let mut verbs = verbs(&fabric, job, Box::new(move || epoch.elapsed()));
+    verbs.set_addresses(exchange(bootstrap, "verbs", &verbs.local.address)?)?;
+    let route = Route {
+        transport: mode.name(),
+        device: Some("sim0:1".into()),
+        gbit_per_s: None,
+    };
+    Ok(Some((progress::start(verbs, bootstrap)?, route)))
 }

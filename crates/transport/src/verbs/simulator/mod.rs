@@ -1,104 +1,10 @@
-//! Runs the verbs protocols that ship on simulated adapters, whose every property comes from a seed.
+//! Runs the verbs protocols that ship on simulated adapters.
 
 mod adapter;
 #[cfg(test)]
 mod cluster;
 #[cfg(feature = "simulator")]
+pub mod fuzz;
+#[cfg(feature = "simulator")]
 pub mod job;
-
-use std::net::Ipv6Addr;
-use std::sync::{Arc, Mutex};
-
-use fastrand::Rng;
-use rmpi_control::ports::{Gid, LOCKED_BYTES, Port};
-use rmpi_control::settings::Settings;
-
-use self::adapter::{Adapter, Fabric, Model};
-use super::device::Facts;
-use super::{Job, Local, Verbs};
-
-#[derive(Clone, Copy, PartialEq, Debug)]
-enum Setup {
-    Infiniband,
-    Roce,
-    /// Guests on InfiniBand: some need a global route, and their P_Key tables differ.
-    VirtualFunctions,
-}
-
-impl Setup {
-    const ALL: [Self; 3] = [Self::Infiniband, Self::Roce, Self::VirtualFunctions];
-}
-
-fn model(setup: Setup, index: usize, random: &mut Rng) -> Model {
-    let is_guest = setup == Setup::VirtualFunctions;
-    let gid = |index, address: Ipv6Addr, is_v2| Gid {
-        index,
-        address,
-        is_v2,
-    };
-    let (link_local, ipv4) = (
-        Ipv6Addr::new(0xfe80, 0, 0, 0, 1, 1, 1, index as u16),
-        Ipv6Addr::new(0, 0, 0, 0, 0, 0xffff, 0xa00, index as u16),
-    );
-    let gids = match setup {
-        Setup::Roce => vec![
-            gid(0, link_local, false),
-            gid(1, link_local, true),
-            gid(2, ipv4, false),
-            gid(random.u8(3..9), ipv4, true),
-        ],
-        _ => vec![gid(0, link_local, false)],
-    };
-    let pkey_index = if is_guest { random.usize(..3) } else { 0 };
-    let pkeys = [&[0x7fff, 0][..pkey_index], &[0x800b]].concat();
-    let facts = Facts {
-        mtu: [256, 1024, 2048, 4096, 4096][random.usize(..5)],
-        needs_global_route: is_guest && random.bool(),
-        max_message_bytes: [100_000, 1 << 30][random.usize(..2)],
-        max_reads: [0, 1, 16, 128][random.usize(..4)],
-        lock_limit: [None, Some(8 << 20), Some(LOCKED_BYTES)][random.usize(..3)],
-    };
-    let (best, is_infiniband) = (gids[gids.len() - 1], setup != Setup::Roce);
-    let (lid, max_inline_bytes) = (
-        if is_infiniband { index as u16 + 1 } else { 0 },
-        [0, 64, 400][random.usize(..3)],
-    );
-    Model {
-        is_infiniband,
-        lid,
-        gid: best.address.octets(),
-        gid_index: best.index,
-        pkey_index: pkey_index as u16,
-        max_inline_bytes,
-        facts,
-        gids,
-        pkeys,
-    }
-}
-
-/// Opens the adapter of one rank.
-fn verbs(fabric: &Arc<Mutex<Fabric>>, job: Job) -> Verbs<Adapter> {
-    let model = fabric.lock().unwrap().models[job.rank].clone();
-    let port = Port {
-        is_infiniband: model.is_infiniband,
-        lid: model.lid,
-        ..Port::default()
-    };
-    let local = Local::choose(
-        &port,
-        &model.gids,
-        &model.pkeys,
-        model.facts,
-        &Settings::default(),
-    )
-    .unwrap();
-    Verbs::new(
-        Adapter {
-            fabric: fabric.clone(),
-            index: job.rank,
-        },
-        local,
-        job,
-    )
-    .unwrap()
-}
+mod models;

@@ -1,0 +1,39 @@
+//! Collectives, one to a file, each written as [`steps::Steps`] of point-to-point messages.
+//!
+//! Every reduction evaluates one tree, whatever its algorithm, so the bits of a result depend only on the number of
+//! ranks. With 6 ranks the sum is ((r0 + r1) + (r2 + r3)) + (r4 + r5): the ranks are split at the largest power of two
+//! below their number, lower ranks on the left.
+//!
+//! The files cite these papers:
+//!
+//! - Bruck, Ho, Kipnis, Upfal and Weathersby, "Efficient algorithms for all-to-all communications in multiport
+//!   message-passing systems", 1997.
+//! - Rabenseifner, "Optimization of collective reduction operations", 2004.
+//! - Thakur, Rabenseifner and Gropp, "Optimization of collective communication operations in MPICH", 2005.
+
+mod allgather;
+pub mod allreduce;
+mod alltoall;
+pub mod barrier;
+pub mod broadcast;
+mod driver;
+mod gather;
+mod halving;
+mod reduce;
+mod reduce_scatter;
+mod scan;
+mod scatter;
+mod schedule;
+mod sharing;
+mod signature;
+mod step;
+mod steps;
+mod tree;
+mod workspace;
+
+pub use self::schedule::Schedule;
+pub use self::signature::{Parts, Run, Signature};
+use self::steps::Steps;
+use self::tree::{Subtree, distances, reach};
+pub use self::workspace::Workspace;
+use crate::envelope::Collective;

@@ -1,0 +1,50 @@
+//! Reduce. Short data goes up a binomial tree. Long data uses recursive halving, and then a gather (Rabenseifner).
+
+use super::{Collective, Signature, Steps, distances, halving};
+use crate::tuning::SMALL_BYTES;
+use crate::{Communicator, Engine, RawSpan, RawSpanMut, Reducer, Result};
+
+impl Engine {
+    /// Leaves the reduction of every rank's `input` in the root's `out`, which may be the same memory.
+    pub fn reduce(
+        &mut self,
+        comm: &Communicator,
+        root: usize,
+        input: RawSpan,
+        out: RawSpanMut,
+        reducer: Reducer,
+    ) -> Result<()> {
+        self.run(
+            comm,
+            Signature::reducing(Collective::Reduce, root, input.len(), reducer),
+            |steps| match input.len() <= SMALL_BYTES || comm.size() <= 2 {
+                true => up_the_tree(steps, root, input, out),
+                false => halving::reduce_to(steps, input, out, &[(root, 0..input.len())]),
+            },
+        )
+    }
+}
+
+/// A subtree's value is held by the root if that is in it, and otherwise by its first rank.
+fn up_the_tree(steps: &mut Steps, root: usize, mut mine: RawSpan, out: RawSpanMut) -> Result<()> {
+    let (me, size) = steps.place();
+    let holder = |rank: usize, width: usize| {
+        if root / width == rank / width {
+            root
+        } else {
+            rank / width * width
+        }
+    };
+    let mut work = Some(out).filter(|_| me == root);
+    for distance in distances(size).filter(|distance| (me ^ distance) / distance * distance < size)
+    {
+        if holder(me, 2 * distance) != me {
+            return steps.send(holder(me, 2 * distance), mine);
+        }
+        let work = *work.get_or_insert_with(|| steps.scratch(mine.len()));
+        steps.recv_combined(holder(me ^ distance, distance), work, mine)?;
+        steps.wait()?;
+        mine = work.span();
+    }
+    steps.copy(out, mine)
+}

@@ -1,0 +1,91 @@
+//! The non-blocking driver: recorded steps, which go on whenever one of their requests completes.
+
+use std::rc::Rc;
+
+use super::signature::Signature;
+use super::step::Step;
+use super::steps::{Driver, Recording, Steps};
+use super::workspace::Workspace;
+use crate::comm::Communicator;
+use crate::core::Core;
+use crate::envelope::Envelope;
+use crate::error::Result;
+use crate::reduction::Reducer;
+use crate::request::Request;
+
+pub struct Schedule {
+    steps: std::vec::IntoIter<Step>,
+    workspace: Workspace,
+    envelope: Envelope,
+    reducer: Option<Reducer>,
+    /// Keeps its context alive.
+    _comm: Rc<Communicator>,
+}
+
+impl Schedule {
+    pub fn is_done(&self) -> bool {
+        self.steps.len() == 0
+    }
+
+    pub fn pending(&self) -> &[Request] {
+        &self.workspace.pending
+    }
+}
+
+impl Core {
+    /// Records an algorithm's steps, and takes the first of them.
+    pub fn schedule(
+        &mut self,
+        comm: &Rc<Communicator>,
+        call: Signature,
+        algorithm: impl FnOnce(&mut Steps) -> Result<()>,
+    ) -> Result<Request> {
+        let envelope = call.begin(comm);
+        let mut recording = Recording::default();
+        let mut steps = Steps::new(
+            Driver::Recording(self, &mut recording),
+            comm,
+            envelope,
+            call.reducer,
+        );
+        algorithm(&mut steps)?;
+        steps.wait()?;
+        let id = self.schedules.insert(Schedule {
+            steps: recording.steps.into_iter(),
+            workspace: recording.workspace,
+            envelope,
+            reducer: call.reducer,
+            _comm: comm.clone(),
+        });
+        self.advance(id)?;
+        Ok(Request::Collective(id))
+    }
+
+    /// Takes every step of a schedule that can be taken.
+    pub fn advance(&mut self, id: usize) -> Result<()> {
+        // Two of its requests may have woken it, and the first may have finished it.
+        let Some(&Schedule {
+            envelope, reducer, ..
+        }) = self.schedules.get(id)
+        else {
+            return Ok(());
+        };
+        while let Some(&step) = self.schedules[id].steps.as_slice().first() {
+            if let Step::Wait = step {
+                while let Some(&request) = self.schedules[id].pending().last() {
+                    if !self.is_done(request) {
+                        self.p2p.set_owner(request, id);
+                        return Ok(());
+                    }
+                    self.schedules[id].workspace.pending.pop();
+                    self.collect(request)?;
+                }
+            } else {
+                let request = self.take_step(step, &envelope, &reducer)?;
+                self.schedules[id].workspace.pending.push(request);
+            }
+            self.schedules[id].steps.next();
+        }
+        Ok(())
+    }
+}

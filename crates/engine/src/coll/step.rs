@@ -1,0 +1,111 @@
+//! One step of a collective, and how the core takes it.
+
+use std::num::NonZeroU64;
+use std::panic::{self, AssertUnwindSafe};
+
+use rmpi_transport::{RawSpan, RawSpanMut};
+
+use crate::core::Core;
+use crate::envelope::Envelope;
+use crate::error::{Error, ErrorKind, Result};
+use crate::matching::Pattern;
+use crate::p2p::{Combination, Destination, Origin, Outgoing, SendMode};
+use crate::reduction::{Function, Reducer};
+use crate::request::Request;
+
+/// Peers here are world ranks.
+#[derive(Clone, Copy)]
+pub enum Step {
+    Send {
+        peer: usize,
+        data: RawSpan,
+        multicast: Option<NonZeroU64>,
+    },
+    Receive {
+        peer: usize,
+        buffer: RawSpanMut,
+        combination: Option<Combination>,
+    },
+    /// Ends every send and receive so far. The driver takes this one itself.
+    Wait,
+    Copy {
+        target: RawSpanMut,
+        source: RawSpan,
+    },
+    Combine {
+        out: RawSpanMut,
+        left: RawSpan,
+        right: RawSpan,
+    },
+}
+
+/// A diagnosis describes a collective's requests by their envelope, and so needs no name for them.
+const CALL: &str = "a collective";
+
+impl Core {
+    /// Takes a step of the collective `call`, and returns the request that it leaves pending.
+    #[inline(always)]
+    pub(super) fn take_step(
+        &mut self,
+        step: Step,
+        call: &Envelope,
+        reducer: &Option<Reducer>,
+    ) -> Result<Request> {
+        match step {
+            Step::Send {
+                peer,
+                data,
+                multicast,
+            } => {
+                let envelope = call.with_bytes(data.len());
+                let message = Outgoing {
+                    peer,
+                    envelope,
+                    data: data.into(),
+                    mode: SendMode::Standard,
+                    multicast,
+                };
+                return self.post_send(CALL, message);
+            }
+            Step::Receive {
+                peer,
+                buffer,
+                combination,
+            } => {
+                return self.post_step_receive(
+                    call.pattern(peer),
+                    Destination::of_step(buffer, call, combination),
+                );
+            }
+            Step::Wait => {}
+            Step::Copy { target, source }
+                if source.len() >= self.router.topology().cache.non_temporal_bytes() =>
+            {
+                target.copy_non_temporal(source);
+            }
+            Step::Copy { target, source } => target.copy_from(source),
+            Step::Combine { out, left, right } => match reducer.map(|reducer| reducer.function) {
+                Some(Function::BuiltIn(kernel)) => kernel(out, left, right),
+                Some(Function::Lent(combine)) if !out.is_empty() => {
+                    self.run_users_code(|| combine(out, left, right))?
+                }
+                _ => {}
+            },
+        }
+        Ok(Request::Done)
+    }
+
+    #[inline(never)]
+    fn post_step_receive(&mut self, pattern: Pattern, destination: Destination) -> Result<Request> {
+        // Nobody looks at a step's status, so its origin does not matter.
+        self.post_receive(CALL, Origin::Named(0), pattern, destination)
+    }
+
+    /// A panic must not unwind past operations that are still under way, so it ends the job first.
+    fn run_users_code(&mut self, code: impl FnOnce()) -> Result<()> {
+        panic::catch_unwind(AssertUnwindSafe(code)).map_err(|payload| {
+            self.panic = Some(payload);
+            Error::new(ErrorKind::Aborted, "a reduction has panicked")
+        })
+    }
+}

@@ -1,0 +1,83 @@
+//! One rank's view of a communicator.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+
+use super::group::Group;
+
+/// A group of ranks, and a context in which their messages meet no others.
+pub struct Communicator {
+    context: u64,
+    /// The next three repeat the group's, so that the fast path need not go through that.
+    members: Rc<[u32]>,
+    rank: usize,
+    nodes: usize,
+    pub(crate) group: Rc<Group>,
+    /// Collective calls begun on it.
+    calls: Cell<u32>,
+    /// Dropping needs no engine, which may be busy: it only leaves the context here.
+    dropped: Rc<RefCell<Vec<u64>>>,
+}
+
+impl Communicator {
+    pub(super) fn new(context: u64, group: Rc<Group>, dropped: Rc<RefCell<Vec<u64>>>) -> Self {
+        Self {
+            context,
+            members: group.members.clone(),
+            rank: group.rank,
+            nodes: group.nodes.len(),
+            group,
+            calls: Cell::new(0),
+            dropped,
+        }
+    }
+
+    /// This rank's number in it.
+    #[inline(always)]
+    pub fn rank(&self) -> usize {
+        self.rank
+    }
+
+    /// The number of its ranks.
+    #[inline(always)]
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// Each of its ranks' number in the world.
+    #[inline(always)]
+    pub fn members(&self) -> &[u32] {
+        &self.members
+    }
+
+    #[inline(always)]
+    pub(crate) fn context(&self) -> u64 {
+        self.context
+    }
+
+    #[inline(always)]
+    pub(crate) fn is_on_one_node(&self) -> bool {
+        self.nodes == 1
+    }
+
+    /// The number of a new collective call.
+    #[inline(always)]
+    pub(crate) fn next_call(&self) -> u32 {
+        self.calls.replace(self.calls.get().wrapping_add(1))
+    }
+
+    /// The number in it of a world rank that belongs to it.
+    #[inline(always)]
+    pub(crate) fn rank_of(&self, world_rank: u32) -> usize {
+        if self.members.get(world_rank as usize) == Some(&world_rank) {
+            return world_rank as usize;
+        }
+        self.group.rank_of(world_rank)
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        self.dropped.borrow_mut().push(self.context);
+    }
+}

@@ -1,0 +1,101 @@
+//! The calls that make communicators. Their ranks agree on the highest of their next contexts, which none has used.
+
+use std::rc::Rc;
+
+use rmpi_transport::RawSpanMut;
+
+use super::communicator::Communicator;
+use super::group::Group;
+use crate::coll::{Parts, Run};
+use crate::element::Element;
+use crate::engine::Engine;
+use crate::envelope::{Collective, MAX_CONTEXT};
+use crate::error::{Error, ErrorKind, Result};
+
+/// What each rank brings to a split.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+struct Wish {
+    context: u64,
+    colour: u64,
+    key: u64,
+}
+
+impl Engine {
+    /// A communicator of the world ranks `members`, each of which makes it in the same turn and with no message.
+    /// Only for a face's start-up, before any other is made.
+    pub fn predefined(&mut self, members: impl Iterator<Item = usize>) -> Rc<Communicator> {
+        let group = Group::new(
+            members.map(|member| member as u32).collect(),
+            self.topology(),
+        );
+        let contexts = &mut self.core.p2p.contexts;
+        contexts.open(contexts.next(), group.into())
+    }
+
+    /// Gives each rank a communicator of those with its colour, in order of key and then of rank.
+    pub fn split(
+        &mut self,
+        comm: &Communicator,
+        colour: u64,
+        key: u64,
+    ) -> Result<Rc<Communicator>> {
+        let mut wishes = vec![
+            Wish {
+                context: self.next_context(),
+                colour,
+                key
+            };
+            comm.size()
+        ];
+        // SAFETY: the call is over, or fenced, before the vector is used again.
+        let all = unsafe { RawSpanMut::of(&mut wishes) };
+        self.gather_all(
+            comm,
+            Collective::Split,
+            Run::new(Element::OPAQUE, 0),
+            all,
+            &Parts::Even(size_of::<Wish>()),
+        )?;
+        let mut ranks: Vec<usize> = (0..comm.size())
+            .filter(|&rank| wishes[rank].colour == colour)
+            .collect();
+        ranks.sort_by_key(|&rank| wishes[rank].key);
+        let group = Group::new(
+            ranks.into_iter().map(|rank| comm.members()[rank]).collect(),
+            self.topology(),
+        );
+        self.open(
+            wishes
+                .iter()
+                .fold(0, |highest, wish| wish.context.max(highest)),
+            group.into(),
+        )
+    }
+
+    /// The colour that [`Self::split`] needs to split by node.
+    pub fn node(&self) -> u64 {
+        self.topology().node(self.topology().rank) as u64
+    }
+
+    /// The same ranks in a new context.
+    pub fn duplicate(&mut self, comm: &Communicator) -> Result<Rc<Communicator>> {
+        let own = self.next_context();
+        let context = self.highest(comm, Collective::Duplicate, own)?;
+        self.open(context, comm.group.clone())
+    }
+
+    fn next_context(&mut self) -> u64 {
+        // A program that drops communicators as fast as it makes them must not grow.
+        self.core.p2p.drop_orphans();
+        self.core.p2p.contexts.next()
+    }
+
+    fn open(&mut self, context: u64, group: Rc<Group>) -> Result<Rc<Communicator>> {
+        if context > MAX_CONTEXT {
+            let message = format!("a job can make at most {} communicators", MAX_CONTEXT / 2);
+            return Err(self.give_up(Error::new(ErrorKind::Aborted, message)));
+        }
+        Ok(self.core.p2p.contexts.open(context, group))
+    }
+}

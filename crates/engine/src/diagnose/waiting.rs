@@ -1,0 +1,221 @@
+//! Says what a blocked rank waits for, when its agent asks. None of this costs anything until then.
+
+use rmpi_control::message::{CollectiveCall, Waiting};
+use rmpi_control::termination::Tally;
+use rmpi_control::text;
+
+use crate::core::Core;
+use crate::envelope::Envelope;
+use crate::matching::Pattern;
+use crate::p2p::state::SendState;
+use crate::p2p::{Arrival, Send};
+use crate::request::Request;
+
+/// How many of a wait's requests, and of the unexpected messages, a description looks at.
+const MAX_EXAMINED: usize = 64;
+
+/// What a blocking call waits for.
+#[derive(Clone, Copy)]
+pub enum Awaited<'a> {
+    /// Any one of them.
+    Requests(&'a [Request]),
+    Message(Pattern),
+    /// The end of the closing barrier.
+    Release,
+}
+
+/// One message that a rank waits for.
+enum Need<'a> {
+    Send(&'a Send),
+    /// A probe expects no envelope.
+    Receive {
+        call: &'a str,
+        pattern: Pattern,
+        expected: Option<&'a Envelope>,
+    },
+}
+
+impl Need<'_> {
+    fn peer(&self) -> Option<usize> {
+        match self {
+            Self::Send(send) => Some(send.message.peer),
+            Self::Receive { pattern, .. } => pattern.source.map(|source| source as usize),
+        }
+    }
+
+    /// The collective call that it is a step of.
+    fn collective(&self) -> Option<&Envelope> {
+        let envelope = match self {
+            Self::Send(send) => Some(&send.message.envelope),
+            Self::Receive { expected, .. } => *expected,
+        };
+        envelope.filter(|envelope| envelope.is_collective())
+    }
+}
+
+impl Core {
+    /// Describes a wait of the program's `call`. The caller adds the site and the traffic.
+    pub fn describe(&self, call: &str, awaited: Awaited) -> Waiting {
+        let tally = Tally {
+            pending: self.p2p.transport_work() as u64,
+            blocked: u64::from(!matches!(awaited, Awaited::Release)),
+            ..self.router.tally()
+        };
+        let mut waiting = Waiting {
+            tally,
+            call: call.into(),
+            ..Waiting::default()
+        };
+        let mut needs = Vec::new();
+        match awaited {
+            Awaited::Requests(requests) => self.list_needs(requests, &mut needs),
+            Awaited::Message(pattern) => needs.push(Need::Receive {
+                call,
+                pattern,
+                expected: None,
+            }),
+            Awaited::Release => {}
+        }
+        waiting.needs = needs.iter().filter_map(Need::peer).collect();
+        if let Some(need) = needs.first() {
+            self.describe_need(call, need, &mut waiting);
+        }
+        waiting.hints.extend(self.budget_hint());
+        waiting
+    }
+
+    fn list_needs<'a>(&'a self, requests: &[Request], needs: &mut Vec<Need<'a>>) {
+        for &request in requests
+            .iter()
+            .filter(|&&request| !self.is_done(request))
+            .take(MAX_EXAMINED)
+        {
+            match request {
+                Request::Done => {}
+                Request::Send(id) => needs.push(Need::Send(self.p2p.send(id))),
+                Request::Receive(id) => {
+                    let receive = self.p2p.receive(id);
+                    let expected = Some(&receive.destination.expected);
+                    needs.push(Need::Receive {
+                        call: receive.call,
+                        pattern: receive.pattern,
+                        expected,
+                    });
+                }
+                Request::Collective(id) => self.list_needs(self.schedules[id].pending(), needs),
+            }
+        }
+    }
+
+    fn describe_need(&self, waiting_call: &str, need: &Need, waiting: &mut Waiting) {
+        if let Some(envelope) = need.collective() {
+            let description = envelope.describe_call();
+            let is_named_already = description.starts_with(waiting_call);
+            waiting.call = if is_named_already {
+                description.clone()
+            } else {
+                format!("{waiting_call}: {description}")
+            };
+            let id = (
+                envelope.context(),
+                self.p2p.contexts.lowest_member(envelope.context()),
+                envelope.tag(),
+            );
+            waiting.collective = Some(CollectiveCall {
+                id,
+                fingerprint: envelope.fingerprint(),
+                description,
+            });
+            return;
+        }
+        // A wait is named with the call that posted its request.
+        let name = |call: &str| {
+            if call == waiting_call {
+                call.to_owned()
+            } else {
+                format!("{waiting_call} for {call}")
+            }
+        };
+        waiting.peer = need.peer();
+        match *need {
+            Need::Send(send) => {
+                waiting.call = format!("{} to", name(send.call));
+                waiting.detail = format!(", tag {}", send.message.envelope.tag());
+                waiting.hints.extend(self.send_hint(send).map(String::from));
+            }
+            Need::Receive { call, pattern, .. } => {
+                waiting.call = format!(
+                    "{} from{}",
+                    name(call),
+                    if pattern.source.is_none() {
+                        " any rank"
+                    } else {
+                        ""
+                    }
+                );
+                waiting.detail = pattern
+                    .tag
+                    .map_or(", any tag".into(), |tag| format!(", tag {tag}"));
+                waiting.hints.extend(self.near_miss_hint(&pattern));
+            }
+        }
+    }
+
+    fn send_hint(&self, send: &Send) -> Option<&str> {
+        if !matches!(send.state, SendState::AwaitingCts | SendState::AwaitingFin) {
+            None
+        } else if self.p2p.is_eager_forbidden() {
+            Some("RMPI_SYNC_SENDS=1 makes every send wait for its receive.")
+        } else if self.p2p.has_no_credit_from(send.message.peer) {
+            // The receiver gives the hint about its budget.
+            None
+        } else {
+            Some(
+                "A long or synchronous send waits for its receive: post that first, or use sendrecv.",
+            )
+        }
+    }
+
+    /// Names an unexpected message that differs from `pattern` in only one way.
+    fn near_miss_hint(&self, pattern: &Pattern) -> Option<String> {
+        let me = self.router.topology().rank;
+        let messages = self
+            .p2p
+            .unexpected()
+            .filter(|message| !message.envelope.is_collective());
+        messages
+            .take(MAX_EXAMINED)
+            .find_map(|Arrival { peer, envelope, .. }| {
+                let is_accepted_by = |wider: Pattern| wider.accepts(&envelope.pattern(peer));
+                let remark = if is_accepted_by(Pattern {
+                    context: envelope.context(),
+                    ..*pattern
+                }) {
+                    ", but on another communicator"
+                } else if is_accepted_by(Pattern {
+                    tag: None,
+                    ..*pattern
+                }) || is_accepted_by(Pattern {
+                    source: None,
+                    ..*pattern
+                }) {
+                    ""
+                } else {
+                    return None;
+                };
+                Some(format!(
+                    "Rank {me} has an unmatched message from rank {peer} with tag {}{remark}.",
+                    envelope.tag()
+                ))
+            })
+    }
+
+    fn budget_hint(&self) -> Option<String> {
+        let budget = text::bytes(self.p2p.exhausted_budget()? as u64);
+        Some(format!(
+            "Rank {} has used up its budget of {budget} for unmatched messages, so its senders wait. Receive those \
+             sooner, or raise RMPI_UNMATCHED_BUDGET.",
+            self.router.topology().rank,
+        ))
+    }
+}

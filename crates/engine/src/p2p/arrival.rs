@@ -1,0 +1,209 @@
+//! A message as its first packet describes it, and the record that it gets if it is unexpected.
+
+use rmpi_transport::Span;
+use smallvec::SmallVec;
+
+use crate::element::Element;
+use crate::envelope::Envelope;
+use crate::matching::{Pattern, UnexpectedQueue};
+use crate::packet::Source;
+
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub peer: usize,
+    pub envelope: Envelope,
+    pub kind: Kind,
+    /// Its number among the peer's messages, from 1, if the job is traced. Otherwise 0.
+    pub ordinal: u64,
+}
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// With its send, if that waits for a FIN.
+    Eager {
+        send: Option<u32>,
+    },
+    Rts {
+        send: u32,
+        source: Source,
+    },
+}
+
+impl Arrival {
+    /// How much data comes without being asked for.
+    pub fn eager_bytes(&self) -> usize {
+        match self.kind {
+            Kind::Eager { .. } => self.envelope.bytes(),
+            Kind::Rts { .. } => 0,
+        }
+    }
+}
+
+const TINY_BYTES: usize = 16;
+
+/// The record of an unexpected message. A flood is made of tiny messages and then of bare RTSs, so those two keep only
+/// what their place in the queue does not say.
+pub enum Unexpected {
+    Tiny {
+        element: u8,
+        len: u8,
+        is_synchronous: bool,
+        send: u32,
+        data: [u8; TINY_BYTES],
+    },
+    Rts {
+        element: u8,
+        is_contiguous: bool,
+        send: u32,
+        bytes: usize,
+    },
+    Other(Box<Other>),
+}
+
+pub struct Other {
+    arrival: Arrival,
+    /// What has arrived of an eager message.
+    data: SmallVec<[u8; 64]>,
+}
+
+const _: () = assert!(
+    UnexpectedQueue::<Unexpected>::ENTRY_BYTES <= 64,
+    "a million must fit the default budget"
+);
+
+/// What the allocator adds to an allocation.
+const ALLOCATION_BYTES: usize = 16;
+/// The most that an unexpected message takes besides its data.
+pub const MAX_OVERHEAD_BYTES: usize =
+    UnexpectedQueue::<Unexpected>::MAX_ENTRY_BYTES + size_of::<Other>() + 2 * ALLOCATION_BYTES;
+
+impl Unexpected {
+    /// The record of a message, of which `fragment` has come so far.
+    #[inline]
+    pub fn new(arrival: Arrival, fragment: Span) -> Self {
+        let element = arrival.envelope.element().0 as u8;
+        let bytes = arrival.envelope.bytes();
+        let is_plain = !arrival.envelope.is_collective() && arrival.ordinal == 0;
+        match arrival.kind {
+            Kind::Eager { send } if is_plain && bytes <= TINY_BYTES && bytes == fragment.len() => {
+                let mut data = [0; TINY_BYTES];
+                fragment.copy_into(&mut data);
+                Self::Tiny {
+                    element,
+                    len: bytes as u8,
+                    is_synchronous: send.is_some(),
+                    send: send.unwrap_or(0),
+                    data,
+                }
+            }
+            Kind::Rts {
+                send,
+                source: source @ (Source::Scattered | Source::Contiguous),
+            } if is_plain => Self::Rts {
+                element,
+                is_contiguous: source == Source::Contiguous,
+                send,
+                bytes,
+            },
+            _ => {
+                let mut record = Self::Other(Box::new(Other {
+                    arrival,
+                    data: SmallVec::with_capacity(arrival.eager_bytes()),
+                }));
+                record.append(fragment);
+                record
+            }
+        }
+    }
+
+    /// Adds the next fragment of an eager message.
+    pub fn append(&mut self, fragment: Span) {
+        let Self::Other(other) = self else {
+            unreachable!("the small records are complete from the start")
+        };
+        let len = other.data.len();
+        other.data.reserve(fragment.len());
+        // SAFETY: the vector has this much room, and the copy initialises it before the length covers it.
+        unsafe {
+            rmpi_transport::SpanMut::new(other.data.as_mut_ptr().add(len), fragment.len())
+                .copy_from(fragment);
+            other.data.set_len(len + fragment.len());
+        }
+    }
+
+    /// `pattern` is what the record was queued with.
+    #[inline]
+    pub fn arrival(&self, pattern: Pattern) -> Arrival {
+        let (element, bytes, kind) = match *self {
+            Self::Tiny {
+                element,
+                len,
+                is_synchronous,
+                send,
+                ..
+            } => (
+                element,
+                len.into(),
+                Kind::Eager {
+                    send: is_synchronous.then_some(send),
+                },
+            ),
+            Self::Rts {
+                element,
+                is_contiguous,
+                send,
+                bytes,
+            } => {
+                let source = if is_contiguous {
+                    Source::Contiguous
+                } else {
+                    Source::Scattered
+                };
+                (element, bytes, Kind::Rts { send, source })
+            }
+            Self::Other(ref other) => return other.arrival,
+        };
+        Arrival {
+            peer: pattern.source.unwrap_or(0) as usize,
+            envelope: Envelope::new(
+                pattern.context,
+                pattern.tag.unwrap_or(0),
+                Element(element.into()),
+                bytes,
+            ),
+            kind,
+            ordinal: 0,
+        }
+    }
+
+    /// What has arrived of its data.
+    #[inline]
+    pub fn data(&self) -> &[u8] {
+        match self {
+            Self::Tiny { len, data, .. } => &data[..usize::from(*len)],
+            Self::Rts { .. } => &[],
+            Self::Other(other) => &other.data,
+        }
+    }
+
+    /// How much of an eager message has yet to arrive.
+    #[inline]
+    pub fn missing(&self) -> usize {
+        match self {
+            Self::Other(other) => other.arrival.eager_bytes() - other.data.len(),
+            _ => 0,
+        }
+    }
+
+    /// The memory that it takes outside the queue.
+    #[inline]
+    pub fn allocated_bytes(&self) -> usize {
+        let Self::Other(other) = self else { return 0 };
+        let data_bytes = if other.data.spilled() {
+            other.data.capacity() + ALLOCATION_BYTES
+        } else {
+            0
+        };
+        size_of::<Other>() + ALLOCATION_BYTES + data_bytes
+    }
+}

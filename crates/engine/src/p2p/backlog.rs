@@ -1,0 +1,138 @@
+//! Gives the transport the work that waits for it, as far as it has room.
+
+use rmpi_transport::{Fault, Router, Transport};
+
+use super::P2p;
+use super::peer::{Backlog, Holder};
+use super::select::{self, Protocol};
+use super::state::SendState;
+use crate::packet::Packet;
+
+/// Sends a packet that carries no data, and says whether there was room.
+pub fn send_control(router: &mut Router, peer: usize, packet: &Packet) -> Result<bool, Fault> {
+    Ok(router
+        .send(peer, &packet.header(), packet.body().as_bytes().into())?
+        .is_some())
+}
+
+impl P2p {
+    /// The backlog of `peer`, which the next flush will look at.
+    #[inline]
+    pub(super) fn backlog(&mut self, peer: usize) -> &mut Backlog {
+        if !std::mem::replace(&mut self.peer(peer).is_backlogged, true) {
+            self.backlogged.push(peer);
+        }
+        &mut self.peers[peer].backlog
+    }
+
+    /// Queues the answer of a receive, which is not done until that has gone: its rank may then compute for long.
+    pub(super) fn answer(&mut self, receive: usize, packet: Packet) {
+        self.inflow(receive).holds += 1;
+        let peer = self.receives[receive].status.source;
+        self.backlog(peer)
+            .control
+            .push_back((packet, Some(receive)));
+    }
+
+    /// Flushes every backlog, and says whether anything moved.
+    pub fn flush(&mut self, router: &mut Router) -> Result<bool, Fault> {
+        let moves = |p2p: &Self, router: &Router| {
+            (router.tally().sent, p2p.puts, p2p.gets, p2p.completions)
+        };
+        let before = moves(self, router);
+        self.flush_from(router, 0)?;
+        Ok(moves(self, router) != before)
+    }
+
+    /// Flushes the backlogged peers from this position in their list on.
+    pub(super) fn flush_from(
+        &mut self,
+        router: &mut Router,
+        mut position: usize,
+    ) -> Result<(), Fault> {
+        while let Some(&peer) = self.backlogged.get(position) {
+            if self.flush_peer(router, peer)? {
+                self.peers[peer].is_backlogged = false;
+                self.backlogged.swap_remove(position);
+            } else {
+                position += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// Says whether the peer can leave the list.
+    fn flush_peer(&mut self, router: &mut Router, peer: usize) -> Result<bool, Fault> {
+        while let Some((region, holder)) = self.peers[peer].backlog.to_deregister.pop() {
+            router.deregister(peer, region);
+            match holder {
+                Holder::Send(id) => self.release_send(id),
+                Holder::Receive(id) => self.release_receive(id),
+            }
+        }
+        while let Some(&id) = self.peers[peer].backlog.to_answer.front()
+            && self.answer_rts(router, id)?
+        {
+            self.peers[peer].backlog.to_answer.pop_front();
+            // Its sender should not wait for the next receive's get.
+            self.flush_control(router, peer)?;
+        }
+        if !self.flush_control(router, peer)? {
+            return Ok(false);
+        }
+        while let Some(&id) = self.peers[peer].backlog.sends.front() {
+            if !self.push_send(router, id)? {
+                return Ok(false);
+            }
+            self.peers[peer].backlog.sends.pop_front();
+            self.release_send(id);
+        }
+        while let Some(mut part) = self.peers[peer].backlog.parts.pop_front() {
+            if !self.push_part(router, &mut part)? {
+                self.peers[peer].backlog.parts.push_front(part);
+                return Ok(false);
+            }
+            self.release_send(part.send);
+        }
+        // Receives that are left wait for registration budget. The end of this peer's own transfers requeues it, but the
+        // end of another peer's does not, so without any it must stay in the list.
+        let state = &self.peers[peer];
+        Ok(state.backlog.to_answer.is_empty() || !state.targets.is_empty() || state.gets > 0)
+    }
+
+    fn flush_control(&mut self, router: &mut Router, peer: usize) -> Result<bool, Fault> {
+        while let Some(&(packet, receive)) = self.peers[peer].backlog.control.front() {
+            if !send_control(router, peer, &packet)? {
+                return Ok(false);
+            }
+            self.peers[peer].backlog.control.pop_front();
+            if let Some(id) = receive {
+                self.release_receive(id);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Sends all that goes of a message without an answer, and says whether there was room.
+    fn push_send(&mut self, router: &mut Router, id: usize) -> Result<bool, Fault> {
+        let send = &self.sends[id];
+        let message = send.message;
+        let bytes = message.data.len();
+        let capabilities = message.with_payload(0..bytes, |payload| {
+            router.capabilities(message.peer, payload)
+        });
+        // The choice is made only now, so that a loss of credit also holds for the sends that were in the backlog.
+        let protocol = match send.state {
+            SendState::Queued => {
+                select::protocol(bytes, self.may_send_eagerly(message.peer), || capabilities)
+            }
+            _ => Protocol::Eager,
+        };
+        match protocol {
+            Protocol::Eager => self.push_eager(router, id, capabilities.fragment_bytes),
+            Protocol::Rendezvous | Protocol::RendezvousWithGet => {
+                self.push_rts(router, id, protocol)
+            }
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! The short cut for a small message: straight to the transport, and straight from it into its receive's buffer.
+//!
+//! Each function either does just what the general path would, or declines having done nothing.
+
+use rmpi_transport::{Fault, Header, MIN_EAGER_BYTES, Payload, Peeked, Router, Span, Transport};
+
+use super::P2p;
+use super::destination::Destination;
+use super::request::{Outgoing, Receive, SendMode};
+use super::select::{self, Protocol};
+use super::state::{RecvState, State};
+use crate::matching::Pattern;
+use crate::request::Request;
+use crate::status::Status;
+
+impl P2p {
+    /// Starts a send. A small one needs no record, if nothing is queued before it and the transport has room.
+    #[inline(always)]
+    pub fn post_send(
+        &mut self,
+        router: &mut Router,
+        call: &'static str,
+        message: Outgoing,
+    ) -> Result<Request, Fault> {
+        let are_sends_watched = self.are_sends_watched;
+        let peer = self.peer(message.peer);
+        let is_clear = !(are_sends_watched | peer.refuses_eager | peer.is_backlogged);
+        let mut sent = None;
+        if let Some(bytes) = message.data.contiguous()
+            && bytes.len() <= MIN_EAGER_BYTES
+            && message.mode == SendMode::Standard
+            && let payload =
+                message
+                    .multicast
+                    .map_or(Payload::Contiguous(bytes), |id| Payload::Multicast {
+                        bytes,
+                        id: id.get(),
+                    })
+            && select::protocol(bytes.len(), is_clear, || {
+                router.capabilities(message.peer, payload)
+            }) == Protocol::Eager
+        {
+            sent = router.send(message.peer, &message.envelope.0, payload)?;
+            if sent == Some(bytes.len()) {
+                return Ok(Request::Done);
+            }
+        }
+        self.queue_send(router, call, message, sent)
+    }
+
+    /// The commonest frame: a whole message that suits the oldest receive. Says whether this was one.
+    #[inline(always)]
+    pub(super) fn complete_oldest(&mut self, peer: usize, header: &Header, payload: Span) -> bool {
+        let mut owner = None;
+        let is_taken = self.trace.is_none()
+            && self.posted.take_oldest(
+                #[inline(always)]
+                |id| {
+                    owner = self.receives[id].owner;
+                    self.receives[id].take_whole(peer, header, payload)
+                },
+            );
+        if is_taken {
+            self.on_done(owner);
+        }
+        is_taken
+    }
+
+    /// Whether a blocking receive may do without a record: nothing else needs progress, or has a claim to its message.
+    #[inline(always)]
+    pub fn may_receive_at_once(&mut self, pattern: Pattern) -> bool {
+        self.receives.is_empty()
+            && self.sends.is_empty()
+            && self.backlogged.is_empty()
+            && (self.unexpected.is_empty()
+                || !self.has_unexpected(pattern.context, pattern.source, pattern.tag))
+    }
+
+    /// It takes the parts of a pattern, which then stay in the caller's registers.
+    #[inline(never)]
+    fn has_unexpected(&mut self, context: u64, source: Option<u32>, tag: Option<u32>) -> bool {
+        self.unexpected
+            .find(&Pattern {
+                context,
+                source,
+                tag,
+            })
+            .is_some()
+    }
+
+    /// One try of such a receive, at the head of its sender's queue. If that is taken, `status` gets its tag and length.
+    #[inline(always)]
+    pub fn receive_at_once(
+        &mut self,
+        router: &mut Router,
+        peer: usize,
+        tag: Option<u32>,
+        destination: &Destination,
+        status: &mut Status,
+    ) -> Peeked {
+        let peeked = router.peek(
+            peer,
+            #[inline(always)]
+            |header, payload| {
+                status.tag = header.label;
+                status.bytes = payload.len();
+                destination.take_whole(tag, header, payload)
+            },
+        );
+        if peeked == Peeked::Taken {
+            self.peer(peer).unheard_bytes = 0;
+        }
+        peeked
+    }
+}
+
+impl Receive {
+    /// Completes a posted receive with a frame, if [`Destination::take_whole`] takes that.
+    #[inline(always)]
+    fn take_whole(&mut self, peer: usize, header: &Header, payload: Span) -> bool {
+        let is_taken = self.pattern.source.unwrap_or(peer as u32) == peer as u32
+            && self
+                .destination
+                .take_whole(self.pattern.tag, header, payload);
+        if is_taken {
+            self.status = Status {
+                source: peer,
+                tag: header.label,
+                bytes: payload.len(),
+            };
+            self.state.go(RecvState::Done);
+        }
+        is_taken
+    }
+}

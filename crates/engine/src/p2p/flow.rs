@@ -1,0 +1,223 @@
+//! Unexpected messages, and the flow control that keeps them within a budget.
+//!
+//! Every sender starts with credit for eager messages. A receiver that is over its budget withdraws the credit of each
+//! sender whose message it has to keep, and that sender then sends only RTSs. Those are always kept, so every message
+//! stays matchable.
+
+use rmpi_transport::Span;
+
+use super::P2p;
+use super::arrival::{Arrival, MAX_OVERHEAD_BYTES, Unexpected};
+use super::peer::Fragments;
+use super::select::Matched;
+use super::state::SendState;
+use crate::envelope::Envelope;
+use crate::error::Error;
+use crate::matching::Pattern;
+use crate::packet::Packet;
+use crate::request::Request;
+use crate::tuning::UNHEARD_BYTES;
+
+pub struct Budget {
+    /// `RMPI_UNMATCHED_BUDGET`.
+    limit: usize,
+    /// What the unexpected messages take outside their queue.
+    allocated_bytes: usize,
+    /// How many of them belong to collectives.
+    of_collectives: usize,
+    /// The senders that have no credit.
+    refused: Vec<usize>,
+}
+
+impl Budget {
+    pub fn new(limit: usize) -> Self {
+        Self {
+            limit,
+            allocated_bytes: 0,
+            of_collectives: 0,
+            refused: Vec::new(),
+        }
+    }
+}
+
+/// The sender's end.
+impl P2p {
+    pub(super) fn may_send_eagerly(&self, peer: usize) -> bool {
+        !self.is_eager_forbidden && !self.has_no_credit_from(peer)
+    }
+
+    pub fn has_no_credit_from(&self, peer: usize) -> bool {
+        self.peers.get(peer).is_some_and(|peer| peer.refuses_eager)
+    }
+
+    /// Counts a message to `peer` that has been posted as `request`, and says whether it is time to poll. A rank that only sends would never learn that
+    /// its credit is withdrawn.
+    #[inline(always)]
+    pub fn must_listen_after(&mut self, peer: usize, mut bytes: usize, request: Request) -> bool {
+        if matches!(request, Request::Send(id) if self.sends[id].state == SendState::AwaitingCts) {
+            bytes = 0;
+        }
+        let unheard_bytes = &mut self.peer(peer).unheard_bytes;
+        *unheard_bytes += bytes + MAX_OVERHEAD_BYTES;
+        let must_listen = *unheard_bytes > UNHEARD_BYTES;
+        if must_listen {
+            *unheard_bytes = 0;
+        }
+        must_listen
+    }
+}
+
+/// The receiver's end.
+impl P2p {
+    /// Keeps a message that has no receive, and of which `fragment` has come.
+    pub(super) fn keep_unexpected(&mut self, arrival: Arrival, fragment: Span) {
+        let Arrival { peer, envelope, .. } = arrival;
+        if envelope.is_collective()
+            && let Err(error) = self.mismatches.check_message(peer, &envelope)
+        {
+            self.fail(error);
+        }
+        let missing = arrival.eager_bytes() - fragment.len();
+        if self.contexts.is_dead(envelope.context()) {
+            return self.drop_stray(&arrival, missing);
+        }
+        let record = Unexpected::new(arrival, fragment);
+        self.budget.allocated_bytes += record.allocated_bytes();
+        self.budget.of_collectives += usize::from(envelope.is_collective());
+        let id = self.unexpected.push(envelope.pattern(peer), record);
+        if missing > 0 {
+            self.peers[peer].fragments = Fragments::Unexpected(id);
+        }
+        if self.unexpected_bytes() > self.budget.limit && !self.peers[peer].is_refused {
+            self.budget.refused.push(peer);
+            self.send_credit(peer, false);
+        }
+    }
+
+    fn unexpected_bytes(&self) -> usize {
+        self.unexpected.bytes() + self.budget.allocated_bytes
+    }
+
+    fn send_credit(&mut self, peer: usize, is_granted: bool) {
+        self.peers[peer].is_refused = !is_granted;
+        self.backlog(peer)
+            .control
+            .push_back((Packet::Credit { is_granted }, None));
+    }
+
+    #[inline]
+    fn remove_unexpected(&mut self, id: usize) -> (Arrival, Unexpected) {
+        let (pattern, record) = self.unexpected.remove(id);
+        let arrival = record.arrival(pattern);
+        self.budget.allocated_bytes -= record.allocated_bytes();
+        self.budget.of_collectives -= usize::from(arrival.envelope.is_collective());
+        // Credit comes back only at half the budget, or each message near the limit would cost two packets.
+        while !self.budget.refused.is_empty()
+            && self.unexpected_bytes() <= self.budget.limit / 2
+            && let Some(peer) = self.budget.refused.pop()
+        {
+            self.send_credit(peer, true);
+        }
+        (arrival, record)
+    }
+
+    /// Gives a new receive its message if that has come already, and says whether it had.
+    #[inline(never)]
+    pub(super) fn match_unexpected(&mut self, receive: usize) -> bool {
+        let Some(id) = self.unexpected.find(&self.receives[receive].pattern) else {
+            return false;
+        };
+        let (arrival, record) = self.remove_unexpected(id);
+        self.on_match(receive, &arrival, record.data().into(), Matched::OnPosting);
+        true
+    }
+
+    /// The message that a receive of `pattern` would get, if it has come.
+    pub fn probe(&mut self, pattern: &Pattern) -> Option<Arrival> {
+        let id = self.unexpected.find(pattern)?;
+        let (pattern, record) = self.unexpected.get(id);
+        Some(record.arrival(pattern))
+    }
+
+    /// Every unexpected message, in the order of arrival.
+    pub fn unexpected(&self) -> impl Iterator<Item = Arrival> {
+        self.unexpected
+            .iter()
+            .map(|(pattern, record)| record.arrival(pattern))
+    }
+
+    /// The budget, if it is used up.
+    pub fn exhausted_budget(&self) -> Option<usize> {
+        (!self.budget.refused.is_empty()).then_some(self.budget.limit)
+    }
+}
+
+/// Messages that show a mistake of the program.
+impl P2p {
+    /// Notes that this rank begins a collective, and compares that with what has come for it already.
+    #[inline(always)]
+    pub fn begin_collective(&mut self, call: &Envelope) -> Result<(), Error> {
+        self.mismatches.remember(call);
+        if self.budget.of_collectives > 0 {
+            self.check_early_message()
+        } else {
+            Ok(())
+        }
+    }
+
+    #[inline(never)]
+    fn check_early_message(&mut self) -> Result<(), Error> {
+        let mine = self.mismatches.latest();
+        if let Some(early) = self.probe(&Pattern {
+            context: mine.context(),
+            source: None,
+            tag: Some(mine.tag()),
+        }) && !early.envelope.is_same_call(&mine)
+        {
+            return Err(self
+                .mismatches
+                .error(early.peer, &early.envelope, Some(mine)));
+        }
+        Ok(())
+    }
+
+    /// Drops a message that no receive can ever take, and of which `missing` bytes are still to come.
+    fn drop_stray(&mut self, &Arrival { peer, envelope, .. }: &Arrival, missing: usize) {
+        if missing > 0 {
+            self.peers[peer].fragments = Fragments::Stray(missing);
+        }
+        if envelope.is_collective() {
+            self.fail(self.mismatches.stray_error(peer, &envelope));
+        } else {
+            self.strays.count(peer, &envelope);
+        }
+    }
+
+    fn drop_unexpected(&mut self, id: usize) {
+        let (arrival, record) = self.remove_unexpected(id);
+        self.drop_stray(&arrival, record.missing());
+    }
+
+    /// Drops what has come for communicators that the program has dropped.
+    pub fn drop_orphans(&mut self) {
+        while let Some(context) = self.contexts.next_dropped() {
+            for context in [context, context + 1] {
+                while let Some(id) = self.unexpected.find(&Pattern {
+                    context,
+                    source: None,
+                    tag: None,
+                }) {
+                    self.drop_unexpected(id);
+                }
+            }
+        }
+    }
+
+    /// Drops all that has come, when the rank leaves. Returns how many messages were never received, and the first.
+    pub fn drop_all_unexpected(&mut self) -> Option<(u64, String)> {
+        while let Some(id) = self.unexpected.oldest() {
+            self.drop_unexpected(id);
+        }
+        self.strays.take()
+    }
+}

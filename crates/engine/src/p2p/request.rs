@@ -1,0 +1,134 @@
+//! The records of sends and receives that are under way.
+
+use std::num::NonZeroU64;
+use std::ops::Range;
+use std::rc::Rc;
+
+use rmpi_transport::Payload;
+
+use super::destination::Destination;
+use super::select::Matched;
+use super::state::{RecvState, SendState};
+use crate::comm::Communicator;
+use crate::element::Element;
+use crate::envelope::Envelope;
+use crate::layout::SendBuffer;
+use crate::matching::{Pattern, Ticket};
+use crate::packet::Source;
+use crate::status::Status;
+
+/// When a send may complete.
+#[derive(Clone, Copy, PartialEq, Eq, Debug)]
+pub enum SendMode {
+    /// As soon as its buffer is free.
+    Standard,
+    /// Only once its receive is posted.
+    Synchronous,
+}
+
+/// What a send is asked to do.
+#[derive(Clone, Copy)]
+pub struct Outgoing {
+    /// A world rank.
+    pub peer: usize,
+    pub envelope: Envelope,
+    pub data: SendBuffer,
+    pub mode: SendMode,
+    /// Shared by the sends of one multicast. See [`Payload::Multicast`].
+    pub multicast: Option<NonZeroU64>,
+}
+
+impl Outgoing {
+    /// Shows `take` a part of the data as a payload, which is packed only once a transport has a slot for it.
+    #[inline]
+    pub(super) fn with_payload<R>(&self, part: Range<usize>, take: impl FnOnce(Payload) -> R) -> R {
+        let pack = |slot: rmpi_transport::SpanMut| self.data.pack(part.start, slot);
+        take(match (self.data.contiguous(), self.multicast) {
+            (Some(bytes), None) => Payload::Contiguous(bytes.part(part.clone())),
+            (Some(bytes), Some(id)) => Payload::Multicast {
+                bytes: bytes.part(part.clone()),
+                id: id.get(),
+            },
+            (None, _) => Payload::Packed {
+                len: part.len(),
+                pack: &pack,
+            },
+        })
+    }
+}
+
+/// A send that could not finish as it was posted.
+pub struct Send {
+    /// The call that posted it.
+    pub call: &'static str,
+    pub message: Outgoing,
+    pub state: SendState,
+    /// The non-blocking collective that it is a step of.
+    pub(super) owner: Option<u32>,
+    /// How much has gone eagerly, or has been cleared.
+    pub(super) offset: usize,
+    /// The id of the region that its RTS offers.
+    pub(super) source_region: Option<u32>,
+    /// Its entries in the backlog, and its puts. It is not done while it has any.
+    pub(super) holds: usize,
+}
+
+pub struct Receive {
+    /// The call that posted it.
+    pub call: &'static str,
+    pub origin: Origin,
+    pub pattern: Pattern,
+    pub destination: Destination,
+    pub(super) state: RecvState,
+    pub(super) ticket: Ticket,
+    /// The non-blocking collective that it is a step of.
+    pub(super) owner: Option<u32>,
+    /// Its message, once it has one. The source is a world rank.
+    pub(super) status: Status,
+    /// Absent unless it has matched a message that the fast path could not take.
+    pub(super) inflow: Option<Inflow>,
+}
+
+/// How far a receive's message has come.
+pub struct Inflow {
+    pub element: Element,
+    /// How much of the message goes to the buffer: all, unless it is too long or of the wrong type.
+    pub wanted: usize,
+    /// How much has yet to arrive. Of an eager message, even what is not wanted does.
+    pub missing: usize,
+    /// The receive's unsent answers and registered regions. It is not done while it has any.
+    pub holds: usize,
+    pub rendezvous: Option<Rendezvous>,
+}
+
+/// What a receive keeps of an RTS.
+#[derive(Clone, Copy)]
+pub struct Rendezvous {
+    pub send: u32,
+    pub source: Source,
+    pub matched: Matched,
+    /// How much has been cleared.
+    pub cleared: usize,
+}
+
+/// How a receive comes by its sender's rank in the communicator.
+pub enum Origin {
+    Named(usize),
+    AnyOf(Rc<Communicator>),
+}
+
+impl Origin {
+    #[inline(always)]
+    pub fn new(comm: &Rc<Communicator>, source: Option<usize>) -> Self {
+        source.map_or_else(|| Self::AnyOf(comm.clone()), Self::Named)
+    }
+
+    /// The rank, if `peer` is the world rank that has matched.
+    #[inline(always)]
+    pub fn rank(&self, peer: usize) -> usize {
+        match self {
+            Self::Named(rank) => *rank,
+            Self::AnyOf(comm) => comm.rank_of(peer as u32),
+        }
+    }
+}

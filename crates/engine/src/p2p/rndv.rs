@@ -1,0 +1,381 @@
+//! The rendezvous protocol: the sender announces a message with an RTS, and its data moves once it is matched.
+//!
+//! The receiver then takes one of three ways:
+//!
+//! - It gets the data from the region in the RTS, and sends a `Fin`.
+//! - It registers its buffer, a part at a time, and sends a `Cts` with each region. The sender puts the part there, and
+//!   follows it with a `PutFin`.
+//! - It sends a `Cts` without a region, and the sender answers with `Data` fragments.
+//!
+//! Where a registration, a get or a put is refused, the rest goes the next way down.
+
+use rmpi_transport::{
+    Attempt, Completion, Fault, Memory, Payload, RawSpanMut, Region, Router, Span, Transport,
+};
+
+use super::P2p;
+use super::backlog::send_control;
+use super::peer::{Holder, Part, Target};
+use super::request::{Inflow, Receive, Rendezvous, Send};
+use super::select::{self, Matched, Protocol, Transfer};
+use super::state::{RecvState, SendState, State};
+use crate::packet::{Cts, Packet, Source, Violation, require};
+
+/// The sender's end.
+impl P2p {
+    /// Sends the RTS, and says whether there was room.
+    pub(super) fn push_rts(
+        &mut self,
+        router: &mut Router,
+        id: usize,
+        protocol: Protocol,
+    ) -> Result<bool, Fault> {
+        let send = &mut self.sends[id];
+        let peer = send.message.peer;
+        let source = match send.message.data.contiguous() {
+            None => Source::Scattered,
+            Some(data) => match (protocol == Protocol::RendezvousWithGet)
+                .then(|| router.register(peer, Memory::Source(data)))
+            {
+                Some(Attempt::Ok(region)) => Source::Registered(region),
+                _ => Source::Contiguous,
+            },
+        };
+        let region_id = match source {
+            Source::Registered(region) => Some(region.id),
+            _ => None,
+        };
+        if !send_control(
+            router,
+            peer,
+            &Packet::Rts {
+                envelope: send.message.envelope,
+                send: id as u32,
+                source,
+            },
+        )? {
+            // The next try may choose another protocol.
+            if let Some(region_id) = region_id {
+                router.deregister(peer, region_id);
+            }
+            return Ok(false);
+        }
+        send.source_region = region_id;
+        send.state.go(SendState::AwaitingCts);
+        Ok(true)
+    }
+
+    /// The send that an answer of `peer` names.
+    fn answered_send(&mut self, peer: usize, id: usize) -> Result<&mut Send, Violation> {
+        let send = self
+            .sends
+            .get_mut(id)
+            .filter(|send| send.message.peer == peer);
+        send.ok_or(Violation("a CTS or a FIN names a send to its sender"))
+    }
+
+    /// After any answer the receiver has no more use for the region in the RTS.
+    fn release_source(&mut self, peer: usize, id: usize) {
+        if let Some(region) = self.sends[id].source_region.take() {
+            self.sends[id].holds += 1;
+            self.backlog(peer)
+                .to_deregister
+                .push((region, Holder::Send(id)));
+        }
+    }
+
+    pub(super) fn on_fin(&mut self, peer: usize, id: usize) -> Result<(), Violation> {
+        let send = self.answered_send(peer, id)?;
+        let is_first_answer = matches!(send.state, SendState::AwaitingFin | SendState::AwaitingCts);
+        require(is_first_answer, "a FIN is the only answer to its send")?;
+        send.state.go(SendState::Finishing);
+        self.release_source(peer, id);
+        self.finish_send(id);
+        Ok(())
+    }
+
+    pub(super) fn on_cts(&mut self, peer: usize, cts: Cts) -> Result<(), Violation> {
+        let id = cts.send as usize;
+        let send = self.answered_send(peer, id)?;
+        let is_awaited = matches!(
+            send.state,
+            SendState::AwaitingCts | SendState::PartlyCleared
+        );
+        require(is_awaited, "a CTS answers an RTS")?;
+        let is_next =
+            cts.offset == send.offset && cts.bytes <= send.message.data.len() - send.offset;
+        require(is_next, "a CTS asks for the next part of its message")?;
+        send.state.go(if cts.is_last {
+            SendState::Finishing
+        } else {
+            SendState::PartlyCleared
+        });
+        send.offset += cts.bytes;
+        send.holds += 1;
+        self.release_source(peer, id);
+        self.backlog(peer).parts.push_back(Part {
+            send: id,
+            receive: cts.receive,
+            unsent: cts.offset..cts.offset + cts.bytes,
+            target: cts.target,
+            put_bytes: cts.target.map(|_| 0),
+        });
+        Ok(())
+    }
+
+    /// Sends a part that has been cleared while there is room, and says whether all of it has gone.
+    pub(super) fn push_part(
+        &mut self,
+        router: &mut Router,
+        part: &mut Part,
+    ) -> Result<bool, Fault> {
+        let message = self.sends[part.send].message;
+        let peer = message.peer;
+        while !part.unsent.is_empty()
+            && let (Some(target), Some(data)) = (part.target, message.data.contiguous())
+        {
+            match router.put(peer, data.part(part.unsent.clone()), target, part.send)? {
+                Attempt::Ok(bytes) => {
+                    part.unsent.start += bytes;
+                    part.target = Some(target.from_offset(bytes));
+                    part.put_bytes = part.put_bytes.map(|earlier| earlier + bytes);
+                    self.sends[part.send].holds += 1;
+                    self.puts += 1;
+                }
+                Attempt::Full => return Ok(false),
+                Attempt::Unavailable => part.target = None,
+            }
+        }
+        let capabilities = message.with_payload(0..message.data.len(), |whole| {
+            router.capabilities(peer, whole)
+        });
+        while !part.unsent.is_empty() {
+            let header = Packet::Data {
+                receive: part.receive,
+                offset: part.unsent.start,
+            }
+            .header();
+            let sent = message.with_payload(part.unsent.clone(), |payload| {
+                router.send(peer, &header, payload.first(capabilities.fragment_bytes))
+            })?;
+            let Some(bytes) = sent else { return Ok(false) };
+            part.unsent.start += bytes;
+        }
+        match part.put_bytes {
+            Some(bytes) => send_control(
+                router,
+                peer,
+                &Packet::PutFin {
+                    receive: part.receive,
+                    bytes,
+                },
+            ),
+            None => Ok(true),
+        }
+    }
+
+    pub(super) fn on_put_done(&mut self, id: usize) {
+        self.puts -= 1;
+        self.release_send(id);
+    }
+}
+
+/// The receiver's end.
+impl P2p {
+    pub(super) fn on_rts_matched(
+        &mut self,
+        id: usize,
+        send: u32,
+        source: Source,
+        matched: Matched,
+    ) {
+        self.receives[id].state.go(RecvState::Answering);
+        let inflow = self.inflow(id);
+        inflow.missing = inflow.wanted;
+        inflow.rendezvous = Some(Rendezvous {
+            send,
+            source,
+            matched,
+            cleared: 0,
+        });
+        self.backlog(self.receives[id].status.source)
+            .to_answer
+            .push_back(id);
+    }
+
+    fn rendezvous(&mut self, id: usize) -> &mut Rendezvous {
+        self.inflow(id)
+            .rendezvous
+            .as_mut()
+            .expect("the receive has matched an RTS")
+    }
+
+    /// Asks for the data of a receive. Says whether it has asked for all, or else waits for registration budget.
+    pub(super) fn answer_rts(&mut self, router: &mut Router, id: usize) -> Result<bool, Fault> {
+        let peer = self.receives[id].status.source;
+        let wanted = self.inflow(id).wanted;
+        if wanted == 0 {
+            self.send_fin(id);
+        }
+        while self.receives[id].state == RecvState::Answering {
+            let Rendezvous {
+                source,
+                matched,
+                cleared,
+                ..
+            } = *self.rendezvous(id);
+            let Some(rest) = self.receives[id]
+                .destination
+                .in_place()
+                .map(|buffer| buffer.part(cleared..wanted))
+            else {
+                self.send_cts(id, None);
+                break;
+            };
+            let capabilities = router.capabilities(peer, Payload::Contiguous(rest.span()));
+            let attempt = match select::transfer(rest.len(), source, matched, capabilities) {
+                Transfer::Get(source) => self.start_get(router, id, source, rest)?,
+                Transfer::Put => match router.register(peer, Memory::Target(rest)) {
+                    Attempt::Ok(region) => Attempt::Ok(self.send_cts(id, Some(region))),
+                    Attempt::Full => Attempt::Full,
+                    Attempt::Unavailable => Attempt::Unavailable,
+                },
+                Transfer::Fragments => Attempt::Ok(self.send_cts(id, None)),
+            };
+            // Gets end by themselves, and this peer is needed anyway. Another peer's put is not worth waiting for, since
+            // that rank may be computing.
+            let will_have_room = self.gets > 0 || !self.peers[peer].targets.is_empty();
+            match (attempt, source) {
+                (Attempt::Ok(()), _) => {}
+                (Attempt::Full, _) if will_have_room => return Ok(false),
+                (_, Source::Registered(_)) => self.rendezvous(id).source = Source::Contiguous,
+                _ => self.send_cts(id, None),
+            }
+        }
+        Ok(true)
+    }
+
+    fn start_get(
+        &mut self,
+        router: &mut Router,
+        id: usize,
+        source: Region,
+        target: RawSpanMut,
+    ) -> Result<Attempt<()>, Fault> {
+        let peer = self.receives[id].status.source;
+        match router.get(peer, source, target, id)? {
+            Attempt::Ok(Completion::Immediate) => self.send_fin(id),
+            Attempt::Ok(Completion::Deferred) => {
+                self.receives[id].state.go(RecvState::Getting);
+                self.peers[peer].gets += 1;
+                self.gets += 1;
+            }
+            Attempt::Full => return Ok(Attempt::Full),
+            Attempt::Unavailable => return Ok(Attempt::Unavailable),
+        }
+        Ok(Attempt::Ok(()))
+    }
+
+    pub(super) fn on_get_done(&mut self, id: usize) {
+        self.peers[self.receives[id].status.source].gets -= 1;
+        self.gets -= 1;
+        self.send_fin(id);
+    }
+
+    /// Tells the sender that the receive has all that it wants.
+    fn send_fin(&mut self, id: usize) {
+        self.receives[id].state.go(RecvState::Finishing);
+        self.inflow(id).missing = 0;
+        let send = self.rendezvous(id).send;
+        self.answer(id, Packet::Fin { send });
+    }
+
+    /// Clears the part that `target` covers or, without one, all the rest.
+    fn send_cts(&mut self, id: usize, target: Option<Region>) {
+        let wanted = self.inflow(id).wanted;
+        let rendezvous = self.rendezvous(id);
+        let offset = rendezvous.cleared;
+        let bytes = target.map_or(wanted - offset, |region| region.bytes as usize);
+        rendezvous.cleared += bytes;
+        // The sender deregisters its region at the first answer.
+        rendezvous.source = Source::Contiguous;
+        let cts = Cts {
+            send: rendezvous.send,
+            receive: id as u32,
+            offset,
+            bytes,
+            target,
+            is_last: offset + bytes == wanted,
+        };
+        if let Some(region) = target {
+            self.inflow(id).holds += 1;
+            self.peers[self.receives[id].status.source]
+                .targets
+                .push_back(Target {
+                    receive: id,
+                    region,
+                });
+        }
+        if cts.is_last {
+            self.receives[id].state.go(RecvState::Finishing);
+        }
+        self.answer(id, Packet::Cts(cts));
+    }
+
+    #[inline]
+    pub(super) fn on_data(
+        &mut self,
+        peer: usize,
+        id: usize,
+        offset: usize,
+        fragment: Span,
+    ) -> Result<(), Violation> {
+        let Some(Receive {
+            inflow:
+                Some(Inflow {
+                    missing,
+                    rendezvous: Some(rendezvous),
+                    ..
+                }),
+            ..
+        }) = self
+            .receives
+            .get(id)
+            .filter(|receive| receive.status.source == peer)
+        else {
+            return Err(Violation(
+                "data names a receive that has matched an RTS of its sender",
+            ));
+        };
+        let is_cleared = offset < rendezvous.cleared
+            && fragment.len() <= (rendezvous.cleared - offset).min(*missing);
+        require(is_cleared, "data is sent once, and only when it is cleared")?;
+        self.store(id, offset, fragment);
+        Ok(())
+    }
+
+    pub(super) fn on_put_fin(
+        &mut self,
+        peer: usize,
+        id: usize,
+        bytes: usize,
+    ) -> Result<(), Violation> {
+        let target = self.peers[peer]
+            .targets
+            .pop_front()
+            .filter(|target| target.receive == id);
+        let Target { region, .. } = target.ok_or(Violation(
+            "regions are finished in the order in which they were cleared",
+        ))?;
+        self.backlog(peer)
+            .to_deregister
+            .push((region.id, Holder::Receive(id)));
+        let inflow = self.inflow(id);
+        require(
+            bytes <= inflow.missing.min(region.bytes as usize),
+            "puts lie within their region",
+        )?;
+        inflow.missing -= bytes;
+        Ok(())
+    }
+}

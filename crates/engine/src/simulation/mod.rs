@@ -1,0 +1,86 @@
+//! Runs the cores of several ranks on the simulated network, through random programs in virtual time.
+
+mod program;
+mod rank;
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use fastrand::Rng;
+use rmpi_control::settings::Settings;
+use rmpi_transport::sim::{Model, Simulation};
+
+use self::program::Program;
+use self::rank::Rank;
+use crate::p2p::state::{self, RecvState, SendState, State};
+
+fn run(seed: u64) {
+    let random = &mut Rng::with_seed(seed);
+    let model = Model::random(seed);
+    let ranks = random.usize(1..6);
+    let settings = Settings {
+        unexpected_budget: [0, 20_000, 64 << 20][random.usize(..3)],
+        sync_sends: random.u8(..10) == 0,
+        ..Settings::default()
+    };
+    println!(
+        "seed {seed}: {ranks} ranks, budget {}, {model:?}",
+        settings.unexpected_budget
+    );
+    let (network, routers) = Simulation::new(seed, model, ranks, random.usize(1..4));
+    let program = Program::random(random, ranks);
+    let mut ranks: Vec<Rank> = routers
+        .into_iter()
+        .map(|router| Rank::new(router, &settings, &program))
+        .collect();
+    // A rank that has finished makes no further call, so nothing may depend on one.
+    while !ranks.iter().all(Rank::has_finished) {
+        assert!(
+            network.now() < Duration::from_secs(10),
+            "seed {seed}: the job is stuck"
+        );
+        network.advance(Duration::from_micros(random.u64(..10)));
+        for rank in ranks.iter_mut().filter(|rank| !rank.has_finished()) {
+            rank.take_turn(random, network.now());
+        }
+    }
+    // Only credits can be left.
+    while !network.is_quiet() || ranks.iter().any(|rank| rank.core.p2p.transport_work() > 0) {
+        assert!(
+            network.now() < Duration::from_secs(20),
+            "seed {seed}: a region or a packet is left"
+        );
+        network.advance(model.max_delay);
+        for rank in &mut ranks {
+            rank.core.progress().unwrap();
+        }
+    }
+    let tally = ranks
+        .iter()
+        .map(|rank| rank.core.router.tally())
+        .reduce(|a, b| a + b)
+        .unwrap();
+    assert_eq!(tally.sent, tally.received, "seed {seed}");
+    for rank in &mut ranks {
+        assert_eq!(rank.core.p2p.drop_all_unexpected(), None, "seed {seed}");
+        assert_eq!(rank.core.p2p.exhausted_budget(), None, "seed {seed}");
+    }
+}
+
+fn transitions<S: State>() -> impl Iterator<Item = String> {
+    S::TRANSITIONS
+        .iter()
+        .map(|&(from, to)| state::name(from, to))
+}
+
+#[test]
+fn random_programs_give_the_right_data_and_take_every_transition() {
+    let seeds = rmpi_control::settings::variable("RMPI_TEST_SEEDS")
+        .unwrap()
+        .unwrap_or(600);
+    (0..seeds).for_each(run);
+    let all: BTreeSet<String> = transitions::<SendState>()
+        .chain(transitions::<RecvState>())
+        .collect();
+    assert_eq!(state::TAKEN.take(), all);
+}

@@ -1,0 +1,254 @@
+//! One simulated rank: it posts its operations, computes now and then, and checks each result.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::time::Duration;
+
+use fastrand::Rng;
+use rmpi_control::settings::Settings;
+use rmpi_transport::{RawSpanMut, Router};
+
+use super::program::{Operation, Program};
+use crate::coll::{Run, Signature, allreduce, barrier, broadcast};
+use crate::comm::{Communicator, Group};
+use crate::core::Core;
+use crate::element::Element;
+use crate::envelope::{Collective, Envelope};
+use crate::error::{ErrorKind, Result};
+use crate::layout::{Layout, RecvBuffer};
+use crate::matching::Pattern;
+use crate::p2p::{Destination, Origin, Outgoing, SendMode};
+use crate::reduction::{self, Reducer};
+use crate::request::Request;
+use crate::status::Status;
+
+/// What fills the gaps of a buffer, and all of it once its operation is over.
+const POISON: u8 = 0xa5;
+
+/// The memory of one operation, with its bytes `stride` apart.
+struct Buffer {
+    memory: Vec<u8>,
+    stride: usize,
+    layout: Box<Layout>,
+}
+
+impl Buffer {
+    fn new(stride: usize, bytes: &[u8]) -> Self {
+        let mut memory = vec![POISON; stride * bytes.len()];
+        memory
+            .iter_mut()
+            .step_by(stride)
+            .zip(bytes)
+            .for_each(|(place, &byte)| *place = byte);
+        Self {
+            memory,
+            stride,
+            layout: Layout::block(1)
+                .unwrap()
+                .with_extent(stride as isize)
+                .into(),
+        }
+    }
+
+    fn lend(&mut self) -> RecvBuffer {
+        // SAFETY: the rank keeps the buffer until the end of the simulation, and leaves it alone until it is done.
+        unsafe {
+            RecvBuffer::new(
+                self.memory.as_mut_ptr(),
+                self.memory.len() / self.stride,
+                &self.layout,
+            )
+        }
+        .unwrap()
+    }
+
+    fn span(&mut self) -> RawSpanMut {
+        self.lend().contiguous().unwrap()
+    }
+
+    fn holds(&self, bytes: &[u8]) -> bool {
+        self.memory == Self::new(self.stride, bytes).memory
+    }
+}
+
+fn numbers(count: usize, factor: usize) -> Vec<u8> {
+    (0..count)
+        .flat_map(|index| ((index * factor) as u64).to_ne_bytes())
+        .collect()
+}
+
+pub struct Rank {
+    pub core: Core,
+    world: Rc<Communicator>,
+    to_post: VecDeque<Operation>,
+    pending: Vec<(Request, Operation, Buffer)>,
+    /// The buffers of finished operations, which nothing may touch any more.
+    returned: Vec<Buffer>,
+    computes_until: Duration,
+}
+
+impl Rank {
+    pub fn new(router: Router, settings: &Settings, program: &Program) -> Self {
+        let group = Group::new(
+            (0..router.topology().size() as u32).collect(),
+            router.topology(),
+        );
+        let mut core = Core::new(router, settings, None);
+        let world = core.p2p.contexts.open(0, group.into());
+        let to_post = program.0[world.rank()].iter().cloned().collect();
+        Self {
+            core,
+            world,
+            to_post,
+            pending: Vec::new(),
+            returned: Vec::new(),
+            computes_until: Duration::ZERO,
+        }
+    }
+
+    pub fn has_finished(&self) -> bool {
+        self.to_post.is_empty() && self.pending.is_empty()
+    }
+
+    pub fn take_turn(&mut self, random: &mut Rng, now: Duration) {
+        match random.u8(..40) {
+            _ if now < self.computes_until => {}
+            0 => self.computes_until = now + Duration::from_micros(random.u64(..300)),
+            1..10 => {
+                if let Some(operation) = self.to_post.pop_front() {
+                    self.post(random, operation);
+                }
+            }
+            _ => _ = self.core.progress().unwrap(),
+        }
+        while let Some(position) = self
+            .pending
+            .iter()
+            .position(|&(request, ..)| self.core.is_done(request))
+        {
+            let (request, operation, mut buffer) = self.pending.swap_remove(position);
+            let result = self.core.collect(request);
+            self.check(&operation, result, &buffer);
+            // A send that was done too early now delivers poison.
+            buffer.memory.fill(POISON);
+            self.returned.push(buffer);
+        }
+    }
+
+    fn post(&mut self, random: &mut Rng, operation: Operation) {
+        let stride = if random.u8(..5) == 0 { 2 } else { 1 };
+        let mut buffer = match &operation {
+            Operation::Send(message) => Buffer::new(stride, &message.data),
+            Operation::Receive(message) => Buffer::new(stride, &vec![POISON; message.capacity]),
+            Operation::Cancel | Operation::Barrier => Buffer::new(1, &[]),
+            &Operation::Broadcast { numbers: count, .. }
+            | &Operation::Allreduce { numbers: count } => {
+                Buffer::new(1, &numbers(count, self.world.rank() + 1))
+            }
+        };
+        let Self { core, world, .. } = self;
+        let mut receive = |source: Option<usize>, tag: u32, element: Element| {
+            let pattern = Pattern {
+                context: 0,
+                source: source.map(|rank| rank as u32),
+                tag: Some(tag),
+            };
+            let destination = Destination::new(buffer.lend(), element, 1).within(0);
+            core.post_receive("irecv", Origin::new(world, source), pattern, destination)
+        };
+        let posted = match &operation {
+            Operation::Receive(message) => {
+                message.is_receive_posted.set(true);
+                let element = if message.is_mistyped {
+                    Element::VALUE
+                } else {
+                    Element::OPAQUE
+                };
+                receive(Some(message.from), message.tag, element)
+            }
+            Operation::Cancel => {
+                let request = receive(None, u32::MAX, Element::OPAQUE).unwrap();
+                return assert!(core.cancel(request));
+            }
+            Operation::Send(message) => {
+                let envelope = Envelope::new(0, message.tag, Element::OPAQUE, message.data.len());
+                let data = buffer.lend().readable();
+                core.post_send(
+                    "isend",
+                    Outgoing {
+                        peer: message.to,
+                        envelope,
+                        data,
+                        mode: message.mode,
+                        multicast: None,
+                    },
+                )
+            }
+            Operation::Barrier => core.schedule(world, barrier::signature(), barrier::barrier),
+            &Operation::Broadcast { root, .. } => {
+                let data = buffer.span();
+                let call = Signature::new(
+                    Collective::Broadcast,
+                    root,
+                    Run::new(Element::OPAQUE, data.len()),
+                );
+                core.schedule(world, call, |steps| broadcast::broadcast(steps, root, data))
+            }
+            Operation::Allreduce { .. } => {
+                let data = buffer.span();
+                let sum = Reducer::built_in::<u64>(reduction::Operation::Sum);
+                let call = Signature::reducing(Collective::Allreduce, 0, data.len(), sum);
+                core.schedule(world, call, |steps| {
+                    allreduce::allreduce(steps, data.span(), data)
+                })
+            }
+        };
+        self.pending.push((posted.unwrap(), operation, buffer));
+    }
+
+    fn check(&self, operation: &Operation, result: Result<Status>, buffer: &Buffer) {
+        let ranks = self.world.size();
+        match operation {
+            Operation::Receive(message) => {
+                let (stored, error) = match message.data.len() {
+                    _ if message.is_mistyped => (0, Some(ErrorKind::TypeMismatch)),
+                    bytes if bytes > message.capacity => {
+                        (message.capacity, Some(ErrorKind::Truncated))
+                    }
+                    bytes => (bytes, None),
+                };
+                assert_eq!(result.as_ref().err().map(|error| error.kind()), error);
+                let status = result.unwrap_or_else(|error| error.status().unwrap());
+                let bytes = message.data.len().min(message.capacity);
+                assert_eq!(
+                    (status.source, status.tag, status.bytes),
+                    (message.from, message.tag, bytes)
+                );
+                let mut expected = message.data[..stored].to_vec();
+                expected.resize(message.capacity, POISON);
+                assert!(buffer.holds(&expected), "a receive has the wrong data");
+            }
+            Operation::Send(message) => {
+                assert!(message.mode == SendMode::Standard || message.is_receive_posted.get())
+            }
+            &Operation::Broadcast {
+                root,
+                numbers: count,
+            } => assert!(buffer.holds(&numbers(count, root + 1))),
+            &Operation::Allreduce { numbers: count } => {
+                assert!(buffer.holds(&numbers(count, ranks * (ranks + 1) / 2)))
+            }
+            Operation::Cancel | Operation::Barrier => {}
+        }
+    }
+}
+
+impl Drop for Rank {
+    fn drop(&mut self) {
+        let is_untouched = |buffer: &Buffer| buffer.memory.iter().all(|&byte| byte == POISON);
+        assert!(
+            std::thread::panicking() || self.returned.iter().all(is_untouched),
+            "a buffer was written too late"
+        );
+    }
+}

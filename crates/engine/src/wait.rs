@@ -1,0 +1,253 @@
+//! Waiting politely for the core: spin, then yield, then sleep. All that blocks or reads a clock for a call is here.
+
+use std::time::Instant;
+
+use rmpi_control::diagnosis::{self, RankState};
+use rmpi_control::message::{FromRank, Waiting};
+use rmpi_transport::{Peeked, Transport};
+
+use crate::core::Core;
+use crate::diagnose::Awaited;
+use crate::engine::Engine;
+use crate::error::{Error, ErrorKind, Result};
+use crate::matching::Pattern;
+use crate::p2p::Destination;
+use crate::request::Request;
+use crate::status::Status;
+use crate::tuning::{
+    FAST_PATH_POLLS, FAST_PATH_YIELDS, MAX_ROUNDS, NETWORK_POLLS_PER_CLOCK, OVERSUBSCRIBED_YIELD,
+    POLLS_PER_CHECK, POLLS_PER_CLOCK, SPIN, YIELD,
+};
+
+impl Engine {
+    /// Whether [`Self::wait`] would return at once.
+    #[inline(always)]
+    pub fn is_done(&self, request: Request) -> bool {
+        self.core.is_done(request)
+    }
+
+    /// Waits for a request and ends it. Only a receive has a status that means anything.
+    #[inline(always)]
+    pub fn wait(&mut self, request: Request) -> Result<Status> {
+        if !self.is_done(request) {
+            self.block_on(request)?;
+        }
+        self.core.collect(request)
+    }
+
+    /// [`Self::wait`], for a caller whose own fast path should stay short.
+    #[inline(never)]
+    pub(crate) fn wait_out_of_line(&mut self, request: Request) -> Result<Status> {
+        self.wait(request)
+    }
+
+    #[inline(never)]
+    fn block_on(&mut self, request: Request) -> Result<()> {
+        self.block_until(Awaited::Requests(&[request]), |engine| {
+            engine.is_done(request)
+        })
+    }
+
+    /// Waits until one of `requests` is done, and gives its index. There must be at least one.
+    pub fn wait_any(&mut self, requests: &[Request]) -> Result<usize> {
+        let mut found = None;
+        let mut searched_at = None;
+        self.block_until(Awaited::Requests(requests), |engine| {
+            // A search after every packet would cost the number of requests for each.
+            let completions = engine.core.p2p.completions();
+            if searched_at.replace(completions) != Some(completions) {
+                found = requests.iter().position(|&request| engine.is_done(request));
+            }
+            found.is_some()
+        })?;
+        Ok(found.unwrap_or_default())
+    }
+
+    /// Ends a receive that has no message yet, and says whether it was one.
+    pub fn cancel(&mut self, request: Request) -> bool {
+        self.core.cancel(request)
+    }
+
+    /// The fast path of a blocking receive: takes a small message straight from its sender's queue, with no request. It
+    /// gives up, having done nothing, unless that message is the next to come and comes soon. The status has no source.
+    #[inline(always)]
+    pub(crate) fn receive_at_once(
+        &mut self,
+        pattern: Pattern,
+        destination: &Destination,
+    ) -> Option<Status> {
+        let peer = pattern.source? as usize;
+        if self.is_unusual || !self.core.p2p.may_receive_at_once(pattern) {
+            return None;
+        }
+        let mut status = Status::default();
+        let mut tries = 0;
+        loop {
+            let Core { p2p, router, .. } = &mut self.core;
+            match p2p.receive_at_once(router, peer, pattern.tag, destination, &mut status) {
+                Peeked::Taken => return Some(status),
+                Peeked::Declined => return None,
+                Peeked::Empty
+                    if router.topology().is_oversubscribed && tries < FAST_PATH_YIELDS =>
+                {
+                    self.yield_once()
+                }
+                Peeked::Empty
+                    if !router.topology().is_oversubscribed && tries < FAST_PATH_POLLS =>
+                {
+                    std::hint::spin_loop()
+                }
+                Peeked::Empty => return None,
+            }
+            tries += 1;
+        }
+    }
+
+    #[inline(never)]
+    fn yield_once(&mut self) {
+        let since = Instant::now();
+        std::thread::yield_now();
+        self.waited += since.elapsed();
+    }
+
+    #[inline]
+    fn progress(&mut self) -> Result<bool> {
+        self.core.progress().map_err(|error| self.give_up(error))
+    }
+
+    /// Makes progress, without blocking, until `is_ready` or until nothing moves.
+    pub fn poll_until(&mut self, mut is_ready: impl FnMut(&mut Self) -> bool) -> Result<bool> {
+        for _ in 0..MAX_ROUNDS {
+            if is_ready(self) {
+                return Ok(true);
+            }
+            if !self.progress()? {
+                break;
+            }
+        }
+        // The program may be spinning on this call, and must still give way and hear that the job is over.
+        if self.topology().is_oversubscribed {
+            std::thread::yield_now();
+        }
+        self.unchecked_polls = (self.unchecked_polls + 1) % POLLS_PER_CHECK;
+        if self.unchecked_polls == 0 {
+            self.bootstrap
+                .check()
+                .map_err(|error| self.stopped(error))?;
+        }
+        Ok(is_ready(self))
+    }
+
+    /// Makes progress until `is_ready`.
+    #[inline]
+    pub(crate) fn block_until(
+        &mut self,
+        awaited: Awaited,
+        mut is_ready: impl FnMut(&mut Self) -> bool,
+    ) -> Result<()> {
+        while !is_ready(self) {
+            if !self.progress()? {
+                self.idle(awaited)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns when something has moved.
+    fn idle(&mut self, awaited: Awaited) -> Result<()> {
+        let has_own_core = !self.topology().is_oversubscribed;
+        if has_own_core && self.spin()? {
+            return Ok(());
+        }
+        let since = Instant::now();
+        let patience = if has_own_core {
+            YIELD
+        } else {
+            OVERSUBSCRIBED_YIELD
+        };
+        let mut has_moved = false;
+        while !has_moved {
+            let waited = since.elapsed();
+            has_moved = if waited >= patience || matches!(awaited, Awaited::Release) {
+                self.sleep(awaited)?
+            } else if waited < SPIN && has_own_core {
+                self.spin()?
+            } else {
+                std::thread::yield_now();
+                self.progress()?
+            };
+        }
+        self.waited += since.elapsed();
+        Ok(())
+    }
+
+    fn spin(&mut self) -> Result<bool> {
+        let has_network = self.core.router.has_network();
+        for _ in 0..if has_network {
+            NETWORK_POLLS_PER_CLOCK
+        } else {
+            POLLS_PER_CLOCK
+        } {
+            // A poll of the network is pause enough.
+            if !has_network {
+                std::hint::spin_loop();
+            }
+            if self.progress()? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Sleeps once, unless a last look finds work.
+    #[cold]
+    fn sleep(&mut self, awaited: Awaited) -> Result<bool> {
+        // If the job hangs here, its timeline should lead up to this point.
+        self.flush_trace(1);
+        self.bootstrap
+            .check()
+            .map_err(|error| self.stopped(error))?;
+        if let Some(query) = self.bootstrap.take_query() {
+            let mut waiting = self.describe(awaited);
+            if query.traffic {
+                waiting.traffic = self.core.router.traffic(self.core.p2p.backlogged());
+            }
+            let answer = FromRank::Waiting(query.number, waiting.into());
+            self.bootstrap
+                .tell(&answer)
+                .map_err(|error| self.stopped(error))?;
+            return Ok(false);
+        }
+        let armed = self.core.router.arm(self.core.p2p.backlogged());
+        armed.map_err(|fault| self.give_up(self.core.error(fault)))?;
+        let has_moved = self.progress()? || self.bootstrap.is_released();
+        if !has_moved && self.bootstrap.is_alone() {
+            return Err(self.deadlock_alone(awaited));
+        }
+        let slept = if has_moved {
+            Ok(())
+        } else {
+            self.bootstrap.sleep(self.core.router.timeout())
+        };
+        self.core.router.disarm();
+        slept.map_err(|error| self.stopped(error))?;
+        Ok(has_moved || self.progress()?)
+    }
+
+    fn describe(&self, awaited: Awaited) -> Waiting {
+        Waiting {
+            site: self.call.place().unwrap_or_default(),
+            ..self.core.describe(self.call.name, awaited)
+        }
+    }
+
+    fn deadlock_alone(&mut self, awaited: Awaited) -> Error {
+        let waiting = self.describe(awaited);
+        let report = diagnosis::deadlock(&[RankState {
+            host: "",
+            state: Ok(&waiting),
+        }]);
+        let message = format!("{report}\n  This is the only rank. Start more with `rmpirun -n`.");
+        self.give_up(Error::new(ErrorKind::Deadlock, message))
+    }
+}

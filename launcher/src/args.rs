@@ -113,8 +113,8 @@ pub struct Args {
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Input and output")]
     pub output_dir: Option<PathBuf>,
     /// The rank that reads standard input
-    #[arg(long, value_name = "RANK|none", default_value = "0", value_parser = reader, help_heading = "Input and output")]
-    pub stdin: Reader,
+    #[arg(long, value_name = "RANK|none", default_value = "0", value_parser = stdin_choice, help_heading = "Input and output")]
+    pub stdin: StdinChoice,
 
     /// Show what every rank is doing after this long, and end the job
     #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = "Diagnosis")]
@@ -135,6 +135,7 @@ pub struct Args {
     /// Print the man page, or completions for a shell
     #[arg(long, value_name = "WHAT")]
     pub generate: Option<Page>,
+    // Accepted and ignored, since job scripts for Open MPI often have these.
     #[arg(long, hide = true, alias = "allow-run-as-root")]
     oversubscribe: bool,
     /// The program and its arguments
@@ -160,7 +161,9 @@ pub enum BindTo {
 }
 
 #[derive(Clone, Copy)]
-pub struct Reader(pub Option<usize>);
+pub struct StdinChoice {
+    pub rank: Option<usize>,
+}
 
 #[derive(ValueEnum, Clone, Copy)]
 pub enum Page {
@@ -203,97 +206,10 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
         .ok_or("give a number of seconds above 0")
 }
 
-fn reader(text: &str) -> Result<Reader, &'static str> {
-    if text == "none" {
-        Ok(Reader(None))
-    } else {
-        text.parse()
-            .map(|rank| Reader(Some(rank)))
-            .map_err(|_| "give a rank, or none")
-    }
-}
-
-impl Args {
-    /// Parses, and exits for `--help` or a mistake that clap finds.
-    pub fn read(arguments: Vec<OsString>) -> Result<Self, String> {
-        respell(arguments).map(Self::parse_from)
-    }
-}
-
-/// Turns other launchers' single-dash options into ours. It stops at the program, whose arguments are its own.
-fn respell(arguments: Vec<OsString>) -> Result<Vec<OsString>, String> {
-    let mut command = Args::command();
-    command.build();
-    let mut rest = arguments.into_iter();
-    let mut respelled: Vec<OsString> = rest.next().into_iter().collect();
-    while let Some(argument) = rest.next() {
-        let Some(name) = argument
-            .to_str()
-            .filter(|it| it.starts_with('-') && *it != "--")
-            .map(|it| it.trim_start_matches('-'))
-        else {
-            respelled.push(argument);
-            break;
-        };
-        let is_named = |option: &&clap::Arg, name: &str| {
-            let shorts = option
-                .get_short()
-                .into_iter()
-                .chain(option.get_all_short_aliases().unwrap_or_default());
-            let longs = option
-                .get_long()
-                .into_iter()
-                .chain(option.get_all_aliases().unwrap_or_default());
-            longs
-                .map(String::from)
-                .chain(shorts.map(String::from))
-                .any(|spelling| spelling == name)
-        };
-        let (bare, has_value) = name
-            .split_once('=')
-            .map_or((name, false), |(bare, _)| (bare, true));
-        match (
-            name,
-            command
-                .get_arguments()
-                .find(|option| is_named(option, bare)),
-        ) {
-            ("mca" | "gmca", _) => {
-                return Err(mca_advice(
-                    &rest.next().unwrap_or_default().to_string_lossy(),
-                ));
-            }
-            ("genv" | "env", _) => {
-                let mut setting = rest.next().unwrap_or_default();
-                if !setting.as_encoded_bytes().contains(&b'=') {
-                    setting.push("=");
-                    setting.push(rest.next().ok_or("-genv needs a name and a value")?);
-                }
-                respelled.extend(["-x".into(), setting]);
-            }
-            (_, Some(option)) => {
-                respelled
-                    .push(format!("{}{name}", if bare.len() == 1 { "-" } else { "--" }).into());
-                respelled.extend(
-                    (option.get_action().takes_values() && !has_value)
-                        .then(|| rest.next())
-                        .flatten(),
-                );
-            }
-            (_, None) => respelled.push(argument),
-        }
-    }
-    Ok(respelled.into_iter().chain(rest).collect())
-}
-
-fn mca_advice(parameter: &str) -> String {
-    let ours = match parameter {
-        "btl_tcp_if_include" | "btl_tcp_if_exclude" => "--data-net",
-        "oob_tcp_if_include" | "oob_tcp_if_exclude" => "--control-net",
-        "btl_openib_if_include" => "--device",
-        "plm_rsh_agent" | "plm_ssh_agent" => "--rsh",
-        "btl" | "pml" | "mtl" => "--transport",
-        _ => "--transport, --device or --data-net",
+fn stdin_choice(text: &str) -> Result<StdinChoice, &'static str> {
+    let rank = match text {
+        "none" => None,
+        _ => Some(text.parse().map_err(|_| "give a rank, or none")?),
     };
-    format!("--mca {parameter} is an option of Open MPI\n  Leave it out, or use {ours}.")
+    Ok(StdinChoice { rank })
 }

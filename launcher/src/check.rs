@@ -2,175 +2,170 @@
 
 use std::io::{self, Write};
 
-use rmpi_control::ports::{LOCKED_BYTES, Port};
+use rmpi_control::ports::LOCKED_BYTES;
 use rmpi_control::text;
 
 use crate::args::Args;
-use crate::job::fleet::Fleet;
+use crate::hosts::Host;
+use crate::job::agents::Agents;
 use crate::plan::Plan;
-use crate::protocol::{self, Hello, PREAMBLE};
+use crate::protocol::{self, Hello, PREAMBLE, RdmaPort};
+use crate::{FAILURE, signals};
 
+const HEADING: [&str; 10] = [
+    "hosts", "login", "rmpirun", "memlock", "port", "state", "link", "rate", "MTU", "function",
+];
+/// How much a rank must be able to lock for full speed.
+const AMPLE_LOCKED_BYTES: usize = 2 * LOCKED_BYTES;
+
+/// Examines the hosts, and returns the exit status.
 pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
-    let mut fleet = Fleet::new(plan, args)?;
-    if let Some(signal) = fleet.gather(None)? {
-        return Ok(128 + signal as u8);
+    let mut agents = Agents::new(plan, args)?;
+    if let Some(signal) = agents.start_all(None)? {
+        return Ok(signals::exit_status(signal));
     }
-    let greeted = || fleet.nodes.iter().filter_map(|node| node.hello.as_ref());
-    let active_rates = || greeted().map(|hello| best_rate(hello, plan));
-    let best = active_rates().flatten().reduce(f64::max);
+    let hellos = agents.nodes.iter().filter_map(|node| node.hello.as_ref());
+    let best_rate = hellos
+        .filter_map(|hello| active_rate(hello, plan))
+        .reduce(f64::max);
     let wants_rdma = plan.settings.transports.is_none_or(|it| it.verbs.is_some());
 
-    let (mut rows, mut problems) = (Vec::new(), Vec::new());
-    for node in &fleet.nodes {
+    // Each row and each problem is paired with its host, so that alike hosts can share a line.
+    let mut rows = Vec::new();
+    let mut problems = Vec::new();
+    for node in &agents.nodes {
         let name = node.host.name.as_str();
         let Some(hello) = &node.hello else {
             rows.push((vec!["FAILED".to_owned()], name));
             problems.push((node.failure.clone().unwrap_or_default(), name));
             continue;
         };
-        let reached = if plan.remote.is_here(node.host) {
-            "local"
-        } else {
-            "ok"
-        };
-        let lock_limit = hello
-            .lock_limit
-            .map_or("unlimited".into(), |bytes| text::bytes(bytes as u64));
-        let start = [
-            reached.into(),
-            protocol::release(PREAMBLE.version),
-            lock_limit,
-        ];
-        rows.extend(
-            hello
-                .rdma
-                .iter()
-                .map(|(port, mtu, _)| ([&start[..], &port_cells(port, *mtu)].concat(), name)),
-        );
-        rows.extend(
-            hello
-                .rdma
-                .is_empty()
-                .then(|| ([&start[..], &["none".into()]].concat(), name)),
-        );
-        problems.extend(
-            rdma_problems(hello, plan, best)
-                .into_iter()
-                .filter(|_| wants_rdma)
-                .map(|problem| (problem, name)),
-        );
+        for row in host_rows(node.host, hello, plan) {
+            rows.push((row, name));
+        }
+        if wants_rdma {
+            for problem in rdma_problems(hello, plan, best_rate) {
+                problems.push((problem, name));
+            }
+        }
     }
 
-    let heading = [
-        "hosts", "login", "rmpirun", "memlock", "port", "state", "link", "rate", "MTU", "function",
-    ]
-    .map(String::from);
-    let folded = text::group(rows)
-        .into_iter()
-        .map(|(cells, hosts)| [vec![text::names(hosts)], cells].concat());
+    let mut table = vec![HEADING.map(String::from).to_vec()];
+    for (cells, hosts) in text::group(rows) {
+        table.push([vec![text::names(hosts)], cells].concat());
+    }
     let mut out = io::stdout().lock();
+    writeln!(out, "{}\n", text::table(&table, usize::MAX))?;
+    if !problems.is_empty() {
+        for (problem, hosts) in text::group(problems) {
+            writeln!(out, "{}: {problem}", text::names(hosts))?;
+        }
+        return Ok(FAILURE);
+    }
+    let transport = if best_rate.is_some() && wants_rdma {
+        "verbs, in programs that are built with that feature"
+    } else {
+        "TCP"
+    };
     writeln!(
         out,
-        "{}\n",
-        text::table(
-            &[heading.to_vec()]
-                .into_iter()
-                .chain(folded)
-                .collect::<Vec<_>>(),
-            usize::MAX
-        )
+        "No problems. Messages between nodes will use {transport}."
     )?;
-    for (problem, hosts) in text::group(problems.iter().cloned()) {
-        writeln!(out, "{}: {problem}", text::names(hosts))?;
-    }
-    if problems.is_empty() {
-        writeln!(
-            out,
-            "No problems. Messages between nodes will use {}.",
-            if best.is_some() && wants_rdma {
-                "verbs, in programs that are built with that feature"
-            } else {
-                "TCP"
-            }
-        )?;
-    }
-    Ok(if problems.is_empty() {
-        0
-    } else {
-        crate::FAILURE
-    })
+    Ok(0)
 }
 
-fn port_cells(port: &Port, mtu: Option<usize>) -> [String; 6] {
+/// A row for each of a host's RDMA ports, or one if it has none. The rows lack the first column.
+fn host_rows(host: &Host, hello: &Hello, plan: &Plan) -> Vec<Vec<String>> {
+    let login = if plan.remote.is_here(host) {
+        "local"
+    } else {
+        "ok"
+    };
+    let lock_limit = hello
+        .lock_limit
+        .map_or("unlimited".into(), |bytes| text::bytes(bytes as u64));
+    let host_cells = [
+        login.into(),
+        protocol::release(PREAMBLE.version),
+        lock_limit,
+    ];
+    let row = |port_cells: &[String]| [&host_cells, port_cells].concat();
+    if hello.rdma.is_empty() {
+        return vec![row(&["none".into()])];
+    }
+    hello.rdma.iter().map(|it| row(&port_cells(it))).collect()
+}
+
+fn port_cells(RdmaPort { port, mtu, .. }: &RdmaPort) -> [String; 6] {
+    let function = if port.is_virtual_function {
+        "virtual"
+    } else {
+        "physical"
+    };
     [
         port.to_string(),
         port.state.clone(),
         port.link_layer().into(),
         format!("{} Gb/s", port.gbit_per_s),
         mtu.map_or("?".into(), |mtu| mtu.to_string()),
-        if port.is_virtual_function {
-            "virtual"
-        } else {
-            "physical"
-        }
-        .into(),
+        function.into(),
     ]
 }
 
-fn candidates<'a>(
-    hello: &'a Hello,
-    plan: &'a Plan,
-) -> impl Iterator<Item = &'a (Port, Option<usize>, bool)> {
-    hello.rdma.iter().filter(|(port, ..)| {
-        plan.settings
-            .device
-            .as_ref()
-            .is_none_or(|device| device.includes(port))
-    })
+/// The ports of a host that `--device` allows.
+fn allowed_ports<'a>(hello: &'a Hello, plan: &'a Plan) -> impl Iterator<Item = &'a RdmaPort> {
+    let choice = plan.settings.device.as_ref();
+    hello
+        .rdma
+        .iter()
+        .filter(move |it| choice.is_none_or(|choice| choice.includes(&it.port)))
 }
 
-fn best_rate(hello: &Hello, plan: &Plan) -> Option<f64> {
-    candidates(hello, plan)
-        .filter(|(port, ..)| port.is_active())
-        .map(|(port, ..)| port.gbit_per_s)
+/// The rate of a host's fastest port that is allowed and active.
+fn active_rate(hello: &Hello, plan: &Plan) -> Option<f64> {
+    allowed_ports(hello, plan)
+        .filter(|it| it.port.is_active())
+        .map(|it| it.port.gbit_per_s)
         .reduce(f64::max)
 }
 
-/// `best` is the highest rate on any host.
-fn rdma_problems(hello: &Hello, plan: &Plan, best: Option<f64>) -> Vec<String> {
+/// `best_rate` is the highest rate on any host.
+fn rdma_problems(hello: &Hello, plan: &Plan, best_rate: Option<f64>) -> Vec<String> {
     let mut problems = Vec::new();
-    let Some(rate) = best_rate(hello, plan) else {
-        let is_expected = best.is_some()
+    let Some(rate) = active_rate(hello, plan) else {
+        let is_rdma_expected = best_rate.is_some()
             || plan.settings.device.is_some()
             || plan.settings.transports.is_some_and(|it| !it.tcp);
-        problems.extend(
-            candidates(hello, plan)
-                .filter(|(port, ..)| is_expected || port.is_infiniband)
-                .filter_map(|(port, ..)| port.trouble()),
-        );
-        if problems.is_empty() && is_expected {
-            problems.push("no RDMA port, so the job cannot use verbs\n  Load the adapter's driver; a guest also needs an SR-IOV virtual function.".into());
+        // An idle RoCE port is just an unused Ethernet port, unless something says that RDMA is meant to work.
+        let suspects =
+            allowed_ports(hello, plan).filter(|it| is_rdma_expected || it.port.is_infiniband);
+        problems.extend(suspects.filter_map(|it| it.port.trouble()));
+        if problems.is_empty() && is_rdma_expected {
+            let problem = "no RDMA port, so the job cannot use verbs\n  \
+                           Load the adapter's driver; a guest also needs an SR-IOV virtual function.";
+            problems.push(problem.into());
         }
         return problems;
     };
-    if let Some(best) = best.filter(|&best| rate < best) {
+    if let Some(best) = best_rate.filter(|&best| rate < best) {
         problems.push(format!(
             "{rate} Gb/s, where other hosts have {best}\n  Check the cable and the switch port."
         ));
     }
-    if candidates(hello, plan).any(|(port, _, may_open)| port.is_active() && !may_open) {
-        problems
-            .push("this user cannot open the adapter\n  Load ib_uverbs, and allow access to /dev/infiniband.".into());
+    if allowed_ports(hello, plan).any(|it| it.port.is_active() && !it.may_open) {
+        let problem = "this user cannot open the adapter\n  Load ib_uverbs, and allow access to /dev/infiniband.";
+        problems.push(problem.into());
     }
     if hello
         .lock_limit
-        .is_some_and(|limit| limit < 2 * LOCKED_BYTES)
+        .is_some_and(|limit| limit < AMPLE_LOCKED_BYTES)
     {
-        let (least, enough) = (
-            text::bytes(LOCKED_BYTES as u64),
-            text::bytes(2 * LOCKED_BYTES as u64),
-        );
-        problems.push(format!("a rank must lock {least} to start, and {enough} for full speed\n  Raise `ulimit -l` (memlock in /etc/security/limits.conf)."));
+        let least = text::bytes(LOCKED_BYTES as u64);
+        let ample = text::bytes(AMPLE_LOCKED_BYTES as u64);
+        problems.push(format!(
+            "a rank must lock {least} to start, and {ample} for full speed\n  \
+             Raise `ulimit -l` (memlock in /etc/security/limits.conf)."
+        ));
     }
     problems
 }

@@ -1,4 +1,4 @@
-//! `rmpirun`: the launcher and, with `--agent`, its deputy on each node.
+//! `rmpirun`: the launcher and, with `--agent`, its daemon on each node.
 //!
 //! To follow a launch: [`args`] are read raw and resolved into a [`plan`]; [`job`] starts an [`agent`] on each host
 //! through [`remote`], and speaks [`protocol`] with it; the agent starts the ranks.
@@ -6,15 +6,22 @@
 mod agent;
 mod args;
 mod check;
+mod environment;
 mod hosts;
 mod job;
 mod plan;
+mod program;
 mod protocol;
 mod remote;
 mod signals;
+mod spellings;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
+use std::path::Path;
 use std::process::ExitCode;
+
+use clap::Parser;
 
 use crate::args::Args;
 use crate::plan::Plan;
@@ -23,6 +30,8 @@ use crate::plan::Plan;
 const FAILURE: u8 = 1;
 /// The exit status for bad usage or input.
 const USAGE: u8 = 2;
+/// The exit status when `--timeout` has passed, as that of timeout(1).
+const TIMED_OUT: u8 = 124;
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().collect();
@@ -32,30 +41,48 @@ fn main() -> ExitCode {
     {
         return agent::main(arguments.get(2).map(Into::into));
     }
-    launch(arguments).map_or_else(
-        |(status, words)| {
-            let _ = writeln!(io::stderr(), "rmpirun: {words}");
-            status.into()
-        },
-        ExitCode::from,
-    )
+    let error = match launch(arguments) {
+        Ok(status) => return status.into(),
+        Err(error) => error,
+    };
+    let status = match error.kind() {
+        // The reader has seen enough, as in `rmpirun --dry-run | head`.
+        io::ErrorKind::BrokenPipe => return ExitCode::SUCCESS,
+        io::ErrorKind::InvalidInput => USAGE,
+        _ => FAILURE,
+    };
+    let _ = writeln!(io::stderr(), "rmpirun: {error}");
+    status.into()
 }
 
-fn launch(arguments: Vec<std::ffi::OsString>) -> Result<u8, (u8, String)> {
-    let usage = |words: String| (USAGE, words);
-    let args = Args::read(arguments).map_err(usage)?;
-    rmpi_control::system::start_logging().map_err(usage)?;
-    let outcome = match args.generate {
-        Some(page) => page.write(&mut io::stdout()).map(|()| 0),
-        None => match Plan::resolve(&args).map_err(usage)? {
-            plan if args.dry_run => plan.write_placement(io::stdout().lock()).map(|()| 0),
-            plan if args.check => check::run(&plan, &args),
-            plan => job::run(&plan, &args),
-        },
-    };
-    outcome.or_else(|error| match error.kind() {
-        io::ErrorKind::BrokenPipe => Ok(0),
-        io::ErrorKind::InvalidInput => Err(usage(error.to_string())),
-        _ => Err((FAILURE, error.to_string())),
-    })
+/// Does what the command line says, and returns the exit status.
+fn launch(arguments: Vec<OsString>) -> io::Result<u8> {
+    let arguments = spellings::respell(arguments).map_err(usage_error)?;
+    // This exits for `--help`, and for a mistake that clap finds.
+    let args = Args::parse_from(arguments);
+    rmpi_control::system::start_logging().map_err(usage_error)?;
+    if let Some(page) = args.generate {
+        page.write(&mut io::stdout())?;
+        return Ok(0);
+    }
+    let plan = Plan::resolve(&args).map_err(usage_error)?;
+    if args.dry_run {
+        plan.write_placement(io::stdout().lock())?;
+        Ok(0)
+    } else if args.check {
+        check::run(&plan, &args)
+    } else {
+        job::run(&plan, &args)
+    }
+}
+
+/// An error that ends the launcher with the status [`USAGE`].
+fn usage_error(message: String) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidInput, message)
+}
+
+/// Makes a usage error of a failure with the file at `path`, which the user has given to `option`.
+fn file_error(option: &str, path: &Path) -> impl Fn(io::Error) -> io::Error + use<> {
+    let subject = format!("{option} {}", path.display());
+    move |error| usage_error(format!("{subject}: {error}"))
 }

@@ -1,55 +1,62 @@
-//! What the launcher and an agent say to each other over the agent's standard input and output. Both must be of one
-//! release, so this may change freely.
+//! What the launcher and an agent say to each other over the agent's standard input and output, and what agents say
+//! to each other round their ring. All must be of one release, so this may change whenever the version does.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::net::{IpAddr, SocketAddr};
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use nix::unistd::{AccessFlags, access};
-use rmpi_control::framing::Preamble;
+use rmpi_control::framing::{MAX_FRAME_BYTES, Preamble};
 use rmpi_control::gate::Secret;
-use rmpi_control::message::{Failure, FromRank, Waiting};
+use rmpi_control::message::{AddressRecord, Failure, FromRank, Waiting};
 use rmpi_control::network::{Interface, NetworkChoice, PortRange};
 use rmpi_control::ports::Port;
-use rmpi_control::termination::Verdict;
+use rmpi_control::termination::{Tally, Verdict};
 use serde::{Deserialize, Serialize};
 
 use crate::args::BindTo;
 
+/// The version is the release's major, minor and patch number, with [`VERSION_PART_BITS`] for each.
 pub const PREAMBLE: Preamble = Preamble {
     magic: *b"\0rmpi-ag",
-    version: part(env!("CARGO_PKG_VERSION_MAJOR")) << 20
-        | part(env!("CARGO_PKG_VERSION_MINOR")) << 10
-        | part(env!("CARGO_PKG_VERSION_PATCH")),
+    version: version_part(env!("CARGO_PKG_VERSION_MAJOR")) << (2 * VERSION_PART_BITS)
+        | version_part(env!("CARGO_PKG_VERSION_MINOR")) << VERSION_PART_BITS
+        | version_part(env!("CARGO_PKG_VERSION_PATCH")),
 };
+const VERSION_PART_BITS: u32 = 10;
 
-const fn part(digits: &str) -> u32 {
+const fn version_part(digits: &str) -> u32 {
     match u32::from_str_radix(digits, 10) {
-        Ok(number) => number,
-        Err(_) => panic!("a version is made of numbers"),
+        Ok(number) if number < 1 << VERSION_PART_BITS => number,
+        _ => panic!("each part of the version must be a number that fits VERSION_PART_BITS"),
     }
 }
 
 /// The release that a preamble's version stands for.
 pub fn release(version: u32) -> String {
-    format!(
-        "{}.{}.{}",
-        version >> 20,
-        version >> 10 & 1023,
-        version & 1023
-    )
+    let mask = (1 << VERSION_PART_BITS) - 1;
+    let major = version >> (2 * VERSION_PART_BITS);
+    let minor = (version >> VERSION_PART_BITS) & mask;
+    let patch = version & mask;
+    format!("{major}.{minor}.{patch}")
 }
 
 /// The most of a stream, or of a staged program, in one message.
 pub const CHUNK_BYTES: usize = 32 << 10;
+const _: () = assert!(2 * CHUNK_BYTES <= MAX_FRAME_BYTES);
 
-/// The times that follow from `--peer-timeout`.
+/// How much the launcher may write ahead of [`FromAgent::Read`], where the login needs such flow control.
+pub const LOGIN_WINDOW_BYTES: usize = CHUNK_BYTES;
+/// An agent sends [`FromAgent::Read`] once it has read this much.
+pub const READ_REPORT_BYTES: usize = CHUNK_BYTES / 2;
+// Otherwise the launcher could use up its window before the agent had anything to report.
+const _: () = assert!(READ_REPORT_BYTES <= LOGIN_WINDOW_BYTES);
+
+/// The value of `--peer-timeout`, and the times that follow from it.
 #[derive(Serialize, Deserialize, Clone, Copy)]
-pub struct Patience(pub Duration);
+pub struct PeerTimeout(pub Duration);
 
-impl Patience {
+impl PeerTimeout {
+    /// The time between heartbeats.
     pub fn heartbeat(self) -> Duration {
         (self.0 / 10).min(Duration::from_secs(3))
     }
@@ -62,60 +69,84 @@ impl Patience {
 
 #[derive(Serialize, Deserialize)]
 pub enum ToAgent {
-    /// More of the program, before the setup.
+    /// The next chunk of the program of `--stage`. All come before `Setup`.
     Stage(Vec<u8>),
+    /// Asks for [`FromAgent::Hello`].
     Setup(Setup),
     Start(Box<Start>),
-    /// For the rank that reads it. No bytes mean the end.
+    /// Standard input, for the rank that reads it. An empty chunk is the end.
     Stdin(Vec<u8>),
     /// This many more bytes of output may be sent.
     Credit(usize),
     Signal(i32),
-    /// Stop the ranks, and expect silence until the next `Resume`.
+    /// Stop the ranks, and expect no heartbeats until the next `Resume`.
     Pause,
     Resume,
     /// Asks for [`FromAgent::States`].
-    Ask {
-        traffic: bool,
+    QueryStates {
+        with_traffic: bool,
     },
-    /// Kill the ranks after this long. Those that wait in a call leave at once, unless they got a signal to handle.
+    /// Kill the ranks after `grace`. Those that wait in a call exit at once, unless they got a signal to handle.
     Abort {
         grace: Duration,
         was_signalled: bool,
     },
     /// Asks for [`FromAgent::Clock`].
-    Ping(u64),
+    Ping {
+        launcher_ns: u64,
+    },
     Heartbeat,
 }
 
+/// What an agent must know before the launcher has heard from every node.
 #[derive(Serialize, Deserialize, Clone)]
 pub struct Setup {
     pub secret: Secret,
-    pub patience: Patience,
-    /// Whether there may be other nodes, and so a ring.
+    pub peer_timeout: PeerTimeout,
+    /// Whether there may be other nodes, so that the agent must listen for the ring.
     pub listens: bool,
     pub port_range: Option<PortRange>,
     pub control_net: Option<NetworkChoice>,
-    /// Only for `--check` to try.
+    /// Set only by `--check`, which verifies that each node has this network.
     pub data_net: Option<NetworkChoice>,
-    /// Whether to fill in what only `--check` needs.
-    pub examines: bool,
+    /// Whether this is `--check`, the only reader of [`Hello::rdma`].
+    pub is_check: bool,
 }
 
+/// One node's part of the job.
 #[derive(Serialize, Deserialize)]
 pub struct Start {
     pub program: Program,
     pub host: String,
+    /// The world rank of each local rank.
     pub ranks: Vec<usize>,
+    /// The number of ranks in the job.
     pub size: usize,
-    /// This node's place in the ring, and the ring's length.
-    pub node: (usize, usize),
-    /// The next node's name and addresses, and the previous node's name.
-    pub next: (String, Vec<SocketAddr>),
-    pub previous: String,
+    pub position: RingPosition,
+    pub next_host: String,
+    /// Where the next node may be reached, the likeliest first.
+    pub next_addresses: Vec<SocketAddr>,
+    pub previous_host: String,
     pub bind_to: BindTo,
     pub stdin_rank: Option<usize>,
     pub traced: bool,
+}
+
+/// A node's place in the ring.
+#[derive(Serialize, Deserialize, Clone, Copy)]
+pub struct RingPosition {
+    pub node: usize,
+    pub nodes: usize,
+}
+
+impl RingPosition {
+    pub fn next(self) -> usize {
+        (self.node + 1) % self.nodes
+    }
+
+    pub fn previous(self) -> usize {
+        (self.node + self.nodes - 1) % self.nodes
+    }
 }
 
 #[derive(Serialize, Deserialize, Clone)]
@@ -124,61 +155,66 @@ pub struct Program {
     pub arguments: Vec<OsString>,
     pub environment: Vec<(OsString, OsString)>,
     pub wdir: OsString,
-    /// If not, a node that lacks the directory uses its own.
+    /// If not, a node that lacks the directory uses the login's.
     pub is_wdir_required: bool,
-}
-
-/// Looks for a bare name in `PATH`, in the working directory and beside rmpirun.
-pub fn find_program(name: &Path, search_path: Option<&OsStr>, wdir: &Path) -> Option<PathBuf> {
-    if name.as_os_str().as_bytes().contains(&b'/') {
-        return Some(wdir.join(name)).filter(|file| file.exists());
-    }
-    let beside = std::env::current_exe()
-        .ok()
-        .and_then(|own| own.parent().map(PathBuf::from));
-    let folders = search_path
-        .into_iter()
-        .flat_map(std::env::split_paths)
-        .chain([wdir.into()])
-        .chain(beside);
-    folders
-        .map(|folder| wdir.join(folder).join(name))
-        .find(|file| file.is_file() && access(file, AccessFlags::X_OK).is_ok())
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum FromAgent {
     Hello(Box<Hello>),
-    /// A rank, its process id, and its CPUs if it is bound.
-    Started(usize, u32, Vec<usize>),
-    /// The ring has reached this node on this interface.
-    Ringed(String),
-    /// A message of a rank that is the launcher's business.
-    Rank(usize, FromRank),
-    Output {
+    Started {
         rank: usize,
-        is_error: bool,
-        bytes: Vec<u8>,
+        pid: u32,
+        /// Empty if the rank is not bound.
+        cpus: Vec<usize>,
     },
+    /// The previous node has connected to this one.
+    RingFormed {
+        interface: String,
+    },
+    /// A message of this rank that the agent does not handle itself.
+    Rank(usize, FromRank),
+    Output(Stream, Vec<u8>),
     /// The agent has read this many more bytes of its connection.
     Read(usize),
     /// One more chunk of input may be sent.
-    StdinTaken,
-    Exited {
-        rank: usize,
-        exit: Exit,
-        had_joined: bool,
-    },
+    StdinCredit,
+    Exited(RankExit),
     Verdict(Verdict),
-    /// What the ranks wait for, as far as they do.
+    /// Each rank that waits in a call, and what for.
     States(Vec<(usize, Waiting)>),
     Warning(String),
     Failed(Failure),
-    /// The value of a ping, and the node's clock.
-    Clock(u64, u64),
+    /// The time in the ping, and the node's own.
+    Clock {
+        launcher_ns: u64,
+        node_ns: u64,
+    },
     /// Every rank has exited, and all output has been sent.
     Done,
     Heartbeat,
+}
+
+/// A rank's standard output or standard error.
+#[derive(Serialize, Deserialize, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Stream {
+    pub rank: usize,
+    pub is_stderr: bool,
+}
+
+impl Stream {
+    /// The standard output and the standard error of `rank`.
+    pub fn both(rank: usize) -> [Self; 2] {
+        [false, true].map(|is_stderr| Self { rank, is_stderr })
+    }
+}
+
+#[derive(Serialize, Deserialize, Clone, Copy)]
+pub struct RankExit {
+    pub rank: usize,
+    pub exit: Exit,
+    /// Whether the rank had called `run` or `MPI_Init`.
+    pub had_joined: bool,
 }
 
 #[derive(Serialize, Deserialize, Clone, Copy, PartialEq)]
@@ -187,15 +223,41 @@ pub enum Exit {
     Signal(i32),
 }
 
+/// What an agent has found on its node.
 #[derive(Serialize, Deserialize)]
 pub struct Hello {
+    /// Equal for two names of one node.
     pub identity: String,
-    /// The ring's port, and where it may be reached.
+    /// The TCP port on which the agent listens for the ring.
     pub port: u16,
     pub interfaces: Vec<Interface>,
     /// The address that ssh came in on.
     pub ssh_address: Option<IpAddr>,
-    /// The RDMA ports, each with its MTU and whether this user may open it.
-    pub rdma: Vec<(Port, Option<usize>, bool)>,
+    pub rdma: Vec<RdmaPort>,
     pub lock_limit: Option<usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct RdmaPort {
+    pub port: Port,
+    pub mtu: Option<usize>,
+    /// Whether this user may open the adapter's device file.
+    pub may_open: bool,
+}
+
+/// From an agent to the next one in the ring.
+#[derive(Serialize, Deserialize)]
+pub enum RingMessage {
+    /// The address records of the ranks on node `origin`.
+    AddressRecords {
+        origin: usize,
+        records: Vec<AddressRecord>,
+    },
+    /// A wave of termination detection, with its sums so far.
+    Wave(Tally),
+    /// Every rank on the nodes so far has entered the closing barrier.
+    Closing,
+    /// The closing barrier is over.
+    Release,
+    Heartbeat,
 }

@@ -30,94 +30,99 @@ pub enum Remote {
 
 impl Remote {
     pub fn choose(rsh: Option<&str>, scheduler: Option<Scheduler>) -> Result<Self, String> {
-        Ok(match (rsh, scheduler) {
-            (Some(rsh), _) if Path::new(rsh).is_file() => Self::Shell(vec![rsh.into()]),
-            (Some(rsh), _) => Self::Shell(
-                shlex::split(rsh)
-                    .filter(|words| !words.is_empty())
-                    .ok_or(format!("--rsh {rsh:?} is not a command"))?,
-            ),
-            (None, Some(Scheduler::Slurm)) => Self::Slurm,
-            (None, Some(Scheduler::GridEngine)) => Self::GridEngine,
-            (None, _) => Self::Shell(vec!["ssh".into()]),
-        })
+        match (rsh, scheduler) {
+            // A path with spaces in it needs no quotes.
+            (Some(rsh), _) if Path::new(rsh).is_file() => Ok(Self::Shell(vec![rsh.into()])),
+            (Some(rsh), _) => match shlex::split(rsh) {
+                Some(words) if !words.is_empty() => Ok(Self::Shell(words)),
+                _ => Err(format!("--rsh {rsh:?} is not a command")),
+            },
+            (None, Some(Scheduler::Slurm)) => Ok(Self::Slurm),
+            (None, Some(Scheduler::GridEngine)) => Ok(Self::GridEngine),
+            (None, _) => Ok(Self::Shell(vec!["ssh".into()])),
+        }
     }
 
-    /// Whether `host` plainly is this machine. Any other name for it is found out by the handshake.
+    /// Whether `host` plainly is this machine, so that its agent needs no login. Any other name for this machine is
+    /// found out from the agent's hello.
     pub fn is_here(&self, host: &Host) -> bool {
-        let own = system::hostname();
-        let is_own_name = [&*own, own.split('.').next().unwrap_or_default()]
-            .iter()
-            .any(|own| own.eq_ignore_ascii_case(&host.name));
+        if host.user.is_some() || host.port.is_some() {
+            return false;
+        }
         let is_loopback = host.name == "localhost"
             || host.name.parse::<IpAddr>().is_ok_and(|it| it.is_loopback());
-        // Only a step of its own has all that Slurm allocated on a node.
-        host.user.is_none()
-            && host.port.is_none()
-            && (is_loopback || is_own_name && !matches!(self, Self::Slurm))
+        let full_name = system::hostname();
+        let short_name = full_name.split('.').next().unwrap_or_default();
+        let is_own_name = host.name.eq_ignore_ascii_case(&full_name)
+            || host.name.eq_ignore_ascii_case(short_name);
+        // Under Slurm even this node's agent goes through srun: the launcher itself may have only some of the CPUs
+        // that were allocated here.
+        is_loopback || (is_own_name && !matches!(self, Self::Slurm))
     }
 
-    /// With `staged_bytes`, the command first reads that much of rmpirun.
+    /// With `staged_bytes`, the command first reads that much of rmpirun from its standard input.
     pub fn command(&self, host: &Host, own_path: &Path, staged_bytes: Option<usize>) -> Command {
-        let command_of = |words: &[&str]| {
-            let mut command = Command::new(words[0]);
-            command.args(&words[1..]);
-            command
-        };
-        let (script, argument) = staged_bytes.map_or((FIND, own_path.into()), |bytes| {
-            (STAGE, OsString::from(bytes.to_string()))
-        });
-        let on_host: [OsString; 4] = ["/bin/sh".into(), "-c".into(), script.into(), argument];
-        let mut command;
-        match self {
-            _ if self.is_here(host) => {
-                command = Command::new(own_path);
-                command.arg(AGENT_OPTION);
-            }
-            Self::Slurm => {
-                command = command_of(&[
-                    "srun",
-                    "-N1",
-                    "-n1",
-                    "-w",
-                    &host.name,
-                    "--overlap",
-                    "--whole",
-                    "--cpu-bind=none",
-                    "--unbuffered",
-                    "--mpi=none",
-                ]);
-                command
-                    .env_remove("SRUN_CPUS_PER_TASK")
-                    .env_remove("SLURM_NTASKS_PER_NODE")
-                    .env_remove("SLURM_LABELIO")
-                    .args(on_host);
-            }
-            Self::GridEngine => {
-                // qrsh joins its arguments into a line for the user's shell.
-                command = command_of(&["qrsh", "-inherit", &host.name]);
-                command.arg(shell_line(&on_host));
-            }
-            Self::Shell(words) => {
-                command = command_of(&words.iter().map(String::as_str).collect::<Vec<_>>());
-                if Path::new(&words[0])
-                    .file_name()
-                    .is_some_and(|name| name == "ssh")
-                {
-                    // No prompt and no terminal. Key checking stays as the user has set it.
-                    command.args(["-T", "-x", "-o", "BatchMode=yes"]);
-                }
-                command.args(host.user.iter().flat_map(|user| ["-l", user]));
-                command.args(
-                    host.port
-                        .iter()
-                        .flat_map(|port| ["-p".into(), port.to_string()]),
-                );
-                command.arg(&host.name).arg(shell_line(&on_host));
-            }
+        if self.is_here(host) {
+            let mut command = Command::new(own_path);
+            command.arg(AGENT_OPTION);
+            return command;
         }
-        command
+        let on_host = match staged_bytes {
+            Some(bytes) => sh(STAGE, bytes.to_string().into()),
+            None => sh(FIND, own_path.into()),
+        };
+        match self {
+            Self::Slurm => srun(host, &on_host),
+            Self::GridEngine => qrsh(host, &on_host),
+            Self::Shell(words) => remote_shell(words, host, &on_host),
+        }
     }
+}
+
+/// The command that runs `script` with `argument` as its `$0`.
+fn sh(script: &str, argument: OsString) -> [OsString; 4] {
+    ["/bin/sh".into(), "-c".into(), script.into(), argument]
+}
+
+fn srun(host: &Host, on_host: &[OsString]) -> Command {
+    let mut command = Command::new("srun");
+    command
+        .args(["-N1", "-n1", "-w", &host.name])
+        // The agent gets all the allocated CPUs of its node, and binds the ranks itself.
+        .args(["--overlap", "--whole", "--cpu-bind=none"])
+        .args(["--unbuffered", "--mpi=none"])
+        // srun would take these as options.
+        .env_remove("SRUN_CPUS_PER_TASK")
+        .env_remove("SLURM_NTASKS_PER_NODE")
+        .env_remove("SLURM_LABELIO")
+        .args(on_host);
+    command
+}
+
+fn qrsh(host: &Host, on_host: &[OsString]) -> Command {
+    let mut command = Command::new("qrsh");
+    // qrsh joins its arguments into a line for the user's shell, so they need quotes.
+    command
+        .args(["-inherit", &host.name])
+        .arg(shell_line(on_host));
+    command
+}
+
+fn remote_shell(words: &[String], host: &Host, on_host: &[OsString]) -> Command {
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]);
+    if Path::new(&words[0]).ends_with("ssh") {
+        // No terminal, no X11 and no prompt. Key checking stays as the user has set it.
+        command.args(["-T", "-x", "-o", "BatchMode=yes"]);
+    }
+    if let Some(user) = &host.user {
+        command.args(["-l", user]);
+    }
+    if let Some(port) = host.port {
+        command.args(["-p", &port.to_string()]);
+    }
+    command.arg(&host.name).arg(shell_line(on_host));
+    command
 }
 
 /// Quotes so that sh, tcsh and fish all read the same words.

@@ -14,7 +14,7 @@ use nix::unistd::{getpid, getppid};
 pub struct Signals(SignalFd);
 
 impl Signals {
-    /// Blocks `signals`, in threads started later too. `token` asks for [`Self::next`].
+    /// Blocks `signals`, in threads started later too. An event for `token` means that [`Self::next`] has one.
     pub fn catch(
         signals: impl IntoIterator<Item = Signal>,
         registry: &Registry,
@@ -33,7 +33,13 @@ impl Signals {
     }
 
     pub fn next(&mut self) -> Option<Signal> {
-        Signal::try_from(self.0.read_signal().ok()??.ssi_signo as i32).ok()
+        let info = self.0.read_signal().ok()??;
+        Signal::try_from(info.ssi_signo as i32).ok()
+    }
+
+    /// The next signal that asks this process to end. Others before it are discarded.
+    pub fn next_request_to_end(&mut self) -> Option<Signal> {
+        std::iter::from_fn(|| self.next()).find(|&signal| is_request_to_end(signal))
     }
 }
 
@@ -41,37 +47,43 @@ pub fn is_request_to_end(signal: Signal) -> bool {
     matches!(signal, Signal::SIGINT | Signal::SIGTERM | Signal::SIGHUP)
 }
 
+/// The status that a shell shows for a process that `signal` has killed.
+pub fn exit_status(signal: Signal) -> u8 {
+    128 + signal as u8
+}
+
 /// Gives a signal its default action, and says whether it was ignored until now.
 pub fn restore_default(which: Signal) -> bool {
     // SAFETY: no handler is installed, and this program has none that could be lost.
-    matches!(
-        unsafe { signal(which, SigHandler::SigDfl) },
-        Ok(SigHandler::SigIgn)
-    )
+    let previous = unsafe { signal(which, SigHandler::SigDfl) };
+    matches!(previous, Ok(SigHandler::SigIgn))
 }
 
-/// Whether a hang-up is to be ignored.
+/// Whether SIGHUP is ignored, as under `nohup`. It finds out by resetting the action, and then puts that back.
 pub fn is_under_nohup() -> bool {
     // SAFETY: as in `restore_default`.
     restore_default(Signal::SIGHUP) && unsafe { signal(Signal::SIGHUP, SigHandler::SigIgn) }.is_ok()
 }
 
-/// Makes `command` start with ordinary signal handling, after `prepare`, and get `orphaned` if this thread dies.
+/// Makes `command`'s process run `prepare`, start with no signal blocked, and get `parent_death_signal` if this thread
+/// dies.
 ///
 /// # Safety
 /// `prepare` runs between fork and exec, so it may only make system calls.
-pub unsafe fn tether(
+pub unsafe fn prepare_child(
     command: &mut Command,
-    orphaned: Signal,
+    parent_death_signal: Signal,
     mut prepare: impl FnMut() -> nix::Result<()> + Send + Sync + 'static,
 ) {
     let parent = getpid();
     let in_child = move || {
         prepare()?;
         // A shell ignores these two for whatever it starts in the background.
-        let _ = [Signal::SIGINT, Signal::SIGQUIT].map(restore_default);
+        restore_default(Signal::SIGINT);
+        restore_default(Signal::SIGQUIT);
         SigSet::empty().thread_set_mask()?;
-        set_pdeathsig(orphaned)?;
+        set_pdeathsig(parent_death_signal)?;
+        // If the parent has died before that call, the signal will never come.
         if getppid() == parent {
             Ok(())
         } else {

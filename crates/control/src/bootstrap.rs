@@ -1,4 +1,5 @@
-//! A rank's way into its job, through an agent, a PMI server or nothing at all. It is also where the rank sleeps.
+//! The bootstrap client: how a rank joins its job and exchanges address records, through an agent, a PMI server or
+//! nothing at all. A waiting rank also sleeps here, since a message from its agent must wake it.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
@@ -14,31 +15,57 @@ use nix::libc;
 
 use crate::framing::Connection;
 use crate::gate::Secret;
-use crate::message::{Failure, FromRank, LINK_VARIABLE, PREAMBLE, Query, Summary, ToRank, Welcome};
+use crate::message::{
+    BOOTSTRAP_VARIABLE, Failure, FromRank, PREAMBLE, Query, Summary, ToRank, Welcome,
+};
 use crate::pmi::Pmi;
 use crate::settings::variable;
 use crate::{MAX_RANKS, codec, diagnosis, system};
 
-/// A rank looks at everything when it wakes, so it need not know what woke it.
+/// The token of every descriptor. A rank polls all its transports when it wakes, so it need not know which woke it.
 const ANYTHING: Token = Token(0);
 
 /// A rank's connection to whatever started it.
 pub struct Bootstrap {
     poll: Poll,
     events: Events,
-    starter: Starter,
+    server: Server,
     welcome: Welcome,
     query: Option<Query>,
     is_closing: bool,
     is_released: bool,
 }
 
-enum Starter {
-    Nobody,
+/// The other end of the bootstrap client.
+enum Server {
+    /// The program was started by itself, as a job of one rank.
+    None,
     Agent(Connection),
-    /// [`crate::supervisor::Supervisor`].
+    /// A [`crate::supervisor::Supervisor`] in this process.
     Supervisor(Connection),
     Pmi(Pmi),
+}
+
+/// What a PMI server tells a rank through its environment.
+struct PmiVariables {
+    descriptor: RawFd,
+    rank: usize,
+    size: usize,
+}
+
+impl PmiVariables {
+    fn read() -> io::Result<Option<Self>> {
+        let number = |name: &str| variable::<usize>(name).map_err(io::Error::other);
+        let found = (number("PMI_FD")?, number("PMI_RANK")?, number("PMI_SIZE")?);
+        let (Some(descriptor), Some(rank), Some(size)) = found else {
+            return Ok(None);
+        };
+        Ok(Some(Self {
+            descriptor: descriptor as RawFd,
+            rank,
+            size,
+        }))
+    }
 }
 
 impl Bootstrap {
@@ -52,100 +79,107 @@ impl Bootstrap {
             ));
         }
         system::start_logging().map_err(io::Error::other)?;
-        let number = |name: &str| variable::<usize>(name).map_err(io::Error::other);
-        let (host, secret) = (system::hostname(), Secret::generate()?);
-        let alone = Welcome {
+        let singleton = Welcome {
             rank: 0,
             size: 1,
             node: 0,
-            host,
+            host: system::hostname(),
             address: None,
             traced: false,
-            secret,
+            secret: Secret::generate()?,
         };
-
-        if let Ok(name) = std::env::var(LINK_VARIABLE) {
-            let named = name
-                .split_once(':')
-                .and_then(|(fd, inode)| fd.parse().ok().zip(inode.parse().ok()));
-            let (descriptor, inode) = named.unwrap_or((-1, 0));
-            let connection =
-                Connection::new(inherited_socket(descriptor, Some(inode))?, None, PREAMBLE)?;
-            let mut link = Self::new(Starter::Agent(connection), alone)?;
-            link.tell(&FromRank::Join)?;
-            link.welcome = link.await_message(|message| match message {
-                ToRank::Welcome(welcome) => Some(welcome),
-                _ => None,
-            })?;
-            return Ok(link);
+        if let Ok(socket_name) = std::env::var(BOOTSTRAP_VARIABLE) {
+            return Self::join_agent(&socket_name, singleton);
         }
-        if let (Some(descriptor), Some(rank), Some(size)) =
-            (number("PMI_FD")?, number("PMI_RANK")?, number("PMI_SIZE")?)
-        {
-            if rank >= size || size > MAX_RANKS {
-                return Err(io::Error::other(format!(
-                    "PMI says rank {rank} of {size}; the limit is {MAX_RANKS} ranks"
-                )));
-            }
-            let mut pmi = Pmi::connect(inherited_socket(descriptor as RawFd, None)?)?;
-            if rank == 0 {
-                pmi.put(
-                    "rmpi-secret",
-                    &codec::encode(&secret).map_err(io::Error::other)?,
-                )?;
-            }
-            pmi.barrier()?;
-            let secret = codec::decode(&pmi.get("rmpi-secret")?).map_err(io::Error::other)?;
-            let mut node = DefaultHasher::new();
-            system::node_identity().hash(&mut node);
-            return Self::new(
-                Starter::Pmi(pmi),
-                Welcome {
-                    rank,
-                    size,
-                    secret,
-                    node: node.finish(),
-                    ..alone
-                },
-            );
+        if let Some(pmi) = PmiVariables::read()? {
+            return Self::join_pmi(pmi, singleton);
         }
+        // Under another launcher, each task would silently run as rank 0 of a job of its own.
         for name in ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"] {
-            if let Ok(Some(tasks @ 2..)) = number(name) {
+            if let Ok(Some(tasks @ 2..)) = variable::<usize>(name) {
                 return Err(io::Error::other(format!(
                     "this is one of {tasks} tasks ({name}), but their launcher gives them no way to meet\n  \
                      Start the program with `rmpirun` or `srun --mpi=pmi2`."
                 )));
             }
         }
-        Self::new(Starter::Nobody, alone)
+        Self::new(Server::None, singleton)
+    }
+
+    /// `placeholder` stands in until the agent's welcome has arrived.
+    fn join_agent(socket_name: &str, placeholder: Welcome) -> io::Result<Self> {
+        let parse = || {
+            let (descriptor, inode) = socket_name.split_once(':')?;
+            Some((descriptor.parse().ok()?, inode.parse().ok()?))
+        };
+        // No descriptor is -1, so a malformed name gets the same advice as a closed socket.
+        let (descriptor, inode) = parse().unwrap_or((-1, 0));
+        let socket = inherited_socket(descriptor, Some(inode))?;
+        let connection = Connection::new(socket, None, PREAMBLE)?;
+        let mut client = Self::new(Server::Agent(connection), placeholder)?;
+        client.tell(&FromRank::Join)?;
+        loop {
+            if let ToRank::Welcome(welcome) = client.wait_for_message()? {
+                client.welcome = welcome;
+                return Ok(client);
+            }
+        }
+    }
+
+    /// PMI has no welcome, so each rank fills in its own from `singleton`, and all take rank 0's secret.
+    fn join_pmi(variables: PmiVariables, singleton: Welcome) -> io::Result<Self> {
+        let PmiVariables {
+            descriptor,
+            rank,
+            size,
+        } = variables;
+        if rank >= size || size > MAX_RANKS {
+            return Err(io::Error::other(format!(
+                "PMI says rank {rank} of {size}; the limit is {MAX_RANKS} ranks"
+            )));
+        }
+        let mut pmi = Pmi::connect(inherited_socket(descriptor, None)?)?;
+        if rank == 0 {
+            let secret = codec::encode(&singleton.secret).map_err(io::Error::other)?;
+            pmi.put("rmpi-secret", &secret)?;
+        }
+        pmi.barrier()?;
+        let secret = codec::decode(&pmi.get("rmpi-secret")?).map_err(io::Error::other)?;
+        let mut hasher = DefaultHasher::new();
+        system::node_identity().hash(&mut hasher);
+        let welcome = Welcome {
+            rank,
+            size,
+            secret,
+            node: hasher.finish(),
+            ..singleton
+        };
+        Self::new(Server::Pmi(pmi), welcome)
     }
 
     pub(crate) fn for_thread(socket: UnixStream, welcome: Welcome) -> io::Result<Self> {
-        Self::new(
-            Starter::Supervisor(Connection::new(socket.into(), None, PREAMBLE)?),
-            welcome,
-        )
+        let connection = Connection::new(socket.into(), None, PREAMBLE)?;
+        Self::new(Server::Supervisor(connection), welcome)
     }
 
-    fn new(starter: Starter, welcome: Welcome) -> io::Result<Self> {
-        let (poll, events) = (Poll::new()?, Events::with_capacity(8));
-        let link = Self {
-            poll,
-            events,
-            starter,
+    fn new(server: Server, welcome: Welcome) -> io::Result<Self> {
+        let client = Self {
+            poll: Poll::new()?,
+            events: Events::with_capacity(8),
+            server,
             welcome,
             query: None,
             is_closing: false,
             is_released: false,
         };
-        match &link.starter {
-            Starter::Agent(connection) | Starter::Supervisor(connection) => {
-                connection.register(link.poll.registry(), ANYTHING)?;
+        match &client.server {
+            Server::Agent(connection) | Server::Supervisor(connection) => {
+                connection.register(client.poll.registry(), ANYTHING)?;
             }
-            Starter::Pmi(pmi) => link.watch(pmi.descriptor())?,
-            Starter::Nobody => {}
+            Server::Pmi(pmi) => client.watch(pmi.descriptor())?,
+            Server::None => {}
         }
-        Ok(link)
+        Ok(client)
     }
 
     /// This rank's place in the job.
@@ -155,37 +189,37 @@ impl Bootstrap {
 
     /// Whether the rank is a thread among others, and must leave the process as it is.
     pub fn is_thread(&self) -> bool {
-        matches!(self.starter, Starter::Supervisor(_))
+        matches!(self.server, Server::Supervisor(_))
     }
 
-    /// Whether nobody else could notice a deadlock.
+    /// Whether the rank was started by itself, so that no agent detects its deadlocks.
     pub fn is_alone(&self) -> bool {
-        matches!(self.starter, Starter::Nobody)
+        matches!(self.server, Server::None)
     }
 
-    /// Publishes this rank's card and returns everyone's, in rank order. Each exchange of a job has its own `topic`.
-    pub fn exchange(&mut self, topic: &str, card: Vec<u8>) -> io::Result<Vec<Vec<u8>>> {
+    /// A fence: publishes this rank's address record, and returns every rank's, in rank order. Each fence of a job
+    /// needs a `topic` of its own.
+    pub fn exchange(&mut self, topic: &str, record: Vec<u8>) -> io::Result<Vec<Vec<u8>>> {
         let Welcome { rank, size, .. } = self.welcome;
-        match &mut self.starter {
-            Starter::Nobody => Ok(vec![card]),
-            Starter::Pmi(pmi) => {
-                pmi.put(&format!("rmpi-{topic}-{rank}"), &card)?;
+        match &mut self.server {
+            Server::None => Ok(vec![record]),
+            Server::Pmi(pmi) => {
+                let key = |rank: usize| format!("rmpi-{topic}-{rank}");
+                pmi.put(&key(rank), &record)?;
                 pmi.barrier()?;
-                (0..size)
-                    .map(|rank| pmi.get(&format!("rmpi-{topic}-{rank}")))
-                    .collect()
+                (0..size).map(|rank| pmi.get(&key(rank))).collect()
             }
-            Starter::Agent(_) | Starter::Supervisor(_) => {
-                self.tell(&FromRank::Card(card))?;
-                let mut cards = Vec::with_capacity(size);
-                self.await_message(|message| {
-                    if let ToRank::Cards(more) = message {
-                        cards.extend(more);
+            Server::Agent(_) | Server::Supervisor(_) => {
+                self.tell(&FromRank::AddressRecord(record))?;
+                let mut records = Vec::with_capacity(size);
+                while records.len() < size {
+                    if let ToRank::AddressRecords(batch) = self.wait_for_message()? {
+                        records.extend(batch);
                     }
-                    (cards.len() >= size).then_some(())
-                })?;
-                cards.sort_unstable_by_key(|(rank, _)| *rank);
-                Ok(cards.into_iter().take(size).map(|(_, card)| card).collect())
+                }
+                records.sort_unstable_by_key(|record| record.rank);
+                records.truncate(size);
+                Ok(records.into_iter().map(|record| record.bytes).collect())
             }
         }
     }
@@ -203,10 +237,13 @@ impl Bootstrap {
         self.check()
     }
 
-    /// Reads what the starter has said. An error means that the job is over.
+    /// Handles the messages that have come from the agent or the PMI server. An error means that the job is over.
     pub fn check(&mut self) -> io::Result<()> {
-        if let Starter::Pmi(pmi) = &mut self.starter {
-            self.is_released = self.is_released || self.is_closing && pmi.has_left_barrier()?;
+        if let Server::Pmi(pmi) = &mut self.server
+            && self.is_closing
+            && !self.is_released
+        {
+            self.is_released = pmi.has_left_barrier()?;
         }
         while self.receive()?.is_some() {}
         Ok(())
@@ -219,16 +256,19 @@ impl Bootstrap {
 
     /// Sends to the agent, if there is one, and waits until the message has left.
     pub fn tell(&mut self, message: &FromRank) -> io::Result<()> {
-        let (Starter::Agent(connection) | Starter::Supervisor(connection)) = &mut self.starter
-        else {
-            if let (FromRank::Warning(warning), 0) = (message, self.welcome.rank) {
+        let (Server::Agent(connection) | Server::Supervisor(connection)) = &mut self.server else {
+            // With no launcher to merge the ranks' warnings, only rank 0 prints its own.
+            if let FromRank::Warning(warning) = message
+                && self.welcome.rank == 0
+            {
                 let _ = writeln!(io::stderr(), "rmpi: warning: {warning}");
             }
             return Ok(());
         };
         connection.send(message);
         while connection.unsent_bytes() > 0 {
-            // The wait may swallow another event, which does no harm: a rank looks everywhere before it sleeps.
+            // This wait may consume a transport's event. That loses nothing: a rank polls every transport before it
+            // sleeps.
             system::wait(&mut self.poll, &mut self.events, None)?;
             connection.flush();
         }
@@ -239,8 +279,8 @@ impl Bootstrap {
     pub fn start_closing(&mut self) -> io::Result<()> {
         self.is_closing = true;
         self.is_released = self.is_alone();
-        match &mut self.starter {
-            Starter::Pmi(pmi) => pmi.enter_barrier(),
+        match &mut self.server {
+            Server::Pmi(pmi) => pmi.enter_barrier(),
             _ => self.tell(&FromRank::Finalizing),
         }
     }
@@ -252,13 +292,13 @@ impl Bootstrap {
 
     /// Leaves the job after the closing barrier.
     pub fn leave(&mut self, summary: Summary) -> io::Result<()> {
-        if let Starter::Agent(_) | Starter::Supervisor(_) = self.starter {
+        if let Server::Agent(_) | Server::Supervisor(_) = self.server {
             return self.tell(&FromRank::Finished(summary));
         }
         if let Some(warning) = diagnosis::unreceived([&summary]) {
             let _ = writeln!(io::stderr(), "rmpi: warning: {warning}");
         }
-        if let Starter::Pmi(pmi) = &mut self.starter {
+        if let Server::Pmi(pmi) = &mut self.server {
             pmi.finalize()
         } else {
             Ok(())
@@ -267,8 +307,8 @@ impl Bootstrap {
 
     /// Ends the job. This process lives on for a moment, to exit with a status of its own.
     pub fn fail(&mut self, failure: Failure, status: i32) {
-        // A starter that cannot be told has ended the job already.
-        if let Starter::Pmi(pmi) = &mut self.starter {
+        // Errors are ignored: a server that cannot be reached has ended the job already.
+        if let Server::Pmi(pmi) = &mut self.server {
             let Welcome { rank, host, .. } = &self.welcome;
             let _ = writeln!(
                 io::stderr(),
@@ -284,24 +324,25 @@ impl Bootstrap {
     /// the user reads the reason once, from the launcher, and not from every rank.
     pub fn give_up(&mut self, failure: Failure) {
         self.fail(failure, 1);
-        while matches!(self.starter, Starter::Agent(_))
-            && self.check().and_then(|()| self.sleep(None)).is_ok()
-        {}
-    }
-
-    fn await_message<T>(&mut self, mut accept: impl FnMut(ToRank) -> Option<T>) -> io::Result<T> {
-        loop {
-            match self.receive()?.map(&mut accept) {
-                Some(Some(value)) => return Ok(value),
-                Some(None) => {}
-                None => system::wait(&mut self.poll, &mut self.events, None)?,
-            }
+        if matches!(self.server, Server::Agent(_)) {
+            // The agent's `Stop`, or the end of its connection, exits the process from within `receive`.
+            while self.wait_for_message().is_ok() {}
         }
     }
 
+    fn wait_for_message(&mut self) -> io::Result<ToRank> {
+        loop {
+            if let Some(message) = self.receive()? {
+                return Ok(message);
+            }
+            system::wait(&mut self.poll, &mut self.events, None)?;
+        }
+    }
+
+    /// The agent's next message, after recording a query or a release. When the job is over, a rank that is a
+    /// process exits here, and one that is a thread gets an error.
     fn receive(&mut self) -> io::Result<Option<ToRank>> {
-        let (Starter::Agent(connection) | Starter::Supervisor(connection)) = &mut self.starter
-        else {
+        let (Server::Agent(connection) | Server::Supervisor(connection)) = &mut self.server else {
             return Ok(None);
         };
         let reason = match connection.receive() {
@@ -335,13 +376,14 @@ pub fn exit_at_once(status: i32) -> ! {
 
 /// Takes over the socket that the launcher left open, and hides it from this process's children.
 fn inherited_socket(descriptor: RawFd, inode: Option<u64>) -> io::Result<OwnedFd> {
-    let found = std::fs::metadata(format!("/proc/self/fd/{descriptor}"));
-    if !found.is_ok_and(|found| {
+    // The inode tells the launcher's socket from another one that has been given the same descriptor since.
+    let is_expected = |found: std::fs::Metadata| {
         found.file_type().is_socket() && inode.is_none_or(|inode| inode == found.ino())
-    }) {
+    };
+    if !std::fs::metadata(format!("/proc/self/fd/{descriptor}")).is_ok_and(is_expected) {
         return Err(io::Error::other(format!(
             "the connection to the launcher (descriptor {descriptor}) is closed\n  A wrapper must leave it open. \
-             To run a program on its own from inside a job, unset {LINK_VARIABLE} and PMI_FD."
+             To run a program on its own from inside a job, unset {BOOTSTRAP_VARIABLE} and PMI_FD."
         )));
     }
     // SAFETY: it is the open socket that the launcher made for this process, and `Bootstrap::join` runs only once.

@@ -6,14 +6,16 @@ use bincode::de::{Decode, Decoder, DecoderImpl};
 use bincode::error::DecodeError;
 use serde::{Serialize, de::DeserializeOwned};
 
-/// bincode's limit is a constant, so all of it but the length of the input is claimed before decoding starts.
+/// bincode checks lengths against a limit before it allocates, but that limit is a compile-time constant. [`decode`]
+/// claims all of it but the input's length in advance, which makes the input's length the limit.
 const CLAIMABLE_BYTES: usize = usize::MAX / 2;
-/// Half the stack of a thread that the standard library starts.
+/// How much stack decoding may use: half of what a thread of the standard library has.
 const MAX_STACK_BYTES: usize = 1 << 20;
 
 /// Appends the encoding of `value` to `bytes`.
 pub fn encode_into<T: Serialize + ?Sized>(value: &T, bytes: &mut Vec<u8>) -> Result<(), String> {
-    // With integers of fixed width, no honest input claims more bytes than it has.
+    // bincode charges an integer its full width against the limit. With variable widths, valid input could pass the
+    // limit that `decode` sets.
     let config = bincode::config::standard().with_fixed_int_encoding();
     bincode::serde::encode_into_std_write(value, bytes, config)
         .map(drop)
@@ -23,7 +25,8 @@ pub fn encode_into<T: Serialize + ?Sized>(value: &T, bytes: &mut Vec<u8>) -> Res
 /// The encoding of `value`.
 pub fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
-    encode_into(value, &mut bytes).map(|()| bytes)
+    encode_into(value, &mut bytes)?;
+    Ok(bytes)
 }
 
 /// Decodes a value that takes up exactly `bytes`.

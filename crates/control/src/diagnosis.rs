@@ -1,4 +1,4 @@
-//! Turns the ranks' answers into the words that a user reads when a job is stuck.
+//! Turns the ranks' answers into the report that a user reads when a job is stuck.
 
 use std::collections::BTreeMap;
 
@@ -21,76 +21,94 @@ pub struct RankState<'a> {
 enum Peer {
     None,
     Rank(usize),
-    /// This far from each rank itself, round the ends.
+    /// The rank's own number plus this, modulo the job's size.
     Offset(isize),
+}
+
+/// What a rank is doing. Ranks with equal activities share a row.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Activity<'a> {
+    call: &'a str,
+    peer: Peer,
+    detail: &'a str,
+    site: &'a str,
+}
+
+impl<'a> Activity<'a> {
+    fn of(rank: &RankState<'a>) -> Self {
+        match rank.state {
+            Ok(waiting) => Self {
+                call: &waiting.call,
+                peer: waiting.peer.map_or(Peer::None, Peer::Rank),
+                detail: &waiting.detail,
+                site: &waiting.site,
+            },
+            Err(instead) => Self {
+                call: instead,
+                peer: Peer::None,
+                detail: "",
+                site: "",
+            },
+        }
+    }
+
+    /// "recv from rank 3, tag 7", for these `members` of a job of `size` ranks.
+    fn describe(&self, members: &[usize], size: usize) -> String {
+        let peer = match (self.peer, members) {
+            (Peer::None, _) => String::new(),
+            (Peer::Rank(peer), _) => format!(" rank {peer}"),
+            (Peer::Offset(offset), &[rank]) => {
+                let peer = (rank as isize + offset).rem_euclid(size as isize);
+                format!(" rank {peer}")
+            }
+            (Peer::Offset(offset), _) => {
+                let sign = if offset < 0 { '-' } else { '+' };
+                format!(" own rank {sign} {}", offset.abs())
+            }
+        };
+        format!("{}{peer}{}", self.call, self.detail)
+    }
 }
 
 /// A row for each group of ranks that do the same thing, then the ranks' hints.
 pub fn activities(ranks: &[RankState]) -> String {
-    let keys = ranks
-        .iter()
-        .enumerate()
-        .map(|(rank, RankState { state, .. })| match state {
-            Ok(it) => (
-                (
-                    &*it.call,
-                    it.peer.map_or(Peer::None, Peer::Rank),
-                    &*it.detail,
-                    &*it.site,
-                ),
-                rank,
-            ),
-            Err(activity) => ((*activity, Peer::None, "", ""), rank),
-        });
-    // Ranks that share a peer with no other rank may still share an offset, as in a ring.
-    let regrouped =
-        text::group(keys)
-            .into_iter()
-            .flat_map(|((call, peer, detail, site), members)| {
-                let peer = match (peer, &members[..]) {
-                    (Peer::Rank(peer), &[rank]) if ranks.len() > 2 => {
-                        Peer::Offset(offset(rank, peer, ranks.len()))
-                    }
-                    _ => peer,
-                };
-                members
-                    .into_iter()
-                    .map(move |rank| ((call, peer, detail, site), rank))
-            });
-    let is_spread = ranks.iter().any(|rank| rank.host != ranks[0].host);
-    let row = |((call, peer, detail, site), members): ((&str, Peer, &str, &str), Vec<usize>)| {
-        let peer = match (peer, &members[..]) {
-            (Peer::None, _) => String::new(),
-            (Peer::Rank(peer), _) => format!(" rank {peer}"),
-            (Peer::Offset(by), &[rank]) => format!(
-                " rank {}",
-                (rank as isize + by).rem_euclid(ranks.len() as isize)
-            ),
-            (Peer::Offset(by), _) => {
-                format!(" own rank {} {}", if by < 0 { '-' } else { '+' }, by.abs())
-            }
-        };
-        let hosts = is_spread.then(|| text::names(members.iter().map(|&rank| ranks[rank].host)));
-        vec![
+    let has_several_hosts = ranks.iter().any(|rank| rank.host != ranks[0].host);
+    let mut rows = Vec::new();
+    for (activity, members) in group_by_activity(ranks) {
+        let mut row = vec![
             text::ranks(&members),
-            format!("{call}{peer}{detail}"),
-            site.into(),
-            hosts.unwrap_or_default(),
-        ]
-    };
-    let rows: Vec<Vec<String>> = text::group(regrouped).into_iter().map(row).collect();
-    let hints = text::group(
-        waiting(ranks)
-            .flat_map(|(_, it)| &it.hints)
-            .map(|hint| (hint, ())),
-    );
-    let hints = hints
-        .iter()
-        .take(MAX_HINTS)
-        .map(|(hint, _)| format!("\n  {hint}"));
-    text::table(&rows, MAX_ROWS) + &hints.collect::<String>()
+            activity.describe(&members, ranks.len()),
+            activity.site.into(),
+        ];
+        if has_several_hosts {
+            row.push(text::names(members.iter().map(|&rank| ranks[rank].host)));
+        }
+        rows.push(row);
+    }
+    let mut report = text::table(&rows, MAX_ROWS);
+    let hints = waiting(ranks).flat_map(|(_, waiting)| &waiting.hints);
+    for hint in text::distinct(hints).take(MAX_HINTS) {
+        report += &format!("\n  {hint}");
+    }
+    report
 }
 
+fn group_by_activity<'a>(ranks: &[RankState<'a>]) -> Vec<(Activity<'a>, Vec<usize>)> {
+    let by_peer = text::group(ranks.iter().map(Activity::of).zip(0..));
+    let mut regrouped = Vec::new();
+    for (mut activity, members) in by_peer {
+        // A rank that shares its peer with no other rank may still share the offset to it, as in a ring.
+        if let (Peer::Rank(peer), &[rank]) = (activity.peer, &members[..])
+            && ranks.len() > 2
+        {
+            activity.peer = Peer::Offset(offset(rank, peer, ranks.len()));
+        }
+        regrouped.extend(members.into_iter().map(|rank| (activity, rank)));
+    }
+    text::group(regrouped)
+}
+
+/// The shorter way round from `rank` to `peer`: from rank 0 of 8, rank 7 is at -1.
 fn offset(rank: usize, peer: usize, size: usize) -> isize {
     let ahead = (peer % size + size - rank) % size;
     if ahead > size / 2 {
@@ -110,70 +128,80 @@ fn waiting<'a>(ranks: &'a [RankState]) -> impl Iterator<Item = (usize, &'a Waiti
 /// The first cause of a deadlock, and who waits for whom.
 pub fn deadlock(ranks: &[RankState]) -> String {
     let cause = mismatch(ranks)
-        .or_else(|| deserter(ranks))
+        .or_else(|| finalized_too_early(ranks))
         .unwrap_or_else(|| "every rank is waiting".into());
     format!("deadlock: {cause}\n{}", activities(ranks))
 }
 
+/// Finds two ranks that are in the same collective call with different arguments.
 fn mismatch(ranks: &[RankState]) -> Option<String> {
     let mut first_callers = BTreeMap::new();
-    waiting(ranks)
-        .filter_map(|(rank, it)| Some((rank, it.collective.as_ref()?)))
-        .find_map(|(rank, call)| {
-            let (other, first) = *first_callers.entry(call.id).or_insert((rank, call));
-            (first.fingerprint != call.fingerprint)
-                .then(|| mismatched((other, &first.description), (rank, &call.description)))
-        })
+    for (rank, waiting) in waiting(ranks) {
+        let Some(call) = &waiting.collective else {
+            continue;
+        };
+        let (first_rank, first_call) = *first_callers.entry(call.id).or_insert((rank, call));
+        if first_call.fingerprint != call.fingerprint {
+            return Some(mismatched(
+                (first_rank, &first_call.description),
+                (rank, &call.description),
+            ));
+        }
+    }
+    None
 }
 
-/// Says that two ranks disagree on a collective.
+/// Says that two ranks disagree on a collective. Each argument is a rank and a description of its call.
 pub fn mismatched(one: (usize, &str), other: (usize, &str)) -> String {
-    let ((low, low_call), (high, high_call)) = (one.min(other), one.max(other));
+    let (low, low_call) = one.min(other);
+    let (high, high_call) = one.max(other);
     format!(
         "mismatched collectives: rank {low} called {low_call}, but rank {high} called {high_call}"
     )
 }
 
-fn deserter(ranks: &[RankState]) -> Option<String> {
-    let has_left = |rank: &&usize| {
-        ranks
-            .get(**rank)
-            .is_some_and(|it| it.state.is_ok_and(|it| it.tally.blocked == 0))
+/// Finds a rank in the closing barrier that another rank waits for.
+fn finalized_too_early(ranks: &[RankState]) -> Option<String> {
+    let is_finalizing = |rank: usize| {
+        let waiting = ranks.get(rank).and_then(|rank| rank.state.ok());
+        waiting.is_some_and(|waiting| waiting.tally.blocked == 0)
     };
-    let (rank, &left) =
-        waiting(ranks).find_map(|(rank, it)| Some((rank, it.needs.iter().find(has_left)?)))?;
-    Some(format!(
-        "rank {left} on {} finalized while rank {rank} still needs it",
-        ranks[left].host
-    ))
+    waiting(ranks).find_map(|(rank, waiting)| {
+        let needed = *waiting
+            .needs
+            .iter()
+            .find(|&&needed| is_finalizing(needed))?;
+        Some(format!(
+            "rank {needed} on {} finalized while rank {rank} still needs it",
+            ranks[needed].host
+        ))
+    })
 }
 
 /// Names the nodes between which frames are lost.
 pub fn fabric_failure(ranks: &[RankState]) -> String {
+    // Frames sent less frames received, by the sending and the receiving host.
     let mut missing = BTreeMap::<(&str, &str), i64>::new();
-    for (rank, it) in waiting(ranks) {
-        for traffic in &it.traffic {
-            *missing
-                .entry((ranks[rank].host, &traffic.host))
-                .or_default() += traffic.sent as i64;
-            *missing
-                .entry((&traffic.host, ranks[rank].host))
-                .or_default() -= traffic.received as i64;
+    for (rank, waiting) in waiting(ranks) {
+        let host = ranks[rank].host;
+        for traffic in &waiting.traffic {
+            *missing.entry((host, &traffic.host)).or_default() += traffic.sent as i64;
+            *missing.entry((&traffic.host, host)).or_default() -= traffic.received as i64;
         }
     }
-    let links = missing
+    let paths: Vec<String> = missing
         .iter()
         .filter(|(_, count)| **count > 0)
-        .map(|((from, to), _)| format!("from {from} to {to}"));
-    let links: Vec<String> = links.collect();
+        .map(|((from, to), _)| format!("from {from} to {to}"))
+        .collect();
+    let paths = if paths.is_empty() {
+        "between the nodes".into()
+    } else {
+        text::names(paths.iter().map(String::as_str))
+    };
     format!(
-        "the fabric has failed: nothing arrives {}\n{}\n  Check the ports, cables and firewalls of those hosts; \
+        "the fabric has failed: nothing arrives {paths}\n{}\n  Check the ports, cables and firewalls of those hosts; \
          `rmpirun --check` shows their ports.",
-        if links.is_empty() {
-            "between the nodes".into()
-        } else {
-            text::names(links.iter().map(String::as_str))
-        },
         activities(ranks),
     )
 }
@@ -184,12 +212,11 @@ pub fn unreceived<'a>(summaries: impl IntoIterator<Item = &'a Summary>) -> Optio
         .into_iter()
         .filter_map(|summary| summary.unreceived.as_ref());
     let (first_count, example) = lost.next()?;
-    Some(
-        match lost.fold(*first_count, |sum, (count, _)| sum.saturating_add(*count)) {
-            1 => format!("1 message was never received: {example}"),
-            count => format!("{count} messages were never received, such as {example}"),
-        },
-    )
+    let count = lost.fold(*first_count, |sum, (count, _)| sum.saturating_add(*count));
+    Some(match count {
+        1 => format!("1 message was never received: {example}"),
+        _ => format!("{count} messages were never received, such as {example}"),
+    })
 }
 
 #[cfg(test)]

@@ -13,30 +13,36 @@ use crate::{codec, system};
 
 /// Room for the largest command line and environment that Linux accepts.
 pub const MAX_FRAME_BYTES: usize = 16 << 20;
+// `Connection::queue` gives an oversized frame the length `u32::MAX`, and relies on the peer refusing that.
+const _: () = assert!(MAX_FRAME_BYTES < u32::MAX as usize);
+const MAGIC_BYTES: usize = 8;
+const PREAMBLE_BYTES: usize = MAGIC_BYTES + size_of::<u32>();
 /// How much a login shell may print before the magic number.
 const MAX_BANNER_BYTES: usize = 1 << 20;
-/// The buffer for writing that an idle connection keeps.
+/// The capacity of the write buffer that an idle connection keeps.
 const KEPT_BYTES: usize = 32 << 10;
 
 /// What a connection opens with. It stays outside bincode, so that any two releases can read each other's.
 #[derive(Clone, Copy)]
 pub struct Preamble {
     /// Says which protocol follows.
-    pub magic: [u8; 8],
+    pub magic: [u8; MAGIC_BYTES],
     /// Its version at the sender.
     pub version: u32,
 }
 
 /// Cuts a stream of bytes into messages. It holds no more than one frame and one read.
-struct Decoder {
-    magic: [u8; 8],
+pub struct Decoder {
+    magic: [u8; MAGIC_BYTES],
     version: Option<u32>,
     bytes: Vec<u8>,
+    /// How many of `bytes` have been decoded already.
     start: usize,
 }
 
 impl Decoder {
-    fn new(magic: [u8; 8]) -> Self {
+    /// A decoder that skips whatever comes before `magic`, such as a login shell's banner.
+    pub fn new(magic: [u8; MAGIC_BYTES]) -> Self {
         Self {
             magic,
             version: None,
@@ -45,35 +51,35 @@ impl Decoder {
         }
     }
 
-    fn feed(&mut self, bytes: &[u8]) {
-        self.bytes.drain(..std::mem::take(&mut self.start));
+    /// Takes the next bytes of the stream.
+    pub fn feed(&mut self, bytes: &[u8]) {
+        self.bytes.drain(..self.start);
+        self.start = 0;
         self.bytes.extend_from_slice(bytes);
     }
 
-    fn version(&mut self) -> io::Result<Option<u32>> {
-        if self.version.is_none() {
-            match self
-                .bytes
-                .windows(12)
-                .position(|window| window[..8] == self.magic)
-            {
-                Some(at) => {
-                    self.version = self.bytes[at + 8..]
-                        .first_chunk()
-                        .copied()
-                        .map(u32::from_le_bytes);
-                    self.start = at + 12;
-                }
-                None if self.bytes.len() > MAX_BANNER_BYTES => {
-                    return Err(invalid("it does not speak rmpi".into()));
-                }
-                None => {}
-            }
+    /// The peer's version, once its preamble has been fed.
+    pub fn version(&mut self) -> io::Result<Option<u32>> {
+        if self.version.is_some() {
+            return Ok(self.version);
         }
-        Ok(self.version)
+        let mut windows = self.bytes.windows(PREAMBLE_BYTES);
+        match windows.position(|window| window.starts_with(&self.magic)) {
+            Some(at) => {
+                let version = self.bytes[at + MAGIC_BYTES..].first_chunk();
+                self.version = version.copied().map(u32::from_le_bytes);
+                self.start = at + PREAMBLE_BYTES;
+                Ok(self.version)
+            }
+            None if self.bytes.len() > MAX_BANNER_BYTES => {
+                Err(invalid("it does not speak rmpi".into()))
+            }
+            None => Ok(None),
+        }
     }
 
-    fn message<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
+    /// The next message, once its whole frame has been fed.
+    pub fn message<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
         if self.version()?.is_none() {
             return Ok(None);
         }
@@ -89,7 +95,7 @@ impl Decoder {
         let Some(body) = rest.get(..length) else {
             return Ok(None);
         };
-        self.start += 4 + length;
+        self.start += size_of::<u32>() + length;
         codec::decode(body)
             .map(Some)
             .map_err(|reason| invalid(format!("a bad control frame: {reason}")))
@@ -107,10 +113,11 @@ pub struct Connection {
     writer: Option<File>,
     decoder: Decoder,
     unsent: VecDeque<u8>,
+    /// The preamble, while [`Self::send_before_preamble`] holds it back.
     held: VecDeque<u8>,
-    /// How many more bytes may be written. It starts out endless.
-    pub allowance: usize,
-    /// Bytes read since whoever counts them last set this to zero.
+    /// How many more bytes may be written. It is unlimited unless the owner does flow control.
+    pub credit_bytes: usize,
+    /// Bytes read since the owner last set this to zero, for an owner that returns credit to its peer.
     pub bytes_read: usize,
 }
 
@@ -131,7 +138,7 @@ impl Connection {
             decoder: Decoder::new(preamble.magic),
             unsent,
             held: VecDeque::new(),
-            allowance: usize::MAX,
+            credit_bytes: usize::MAX,
             bytes_read: 0,
         })
     }
@@ -143,15 +150,16 @@ impl Connection {
         };
         match &self.writer {
             Some(writer) => {
-                watch(&self.reader, Interest::READABLE).and(watch(writer, Interest::WRITABLE))
+                watch(&self.reader, Interest::READABLE)?;
+                watch(writer, Interest::WRITABLE)
             }
             None => watch(&self.reader, Interest::READABLE | Interest::WRITABLE),
         }
     }
 
-    /// Sends `bytes` first, for something else to read, and holds back the preamble until [`Self::version`] has the
-    /// peer's. Nothing may have been flushed yet.
-    pub fn hold_behind(&mut self, bytes: &[u8]) {
+    /// Sends raw `bytes` first, for a reader that precedes the peer's `Connection`. The preamble waits until
+    /// [`Self::version`] has the peer's, so that this reader cannot consume it. Call it before the first flush.
+    pub fn send_before_preamble(&mut self, bytes: &[u8]) {
         self.held = std::mem::replace(&mut self.unsent, bytes.to_vec().into());
     }
 
@@ -159,8 +167,8 @@ impl Connection {
     pub fn queue(&mut self, message: &impl Serialize) {
         let mut body = Vec::new();
         codec::encode_into(message, &mut body).expect("control messages are plain data");
-        self.unsent
-            .extend(u32::try_from(body.len()).unwrap_or(u32::MAX).to_le_bytes());
+        let length = u32::try_from(body.len()).unwrap_or(u32::MAX);
+        self.unsent.extend(length.to_le_bytes());
         self.unsent.extend(&body);
     }
 
@@ -170,19 +178,16 @@ impl Connection {
         self.flush();
     }
 
-    /// Writes what the kernel takes. A failure shows at the next [`Self::receive`], after the peer's last words.
+    /// Writes what the kernel takes. A failure shows at the next [`Self::receive`], after the peer's last message.
     pub fn flush(&mut self) {
-        while !self.unsent.is_empty() && self.allowance > 0 {
-            let bytes = self.unsent.as_slices().0;
-            match self
-                .writer
-                .as_ref()
-                .unwrap_or(&self.reader)
-                .write(&bytes[..bytes.len().min(self.allowance)])
-            {
+        while !self.unsent.is_empty() && self.credit_bytes > 0 {
+            let (front, _) = self.unsent.as_slices();
+            let length = front.len().min(self.credit_bytes);
+            let mut writer = self.writer.as_ref().unwrap_or(&self.reader);
+            match writer.write(&front[..length]) {
                 Ok(written) => {
                     self.unsent.drain(..written);
-                    self.allowance -= written;
+                    self.credit_bytes -= written;
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
@@ -200,7 +205,10 @@ impl Connection {
     /// The peer's version, once its preamble has arrived.
     pub fn version(&mut self) -> io::Result<Option<u32>> {
         let version = self.read_until(Decoder::version)?;
-        Ok(version.inspect(|_| self.unsent.append(&mut self.held)))
+        if version.is_some() {
+            self.unsent.append(&mut self.held);
+        }
+        Ok(version)
     }
 
     /// The next message, if it has arrived. The end of the stream is an error.
@@ -265,9 +273,10 @@ mod tests {
         fn messages_survive_a_banner_and_any_cuts(banner: String, texts: Vec<String>, cut in 1..50usize) {
             let mut stream = [banner.into_bytes(), opening()].concat();
             texts.iter().for_each(|text| stream.extend(frame(&codec::encode(text).unwrap())));
-            let (mut decoder, mut got) = (Decoder::new(PREAMBLE.magic), Vec::new());
-            for piece in stream.chunks(cut) {
-                decoder.feed(piece);
+            let mut decoder = Decoder::new(PREAMBLE.magic);
+            let mut got = Vec::new();
+            for chunk in stream.chunks(cut) {
+                decoder.feed(chunk);
                 got.extend(std::iter::from_fn(|| decoder.message::<String>().unwrap()));
             }
             prop_assert_eq!(got, texts);

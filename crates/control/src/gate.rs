@@ -1,4 +1,7 @@
-//! Keeps strangers out of a job's TCP listeners: a connection is admitted only once it has shown the job's secret.
+//! Authentication: the job's secret, and a TCP listener that admits a connection only once it has shown that secret.
+//!
+//! The first bytes on a connection are a greeting: a magic number, the secret, and the numbers of both ends. A member
+//! is a rank or, in the agents' ring, a node.
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, Read};
@@ -11,14 +14,20 @@ use serde::{Deserialize, Serialize};
 const MAGIC_AND_VERSION: [u8; 12] = *b"\0rmpi-gt\x01\0\0\0";
 /// The length of what [`Secret::greeting`] returns.
 pub const GREETING_BYTES: usize = 36;
-/// Connections that may be silent at once, besides one for each real peer. Past that the oldest is closed.
+const STREAM_KEY_BYTES: usize = 16;
+const _: () =
+    assert!(GREETING_BYTES == MAGIC_AND_VERSION.len() + STREAM_KEY_BYTES + 2 * size_of::<u32>());
+// A greeting has 32 bits for each member's number.
+const _: () = assert!(crate::MAX_RANKS <= u32::MAX as usize);
+/// Connections that may be waiting to authenticate at once, besides one for each real peer. Past that the oldest is
+/// closed, so that strangers cannot use up the descriptors.
 const SPARE_CANDIDATES: usize = 64;
 
 /// Random bytes known only to one job's processes.
 #[derive(Serialize, Deserialize, Clone, Copy)]
 pub struct Secret {
     /// Shown on connections.
-    pub stream_key: [u8; 16],
+    pub stream_key: [u8; STREAM_KEY_BYTES],
     /// Shown in each datagram.
     pub datagram_key: u64,
     /// Seeds the numbers that the fabric itself checks, such as the Q_Key.
@@ -28,12 +37,10 @@ pub struct Secret {
 impl Secret {
     /// A new secret from the kernel.
     pub fn generate() -> io::Result<Self> {
-        let (datagram_key, fabric_seed) =
-            (u64::from_ne_bytes(random()?), u64::from_ne_bytes(random()?));
         Ok(Self {
             stream_key: random()?,
-            datagram_key,
-            fabric_seed,
+            datagram_key: u64::from_ne_bytes(random()?),
+            fabric_seed: u64::from_ne_bytes(random()?),
         })
     }
 
@@ -69,9 +76,8 @@ impl fmt::Debug for Secret {
 /// Unpredictable bytes.
 pub fn random<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
-    File::open("/dev/urandom")?
-        .read_exact(&mut bytes)
-        .map(|()| bytes)
+    File::open("/dev/urandom")?.read_exact(&mut bytes)?;
+    Ok(bytes)
 }
 
 /// A listener, and the connections to it that have not yet shown the secret.
@@ -91,7 +97,8 @@ struct Candidate {
 }
 
 impl Gate {
-    /// Guards `listener` for `member`, whom up to `peers` others may call. `token` asks for [`Self::admit`].
+    /// Guards `listener` for `member`, to whom up to `peers` others may connect. An event for `token` means that
+    /// [`Self::admit`] may have a connection.
     pub fn new(
         mut listener: TcpListener,
         registry: &Registry,
@@ -111,25 +118,22 @@ impl Gate {
         })
     }
 
-    /// The members that have just proved themselves, with their connections, which are no longer registered.
+    /// The members that have just authenticated, with their connections, which are no longer registered.
     pub fn admit(&mut self, registry: &Registry) -> io::Result<Vec<(usize, TcpStream)>> {
         let mut admitted = Vec::new();
         for candidate in std::mem::take(&mut self.candidates) {
-            self.examine(candidate, registry, &mut admitted)?;
+            self.authenticate(candidate, registry, &mut admitted)?;
         }
         loop {
             match self.listener.accept() {
                 Ok((mut stream, _)) => {
                     registry.register(&mut stream, self.token, Interest::READABLE)?;
-                    self.examine(
-                        Candidate {
-                            stream,
-                            greeting: [0; GREETING_BYTES],
-                            filled: 0,
-                        },
-                        registry,
-                        &mut admitted,
-                    )?;
+                    let candidate = Candidate {
+                        stream,
+                        greeting: [0; GREETING_BYTES],
+                        filled: 0,
+                    };
+                    self.authenticate(candidate, registry, &mut admitted)?;
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(admitted),
                 Err(error)
@@ -137,14 +141,15 @@ impl Gate {
                         error.kind(),
                         ErrorKind::Interrupted | ErrorKind::ConnectionAborted
                     ) => {}
-                // Out of descriptors: a stranger gives one up.
+                // The process may be out of descriptors: close the oldest unauthenticated connection and try again.
                 Err(_) if self.candidates.pop_front().is_some() => {}
                 Err(error) => return Err(error),
             }
         }
     }
 
-    fn examine(
+    /// Reads more of a candidate's greeting, and then admits it, closes it, or keeps it for later.
+    fn authenticate(
         &mut self,
         mut candidate: Candidate,
         registry: &Registry,

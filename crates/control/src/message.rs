@@ -2,6 +2,7 @@
 //!
 //! Programs outlive their launcher, so these encodings never change: a release may only append variants, and must
 //! then raise [`PREAMBLE`]'s version and send no new variant to a rank that announced an older one.
+//! `tests/rank_protocol.rs` pins the bytes.
 
 use std::borrow::Cow;
 use std::net::IpAddr;
@@ -18,18 +19,24 @@ pub const PREAMBLE: Preamble = Preamble {
     version: 1,
 };
 /// The variable that names a rank's end of that connection, as `DESCRIPTOR:INODE`.
-pub const LINK_VARIABLE: &str = "RMPI_LINK";
+pub const BOOTSTRAP_VARIABLE: &str = "RMPI_LINK";
 
-/// A rank and its card: whatever other ranks need to reach it. Only ranks look inside.
-pub type RankCard = (usize, Vec<u8>);
+/// What other ranks need in order to reach one rank.
+#[derive(Serialize, Deserialize, Debug, Clone)]
+pub struct AddressRecord {
+    /// The rank that has published it.
+    pub rank: usize,
+    /// Only ranks look inside, so that it can change without the launcher.
+    pub bytes: Vec<u8>,
+}
 
 /// From the agent to a rank.
 #[derive(Serialize, Deserialize, Debug)]
 pub enum ToRank {
     /// Answers [`FromRank::Join`].
     Welcome(Welcome),
-    /// Some of the cards of the current exchange. Each comes once, and all before any of the next exchange.
-    Cards(Vec<RankCard>),
+    /// Some of the address records of the current fence. Each comes once, and all before any of the next fence.
+    AddressRecords(Vec<AddressRecord>),
     /// Asks for a [`FromRank::Waiting`] as soon as the rank can do nothing but wait.
     Query(Query),
     /// Every rank is finalizing and no frame is under way.
@@ -43,8 +50,8 @@ pub enum ToRank {
 pub enum FromRank {
     /// The program has called `run` or `MPI_Init`.
     Join,
-    /// This rank's card.
-    Card(Vec<u8>),
+    /// Publishes this rank's address record, and enters a fence that ends when the rank has every rank's record.
+    AddressRecord(Vec<u8>),
     /// Answers the query of this number.
     Waiting(u64, Box<Waiting>),
     /// The rank has entered the closing barrier.
@@ -55,7 +62,7 @@ pub enum FromRank {
     Failed(Failure),
     /// Something that the user should hear once, however many ranks say it.
     Warning(String),
-    /// What this rank's messages travel over, in words.
+    /// The rank has opened its transports. The text names them for `--report`.
     Attached(String),
     /// Part of the rank's timeline.
     Trace(Vec<TraceEvent>),
@@ -92,13 +99,13 @@ pub struct Query {
 /// What a blocked rank waits for.
 #[derive(Serialize, Deserialize, Debug, Clone, Default)]
 pub struct Waiting {
-    /// The rank's part of the census.
+    /// The rank's frame counts, for termination detection.
     pub tally: Tally,
-    /// The words before the peer: "recv from".
+    /// The text before the peer: "recv from".
     pub call: String,
-    /// The world rank that is waited for, if the words name one.
+    /// The world rank that is waited for, if the call names one.
     pub peer: Option<usize>,
-    /// The words after the peer: ", tag 7".
+    /// The text after the peer: ", tag 7".
     pub detail: String,
     /// The program's source file and line, or nothing.
     pub site: String,
@@ -119,7 +126,7 @@ pub struct CollectiveCall {
     pub id: (u64, usize, u32),
     /// Equal on ranks whose calls agree.
     pub fingerprint: [u64; 2],
-    /// The call and its arguments, in words.
+    /// The call and its arguments, as the user reads them.
     pub description: String,
 }
 
@@ -137,9 +144,10 @@ pub struct Traffic {
 /// Why a rank ends the job.
 #[derive(Serialize, Deserialize, Debug, Clone)]
 pub struct Failure {
-    /// Reads on from "rank 3 on node7": "panicked: ...", or ": ..." for a sentence of its own.
+    /// The text that follows "rank 3 on node7": " panicked: ...", or ": ..." for a sentence of its own.
     pub message: String,
-    /// Set when this may only be an echo of another rank's death, as a broken connection is.
+    /// Set when this may be a mere consequence of another rank's death, as a broken connection is. The launcher then
+    /// waits a moment for news of that death, to name it as the cause instead.
     pub is_echo: bool,
 }
 
@@ -156,7 +164,7 @@ pub struct Summary {
     pub elapsed_ns: u64,
     /// The part of that time in which it only waited.
     pub waited_ns: u64,
-    /// How many messages came to it and were never received, and one of them in words.
+    /// How many messages came to it and were never received, and a description of one of them.
     pub unreceived: Option<(u64, String)>,
 }
 

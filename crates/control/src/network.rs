@@ -35,20 +35,17 @@ impl FromStr for NetworkChoice {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text.parse() {
-            Ok(block) => Ok(Self::Block(block)),
-            Err(_)
-                if !text.is_empty()
-                    && !text.contains(['/', ' '])
-                    && text.parse::<IpAddr>().is_err() =>
-            {
-                Ok(Self::Named(text.into()))
-            }
-            Err(_) => Err(
+        if let Ok(block) = text.parse() {
+            return Ok(Self::Block(block));
+        }
+        let is_address = text.parse::<IpAddr>().is_ok();
+        if text.is_empty() || text.contains(['/', ' ']) || is_address {
+            return Err(
                 "give an interface, such as ib0, or a block of addresses, such as 10.1.0.0/16"
                     .into(),
-            ),
+            );
         }
+        Ok(Self::Named(text.into()))
     }
 }
 
@@ -109,7 +106,8 @@ fn ip_address(address: &SockaddrStorage) -> Option<IpAddr> {
         .or_else(|| address.as_sockaddr_in6().map(|v6| v6.ip().into()))
 }
 
-/// A peer's addresses in the order worth trying. One that this node has too, as docker0's, would only lead back here.
+/// A peer's addresses in the order worth trying: those on a subnet of this node first. An address that this node has
+/// too, as docker0's, is left out, since a connection to it would come back here.
 pub fn by_promise(theirs: &[IpAddr], mine: &[Interface]) -> Vec<IpAddr> {
     let is_mine = |address: &IpAddr| {
         mine.iter()
@@ -128,9 +126,12 @@ pub fn by_promise(theirs: &[IpAddr], mine: &[Interface]) -> Vec<IpAddr> {
     addresses
 }
 
-/// The value of `--port-range`: its first and last port.
+/// The value of `--port-range`.
 #[derive(Serialize, Deserialize, Debug, Clone, Copy)]
-pub struct PortRange(u16, u16);
+pub struct PortRange {
+    first: u16,
+    last: u16,
+}
 
 impl FromStr for PortRange {
     type Err = String;
@@ -138,7 +139,7 @@ impl FromStr for PortRange {
     fn from_str(text: &str) -> Result<Self, String> {
         let (first, last) = text.split_once(['-', ':']).unwrap_or((text, text));
         match (first.parse(), last.parse()) {
-            (Ok(first @ 1..), Ok(last)) if first <= last => Ok(Self(first, last)),
+            (Ok(first @ 1..), Ok(last)) if first <= last => Ok(Self { first, last }),
             _ => Err("give two ports from 1 to 65535, the lower first, such as 50000-50100".into()),
         }
     }
@@ -146,7 +147,7 @@ impl FromStr for PortRange {
 
 impl fmt::Display for PortRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{}", self.0, self.1)
+        write!(f, "{}-{}", self.first, self.last)
     }
 }
 
@@ -155,7 +156,8 @@ pub fn listen(
     address: Option<IpAddr>,
     range: Option<PortRange>,
 ) -> Result<(TcpListener, u16), String> {
-    let PortRange(first, last) = range.unwrap_or(PortRange(0, 0));
+    // Port 0 lets the kernel choose.
+    let PortRange { first, last } = range.unwrap_or(PortRange { first: 0, last: 0 });
     for port in first..=last {
         let bound = match address {
             Some(address) => listen_at((address, port).into()),
@@ -190,7 +192,7 @@ fn listen_at(address: SocketAddr) -> io::Result<(TcpListener, u16)> {
         socket::setsockopt(&descriptor, sockopt::Ipv6V6Only, &false)?;
     }
     socket::bind(descriptor.as_raw_fd(), &SockaddrStorage::from(address))?;
-    // Every rank of the job may call while this one computes.
+    // Every rank of the job may connect while this one computes and accepts nothing.
     socket::listen(&descriptor, Backlog::MAXALLOWABLE)?;
     let listener = TcpListener::from_std(descriptor.into());
     let port = listener.local_addr()?.port();

@@ -20,7 +20,7 @@ pub struct Port {
     pub state: String,
     /// InfiniBand, or else RoCE.
     pub is_infiniband: bool,
-    /// The rated speed.
+    /// The rated speed, a multiple of one half.
     pub gbit_per_s: f64,
     /// Whether the adapter is an SR-IOV virtual function.
     pub is_virtual_function: bool,
@@ -49,43 +49,61 @@ pub fn discover() -> Vec<Port> {
 }
 
 fn discover_in(root: &Path) -> Vec<Port> {
-    // iWARP and EFA adapters are listed here too, but do not have both RC and UD.
-    let adapters = entries(root)
-        .into_iter()
-        .filter(|(_, adapter)| read(adapter.join("node_type")).ends_with(": CA"));
-    let ports = adapters.flat_map(|(device, adapter)| {
-        entries(&adapter.join("ports"))
-            .into_iter()
-            .filter_map(move |(number, folder)| {
-                Some(Port {
-                    device: device.clone(),
-                    number: number.parse().ok()?,
-                    state: read(folder.join("state")).rsplit(' ').next()?.into(),
-                    is_infiniband: read(folder.join("link_layer")) == "InfiniBand",
-                    gbit_per_s: read(folder.join("rate"))
-                        .split(' ')
-                        .next()?
-                        .parse()
-                        .unwrap_or(0.0),
-                    is_virtual_function: is_virtual_function(&adapter.join("device")),
-                    near_cpus: cpu_ranges(&read(adapter.join("device/local_cpulist"))),
-                    lid: hexadecimal(&read(folder.join("lid"))).unwrap_or(0),
-                    folder,
-                })
-            })
-    });
-    ports.collect()
+    let mut ports = Vec::new();
+    for (device, adapter) in entries(root) {
+        // iWARP and EFA adapters are listed here too, but do not have both RC and UD.
+        if !read(adapter.join("node_type")).ends_with(": CA") {
+            continue;
+        }
+        for (number, folder) in entries(&adapter.join("ports")) {
+            let Ok(number) = number.parse() else {
+                continue;
+            };
+            // It reads as "4: ACTIVE".
+            let state = read(folder.join("state"));
+            ports.push(Port {
+                device: device.clone(),
+                number,
+                state: state.rsplit(' ').next().unwrap_or_default().into(),
+                is_infiniband: read(folder.join("link_layer")) == "InfiniBand",
+                gbit_per_s: rate(&read(folder.join("rate"))),
+                is_virtual_function: is_virtual_function(&adapter.join("device")),
+                near_cpus: cpu_ranges(&read(adapter.join("device/local_cpulist"))),
+                lid: hexadecimal(&read(folder.join("lid"))).unwrap_or(0),
+                folder,
+            });
+        }
+    }
+    ports
 }
 
-/// A guest sees no physical function to link to, so there the PCI ids of ConnectX virtual functions tell.
+/// Reads "200 Gb/sec (4X HDR)" or "2.5 Gb/sec (1X SDR)", and anything else as 0. The kernel prints only whole numbers
+/// and halves. Parsing them as `f64` could raise the inexact flag, which is the program's.
+#[expect(
+    clippy::float_arithmetic,
+    reason = "halving a 32-bit integer is exact, and so raises no flag"
+)]
+fn rate(text: &str) -> f64 {
+    let number = text.split(' ').next().unwrap_or_default();
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let Ok(whole) = whole.parse::<u16>() else {
+        return 0.0;
+    };
+    let halves = 2 * u32::from(whole) + u32::from(fraction >= "5");
+    f64::from(halves) / 2.0
+}
+
+/// On a host, a virtual function links to its physical function. In a guest it does not, so there the PCI ids of
+/// ConnectX's virtual functions tell.
 fn is_virtual_function(device: &Path) -> bool {
+    const MELLANOX: u16 = 0x15b3;
+    const VIRTUAL_FUNCTIONS: [u16; 8] = [
+        0x1004, 0x1012, 0x1014, 0x1016, 0x1018, 0x101a, 0x101c, 0x101e,
+    ];
     let id = |file: &str| hexadecimal(&read(device.join(file)));
     device.join("physfn").exists()
-        || id("vendor") == Some(0x15b3)
-            && matches!(
-                id("device"),
-                Some(0x1004 | 0x1012 | 0x1014 | 0x1016 | 0x1018 | 0x101a | 0x101c | 0x101e)
-            )
+        || (id("vendor") == Some(MELLANOX)
+            && id("device").is_some_and(|id| VIRTUAL_FUNCTIONS.contains(&id)))
 }
 
 impl Port {
@@ -94,7 +112,7 @@ impl Port {
         self.state.starts_with("ACTIVE") && !(self.is_infiniband && self.lid == 0)
     }
 
-    /// Why it cannot, and what to do.
+    /// Why the port cannot carry traffic, and what to do; or `None` if it can.
     pub fn trouble(&self) -> Option<String> {
         (!self.is_active()).then(|| match self.state.as_str() {
             "DOWN" => format!("{self} is down: check its cable, switch port and driver"),
@@ -113,7 +131,7 @@ impl Port {
         }
     }
 
-    /// The GID table without its holes.
+    /// The entries of the GID table that are in use, which are those with a non-zero interface id.
     pub fn gids(&self) -> Vec<Gid> {
         let gid = |(index, file): (String, PathBuf)| {
             let address: Ipv6Addr = read(file).parse().ok()?;
@@ -148,12 +166,15 @@ impl fmt::Display for Port {
 
 /// The value of `--device`: an adapter, and perhaps one of its ports.
 #[derive(Debug, Clone)]
-pub struct DeviceChoice(String, Option<u8>);
+pub struct DeviceChoice {
+    device: String,
+    port: Option<u8>,
+}
 
 impl DeviceChoice {
     /// Whether the choice includes `port`.
     pub fn includes(&self, port: &Port) -> bool {
-        port.device == self.0 && self.1.is_none_or(|number| number == port.number)
+        port.device == self.device && self.port.is_none_or(|number| number == port.number)
     }
 }
 
@@ -161,27 +182,27 @@ impl FromStr for DeviceChoice {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match text
-            .split_once(':')
-            .map(|(device, port)| (device, port.parse()))
-        {
-            None if !text.is_empty() => Ok(Self(text.into(), None)),
-            Some((device, Ok(port @ 1..))) if !device.is_empty() => {
-                Ok(Self(device.into(), Some(port)))
-            }
-            _ => Err("give an adapter and perhaps a port, such as mlx5_0 or mlx5_0:1".into()),
+        let advice = "give an adapter and perhaps a port, such as mlx5_0 or mlx5_0:1";
+        let (device, port) = match text.split_once(':') {
+            Some((device, port)) => (device, Some(port.parse().map_err(|_| advice)?)),
+            None => (text, None),
+        };
+        if device.is_empty() || port == Some(0) {
+            return Err(advice.into());
         }
+        Ok(Self {
+            device: device.into(),
+            port,
+        })
     }
 }
 
 impl fmt::Display for DeviceChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{}{}",
-            self.0,
-            self.1.map_or(String::new(), |port| format!(":{port}"))
-        )
+        match self.port {
+            Some(port) => write!(f, "{}:{port}", self.device),
+            None => f.write_str(&self.device),
+        }
     }
 }
 
@@ -214,6 +235,22 @@ fn cpu_ranges(list: &str) -> Vec<(usize, usize)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn rates_are_exact_and_raise_no_flag() {
+        for (text, expected) in [
+            ("2.5 Gb/sec (1X SDR)", 2.5),
+            ("56 Gb/sec (4X FDR)", 56.0),
+            ("14.0625 Gb/sec", 14.0),
+            ("1600 Gb/sec (8X XDR)", 1600.0),
+            ("", 0.0),
+        ] {
+            assert_eq!(rate(text), expected);
+            assert!(!crate::raises_floating_point_flag(|| rate(
+                std::hint::black_box(text)
+            )));
+        }
+    }
 
     #[test]
     fn reads_a_virtual_function_and_skips_iwarp() {

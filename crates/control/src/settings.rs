@@ -29,11 +29,11 @@ pub struct Settings {
     pub traffic_class: u8,
     /// `RMPI_RC_LIMIT`: the most RC connections of a rank.
     pub rc_limit: usize,
-    /// `RMPI_UNMATCHED_BUDGET`: the bytes of unmatched messages past which a rank throttles its senders.
+    /// `RMPI_UNMATCHED_BUDGET`: the bytes of unexpected messages past which a rank throttles its senders.
     pub unexpected_budget: usize,
     /// `RMPI_SYNC_SENDS`.
     pub sync_sends: bool,
-    /// `RMPI_KERNEL_COPY`: whether the kernel copies long messages within a node. Unset, it does where that is faster.
+    /// `RMPI_KERNEL_COPY`: whether long messages within a node go by CMA. Unset, they do where that is faster.
     pub cma: Option<bool>,
     /// `RMPI_CACHE_SIZE`: the bytes of a core's level-2 cache, in place of the kernel's figure.
     pub cache_bytes: Option<usize>,
@@ -136,14 +136,13 @@ fn mtu(text: &str) -> Result<usize, String> {
 
 /// Reads "4096", "64K" or "2 MiB" as bytes.
 pub fn size(text: &str) -> Result<usize, String> {
-    let (digits, unit) = text.split_at(
-        text.find(|c: char| !c.is_ascii_digit())
-            .unwrap_or(text.len()),
-    );
+    let digit_count = text.bytes().take_while(u8::is_ascii_digit).count();
+    let (digits, unit) = text.split_at(digit_count);
     let unit = unit.trim().to_ascii_lowercase();
+    let prefix = unit.trim_end_matches('b').trim_end_matches('i');
     let power = ["", "k", "m", "g", "t"]
         .iter()
-        .position(|name| *name == unit.trim_end_matches('b').trim_end_matches('i'));
+        .position(|name| *name == prefix);
     let bytes = digits
         .parse::<usize>()
         .ok()
@@ -209,6 +208,7 @@ impl FromStr for Transports {
                 (_, Some(_)) if allowed.verbs.is_none_or(|earlier| Some(earlier) == mode) => {
                     allowed.verbs = mode
                 }
+                // Two different modes together allow both RC and UD.
                 (_, Some(_)) => allowed.verbs = Some(VerbsMode::Hybrid),
                 _ => {
                     return Err(format!(

@@ -6,17 +6,17 @@ use std::time::{Duration, Instant};
 use mio::{Events, Poll, Token};
 
 use crate::bootstrap::Bootstrap;
+use crate::bootstrap_server::{BootstrapServer, Detail};
 use crate::diagnosis::{self, RankState};
 use crate::gate::Secret;
-use crate::message::{FromRank, ToRank, Welcome};
-use crate::roster::Roster;
+use crate::message::{AddressRecord, FromRank, ToRank, Welcome};
 use crate::system;
 use crate::termination::{Detector, Verdict};
 
-/// Sees a job of threads through.
+/// Serves the fences and the termination detection of a job of threads.
 pub struct Supervisor {
     poll: Poll,
-    roster: Roster,
+    server: BootstrapServer,
     size: usize,
 }
 
@@ -31,11 +31,14 @@ pub enum Ending {
 }
 
 impl Supervisor {
-    /// A supervisor, and a link for each of `size` ranks.
+    /// A supervisor, and a bootstrap client for each of `size` ranks.
     pub fn new(size: usize) -> io::Result<(Self, Vec<Bootstrap>)> {
-        let (poll, mut roster) = (Poll::new()?, Roster::default());
-        let (secret, host) = (Secret::generate()?, system::hostname());
-        let link = |rank: usize| {
+        let poll = Poll::new()?;
+        let mut server = BootstrapServer::default();
+        let secret = Secret::generate()?;
+        let host = system::hostname();
+        let mut clients = Vec::with_capacity(size);
+        for rank in 0..size {
             let welcome = Welcome {
                 rank,
                 size,
@@ -45,57 +48,60 @@ impl Supervisor {
                 traced: false,
                 secret,
             };
-            Bootstrap::for_thread(roster.enrol(poll.registry(), Token(rank))?, welcome)
-        };
-        let links = (0..size).map(link).collect::<io::Result<_>>()?;
-        Ok((Self { poll, roster, size }, links))
+            let socket = server.add_client(poll.registry(), Token(rank))?;
+            clients.push(Bootstrap::for_thread(socket, welcome)?);
+        }
+        Ok((Self { poll, server, size }, clients))
     }
 
-    /// Returns when the job's fate is known. Ranks that still wait are woken with an error.
+    /// Returns when the job has finished, failed or deadlocked. Ranks that still wait are woken with an error.
     pub fn run(mut self) -> io::Result<Ending> {
         let mut events = Events::with_capacity(64);
-        let mut census = Detector::new(Duration::MAX, Instant::now());
-        let (mut cards, mut summaries, mut wave) = (Vec::new(), Vec::new(), None);
+        // Threads have no fabric that could fail.
+        let mut detector = Detector::new(Duration::MAX, Instant::now());
+        let mut records = Vec::new();
+        let mut summaries = Vec::new();
+        let mut wave_query = None;
         while summaries.len() < self.size {
-            let timeout = census
+            let timeout = detector
                 .due()
                 .map(|due| due.saturating_duration_since(Instant::now()));
             system::wait(&mut self.poll, &mut events, timeout)?;
             for Token(rank) in events.iter().map(|event| event.token()) {
-                while let Some(message) = self.roster.receive(rank) {
+                while let Some(message) = self.server.receive(rank) {
                     match message {
-                        FromRank::Card(card) => cards.push((rank, card)),
+                        FromRank::AddressRecord(bytes) => {
+                            records.push(AddressRecord { rank, bytes })
+                        }
                         FromRank::Finished(summary) => summaries.push(summary),
                         FromRank::Failed(failure) => {
-                            self.roster.broadcast(&ToRank::Stop(format!(
-                                "rank {rank}{}",
-                                failure.message
-                            )));
+                            let reason = format!("rank {rank}{}", failure.message);
+                            self.server.broadcast(&ToRank::Stop(reason));
                             return Ok(Ending::Failed(rank));
                         }
                         _ => {}
                     }
                 }
             }
-            if cards.len() == self.size {
-                self.roster
-                    .broadcast(&ToRank::Cards(std::mem::take(&mut cards)));
+            if records.len() == self.size {
+                self.server
+                    .broadcast(&ToRank::AddressRecords(std::mem::take(&mut records)));
             }
-            if self.roster.all_finalizing() {
-                census.close(Instant::now());
+            if self.server.all_finalizing() {
+                detector.close(Instant::now());
             }
-            if let Some((number, sums)) =
-                wave.and_then(|number| Some((number, self.roster.tally(number)?)))
+            if let Some(query) = wave_query
+                && let Some(sums) = self.server.tally(query)
             {
-                wave = None;
-                match census.judge(sums, Instant::now()) {
-                    Some(Verdict::Finished) => self.roster.broadcast(&ToRank::Release),
-                    Some(_) => return Ok(self.stop_deadlocked(number)),
+                wave_query = None;
+                match detector.judge(sums, Instant::now()) {
+                    Some(Verdict::Finished) => self.server.broadcast(&ToRank::Release),
+                    Some(_) => return Ok(self.stop_deadlocked(query)),
                     None => {}
                 }
             }
-            if census.start_wave(Instant::now()) {
-                wave = Some(self.roster.ask(false));
+            if detector.start_wave(Instant::now()) {
+                wave_query = Some(self.server.query(Detail::Brief));
             }
         }
         Ok(Ending::Finished(diagnosis::unreceived(&summaries)))
@@ -103,12 +109,12 @@ impl Supervisor {
 
     fn stop_deadlocked(&mut self, query: u64) -> Ending {
         let host = system::hostname();
-        let states = self.roster.answers(query).map(|answer| RankState {
+        let states = self.server.answers(query).map(|answer| RankState {
             host: &host,
             state: answer.ok_or("running"),
         });
         let report = diagnosis::deadlock(&states.collect::<Vec<_>>());
-        self.roster.broadcast(&ToRank::Stop(report.clone()));
+        self.server.broadcast(&ToRank::Stop(report.clone()));
         Ending::Deadlock(report)
     }
 }

@@ -43,12 +43,11 @@ pub fn allowed_cpus() -> Vec<usize> {
     }
 }
 
-/// The size of a CPU's cache of level 2 or 3, if the kernel knows it. Its list starts with the two of level 1.
+/// The size of a CPU's cache of level 2 or 3, if the kernel knows it.
 pub fn cache_bytes(cpu: usize, level: usize) -> Option<usize> {
-    let text = std::fs::read_to_string(format!(
-        "/sys/devices/system/cpu/cpu{cpu}/cache/index{level}/size"
-    ))
-    .ok()?;
+    // In sysfs, index0 and index1 are the data and the instruction cache of level 1, so from 2 the index is the level.
+    let file = format!("/sys/devices/system/cpu/cpu{cpu}/cache/index{level}/size");
+    let text = std::fs::read_to_string(file).ok()?;
     crate::settings::size(&text).ok()
 }
 
@@ -65,10 +64,30 @@ pub fn memory_lock_limit() -> Option<usize> {
     (soft != RLIM_INFINITY).then_some(soft as usize)
 }
 
-/// Raises a soft limit to its hard limit, and returns the soft and the hard limit as they were.
-pub fn raise_limit(resource: Resource) -> Option<(u64, u64)> {
+/// A resource limit as it was before [`raise_limit`].
+#[derive(Clone, Copy)]
+pub struct Limit {
+    resource: Resource,
+    soft: u64,
+    hard: u64,
+}
+
+impl Limit {
+    /// Puts the limit back. This is one system call, so a child may do it between fork and exec.
+    pub fn restore(self) -> nix::Result<()> {
+        setrlimit(self.resource, self.soft, self.hard)
+    }
+}
+
+/// Raises a soft limit to its hard limit, and returns the limit as it was.
+pub fn raise_limit(resource: Resource) -> Option<Limit> {
     let (soft, hard) = getrlimit(resource).ok()?;
-    setrlimit(resource, hard, hard).ok().map(|()| (soft, hard))
+    setrlimit(resource, hard, hard).ok()?;
+    Some(Limit {
+        resource,
+        soft,
+        hard,
+    })
 }
 
 /// Makes reads and writes on `descriptor` return instead of waiting.
@@ -80,13 +99,10 @@ pub fn set_nonblocking(descriptor: &impl AsFd) -> io::Result<()> {
 
 /// Waits for events. A signal is not an error: it only cuts the wait short.
 pub fn wait(poll: &mut Poll, events: &mut Events, timeout: Option<Duration>) -> io::Result<()> {
-    poll.poll(events, timeout).or_else(|error| {
-        if error.kind() == ErrorKind::Interrupted {
-            Ok(())
-        } else {
-            Err(error)
-        }
-    })
+    match poll.poll(events, timeout) {
+        Err(error) if error.kind() == ErrorKind::Interrupted => Ok(()),
+        result => result,
+    }
 }
 
 /// Sends `tracing` output to stderr if `RMPI_LOG` names a level, unless the program has a subscriber of its own.

@@ -1,4 +1,5 @@
-//! Decides from counts of frames whether a job is finished, deadlocked or cut apart.
+//! Termination detection: decides from counts of frames whether a job has finished, is deadlocked, or has lost its
+//! fabric. This is the four-counter method.
 //!
 //! A wave asks every rank for its counts, and a rank answers only while it can do nothing but wait. One that computes
 //! or is stopped holds the wave up, and so is never taken for dead. Counts only rise, so two waves with the same sums
@@ -9,9 +10,9 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
-/// The rest between waves of a job that is not closing. It costs a sleeping rank four wake-ups a second.
+/// The pause between waves of a job that is not closing. It costs a sleeping rank four wake-ups a second.
 const PAUSE: Duration = Duration::from_millis(250);
-/// The longest rest between waves of a closing job, in which the last frames can arrive.
+/// The pause between waves of a closing job whose sums have not changed, in which the last frames can arrive.
 const CLOSING_PAUSE: Duration = Duration::from_millis(10);
 
 /// Counts for one rank, or their sums.
@@ -53,29 +54,33 @@ pub enum Verdict {
 
 /// Paces the waves and judges their sums.
 pub struct Detector {
-    patience: Duration,
+    fabric_timeout: Duration,
     is_closing: bool,
-    /// When the next wave starts. Absent while one is out.
+    /// When the next wave starts. Absent while one is under way.
     due: Option<Instant>,
-    /// The last sums, and for how long waves have found them.
-    last: Option<(Tally, Duration)>,
+    last_sums: Option<Tally>,
+    /// For how long waves will have found `last_sums`, if the next one does too.
+    unchanged_for: Duration,
 }
 
 impl Detector {
-    /// `patience` is how long frames may be under way while nothing moves.
-    pub fn new(patience: Duration, now: Instant) -> Self {
+    /// `fabric_timeout` is how long frames may be under way while nothing moves.
+    pub fn new(fabric_timeout: Duration, now: Instant) -> Self {
         Self {
-            patience,
+            fabric_timeout,
             is_closing: false,
             due: Some(now + PAUSE),
-            last: None,
+            last_sums: None,
+            unchanged_for: Duration::ZERO,
         }
     }
 
     /// Notes that every rank has entered the closing barrier, after which waves follow each other at once.
     pub fn close(&mut self, now: Instant) {
         self.is_closing = true;
-        self.due = self.due.and(Some(now));
+        if self.due.is_some() {
+            self.due = Some(now);
+        }
     }
 
     /// When to ask [`Self::start_wave`] again.
@@ -88,23 +93,21 @@ impl Detector {
         self.due.take_if(|due| *due <= now).is_some()
     }
 
-    /// Takes the sums of the wave that was out. No wave follows a verdict.
+    /// Takes the sums of the wave that has come back. No wave follows a verdict.
     pub fn judge(&mut self, sums: Tally, now: Instant) -> Option<Verdict> {
-        let unchanged_for = self
-            .last
-            .filter(|(last, _)| *last == sums)
-            .map(|(_, time)| time);
+        let unchanged_for = (self.last_sums == Some(sums)).then_some(self.unchanged_for);
         let is_quiet = sums.sent == sums.received && sums.pending == 0;
         let pause = match unchanged_for {
             Some(_) if is_quiet && sums.blocked == 0 => return Some(Verdict::Finished),
             Some(_) if is_quiet => return Some(Verdict::Deadlock),
-            Some(time) if time >= self.patience => return Some(Verdict::FabricFailed),
+            Some(time) if time >= self.fabric_timeout => return Some(Verdict::FabricFailed),
             _ if !self.is_closing => PAUSE,
             Some(_) => CLOSING_PAUSE,
             None => Duration::ZERO,
         };
-        // Only the rests count towards patience: a slow wave means a stopped rank, not a dead fabric.
-        self.last = Some((sums, unchanged_for.unwrap_or_default() + pause));
+        // Only the pauses count towards the fabric's timeout: a slow wave means a stopped rank, not a dead fabric.
+        self.unchanged_for = unchanged_for.unwrap_or_default() + pause;
+        self.last_sums = Some(sums);
         self.due = Some(now + pause);
         None
     }
@@ -116,9 +119,9 @@ mod tests {
 
     fn verdicts(waves: &[(u64, u64, u64, u64)]) -> Vec<Option<Verdict>> {
         let now = Instant::now();
-        let mut census = Detector::new(2 * PAUSE, now);
+        let mut detector = Detector::new(2 * PAUSE, now);
         let judge = |&(sent, received, pending, blocked)| {
-            census.judge(
+            detector.judge(
                 Tally {
                     sent,
                     received,

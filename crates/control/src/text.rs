@@ -1,20 +1,26 @@
-//! Words for amounts and for sets of ranks, so that a message about 1,000 ranks still fits on a screen.
+//! Short text for amounts and for sets of ranks, so that a message about 1,000 ranks still fits on a screen.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
 
 /// Runs of numbers that a list shows before it gives only a count.
 const MAX_RUNS: usize = 6;
 
-/// "64 KiB", "4.2 MiB".
+/// "64 KiB", "4.2 MiB". It rounds to the nearest tenth, and a tie to the even one, with no floating-point arithmetic.
 pub fn bytes(count: u64) -> String {
-    let power = (count.max(1).ilog2() / 10).min(4);
-    let amount = format!("{:.1}", count as f64 / (1u64 << (10 * power)) as f64);
-    format!(
-        "{} {}",
-        amount.trim_end_matches(".0"),
-        ["B", "KiB", "MiB", "GiB", "TiB"][power as usize]
-    )
+    const UNITS: [&str; 5] = ["B", "KiB", "MiB", "GiB", "TiB"];
+    let power = (count.max(1).ilog2() as usize / 10).min(UNITS.len() - 1);
+    let unit_bytes = 1u128 << (10 * power);
+    let scaled = 10 * u128::from(count);
+    let mut tenths = scaled / unit_bytes;
+    let twice_remainder = 2 * (scaled % unit_bytes);
+    if twice_remainder > unit_bytes || (twice_remainder == unit_bytes && tenths % 2 == 1) {
+        tenths += 1;
+    }
+    match tenths % 10 {
+        0 => format!("{} {}", tenths / 10, UNITS[power]),
+        digit => format!("{}.{digit} {}", tenths / 10, UNITS[power]),
+    }
 }
 
 /// "1 rank", "2 ranks".
@@ -44,14 +50,19 @@ pub fn ranks(ranks: &[usize]) -> String {
 
 /// "a, b, c and 61 more", without repeats.
 pub fn names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
-    let distinct: Vec<&str> = group(names.into_iter().map(|name| (name, ())))
-        .into_iter()
-        .map(|(name, _)| name)
-        .collect();
+    let distinct: Vec<&str> = distinct(names).collect();
     match distinct.len() {
         ..=4 => distinct.join(", "),
         count => format!("{} and {} more", distinct[..3].join(", "), count - 3),
     }
+}
+
+/// The items without repeats, in order of first appearance.
+pub fn distinct<T: Hash + Eq + Copy>(
+    items: impl IntoIterator<Item = T>,
+) -> impl Iterator<Item = T> {
+    let mut seen = HashSet::new();
+    items.into_iter().filter(move |item| seen.insert(*item))
 }
 
 /// Gathers the values of equal keys, in order of first appearance.
@@ -83,7 +94,8 @@ pub fn table(rows: &[Vec<String>], max_rows: usize) -> String {
         let cells = row
             .iter()
             .zip(&widths)
-            .map(|(cell, &width)| format!("  {cell:width$}"));
+            // Padded here, since a format's own width panics above 65,535.
+            .map(|(cell, width)| format!("  {cell}{}", " ".repeat(width - cell.chars().count())));
         cells.collect::<String>().trim_end().to_owned()
     });
     let rest = (rows.len() > max_rows)
@@ -93,7 +105,48 @@ pub fn table(rows: &[Vec<String>], max_rows: usize) -> String {
 
 #[cfg(test)]
 mod tests {
+    use std::hint::black_box;
+
+    use proptest::prelude::*;
+
     use super::*;
+    use crate::raises_floating_point_flag;
+
+    /// The same amount as `f64` prints it, which is exact below 2^53.
+    fn bytes_by_floats(count: u64) -> String {
+        let power = (count.max(1).ilog2() / 10).min(4);
+        let amount = format!("{:.1}", count as f64 / (1u64 << (10 * power)) as f64);
+        let unit = ["B", "KiB", "MiB", "GiB", "TiB"][power as usize];
+        format!("{} {unit}", amount.trim_end_matches(".0"))
+    }
+
+    proptest! {
+        #[test]
+        fn amounts_round_as_floats_do(mantissa in 0..1u64 << 13, shift in 0..40, low in 0..2u64) {
+            let count = (mantissa << shift) + low;
+            prop_assert_eq!(bytes(count), bytes_by_floats(count));
+        }
+    }
+
+    #[test]
+    fn ties_round_to_even_and_no_amount_raises_a_flag() {
+        assert_eq!([1280, 1792].map(bytes), ["1.2 KiB", "1.8 KiB"]);
+        assert_eq!(bytes(u64::MAX), "16777216 TiB");
+        assert!(!raises_floating_point_flag(|| bytes(black_box(u64::MAX))));
+        assert!(raises_floating_point_flag(|| bytes_by_floats(black_box(
+            u64::MAX
+        ))));
+    }
+
+    #[test]
+    fn a_cell_may_be_very_wide() {
+        let rows = [
+            vec!["x".repeat(70_000), "a".into()],
+            vec!["".into(), "b".into()],
+        ];
+        let lengths: Vec<usize> = table(&rows, 2).lines().map(str::len).collect();
+        assert_eq!(lengths, [70_005; 2]);
+    }
 
     #[test]
     fn amounts_and_sets_are_short() {

@@ -13,8 +13,8 @@ use rmpi_control::codec;
 use rmpi_control::framing::Connection;
 use rmpi_control::gate::Secret;
 use rmpi_control::message::{
-    CollectiveCall, Failure, FromRank, PREAMBLE, Query, Summary, ToRank, TraceEvent, Traffic,
-    Volume, Waiting, Welcome,
+    AddressRecord, CollectiveCall, Failure, FromRank, PREAMBLE, Query, Summary, ToRank, TraceEvent,
+    Traffic, Volume, Waiting, Welcome,
 };
 use rmpi_control::termination::Tally;
 use serde::{Serialize, de::DeserializeOwned};
@@ -104,8 +104,11 @@ fn messages_to_a_rank() {
                  01 01000000 fd000000000000000000000000000102 00
                  30313233343536373839616263646566 0400000000000000 0500000000000000";
         }
-        ToRank::Cards(_) => {
-            ToRank::Cards(vec![(5, vec![0xaa, 0xbb]), (6, vec![])]) =>
+        ToRank::AddressRecords(_) => {
+            ToRank::AddressRecords(vec![
+                AddressRecord { rank: 5, bytes: vec![0xaa, 0xbb] },
+                AddressRecord { rank: 6, bytes: vec![] },
+            ]) =>
                 "01000000 0200000000000000
                  0500000000000000 0200000000000000 aabb
                  0600000000000000 0000000000000000";
@@ -172,8 +175,8 @@ fn messages_from_a_rank() {
         FromRank::Join => {
             FromRank::Join => "00000000";
         }
-        FromRank::Card(_) => {
-            FromRank::Card(vec![0xaa, 0xbb, 0xcc]) => "01000000 0300000000000000 aabbcc";
+        FromRank::AddressRecord(_) => {
+            FromRank::AddressRecord(vec![0xaa, 0xbb, 0xcc]) => "01000000 0300000000000000 aabbcc";
         }
         FromRank::Waiting(..) => {
             FromRank::Waiting(15, full_waiting().into()) =>

@@ -7,71 +7,93 @@ use rmpi_control::{system, text};
 
 use crate::args::BindTo;
 
-/// The CPUs of each rank, which are none if it is not bound; and claims to hold while the ranks run.
-pub fn plan(bind_to: BindTo, ranks: usize) -> (Vec<Vec<usize>>, Vec<UnixDatagram>) {
-    let cpus = system::allowed_cpus();
-    if bind_to == BindTo::None || ranks > cpus.len() {
-        return (vec![Vec::new(); ranks], Vec::new());
-    }
-    let mut located: Vec<_> = cpus.into_iter().map(|cpu| (location(cpu), cpu)).collect();
-    located.sort();
-    let shares = share_out(
-        text::group(located)
-            .into_iter()
-            .map(|(_, threads)| threads)
-            .collect(),
-        ranks,
-    );
-    if bind_to == BindTo::Auto {
-        return (
-            shares.iter().map(|cores| cores.concat()).collect(),
-            Vec::new(),
-        );
-    }
-    // Holding a core's name tells other jobs on the node to pick another one.
-    let claim = |core: &[usize]| {
-        UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!(
-            "rmpi-core-{}",
-            core[0]
-        ))?)
-    };
-    let mut claims = Vec::new();
-    let mut pick = |cores: &Vec<Vec<usize>>| {
-        cores
+/// The hardware threads of one core.
+type Core = Vec<usize>;
+
+pub struct Binding {
+    /// The CPUs of each local rank. A rank with none is not bound.
+    pub cpus: Vec<Vec<usize>>,
+    /// To be held while the ranks run: see [`claim_one`].
+    pub core_claims: Vec<UnixDatagram>,
+}
+
+pub fn plan(bind_to: BindTo, ranks: usize) -> Binding {
+    let allowed = system::allowed_cpus();
+    let is_oversubscribed = ranks > allowed.len();
+    let mut core_claims = Vec::new();
+    let cpus = match bind_to {
+        _ if is_oversubscribed => vec![Vec::new(); ranks],
+        BindTo::None => vec![Vec::new(); ranks],
+        BindTo::Auto => share_out(cores_of(allowed), ranks)
             .iter()
-            .find(|core| claim(core).map(|it| claims.push(it)).is_ok())
-            .cloned()
-            .unwrap_or_else(|| cores.concat())
+            .map(|share| share.concat())
+            .collect(),
+        BindTo::Core => share_out(cores_of(allowed), ranks)
+            .iter()
+            .map(|share| claim_one(share, &mut core_claims))
+            .collect(),
     };
-    (shares.iter().map(&mut pick).collect(), claims)
+    Binding { cpus, core_claims }
+}
+
+/// The first core of `share` that no other job on the node has claimed, or all of `share` if there is none. A claim is
+/// an abstract socket named after the core, so it ends with the agent and leaves no file.
+fn claim_one(share: &[Core], claims: &mut Vec<UnixDatagram>) -> Vec<usize> {
+    for core in share {
+        let address = SocketAddr::from_abstract_name(format!("rmpi-core-{}", core[0]));
+        if let Ok(claim) = address.and_then(|address| UnixDatagram::bind_addr(&address)) {
+            claims.push(claim);
+            return core.clone();
+        }
+    }
+    share.concat()
 }
 
 /// A CPU's socket, last-level cache and core, each known by its lowest CPU.
-fn location(cpu: usize) -> [usize; 3] {
-    [
-        "topology/core_siblings_list",
-        "cache/index3/shared_cpu_list",
-        "topology/thread_siblings_list",
-    ]
-    .map(|file| {
-        let list = std::fs::read_to_string(format!("/sys/devices/system/cpu/cpu{cpu}/{file}"))
-            .unwrap_or_default();
-        list.split(|c: char| !c.is_ascii_digit())
-            .next()
-            .and_then(|first| first.parse().ok())
-            .unwrap_or(cpu)
-    })
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Location {
+    socket: usize,
+    cache: usize,
+    core: usize,
 }
 
-/// Gives each rank neighbouring cores. A core's threads are parted only if there are too few cores.
-fn share_out(cores: Vec<Vec<usize>>, ranks: usize) -> Vec<Vec<Vec<usize>>> {
-    let units = if ranks <= cores.len() {
-        cores
-    } else {
-        cores.concat().into_iter().map(|cpu| vec![cpu]).collect()
-    };
+impl Location {
+    fn of(cpu: usize) -> Self {
+        let first_in_list = |file: &str| {
+            let path = format!("/sys/devices/system/cpu/cpu{cpu}/{file}");
+            let list = std::fs::read_to_string(path).unwrap_or_default();
+            let first = list.split(|c: char| !c.is_ascii_digit()).next();
+            first.and_then(|first| first.parse().ok()).unwrap_or(cpu)
+        };
+        Self {
+            socket: first_in_list("topology/core_siblings_list"),
+            cache: first_in_list("cache/index3/shared_cpu_list"),
+            core: first_in_list("topology/thread_siblings_list"),
+        }
+    }
+}
+
+/// Groups `cpus` into cores, with those that share a cache or a socket next to each other.
+fn cores_of(cpus: Vec<usize>) -> Vec<Core> {
+    let mut located: Vec<_> = cpus
+        .into_iter()
+        .map(|cpu| (Location::of(cpu), cpu))
+        .collect();
+    located.sort();
+    text::group(located)
+        .into_iter()
+        .map(|(_, threads)| threads)
+        .collect()
+}
+
+/// Gives each rank neighbouring cores. If there are too few cores, each hardware thread counts as one.
+fn share_out(mut cores: Vec<Core>, ranks: usize) -> Vec<Vec<Core>> {
+    if ranks > cores.len() {
+        cores = cores.concat().into_iter().map(|cpu| vec![cpu]).collect();
+    }
+    let first_core = |rank: usize| rank * cores.len() / ranks;
     (0..ranks)
-        .map(|rank| units[rank * units.len() / ranks..(rank + 1) * units.len() / ranks].to_vec())
+        .map(|rank| cores[first_core(rank)..first_core(rank + 1)].to_vec())
         .collect()
 }
 

@@ -1,25 +1,28 @@
-//! The launcher's deputy on one node. It starts the ranks, carries their streams, and joins the ring.
+//! The launcher's daemon on one node. It starts the ranks, forwards their streams, and joins the ring.
 //!
-//! Its standard input and output are its lifeline: when they close or fall silent, it kills the ranks and leaves.
+//! Its standard input and output connect it to the launcher. When they close or fall silent, it kills the ranks and
+//! exits.
 
 mod binding;
-mod meeting;
+mod fence;
+mod inventory;
 mod node;
 mod ranks;
 mod ring;
-mod survey;
-mod warden;
+mod source;
+mod stage;
+mod stdio;
+mod subreaper;
+mod termination;
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use mio::net::TcpListener;
-use mio::{Events, Poll, Token};
+use mio::{Events, Poll};
 use nix::sys::resource::Resource;
 use nix::sys::signal::Signal;
 use rmpi_control::framing::Connection;
@@ -27,252 +30,215 @@ use rmpi_control::message::Failure;
 use rmpi_control::{network, system};
 
 use self::node::Node;
-use self::ring::{Ring, RingMessage};
-use crate::protocol::{CHUNK_BYTES, FromAgent, PREAMBLE, Patience, Setup, ToAgent};
-use crate::signals::{self, Signals};
+use self::ring::Ring;
+use self::source::Source;
+use self::stage::Stage;
+use self::subreaper::Role;
+use crate::protocol::{
+    FromAgent, PREAMBLE, PeerTimeout, READ_REPORT_BYTES, RingMessage, Setup, Start, ToAgent,
+};
+use crate::signals::Signals;
 
-/// Until the setup says otherwise.
-const FIRST_PATIENCE: Patience = Patience(Duration::from_secs(120));
+/// The timeout until [`Setup`] brings the user's.
+const INITIAL_PEER_TIMEOUT: PeerTimeout = PeerTimeout(Duration::from_secs(120));
 
-/// What an event is about. Whatever is cheap to look at on every turn is `Other`.
-enum Source {
-    Other,
-    Bootstrap(usize),
-    Pipe(usize),
-}
-
-impl Source {
-    fn token(self) -> Token {
-        Token(match self {
-            Self::Other => 0,
-            Self::Bootstrap(index) => 2 * index + 1,
-            Self::Pipe(index) => 2 * index + 2,
-        })
+/// `stage_folder` is the folder that holds this executable, if `--stage` has sent it here.
+pub fn main(stage_folder: Option<PathBuf>) -> ExitCode {
+    let status = subreaper::fork_agent().and_then(|role| match role {
+        Role::Agent => Agent::new(stage_folder.clone())?.serve().map(|()| 0),
+        Role::Subreaper { agent_status } => Ok(agent_status),
+    });
+    // Both processes clean up, since either may be the only one left.
+    subreaper::kill_descendants();
+    if let Some(folder) = &stage_folder {
+        stage::remove(folder);
     }
-
-    fn of(Token(number): Token) -> Self {
-        match number {
-            0 => Self::Other,
-            _ if number % 2 == 1 => Self::Bootstrap(number / 2),
-            _ => Self::Pipe(number / 2 - 1),
+    match status {
+        Ok(status) => ExitCode::from(status),
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "rmpirun --agent: {error}");
+            ExitCode::FAILURE
         }
     }
 }
 
-/// `stage` is the folder that holds this executable, if that was sent here.
-pub fn main(stage: Option<PathBuf>) -> ExitCode {
-    let status = warden::split()
-        .and_then(|status| status.map_or_else(|| Agent::serve(stage.as_deref()).map(|()| 0), Ok));
-    warden::kill_descendants();
-    if let Some(stage) = stage.filter(|stage| {
-        std::env::current_exe()
-            .is_ok_and(|own| own.parent() == stage.canonicalize().ok().as_deref())
-    }) {
-        let _ = std::fs::remove_dir_all(stage);
-    }
-    status.map_or_else(
-        |error| {
-            let _ = writeln!(io::stderr(), "rmpirun --agent: {error}");
-            ExitCode::FAILURE
-        },
-        ExitCode::from,
-    )
-}
-
-struct Agent<'a> {
+struct Agent {
     poll: Poll,
+    signals: Signals,
     launcher: Connection,
+    peer_timeout: PeerTimeout,
     last_heard: Instant,
     next_heartbeat: Instant,
     is_paused: bool,
-    stage: Option<&'a Path>,
-    staged_program: Option<File>,
-    setup: Option<(Setup, Option<TcpListener>)>,
+    stage: Stage,
+    /// From `Setup` until `Start`.
+    prepared: Option<Prepared>,
+    /// From `Start` on.
     node: Option<Node>,
 }
 
-impl<'a> Agent<'a> {
-    fn serve(stage: Option<&'a Path>) -> io::Result<()> {
+struct Prepared {
+    setup: Setup,
+    ring_listener: Option<TcpListener>,
+}
+
+impl Agent {
+    fn new(stage_folder: Option<PathBuf>) -> io::Result<Self> {
         // Ranks inherit this, and sshd often leaves the soft limit far below the hard one.
         system::raise_limit(Resource::RLIMIT_MEMLOCK);
         let poll = Poll::new()?;
-        let mut signals = Signals::catch(
-            [
-                Signal::SIGCHLD,
-                Signal::SIGTERM,
-                Signal::SIGINT,
-                Signal::SIGHUP,
-            ],
-            poll.registry(),
-            Source::Other.token(),
-        )?;
-        let (input, output) = (
-            io::stdin().as_fd().try_clone_to_owned()?,
-            io::stdout().as_fd().try_clone_to_owned()?,
-        );
+        let caught = [
+            Signal::SIGCHLD,
+            Signal::SIGTERM,
+            Signal::SIGINT,
+            Signal::SIGHUP,
+        ];
+        let signals = Signals::catch(caught, poll.registry(), Source::Other.token())?;
+        let input = io::stdin().as_fd().try_clone_to_owned()?;
+        let output = io::stdout().as_fd().try_clone_to_owned()?;
         let launcher = Connection::new(input, Some(output), PREAMBLE)?;
         launcher.register(poll.registry(), Source::Other.token())?;
         let now = Instant::now();
-        let mut agent = Self {
+        Ok(Self {
             poll,
+            signals,
             launcher,
+            peer_timeout: INITIAL_PEER_TIMEOUT,
             last_heard: now,
             next_heartbeat: now,
             is_paused: false,
-            stage,
-            staged_program: None,
-            setup: None,
+            stage: Stage::new(stage_folder),
+            prepared: None,
             node: None,
-        };
+        })
+    }
+
+    /// Returns when the launcher has gone, or a signal asks the agent to end.
+    fn serve(mut self) -> io::Result<()> {
         let mut events = Events::with_capacity(256);
-        while !std::iter::from_fn(|| signals.next()).any(signals::is_request_to_end)
-            && agent.turn(&events)
-        {
-            let due = agent
-                .node
-                .as_ref()
-                .and_then(Node::due)
-                .map_or(agent.next_heartbeat, |due| due.min(agent.next_heartbeat));
-            system::wait(
-                &mut agent.poll,
-                &mut events,
-                Some(due.saturating_duration_since(Instant::now())),
-            )?;
+        while self.signals.next_request_to_end().is_none() && self.progress(&events) {
+            let node_due = self.node.as_ref().and_then(Node::due);
+            let due = node_due.map_or(self.next_heartbeat, |due| due.min(self.next_heartbeat));
+            let timeout = due.saturating_duration_since(Instant::now());
+            system::wait(&mut self.poll, &mut events, Some(timeout))?;
         }
         Ok(())
     }
 
     /// Deals with all that has happened, and says whether the launcher is still there.
-    fn turn(&mut self, events: &Events) -> bool {
+    fn progress(&mut self, events: &Events) -> bool {
         self.launcher.flush();
-        loop {
-            match self.launcher.receive() {
-                Ok(Some(message)) => {
-                    self.last_heard = Instant::now();
-                    if let Err(error) = self.obey(message) {
-                        self.launcher.queue(&FromAgent::Failed(Failure {
-                            message: error.to_string(),
-                            is_echo: false,
-                        }));
-                    }
-                }
-                Ok(None) => break,
-                Err(_) => return false,
+        if self.read_launcher().is_err() {
+            return false;
+        }
+        let now = Instant::now();
+        self.keep_heartbeat(now);
+        if let Some(node) = &mut self.node {
+            node.progress(events, self.poll.registry(), &mut self.launcher);
+        }
+        self.launcher.flush();
+        now < self.last_heard + self.peer_timeout.silence()
+    }
+
+    /// Handles the launcher's messages. An error means that its connection has ended.
+    fn read_launcher(&mut self) -> io::Result<()> {
+        while let Some(message) = self.launcher.receive()? {
+            self.last_heard = Instant::now();
+            if let Err(error) = self.on_message(message) {
+                self.launcher.queue(&FromAgent::Failed(Failure {
+                    message: error.to_string(),
+                    is_echo: false,
+                }));
             }
         }
-        if self.launcher.bytes_read >= CHUNK_BYTES / 2 {
+        if self.launcher.bytes_read >= READ_REPORT_BYTES {
             let bytes = std::mem::take(&mut self.launcher.bytes_read);
             self.launcher.queue(&FromAgent::Read(bytes));
         }
-        let setup = self
-            .node
-            .as_ref()
-            .map(|node| &node.setup)
-            .or(self.setup.as_ref().map(|(setup, _)| setup));
-        let (now, patience) = (
-            Instant::now(),
-            setup.map_or(FIRST_PATIENCE, |setup| setup.patience),
-        );
-        // Silence counts only while this process is awake to hear it broken, and the job is not paused.
-        if self.is_paused || now > self.next_heartbeat + 2 * patience.heartbeat() {
+        Ok(())
+    }
+
+    fn keep_heartbeat(&mut self, now: Instant) {
+        let interval = self.peer_timeout.heartbeat();
+        // Restart the timeouts if the job is paused, or if this process has itself been stopped for a while: in
+        // neither case does the silence mean that a peer is lost.
+        let was_stopped = now > self.next_heartbeat + 2 * interval;
+        if self.is_paused || was_stopped {
             self.last_heard = now;
-            self.node
-                .iter_mut()
-                .for_each(|node| node.ring.last_heard = now);
+            if let Some(node) = &mut self.node {
+                node.ring.last_heard = now;
+            }
         }
-        if now >= self.next_heartbeat || self.next_heartbeat > now + patience.heartbeat() {
-            self.next_heartbeat = now + patience.heartbeat();
-            self.node
-                .iter_mut()
-                .for_each(|node| node.ring.send(RingMessage::Heartbeat));
+        // `Setup` may have shortened the interval since the next heartbeat was planned.
+        let is_planned_too_late = self.next_heartbeat > now + interval;
+        if now >= self.next_heartbeat || is_planned_too_late {
+            self.next_heartbeat = now + interval;
+            if let Some(node) = &mut self.node {
+                node.ring.send(RingMessage::Heartbeat);
+            }
             if !self.is_paused {
                 self.launcher.queue(&FromAgent::Heartbeat);
             }
         }
-        if let Some(node) = &mut self.node {
-            node.turn(events, &self.poll, &mut self.launcher);
-        }
-        self.launcher.flush();
-        now < self.last_heard + patience.silence()
     }
 
-    fn obey(&mut self, message: ToAgent) -> io::Result<()> {
-        let staged_path = self.stage.map(|stage| stage.join("program"));
+    fn on_message(&mut self, message: ToAgent) -> io::Result<()> {
         match message {
-            ToAgent::Stage(bytes) => {
-                let create = || {
-                    File::options()
-                        .write(true)
-                        .create_new(true)
-                        .mode(0o700)
-                        .open(staged_path.unwrap_or_default())
-                };
-                let written = self
-                    .staged_program
-                    .take()
-                    .map_or_else(create, Ok)
-                    .and_then(|file| self.staged_program.insert(file).write_all(&bytes));
-                written.map_err(|error| {
-                    io::Error::other(format!(
-                        "--stage: cannot store the program: {error}\n  Set TMPDIR there to a roomier place."
-                    ))
-                })?;
-            }
-            ToAgent::Setup(setup) => {
-                let listening = setup
-                    .listens
-                    .then(|| network::listen(None, setup.port_range))
-                    .transpose();
-                let (listener, port) = listening.map_err(io::Error::other)?.unzip();
-                self.launcher.queue(&FromAgent::Hello(
-                    survey::hello(&setup, port.unwrap_or(0))
-                        .map_err(io::Error::other)?
-                        .into(),
-                ));
-                self.setup = Some((setup, listener));
-            }
-            ToAgent::Start(start) => {
-                let (setup, listener) = self.setup.take().ok_or(io::ErrorKind::InvalidData)?;
-                // A file that is open for writing cannot be run.
-                let mut staged = self.staged_program.take().and(staged_path);
-                if let (Some(path), Some(name)) = (
-                    &mut staged,
-                    Path::new(&start.program.path)
-                        .file_name()
-                        .filter(|name| *name != "rmpirun"),
-                ) {
-                    std::fs::rename(&*path, path.with_file_name(name))
-                        .map(|()| path.set_file_name(name))?;
-                }
-                let ring = Ring::new(
-                    listener,
-                    self.poll.registry(),
-                    Source::Other.token(),
-                    &setup,
-                    &start,
-                )?;
-                let node = self.node.insert(Node::new(*start, setup, ring));
-                // Starting many ranks takes a while, so the launcher hears from this node meanwhile.
-                let mut tell = |message: FromAgent| self.launcher.send(&message);
-                node.ranks.start(
-                    &node.start,
-                    staged.as_deref(),
-                    &mut node.roster,
-                    self.poll.registry(),
-                    &mut tell,
-                )?;
-            }
-            ToAgent::Ping(value) => self
-                .launcher
-                .send(&FromAgent::Clock(value, system::clock_ns())),
-            message => {
-                self.is_paused = matches!(message, ToAgent::Pause)
-                    || self.is_paused && !matches!(message, ToAgent::Resume);
-                if let Some(node) = &mut self.node {
-                    node.obey(message);
-                }
-            }
+            ToAgent::Stage(chunk) => return self.stage.append(&chunk),
+            ToAgent::Setup(setup) => return self.on_setup(setup).map_err(io::Error::other),
+            ToAgent::Start(start) => return self.on_start(*start),
+            ToAgent::Ping { launcher_ns } => self.launcher.send(&FromAgent::Clock {
+                launcher_ns,
+                node_ns: system::clock_ns(),
+            }),
+            ToAgent::Pause => self.is_paused = true,
+            ToAgent::Resume => self.is_paused = false,
+            _ => {}
+        }
+        if let Some(node) = &mut self.node {
+            node.on_launcher_message(message);
         }
         Ok(())
+    }
+
+    fn on_setup(&mut self, setup: Setup) -> Result<(), String> {
+        let (ring_listener, port) = if setup.listens {
+            let (listener, port) = network::listen(None, setup.port_range)?;
+            (Some(listener), port)
+        } else {
+            (None, 0)
+        };
+        let hello = inventory::hello(&setup, port)?;
+        self.launcher.queue(&FromAgent::Hello(hello.into()));
+        self.peer_timeout = setup.peer_timeout;
+        self.prepared = Some(Prepared {
+            setup,
+            ring_listener,
+        });
+        Ok(())
+    }
+
+    fn on_start(&mut self, start: Start) -> io::Result<()> {
+        let Some(Prepared {
+            setup,
+            ring_listener,
+        }) = self.prepared.take()
+        else {
+            return Err(io::Error::other(
+                "the launcher broke the protocol: Start must come once, after Setup",
+            ));
+        };
+        let staged = self.stage.finish(Path::new(&start.program.path))?;
+        let registry = self.poll.registry();
+        let ring = Ring::new(
+            ring_listener,
+            registry,
+            Source::Other.token(),
+            &setup,
+            &start,
+        )?;
+        // The node is kept even if a rank fails to start, so that those before it are reaped and reported.
+        let node = self.node.insert(Node::new(start, &setup, ring));
+        node.start_ranks(staged, registry, &mut self.launcher)
     }
 }

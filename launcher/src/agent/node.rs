@@ -1,98 +1,173 @@
-//! An agent's work once the job has started: between its ranks, the ring and the launcher.
+//! An agent's work once the job has started: it passes messages between its ranks, the ring and the launcher.
 
+use std::io;
+use std::os::unix::net::UnixDatagram;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use mio::{Events, Poll};
+use mio::{Events, Registry};
 use nix::sys::signal::Signal;
+use rmpi_control::bootstrap_server::{BootstrapServer, Detail};
 use rmpi_control::framing::Connection;
-use rmpi_control::message::{Failure, FromRank, ToRank, Welcome};
-use rmpi_control::network;
-use rmpi_control::roster::Roster;
+use rmpi_control::gate::Secret;
+use rmpi_control::message::{AddressRecord, Failure, FromRank, ToRank, Welcome};
 
-use super::meeting::Meeting;
-use super::ranks::Ranks;
+use super::fence::Fence;
+use super::ranks::{Ranks, Spawner};
 use super::ring::Ring;
-use super::{Source, warden};
-use crate::protocol::{FromAgent, Setup, Start, ToAgent};
+use super::source::Source;
+use super::stdio::Forwarder;
+use super::termination::Termination;
+use super::{binding, inventory, subreaper};
+use crate::protocol::{FromAgent, RankExit, RingMessage, Setup, Start, ToAgent};
 
 /// How long a rank gets to say what it waits for.
 const ANSWER_TIME: Duration = Duration::from_millis(500);
 /// How long processes that the ranks have left behind may go on writing.
 const LINGER: Duration = Duration::from_millis(500);
-/// With this much unsent to the launcher, the ranks' timelines wait.
+/// With this much unsent to the launcher, the agent stops reading its ranks' messages. That holds back `--trace`.
 const MAX_UNSENT_BYTES: usize = 4 << 20;
 
 /// The agent's part of a job that has started.
 pub struct Node {
-    pub start: Start,
-    pub setup: Setup,
-    pub ranks: Ranks,
-    pub roster: Roster,
+    start: Start,
+    secret: Secret,
+    ranks: Ranks,
+    _core_claims: Vec<UnixDatagram>,
+    stdio: Forwarder,
+    server: BootstrapServer,
     pub ring: Ring,
-    meeting: Meeting,
-    /// Ranks whose links may have messages, and those that wait for their welcome.
-    talking: Vec<usize>,
-    unwelcomed: Vec<usize>,
-    is_ringed: bool,
-    has_ring_failed: bool,
+    ring_state: RingState,
+    fence: Fence,
+    termination: Termination,
+    /// Local ranks that may have sent messages.
+    readable_ranks: Vec<usize>,
+    /// Local ranks that have joined, and get their welcome once the ring has formed.
+    unwelcomed_ranks: Vec<usize>,
     has_anyone_joined: bool,
-    /// The query that the launcher waits for, and its deadline.
-    inquiry: Option<(u64, Instant)>,
+    state_query: Option<StateQuery>,
     kill_at: Option<Instant>,
     is_done: bool,
 }
 
+/// What the launcher has been told about the ring.
+#[derive(PartialEq)]
+enum RingState {
+    Forming,
+    Formed,
+    Failed,
+}
+
+/// A query whose answers the launcher waits for.
+struct StateQuery {
+    number: u64,
+    deadline: Instant,
+}
+
 impl Node {
-    pub fn new(start: Start, setup: Setup, ring: Ring) -> Self {
+    pub fn new(start: Start, setup: &Setup, ring: Ring) -> Self {
         Self {
-            meeting: Meeting::new(&start, setup.patience),
+            fence: Fence::new(&start),
+            termination: Termination::new(start.position, setup.peer_timeout.silence()),
             start,
-            setup,
+            secret: setup.secret,
             ranks: Ranks::default(),
-            roster: Roster::default(),
+            _core_claims: Vec::new(),
+            stdio: Forwarder::default(),
+            server: BootstrapServer::default(),
             ring,
-            talking: Vec::new(),
-            unwelcomed: Vec::new(),
-            is_ringed: false,
-            has_ring_failed: false,
+            ring_state: RingState::Forming,
+            readable_ranks: Vec::new(),
+            unwelcomed_ranks: Vec::new(),
             has_anyone_joined: false,
-            inquiry: None,
+            state_query: None,
             kill_at: None,
             is_done: false,
         }
     }
 
-    pub fn due(&self) -> Option<Instant> {
-        let ring = self.ring.due().filter(|_| !self.has_ring_failed);
-        [
-            ring,
-            self.meeting.due(),
-            self.inquiry.map(|(_, deadline)| deadline),
-            self.kill_at,
-        ]
-        .into_iter()
-        .flatten()
-        .min()
+    /// Starts the ranks, up to the first that fails to start.
+    pub fn start_ranks(
+        &mut self,
+        staged: Option<PathBuf>,
+        registry: &Registry,
+        launcher: &mut Connection,
+    ) -> io::Result<()> {
+        let mut spawner = Spawner::new(&self.start.program, staged).map_err(io::Error::other)?;
+        if let Some(warning) = spawner.warning.take() {
+            launcher.send(&FromAgent::Warning(warning));
+        }
+        let binding = binding::plan(self.start.bind_to, self.start.ranks.len());
+        self._core_claims = binding.core_claims;
+        for (local_rank, cpus) in binding.cpus.into_iter().enumerate() {
+            let rank = self.start.ranks[local_rank];
+            let pid = self
+                .start_rank(&spawner, local_rank, &cpus, registry)
+                .map_err(|error| spawner.explain(rank, error))?;
+            // Sent at once: starting many ranks takes a while, and the launcher must not take this node for frozen.
+            launcher.send(&FromAgent::Started { rank, pid, cpus });
+        }
+        Ok(())
     }
 
-    pub fn obey(&mut self, message: ToAgent) {
+    fn start_rank(
+        &mut self,
+        spawner: &Spawner,
+        local_rank: usize,
+        cpus: &[usize],
+        registry: &Registry,
+    ) -> io::Result<u32> {
+        let token = Source::Bootstrap(local_rank).token();
+        let bootstrap = self.server.add_client(registry, token)?;
+        let child = spawner.spawn(&self.start, local_rank, bootstrap, cpus)?;
+        let pid = child.id();
+        self.ranks.push(pid);
+        self.stdio
+            .add_rank(self.start.ranks[local_rank], child, registry)?;
+        Ok(pid)
+    }
+
+    /// When [`Self::progress`] has something to do even if nothing arrives.
+    pub fn due(&self) -> Option<Instant> {
+        let deadlines = [
+            self.ring
+                .due()
+                .filter(|_| self.ring_state != RingState::Failed),
+            self.termination.due(),
+            self.state_query.as_ref().map(|query| query.deadline),
+            self.kill_at,
+        ];
+        deadlines.into_iter().flatten().min()
+    }
+
+    pub fn on_launcher_message(&mut self, message: ToAgent) {
         match message {
-            ToAgent::Stdin(chunk) => self.ranks.on_input(chunk),
-            ToAgent::Credit(bytes) => self.ranks.credit += bytes,
-            ToAgent::Signal(number) => Signal::try_from(number)
-                .into_iter()
-                .for_each(|signal| self.ranks.signal(signal)),
+            ToAgent::Stdin(chunk) => self.stdio.on_input(chunk),
+            ToAgent::Credit(bytes) => self.stdio.on_credit(bytes),
+            ToAgent::Signal(number) => {
+                if let Ok(signal) = Signal::try_from(number) {
+                    self.ranks.signal(signal);
+                }
+            }
             ToAgent::Pause => self.ranks.signal(Signal::SIGSTOP),
             ToAgent::Resume => self.ranks.signal(Signal::SIGCONT),
-            ToAgent::Ask { traffic } => {
-                self.inquiry = Some((self.roster.ask(traffic), Instant::now() + ANSWER_TIME))
+            ToAgent::QueryStates { with_traffic } => {
+                let detail = if with_traffic {
+                    Detail::WithTraffic
+                } else {
+                    Detail::Brief
+                };
+                self.state_query = Some(StateQuery {
+                    number: self.server.query(detail),
+                    deadline: Instant::now() + ANSWER_TIME,
+                });
             }
             ToAgent::Abort {
                 grace,
                 was_signalled,
             } => {
                 if !was_signalled {
-                    self.roster
+                    self.server
                         .broadcast(&ToRank::Stop("another rank has failed".into()));
                 }
                 self.kill_at.get_or_insert(Instant::now() + grace);
@@ -100,166 +175,189 @@ impl Node {
             ToAgent::Stage(_)
             | ToAgent::Setup(_)
             | ToAgent::Start(_)
-            | ToAgent::Ping(_)
+            | ToAgent::Ping { .. }
             | ToAgent::Heartbeat => {}
         }
     }
 
-    pub fn turn(&mut self, events: &Events, poll: &Poll, launcher: &mut Connection) {
+    /// Deals with all that has happened.
+    pub fn progress(&mut self, events: &Events, registry: &Registry, launcher: &mut Connection) {
         for event in events {
             match Source::of(event.token()) {
-                Source::Bootstrap(index) if !self.talking.contains(&index) => {
-                    self.talking.push(index)
+                Source::Bootstrap(local_rank) if !self.readable_ranks.contains(&local_rank) => {
+                    self.readable_ranks.push(local_rank);
                 }
-                Source::Pipe(index) => self.ranks.on_readable(index),
+                Source::Pipe(index) => self.stdio.on_readable(index),
                 Source::Bootstrap(_) | Source::Other => {}
             }
         }
-        while launcher.unsent_bytes() < MAX_UNSENT_BYTES
-            && let Some(index) = self.talking.pop()
-        {
-            if !self.hear(index, launcher, MAX_UNSENT_BYTES) {
-                self.talking.push(index);
+        self.read_ranks(launcher);
+        self.form_ring(registry, launcher);
+        self.welcome_ranks();
+        self.read_ring(launcher);
+        while self.stdio.write_input() {
+            launcher.queue(&FromAgent::StdinCredit);
+        }
+        while let Some((stream, bytes)) = self.stdio.read_output() {
+            launcher.queue(&FromAgent::Output(stream, bytes));
+        }
+        self.answer_state_query(launcher);
+        self.report_exits(launcher);
+        self.clean_up(launcher);
+    }
+
+    fn read_ranks(&mut self, launcher: &mut Connection) {
+        while let Some(&local_rank) = self.readable_ranks.last() {
+            if launcher.unsent_bytes() >= MAX_UNSENT_BYTES {
                 launcher.flush();
+                if launcher.unsent_bytes() >= MAX_UNSENT_BYTES {
+                    // The launcher's connection wakes the agent when it has room again.
+                    return;
+                }
+            }
+            match self.server.receive(local_rank) {
+                Some(message) => self.on_rank_message(local_rank, message, launcher),
+                None => drop(self.readable_ranks.pop()),
             }
         }
-        self.turn_ring(poll, launcher);
-        while self.ranks.write_input() {
-            launcher.queue(&FromAgent::StdinTaken);
-        }
-        while let Some((index, is_error, bytes)) = self.ranks.read_output() {
-            launcher.queue(&FromAgent::Output {
-                rank: self.start.ranks[index],
-                is_error,
-                bytes,
-            });
-        }
-        let is_answered = |query: u64| self.roster.answers(query).all(|answer| answer.is_some());
-        if let Some((query, _)) = self
-            .inquiry
-            .filter(|&(query, deadline)| is_answered(query) || deadline <= Instant::now())
-        {
-            let answers = self.start.ranks.iter().zip(self.roster.answers(query));
-            launcher.queue(&FromAgent::States(
-                answers
-                    .filter_map(|(&rank, answer)| Some((rank, answer?.clone())))
-                    .collect(),
-            ));
-            self.inquiry = None;
-        }
-        self.see_off(launcher);
     }
 
-    /// Takes a rank's messages, and says whether that was all of them before `max_unsent` bytes piled up.
-    fn hear(&mut self, index: usize, launcher: &mut Connection, max_unsent: usize) -> bool {
-        let rank = self.start.ranks[index];
-        while launcher.unsent_bytes() < max_unsent {
-            match self.roster.receive(index) {
-                None => return true,
-                Some(FromRank::Card(card)) => {
-                    self.meeting
-                        .on_card((rank, card), &mut self.roster, &mut self.ring)
-                }
-                Some(FromRank::Join) => {
-                    self.unwelcomed.push(index);
-                    if !std::mem::replace(&mut self.has_anyone_joined, true) {
-                        launcher.queue(&FromAgent::Rank(rank, FromRank::Join));
-                    }
-                }
-                Some(message) => launcher.queue(&FromAgent::Rank(rank, message)),
+    fn on_rank_message(&mut self, local_rank: usize, message: FromRank, launcher: &mut Connection) {
+        let rank = self.start.ranks[local_rank];
+        match message {
+            FromRank::AddressRecord(bytes) => {
+                let record = AddressRecord { rank, bytes };
+                self.fence
+                    .on_local_record(record, &mut self.server, &mut self.ring);
             }
+            FromRank::Join => {
+                self.unwelcomed_ranks.push(local_rank);
+                // The launcher needs to know only that some rank has joined.
+                if !self.has_anyone_joined {
+                    self.has_anyone_joined = true;
+                    launcher.queue(&FromAgent::Rank(rank, FromRank::Join));
+                }
+            }
+            message => launcher.queue(&FromAgent::Rank(rank, message)),
         }
-        false
     }
 
-    fn turn_ring(&mut self, poll: &Poll, launcher: &mut Connection) {
-        if !self.has_ring_failed
-            && let Err(error) = self.ring.form(poll.registry())
-        {
-            self.has_ring_failed = true;
+    fn form_ring(&mut self, registry: &Registry, launcher: &mut Connection) {
+        if self.ring_state != RingState::Forming {
+            return;
+        }
+        if let Err(error) = self.ring.form(registry) {
+            self.ring_state = RingState::Failed;
             launcher.queue(&FromAgent::Failed(Failure {
                 message: error.to_string(),
                 is_echo: true,
             }));
-        }
-        if self.ring.is_formed() {
-            if let (false, Some(address)) = (
-                std::mem::replace(&mut self.is_ringed, true),
-                self.ring.address,
-            ) {
-                let interface = network::interfaces(None)
-                    .unwrap_or_default()
-                    .into_iter()
-                    .find(|it| it.network.addr() == address);
-                launcher.queue(&FromAgent::Ringed(
-                    interface.map_or(address.to_string(), |it| {
-                        format!("{} ({})", it.name, it.network.trunc())
-                    }),
-                ));
-            }
-            let Start {
-                size,
-                node: (node, _),
-                ref host,
-                traced,
-                ..
-            } = self.start;
-            for index in self.unwelcomed.drain(..) {
-                let (rank, address, secret) = (
-                    self.start.ranks[index],
-                    self.ring.address,
-                    self.setup.secret,
-                );
-                self.roster.send(
-                    index,
-                    &ToRank::Welcome(Welcome {
-                        rank,
-                        size,
-                        node: node as u64,
-                        host: host.clone(),
-                        address,
-                        traced,
-                        secret,
-                    }),
-                );
-            }
-        }
-        loop {
-            match self.ring.receive() {
-                Ok(Some(message)) => {
-                    let verdict = self
-                        .meeting
-                        .on_ring(message, &mut self.roster, &mut self.ring);
-                    verdict
-                        .into_iter()
-                        .for_each(|verdict| launcher.queue(&FromAgent::Verdict(verdict)));
-                }
-                Ok(None) if self.meeting.advance(&mut self.roster, &mut self.ring) => {}
-                Ok(None) => return self.ring.flush(),
-                Err(failure) => launcher.queue(&FromAgent::Failed(failure)),
+        } else if self.ring.is_formed() {
+            self.ring_state = RingState::Formed;
+            if let Some(address) = self.ring.address {
+                let interface = inventory::describe_interface(address);
+                launcher.queue(&FromAgent::RingFormed { interface });
             }
         }
     }
 
-    /// Reports exits, kills what has outstayed its time, and says when nothing is left.
-    fn see_off(&mut self, launcher: &mut Connection) {
-        while let Some((index, exit)) = self.ranks.reap() {
-            // Its last words come first.
-            self.hear(index, launcher, usize::MAX);
-            launcher.queue(&FromAgent::Exited {
-                rank: self.start.ranks[index],
-                exit,
-                had_joined: self.roster.has_joined(index),
-            });
+    /// A welcome has the address at which the ring reached this node, so it waits for the ring.
+    fn welcome_ranks(&mut self) {
+        if self.ring_state != RingState::Formed {
+            return;
         }
-        if self.ranks.have_exited() && self.ranks.are_drained() {
+        for local_rank in self.unwelcomed_ranks.drain(..) {
+            let welcome = Welcome {
+                rank: self.start.ranks[local_rank],
+                size: self.start.size,
+                node: self.start.position.node as u64,
+                host: self.start.host.clone(),
+                address: self.ring.address,
+                traced: self.start.traced,
+                secret: self.secret,
+            };
+            self.server.send(local_rank, &ToRank::Welcome(welcome));
+        }
+    }
+
+    fn read_ring(&mut self, launcher: &mut Connection) {
+        loop {
+            if self.fence.has_delivered() {
+                self.termination.start();
+            }
+            match self.ring.receive() {
+                Ok(Some(message)) => self.on_ring_message(message, launcher),
+                // In a ring of one, a token that has just been sent can be received at once.
+                Ok(None) if self.termination.advance(&mut self.server, &mut self.ring) => {}
+                Ok(None) => break,
+                Err(failure) => launcher.queue(&FromAgent::Failed(failure)),
+            }
+        }
+        self.ring.flush();
+    }
+
+    fn on_ring_message(&mut self, message: RingMessage, launcher: &mut Connection) {
+        let server = &mut self.server;
+        let ring = &mut self.ring;
+        match message {
+            RingMessage::AddressRecords { origin, records } => {
+                self.fence.on_records(origin, records, server, ring)
+            }
+            RingMessage::Wave(sums) => {
+                if let Some(verdict) = self.termination.on_wave(sums, server, ring) {
+                    launcher.queue(&FromAgent::Verdict(verdict));
+                }
+            }
+            RingMessage::Closing => self.termination.on_closing(),
+            RingMessage::Release => self.termination.on_release(server, ring),
+            RingMessage::Heartbeat => {}
+        }
+    }
+
+    /// Sends the ranks' states once all have answered, or else at the deadline: a rank that computes never answers.
+    fn answer_state_query(&mut self, launcher: &mut Connection) {
+        let is_ready = |query: &mut StateQuery| {
+            let mut answers = self.server.answers(query.number);
+            answers.all(|answer| answer.is_some()) || query.deadline <= Instant::now()
+        };
+        let Some(query) = self.state_query.take_if(is_ready) else {
+            return;
+        };
+        let answers = self
+            .start
+            .ranks
+            .iter()
+            .zip(self.server.answers(query.number));
+        let states = answers.filter_map(|(&rank, answer)| Some((rank, answer?.clone())));
+        launcher.queue(&FromAgent::States(states.collect()));
+    }
+
+    fn report_exits(&mut self, launcher: &mut Connection) {
+        while let Some((local_rank, exit)) = self.ranks.reap() {
+            // The launcher judges an exit by whether the rank had finalized or failed, so forward its messages first.
+            while let Some(message) = self.server.receive(local_rank) {
+                self.on_rank_message(local_rank, message, launcher);
+            }
+            launcher.queue(&FromAgent::Exited(RankExit {
+                rank: self.start.ranks[local_rank],
+                exit,
+                had_joined: self.server.has_joined(local_rank),
+            }));
+        }
+    }
+
+    /// Kills the processes whose time is up, and tells the launcher when no rank and no output is left.
+    fn clean_up(&mut self, launcher: &mut Connection) {
+        if self.ranks.have_exited() && self.stdio.is_drained() {
             self.kill_at = None;
-            if !std::mem::replace(&mut self.is_done, true) {
+            if !self.is_done {
+                self.is_done = true;
                 launcher.queue(&FromAgent::Done);
             }
         } else if self.kill_at.is_some_and(|at| at <= Instant::now()) {
             self.ranks.signal(Signal::SIGKILL);
-            warden::kill_children();
+            subreaper::kill_children();
+            // The children of those processes become this one's, and are killed in the next round.
             self.kill_at = Some(Instant::now() + LINGER);
         } else if self.ranks.have_exited() {
             self.kill_at.get_or_insert(Instant::now() + LINGER);

@@ -1,4 +1,4 @@
-//! The agents' TCP ring. Each calls the next and is called by the previous, so a node has two connections however
+//! The agents' TCP ring. Each connects to the next and accepts the previous, so a node has two connections however
 //! large the job. A ring of one node has none.
 
 use std::collections::VecDeque;
@@ -9,51 +9,35 @@ use std::time::{Duration, Instant};
 use mio::net::{TcpListener, TcpStream};
 use mio::{Registry, Token};
 use rmpi_control::framing::Connection;
-use rmpi_control::gate::{Gate, Secret};
-use rmpi_control::message::{Failure, RankCard};
-use rmpi_control::termination::Tally;
-use serde::{Deserialize, Serialize};
+use rmpi_control::gate::Gate;
+use rmpi_control::message::Failure;
 
-use crate::protocol::{PREAMBLE, Patience, Setup, Start};
+use crate::protocol::{PREAMBLE, PeerTimeout, RingMessage, RingPosition, Setup, Start};
 
-/// How long one of the next node's addresses is tried alone before another joins in.
-const HEAD_START: Duration = Duration::from_millis(700);
-
-#[derive(Serialize, Deserialize)]
-pub enum RingMessage {
-    /// The cards of one node's ranks, and that node's place.
-    Cards(usize, Vec<RankCard>),
-    /// A wave of the census, with its sums so far.
-    Wave(Tally),
-    /// Every rank on the nodes so far has entered the closing barrier.
-    Closing,
-    Release,
-    Heartbeat,
-}
+/// How long the attempts to connect so far get, before one to a further address is started beside them.
+const ATTEMPT_DELAY: Duration = Duration::from_millis(700);
 
 pub struct Ring {
     token: Token,
-    secret: Secret,
-    patience: Patience,
-    place: (usize, usize),
-    names: [String; 2],
+    peer_timeout: PeerTimeout,
+    position: RingPosition,
+    previous_host: String,
+    /// Until the previous node has connected.
     gate: Option<Gate>,
-    /// Addresses of the next node: not tried yet, being tried, and failed with their errors.
-    untried: VecDeque<SocketAddr>,
-    calls: Vec<(SocketAddr, Connection)>,
-    refusals: Vec<String>,
-    next_call: Instant,
-    give_up_at: Instant,
+    /// Until the next node has answered.
+    connector: Option<Connector>,
     next: Option<Connection>,
     previous: Option<Connection>,
     /// The address at which the previous node has reached this one.
     pub address: Option<IpAddr>,
+    /// When the previous node was last heard from.
     pub last_heard: Instant,
     /// What a ring of one has sent to itself.
-    echoes: VecDeque<RingMessage>,
+    loopback: VecDeque<RingMessage>,
 }
 
 impl Ring {
+    /// An event for `token` means that [`Self::form`], [`Self::receive`] or [`Self::flush`] may get further.
     pub fn new(
         listener: Option<TcpListener>,
         registry: &Registry,
@@ -61,161 +45,208 @@ impl Ring {
         setup: &Setup,
         start: &Start,
     ) -> io::Result<Self> {
-        let guard = |listener| Gate::new(listener, registry, token, setup.secret, start.node.0, 1);
-        let now = Instant::now();
+        let position = start.position;
+        let has_peers = position.nodes > 1;
+        let gate = listener
+            .filter(|_| has_peers)
+            .map(|listener| Gate::new(listener, registry, token, setup.secret, position.node, 1))
+            .transpose()?;
         Ok(Self {
             token,
-            secret: setup.secret,
-            patience: setup.patience,
-            place: start.node,
-            names: [start.previous.clone(), start.next.0.clone()],
-            gate: listener
-                .filter(|_| start.node.1 > 1)
-                .map(guard)
-                .transpose()?,
-            untried: start.next.1.iter().copied().collect(),
-            calls: Vec::new(),
-            refusals: Vec::new(),
-            next_call: now,
-            give_up_at: now + setup.patience.silence(),
+            peer_timeout: setup.peer_timeout,
+            position,
+            previous_host: start.previous_host.clone(),
+            gate,
+            connector: has_peers.then(|| Connector::new(setup, start)),
             next: None,
             previous: None,
             address: None,
-            last_heard: now,
-            echoes: VecDeque::new(),
+            last_heard: Instant::now(),
+            loopback: VecDeque::new(),
         })
     }
 
     fn is_alone(&self) -> bool {
-        self.place.1 == 1
+        self.position.nodes == 1
     }
 
     pub fn is_formed(&self) -> bool {
-        self.is_alone() || self.next.is_some() && self.previous.is_some()
+        self.is_alone() || (self.next.is_some() && self.previous.is_some())
     }
 
     /// When [`Self::form`] has something to do even if nothing arrives.
     pub fn due(&self) -> Option<Instant> {
-        (!self.is_alone() && self.next.is_none()).then_some(if self.untried.is_empty() {
-            self.give_up_at
-        } else {
-            self.next_call
-        })
+        self.connector.as_ref().map(Connector::due)
     }
 
-    /// Moves the making of the two connections along.
+    /// Makes progress with accepting the previous node and connecting to the next.
     pub fn form(&mut self, registry: &Registry) -> io::Result<()> {
         if let Some(gate) = &mut self.gate
             && let Some((_, stream)) = gate.admit(registry)?.pop()
         {
             self.address = Some(stream.local_addr()?.ip().to_canonical());
-            self.previous = Some(self.adopt(stream, registry)?);
-            self.previous.iter_mut().for_each(Connection::flush);
-            // Nobody else has any business here.
+            let mut previous = open(stream, registry, self.token)?;
+            // This sends the preamble, which tells the previous node that it has been admitted.
+            previous.flush();
+            self.previous = Some(previous);
+            // Only the previous node ever connects, so stop listening.
             self.gate = None;
         }
-        while !self.is_alone() && self.next.is_none() {
-            for (address, mut call) in std::mem::take(&mut self.calls) {
-                let answer = call.version();
-                call.flush();
-                match answer {
-                    Ok(Some(_)) => self.next = Some(call),
-                    Ok(None) => self.calls.push((address, call)),
-                    Err(error) => self.refusals.push(format!("{address} ({error})")),
-                }
-            }
-            let now = Instant::now();
-            if self.next.is_some() {
-                self.calls.clear();
-            } else if now >= self.give_up_at || self.calls.is_empty() && self.untried.is_empty() {
-                return Err(self.unreachable());
-            } else if now < self.next_call && !self.calls.is_empty() || self.untried.is_empty() {
-                break;
-            } else if let Some(address) = self.untried.pop_front() {
-                self.next_call = now + HEAD_START;
-                match TcpStream::connect(address).and_then(|stream| self.adopt(stream, registry)) {
-                    Ok(mut call) => {
-                        call.hold_behind(
-                            &self
-                                .secret
-                                .greeting(self.place.0, (self.place.0 + 1) % self.place.1),
-                        );
-                        self.calls.push((address, call));
-                    }
-                    Err(error) => self.refusals.push(format!("{address} ({error})")),
-                }
-            }
+        if let Some(connector) = &mut self.connector
+            && let Some(next) = connector.progress(registry, self.token)?
+        {
+            self.next = Some(next);
+            self.connector = None;
         }
         Ok(())
     }
 
-    fn adopt(&self, stream: TcpStream, registry: &Registry) -> io::Result<Connection> {
-        stream.set_nodelay(true)?;
-        let connection = Connection::new(stream.into(), None, PREAMBLE)?;
-        connection
-            .register(registry, self.token)
-            .map(|()| connection)
-    }
-
-    fn unreachable(&self) -> io::Error {
-        let silent = self
-            .calls
-            .iter()
-            .map(|(address, _)| format!("{address} (no answer)"));
-        let tried: Vec<String> = silent.chain(self.refusals.iter().cloned()).collect();
-        io::Error::other(format!(
-            "cannot reach {} for the control ring at {}\n  If a firewall is in the way, open some ports between the \
-             hosts and name them with --port-range; or choose a network with --control-net.",
-            self.names[1],
-            if tried.is_empty() {
-                "any address: it has none of its own".into()
-            } else {
-                tried.join(", ")
-            },
-        ))
-    }
-
     /// Queues a message for the next node, until [`Self::flush`].
     pub fn send(&mut self, message: RingMessage) {
-        match &mut self.next {
-            Some(next) => next.queue(&message),
-            None if self.place.1 == 1 => self.echoes.push_back(message),
-            None => {}
+        if self.is_alone() {
+            self.loopback.push_back(message);
+        } else if let Some(next) = &mut self.next {
+            next.queue(&message);
         }
     }
 
     pub fn flush(&mut self) {
-        self.next.iter_mut().for_each(Connection::flush);
+        if let Some(next) = &mut self.next {
+            next.flush();
+        }
     }
 
-    /// The next message from the previous node.
+    /// The next message from the previous node. A broken ring gives its error once.
     pub fn receive(&mut self) -> Result<Option<RingMessage>, Failure> {
+        // Nothing is read until it can also be forwarded.
         let (Some(previous), Some(_)) = (&mut self.previous, &self.next) else {
             self.last_heard = Instant::now();
-            return Ok(self.echoes.pop_front());
+            return Ok(self.loopback.pop_front());
         };
-        let trouble = match previous.receive() {
+        // One heartbeat longer than the launcher waits, so that the launcher is the first to name a frozen node.
+        let max_silence = self.peer_timeout.silence() + self.peer_timeout.heartbeat();
+        let reason = match previous.receive() {
             Ok(Some(message)) => {
                 self.last_heard = Instant::now();
                 return Ok(Some(message));
             }
-            // The launcher notices a frozen node first, and names it.
-            Ok(None)
-                if self.last_heard.elapsed()
-                    < self.patience.silence() + self.patience.heartbeat() =>
-            {
-                return Ok(None);
-            }
+            Ok(None) if self.last_heard.elapsed() < max_silence => return Ok(None),
             Ok(None) => "it has fallen silent".into(),
             Err(error) => error.to_string(),
         };
         self.previous = None;
         Err(Failure {
             message: format!(
-                "the control ring from {} is broken: {trouble}",
-                self.names[0]
+                "the control ring from {} is broken: {reason}",
+                self.previous_host
             ),
             is_echo: true,
         })
+    }
+}
+
+fn open(stream: TcpStream, registry: &Registry, token: Token) -> io::Result<Connection> {
+    stream.set_nodelay(true)?;
+    let connection = Connection::new(stream.into(), None, PREAMBLE)?;
+    connection.register(registry, token)?;
+    Ok(connection)
+}
+
+/// Connects to the next node at whichever of its addresses answers first. A firewall may drop packets to one
+/// silently, so the attempts are staggered and overlap, as in Happy Eyeballs.
+struct Connector {
+    host: String,
+    greeting: Vec<u8>,
+    untried: VecDeque<SocketAddr>,
+    attempts: Vec<(SocketAddr, Connection)>,
+    /// Each address that has failed, with its error.
+    failures: Vec<String>,
+    next_attempt_at: Instant,
+    give_up_at: Instant,
+}
+
+impl Connector {
+    fn new(setup: &Setup, start: &Start) -> Self {
+        let now = Instant::now();
+        Self {
+            host: start.next_host.clone(),
+            greeting: setup
+                .secret
+                .greeting(start.position.node, start.position.next()),
+            untried: start.next_addresses.iter().copied().collect(),
+            attempts: Vec::new(),
+            failures: Vec::new(),
+            next_attempt_at: now,
+            give_up_at: now + setup.peer_timeout.silence(),
+        }
+    }
+
+    fn due(&self) -> Instant {
+        if self.untried.is_empty() {
+            self.give_up_at
+        } else {
+            self.next_attempt_at
+        }
+    }
+
+    /// The connection, once the next node has admitted one.
+    fn progress(&mut self, registry: &Registry, token: Token) -> io::Result<Option<Connection>> {
+        loop {
+            if let Some(connection) = self.take_admitted() {
+                return Ok(Some(connection));
+            }
+            let now = Instant::now();
+            let have_all_failed = self.attempts.is_empty() && self.untried.is_empty();
+            if have_all_failed || now >= self.give_up_at {
+                return Err(self.unreachable());
+            }
+            if now < self.next_attempt_at && !self.attempts.is_empty() {
+                return Ok(None);
+            }
+            let Some(address) = self.untried.pop_front() else {
+                return Ok(None);
+            };
+            self.next_attempt_at = now + ATTEMPT_DELAY;
+            match TcpStream::connect(address).and_then(|stream| open(stream, registry, token)) {
+                Ok(mut connection) => {
+                    connection.send_before_preamble(&self.greeting);
+                    self.attempts.push((address, connection));
+                }
+                Err(error) => self.failures.push(format!("{address} ({error})")),
+            }
+        }
+    }
+
+    /// An attempt on which the next node has sent its preamble.
+    fn take_admitted(&mut self) -> Option<Connection> {
+        for (address, mut connection) in std::mem::take(&mut self.attempts) {
+            // Read before flushing, which would consume the error of a refused connection.
+            let version = connection.version();
+            connection.flush();
+            match version {
+                Ok(Some(_)) => return Some(connection),
+                Ok(None) => self.attempts.push((address, connection)),
+                Err(error) => self.failures.push(format!("{address} ({error})")),
+            }
+        }
+        None
+    }
+
+    fn unreachable(&self) -> io::Error {
+        let silent = self
+            .attempts
+            .iter()
+            .map(|(address, _)| format!("{address} (no answer)"));
+        let tried: Vec<String> = silent.chain(self.failures.iter().cloned()).collect();
+        let tried = if tried.is_empty() {
+            "any address: it has none of its own".into()
+        } else {
+            tried.join(", ")
+        };
+        io::Error::other(format!(
+            "cannot reach {} for the control ring at {tried}\n  If a firewall is in the way, open some ports between the \
+             hosts and name them with --port-range; or choose a network with --control-net.",
+            self.host,
+        ))
     }
 }

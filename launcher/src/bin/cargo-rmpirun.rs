@@ -19,6 +19,7 @@ These options go to `cargo run`, and all others to rmpirun (see `rmpirun --help`
 Example:
   cargo rmpirun -n 4 --release --example heat -- 1000";
 
+/// Cargo's options that take no value.
 const FLAGS: &[&str] = &[
     "--release",
     "-r",
@@ -32,6 +33,7 @@ const FLAGS: &[&str] = &[
     "-v",
     "--verbose",
 ];
+/// Cargo's options that take one.
 const WITH_VALUE: &[&str] = &[
     "-j",
     "--jobs",
@@ -56,8 +58,8 @@ fn expects_value(words: &[OsString]) -> bool {
     }
 }
 
-/// The keys of cargo's `target` table that may apply. A runner of the user's for a triple would win over ours for `cfg`,
-/// and the program would run as one rank.
+/// Every key of cargo's `target` table that may apply to this build. `cfg(all())` alone is not enough: a runner that
+/// the user has set for a target triple would win over it, and the program would run as one rank.
 fn target_keys(cargo: &Command) -> BTreeSet<String> {
     let version = Command::new(cargo.get_program())
         .arg("-vV")
@@ -75,10 +77,10 @@ fn target_keys(cargo: &Command) -> BTreeSet<String> {
         .windows(2)
         .filter(|pair| pair[0] == "--target")
         .map(|pair| pair[1]);
-    let usual = std::env::var("CARGO_BUILD_TARGET").ok();
+    let configured = std::env::var("CARGO_BUILD_TARGET").ok();
     named
         .chain(host)
-        .chain(usual.as_deref())
+        .chain(configured.as_deref())
         .chain(["cfg(all())"])
         .map(Into::into)
         .collect()
@@ -95,12 +97,8 @@ fn main() -> ExitCode {
         .filter(|path| path.exists());
     let mut runner: Vec<OsString> = vec![beside.map_or("rmpirun".into(), Into::into)];
     while let Some(argument) = arguments.next().filter(|argument| argument != "--") {
-        match argument
-            .to_string_lossy()
-            .split('=')
-            .next()
-            .unwrap_or_default()
-        {
+        let text = argument.to_string_lossy();
+        match text.split('=').next().unwrap_or_default() {
             "-h" | "--help" => {
                 println!("{HELP}");
                 return ExitCode::SUCCESS;
@@ -121,11 +119,8 @@ fn main() -> ExitCode {
             _ => runner.push(argument),
         }
     }
-    let Some(runner) = runner
-        .iter()
-        .map(|word| word.to_str())
-        .collect::<Option<Vec<&str>>>()
-    else {
+    let runner: Option<Vec<&str>> = runner.iter().map(|word| word.to_str()).collect();
+    let Some(runner) = runner else {
         eprintln!(
             "cargo rmpirun: cargo can pass on only options that are UTF-8\n  Build first, and call rmpirun yourself."
         );

@@ -1,6 +1,7 @@
 //! Host files of Open MPI, MPICH, Intel MPI, Grid Engine, PBS and LSF. One grammar covers them all: a host, and then
 //! either `key=value` words or a number of slots.
 
+use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
@@ -19,111 +20,98 @@ pub struct Attributes {
 }
 
 pub fn read(path: &Path) -> Result<HostList, String> {
+    let name = path.display();
     let mut bytes = Vec::new();
-    match std::fs::File::open(path)
+    File::open(path)
         .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-    {
-        Ok(length) if length as u64 > MAX_FILE_BYTES => Err(format!(
-            "{}: this passes the limit of {} MiB",
-            path.display(),
-            MAX_FILE_BYTES >> 20
-        )),
-        Ok(_) => parse(&bytes).map_err(|reason| format!("{}{reason}", path.display())),
-        Err(error) => Err(format!(
-            "cannot read the host file {}: {error}",
-            path.display()
-        )),
+        .map_err(|error| format!("cannot read the host file {name}: {error}"))?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        let limit_mib = MAX_FILE_BYTES >> 20;
+        return Err(format!("{name}: this passes the limit of {limit_mib} MiB"));
     }
+    parse(&bytes).map_err(|reason| format!("{name}{reason}"))
 }
 
-/// An error reads on from the file's name.
-fn parse(bytes: &[u8]) -> Result<HostList, String> {
+/// An error starts with `:LINE: `, to follow the file's name.
+pub fn parse(bytes: &[u8]) -> Result<HostList, String> {
+    const BYTE_ORDER_MARK: char = '\u{feff}';
+    const DOS_END_OF_FILE: char = '\u{1a}';
     let mut hosts = HostList::default();
-    for (index, line) in decode(bytes)
-        .replace("\r\n", "\n")
-        .split(['\n', '\r'])
-        .enumerate()
-    {
-        // Joined files have a byte-order mark at the start of each.
-        let line = line
-            .split('#')
-            .next()
-            .unwrap_or_default()
-            .trim_matches(['\u{feff}', '\u{1a}']);
+    let text = decode(bytes).replace("\r\n", "\n");
+    for (index, line) in text.split(['\n', '\r']).enumerate() {
+        let uncommented = line.split('#').next().unwrap_or_default();
+        // Files that have been concatenated have these marks in the middle too.
+        let line = uncommented.trim_matches([BYTE_ORDER_MARK, DOS_END_OF_FILE]);
         parse_line(line, &mut hosts).map_err(|reason| format!(":{}: {reason}", index + 1))?;
     }
     if hosts.hosts.is_empty() {
-        Err(
+        return Err(
             ":1: the file names no slots\n  Write a host on each line, as in `node1 slots=4`."
                 .into(),
-        )
-    } else {
-        Ok(hosts)
+        );
     }
+    Ok(hosts)
 }
 
-/// Windows tools write UTF-16. Bytes that are not text do no harm in a comment, and are refused in a name.
+/// Reads UTF-8, or the UTF-16 that Windows tools write. Bytes that are not text do no harm in a comment, and are
+/// refused in a name.
 fn decode(bytes: &[u8]) -> String {
-    let unit: fn([u8; 2]) -> u16 = match bytes {
+    // UTF-16 shows by its byte-order mark, or by the zero byte of an ASCII first character.
+    let to_unit: fn([u8; 2]) -> u16 = match bytes {
         [0xff, 0xfe, ..] | [1..=255, 0, ..] => u16::from_le_bytes,
         [0xfe, 0xff, ..] | [0, 1..=255, ..] => u16::from_be_bytes,
         _ => return String::from_utf8_lossy(bytes).into_owned(),
     };
-    String::from_utf16_lossy(
-        &bytes
-            .as_chunks()
-            .0
-            .iter()
-            .copied()
-            .map(unit)
-            .collect::<Vec<_>>(),
-    )
+    let (pairs, _) = bytes.as_chunks();
+    let units: Vec<u16> = pairs.iter().copied().map(to_unit).collect();
+    String::from_utf16_lossy(&units)
 }
 
 fn parse_line(line: &str, hosts: &mut HostList) -> Result<(), String> {
-    let closed_up = |text: &str, sign: &str| {
-        text.split(sign)
-            .map(str::trim)
-            .collect::<Vec<_>>()
-            .join(sign)
-    };
-    let line = closed_up(line, "=");
+    // Make `slots = 2` one word.
+    let line = line.split('=').map(str::trim).collect::<Vec<_>>().join("=");
+    let word_count = line.split_whitespace().count();
     let mut words = line.split_whitespace().peekable();
     let Some(entry) = words.next() else {
         return Ok(());
     };
     let mut attributes = Attributes::default();
-    if let Some(slots) = words.next_if(|word| !word.contains('=')) {
+    let is_bare = |word: &str| !word.contains('=');
+    if let Some(slots) = words.next_if(|word| is_bare(word)) {
         attributes.slots = Some(names::count(slots)?);
-        // Grid Engine goes on with a queue and a binding.
+        // Skip Grid Engine's queue and binding, as in `n1 40 all.q@n1 UNDEFINED`. They must look the part, so that
+        // two hosts on one line (`a 2 b 2`) are an error, and the second is not silently lost.
+        let is_queue = |word: &str| word.contains(['@', '.']) || word_count == 4;
+        let is_binding = |word: &str| word.parse::<usize>().is_err();
         if words
-            .next_if(|word| {
-                !word.contains('=')
-                    && (word.contains(['@', '.']) || line.split_whitespace().count() == 4)
-            })
+            .next_if(|word| is_bare(word) && is_queue(word))
             .is_some()
         {
-            words.next_if(|word| !word.contains('=') && word.parse::<usize>().is_err());
+            words.next_if(|word| is_bare(word) && is_binding(word));
         }
     }
     for word in words {
+        attributes.set(word)?;
+    }
+    hosts.add_entry(entry, &attributes)
+}
+
+impl Attributes {
+    /// Takes one `key=value` word.
+    fn set(&mut self, word: &str) -> Result<(), String> {
         let (key, value) = word.split_once('=').unwrap_or((word, ""));
         match key.to_ascii_lowercase().replace('-', "_").as_str() {
-            "slots" | "cpu" | "count" if attributes.slots.is_some() => {
+            "slots" | "cpu" | "count" if self.slots.is_some() => {
                 return Err("the slots are given twice".into());
             }
-            "slots" | "cpu" | "count" => attributes.slots = Some(names::count(value)?),
-            "max_slots" | "slots_max" => attributes.max_slots = Some(names::count(value)?),
-            "user" | "username" => attributes.user = Some(value.into()),
-            "port" => {
-                attributes.port = Some(
-                    value
-                        .parse()
-                        .ok()
-                        .filter(|&port| port > 0)
-                        .ok_or(format!("{value:?} is not a port"))?,
-                )
-            }
+            "slots" | "cpu" | "count" => self.slots = Some(names::count(value)?),
+            "max_slots" | "slots_max" => self.max_slots = Some(names::count(value)?),
+            "user" | "username" => self.user = Some(value.into()),
+            "port" => match value.parse() {
+                Ok(port @ 1..) => self.port = Some(port),
+                _ => return Err(format!("{value:?} is not a port")),
+            },
+            // MPICH's, and ignored.
             "ifhn" | "binding" => {}
             _ => {
                 return Err(format!(
@@ -131,8 +119,8 @@ fn parse_line(line: &str, hosts: &mut HostList) -> Result<(), String> {
                 ));
             }
         }
+        Ok(())
     }
-    hosts.add_entry(entry, &attributes)
 }
 
 #[cfg(test)]

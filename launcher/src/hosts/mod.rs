@@ -8,6 +8,7 @@ use std::collections::HashMap;
 
 use rmpi_control::MAX_RANKS;
 
+use self::file::Attributes;
 use crate::args::MapBy;
 
 /// Where to log in.
@@ -18,66 +19,94 @@ pub struct Host {
     pub port: Option<u16>,
 }
 
+impl Host {
+    /// A host with ssh's default user and port.
+    pub fn named(name: String) -> Self {
+        Self {
+            name,
+            ..Self::default()
+        }
+    }
+}
+
 /// Distinct hosts, and their slots in the order written.
 #[derive(Debug, Default, PartialEq)]
 pub struct HostList {
     pub hosts: Vec<Host>,
-    /// A host's index, and a number of slots.
-    runs: Vec<(usize, usize)>,
+    runs: Vec<Run>,
     /// The most ranks that a host may have, by its index.
-    limits: HashMap<usize, usize>,
+    max_slots: HashMap<usize, usize>,
     indices: HashMap<Host, usize>,
+    total_slots: usize,
+}
+
+/// Consecutive slots on one host.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Run {
+    /// An index into [`HostList::hosts`].
+    host: usize,
     slots: usize,
 }
 
-pub fn too_many() -> String {
+fn too_many() -> String {
     format!("this passes the limit of {MAX_RANKS} ranks")
 }
 
 impl HostList {
-    pub fn add(&mut self, host: Host, slots: usize, limit: Option<usize>) -> Result<(), String> {
-        self.slots = self.slots.saturating_add(slots);
-        if self.slots > MAX_RANKS {
+    /// Adds slots on a host, which may be in the list already. With no slots, the host is left out.
+    pub fn add(
+        &mut self,
+        host: Host,
+        slots: usize,
+        max_slots: Option<usize>,
+    ) -> Result<(), String> {
+        if slots > MAX_RANKS - self.total_slots {
             return Err(too_many());
         }
-        if slots > 0 {
-            let index = *self.indices.entry(host.clone()).or_insert(self.hosts.len());
-            self.hosts
-                .extend((index == self.hosts.len()).then_some(host));
-            self.runs.push((index, slots));
-            if let Some(limit) = limit {
-                *self.limits.entry(index).or_default() += limit.min(MAX_RANKS);
-            }
+        if slots == 0 {
+            return Ok(());
+        }
+        self.total_slots += slots;
+        let index = *self.indices.entry(host.clone()).or_insert(self.hosts.len());
+        if index == self.hosts.len() {
+            self.hosts.push(host);
+        }
+        self.runs.push(Run { host: index, slots });
+        if let Some(max_slots) = max_slots {
+            *self.max_slots.entry(index).or_default() += max_slots.min(MAX_RANKS);
         }
         Ok(())
     }
 
-    /// Adds what `[user@]host[:slots]` stands for, where the host may have ranges. `rest` supplies what it leaves out.
-    pub fn add_entry(&mut self, entry: &str, rest: &file::Attributes) -> Result<(), String> {
-        let (user, pattern, slots) = names::split_entry(entry)?;
-        if slots.is_some() && rest.slots.is_some() {
+    /// Adds what `[user@]host[:slots]` stands for, where the host may have ranges. `attributes` are the rest of its
+    /// line in a host file.
+    fn add_entry(&mut self, text: &str, attributes: &Attributes) -> Result<(), String> {
+        let entry = names::split_entry(text)?;
+        if entry.slots.is_some() && attributes.slots.is_some() {
             return Err("the slots are given twice".into());
         }
-        let slots = slots.or(rest.slots).or(rest.max_slots).unwrap_or(1);
-        let user = user.map(String::from).or_else(|| rest.user.clone());
-        user.as_deref().map(names::check).transpose()?;
-        let room = (MAX_RANKS - self.slots.min(MAX_RANKS)).checked_div(slots);
-        // A host with no slots is left out.
-        let names = room
-            .map(|room| names::expand(pattern, room))
-            .transpose()?
-            .unwrap_or_default();
-        names.into_iter().try_for_each(|name| {
-            self.add(
-                Host {
-                    name,
-                    user: user.clone(),
-                    port: rest.port,
-                },
-                slots,
-                rest.max_slots,
-            )
-        })
+        let slots = entry
+            .slots
+            .or(attributes.slots)
+            .or(attributes.max_slots)
+            .unwrap_or(1);
+        let user = entry.user.or(attributes.user.as_deref());
+        if let Some(user) = user {
+            names::check(user)?;
+        }
+        if slots == 0 {
+            return Ok(());
+        }
+        let max_names = (MAX_RANKS - self.total_slots) / slots;
+        for name in names::expand(entry.pattern, max_names)? {
+            let host = Host {
+                name,
+                user: user.map(String::from),
+                port: attributes.port,
+            };
+            self.add(host, slots, attributes.max_slots)?;
+        }
+        Ok(())
     }
 
     /// Reads the values of `--host`.
@@ -85,7 +114,7 @@ impl HostList {
         let mut hosts = Self::default();
         for entry in lists.iter().flat_map(|list| names::split_list(list)) {
             hosts
-                .add_entry(entry, &file::Attributes::default())
+                .add_entry(entry, &Attributes::default())
                 .map_err(|reason| format!("--host {entry:?}: {reason}"))?;
         }
         if hosts.hosts.is_empty() {
@@ -95,53 +124,74 @@ impl HostList {
         }
     }
 
-    /// The index of each rank's host. More ranks than slots wrap round.
+    /// The index of each rank's host. By default there is a rank for each slot; more ranks than slots wrap round.
     pub fn place(
         &self,
         ranks: Option<usize>,
         per_node: Option<usize>,
         map_by: MapBy,
     ) -> Result<Vec<usize>, String> {
-        let runs = per_node.map_or(self.runs.clone(), |slots| {
-            (0..self.hosts.len()).map(|host| (host, slots)).collect()
-        });
-        let slots: usize = runs.iter().map(|(_, slots)| slots).sum();
-        let ranks = Some(ranks.unwrap_or(slots))
-            .filter(|&ranks| ranks <= MAX_RANKS)
-            .ok_or_else(too_many)?;
-        let mut one_round: Vec<usize> = Vec::new();
-        if map_by == MapBy::Slot {
-            one_round.extend(
-                runs.iter()
-                    .flat_map(|&(host, slots)| std::iter::repeat_n(host, slots))
-                    .take(ranks),
-            );
-        } else {
-            let mut free: Vec<(usize, usize)> =
-                (0..self.hosts.len()).map(|host| (host, 0)).collect();
-            runs.iter().for_each(|&(host, slots)| free[host].1 += slots);
-            while !free.is_empty() && one_round.len() < ranks {
-                free.retain_mut(|(host, slots)| {
-                    one_round.push(*host);
-                    *slots -= 1;
-                    *slots > 0
-                });
+        let runs = match per_node {
+            Some(slots) => self.one_run_each(slots),
+            None => self.runs.clone(),
+        };
+        let ranks = ranks.unwrap_or(runs.iter().map(|run| run.slots).sum());
+        if ranks > MAX_RANKS {
+            return Err(too_many());
+        }
+        let one_pass = match map_by {
+            MapBy::Slot => {
+                let slots = runs
+                    .iter()
+                    .flat_map(|run| std::iter::repeat_n(run.host, run.slots));
+                slots.take(ranks).collect()
+            }
+            MapBy::Node => self.round_robin(&runs, ranks),
+        };
+        let placement: Vec<usize> = one_pass.into_iter().cycle().take(ranks).collect();
+        self.check_max_slots(&placement)?;
+        Ok(placement)
+    }
+
+    fn one_run_each(&self, slots: usize) -> Vec<Run> {
+        (0..self.hosts.len())
+            .map(|host| Run { host, slots })
+            .collect()
+    }
+
+    /// Takes a slot from each host in turn, until there are `ranks` or more, or none is free.
+    fn round_robin(&self, runs: &[Run], ranks: usize) -> Vec<usize> {
+        let mut free = self.one_run_each(0);
+        for run in runs {
+            free[run.host].slots += run.slots;
+        }
+        let mut placement = Vec::new();
+        while !free.is_empty() && placement.len() < ranks {
+            for run in &mut free {
+                placement.push(run.host);
+                run.slots -= 1;
+            }
+            free.retain(|run| run.slots > 0);
+        }
+        placement
+    }
+
+    fn check_max_slots(&self, placement: &[usize]) -> Result<(), String> {
+        let mut counts = vec![0; self.hosts.len()];
+        for &host in placement {
+            counts[host] += 1;
+        }
+        for (host, count) in counts.into_iter().enumerate() {
+            if let Some(&max_slots) = self.max_slots.get(&host)
+                && count > max_slots
+            {
+                return Err(format!(
+                    "{} would get {count} ranks, but has max_slots={max_slots}\n  Ask for fewer ranks.",
+                    self.hosts[host].name
+                ));
             }
         }
-        let placement: Vec<usize> = one_round.into_iter().cycle().take(ranks).collect();
-        let mut counts = vec![0; self.hosts.len()];
-        placement.iter().for_each(|&host| counts[host] += 1);
-        match counts
-            .iter()
-            .enumerate()
-            .find(|(host, count)| self.limits.get(host).is_some_and(|limit| *count > limit))
-        {
-            Some((host, count)) => Err(format!(
-                "{} would get {count} ranks, but has max_slots={}\n  Ask for fewer ranks.",
-                self.hosts[host].name, self.limits[&host]
-            )),
-            None => Ok(placement),
-        }
+        Ok(())
     }
 }
 

@@ -10,36 +10,53 @@ const MAX_NAME_BYTES: usize = 255;
 pub fn split_list(list: &str) -> impl Iterator<Item = &str> {
     let mut is_inside = false;
     let is_separator = move |c: char| {
-        is_inside = c == '[' || is_inside && c != ']';
+        match c {
+            '[' => is_inside = true,
+            ']' => is_inside = false,
+            _ => {}
+        }
         !is_inside && (c == ',' || c.is_whitespace())
     };
     list.split(is_separator).filter(|entry| !entry.is_empty())
 }
 
+/// Whether `text` is an IPv6 address, perhaps with a zone such as `%eth0`.
 fn is_ipv6(text: &str) -> bool {
     text.split('%')
         .next()
         .is_some_and(|address| address.parse::<Ipv6Addr>().is_ok())
 }
 
-/// The parts of `[user@]host[:slots]`. An IPv6 address needs brackets to have slots.
-pub fn split_entry(entry: &str) -> Result<(Option<&str>, &str, Option<usize>), String> {
-    let (user, rest) = entry
-        .rsplit_once('@')
-        .map_or((None, entry), |(user, rest)| (Some(user), rest));
+/// The parts of `[user@]host[:slots]`.
+pub struct Entry<'a> {
+    pub user: Option<&'a str>,
+    /// The host, which may have ranges.
+    pub pattern: &'a str,
+    pub slots: Option<usize>,
+}
+
+/// An IPv6 address needs brackets to have slots: `[fd00::3]:2`.
+pub fn split_entry(text: &str) -> Result<Entry<'_>, String> {
+    let (user, rest) = match text.rsplit_once('@') {
+        Some((user, rest)) => (Some(user), rest),
+        None => (None, text),
+    };
     let (host, slots) = match rest.rsplit_once(':') {
         Some((host, slots)) if !is_ipv6(rest) && !slots.ends_with(']') => {
             (host, Some(count(slots)?))
         }
         _ => (rest, None),
     };
-    let address = host
-        .strip_prefix('[')
-        .and_then(|it| it.strip_suffix(']'))
-        .filter(|it| is_ipv6(it));
-    Ok((user, address.unwrap_or(host), slots))
+    let unbracketed = host.strip_prefix('[').and_then(|it| it.strip_suffix(']'));
+    let pattern = unbracketed.filter(|it| is_ipv6(it)).unwrap_or(host);
+    Ok(Entry {
+        user,
+        pattern,
+        slots,
+    })
 }
 
+/// A whole number with no sign.
 pub fn count(text: &str) -> Result<usize, String> {
     if text.is_empty() || !text.bytes().all(|byte| byte.is_ascii_digit()) {
         return Err(format!(
@@ -52,7 +69,7 @@ pub fn count(text: &str) -> Result<usize, String> {
 /// Passes only what neither ssh nor a shell could take for anything but a name.
 pub fn check(name: &str) -> Result<(), String> {
     let is_plain = |c: char| {
-        c.is_ascii_alphanumeric() || "._-".contains(c) || ":%".contains(c) && is_ipv6(name)
+        c.is_ascii_alphanumeric() || "._-".contains(c) || (":%".contains(c) && is_ipv6(name))
     };
     if name.is_empty()
         || name.len() > MAX_NAME_BYTES
@@ -69,28 +86,21 @@ pub fn check(name: &str) -> Result<(), String> {
 
 /// The names that `pattern` stands for. More than `limit` are refused before any is made.
 pub fn expand(pattern: &str, limit: usize) -> Result<Vec<String>, String> {
-    let mut pieces = pattern.split('[');
-    let prefix = pieces.next().unwrap_or_default();
-    let mut groups = Vec::new();
-    let (mut total, mut longest) = (1usize, prefix.to_owned());
-    for piece in pieces {
-        let (inside, suffix) = piece.split_once(']').ok_or("a bracket is not closed")?;
-        let ranges = inside
-            .split(',')
-            .map(range)
-            .collect::<Result<Vec<_>, _>>()?;
-        total = total.saturating_mul(ranges.iter().fold(0, |sum: usize, (first, last, _)| {
-            sum.saturating_add(last - first).saturating_add(1)
-        }));
-        let width = ranges
-            .iter()
-            .map(|(_, last, width)| last.to_string().len().max(*width))
-            .max();
-        longest += &("0".repeat(width.unwrap_or(0)) + suffix);
-        groups.push((ranges, suffix));
-    }
+    let mut parts = pattern.split('[');
+    let prefix = parts.next().unwrap_or_default();
+    let brackets: Vec<Bracket> = parts.map(Bracket::parse).collect::<Result<_, _>>()?;
+    let total = brackets
+        .iter()
+        .map(Bracket::count)
+        .fold(1, usize::saturating_mul);
     if total > limit {
         return Err(too_many());
+    }
+    // The longest name, with zeros for its numbers, stands in for all: it has their characters and bounds their length.
+    let mut longest = prefix.to_owned();
+    for bracket in &brackets {
+        longest += &"0".repeat(bracket.max_digits());
+        longest += bracket.suffix;
     }
     check(&longest)?;
     if longest.bytes().all(|byte| byte.is_ascii_digit()) {
@@ -98,29 +108,77 @@ pub fn expand(pattern: &str, limit: usize) -> Result<Vec<String>, String> {
             "{pattern:?} is a number, not a name\n  Write a host's slots as name:4."
         ));
     }
-    Ok(groups
-        .iter()
-        .fold(vec![prefix.to_owned()], |names, (ranges, suffix)| {
-            let numbers = || {
-                ranges.iter().flat_map(|&(first, last, width)| {
-                    (first..=last).map(move |number| (number, width))
-                })
-            };
-            names
-                .iter()
-                .flat_map(|name| {
-                    numbers().map(move |(number, width)| format!("{name}{number:0width$}{suffix}"))
-                })
-                .collect()
-        }))
+    let mut names = vec![prefix.to_owned()];
+    for bracket in &brackets {
+        names = names
+            .iter()
+            .flat_map(|start| bracket.extend(start))
+            .collect();
+    }
+    Ok(names)
 }
 
-/// The first and the last number, and how many digits they are padded to.
-fn range(text: &str) -> Result<(usize, usize, usize), String> {
-    let (first, last) = text.split_once('-').unwrap_or((text, text));
-    match (count(first.trim())?, count(last.trim())?) {
-        (low, high) if low <= high => Ok((low, high, first.trim().len())),
-        _ => Err(format!("the range {text} runs backwards")),
+/// The ranges in one pair of brackets, and the text from there to the next pair.
+struct Bracket<'a> {
+    ranges: Vec<Range>,
+    suffix: &'a str,
+}
+
+impl<'a> Bracket<'a> {
+    /// `text` starts after the opening bracket.
+    fn parse(text: &'a str) -> Result<Self, String> {
+        let (inside, suffix) = text.split_once(']').ok_or("a bracket is not closed")?;
+        let ranges = inside
+            .split(',')
+            .map(Range::parse)
+            .collect::<Result<_, _>>()?;
+        Ok(Self { ranges, suffix })
+    }
+
+    fn count(&self) -> usize {
+        let counts = self
+            .ranges
+            .iter()
+            .map(|range| (range.last - range.first).saturating_add(1));
+        counts.fold(0, usize::saturating_add)
+    }
+
+    fn max_digits(&self) -> usize {
+        let digits = |range: &Range| range.last.to_string().len().max(range.width);
+        self.ranges.iter().map(digits).max().unwrap_or(0)
+    }
+
+    /// `start` followed by each number in turn, and the suffix.
+    fn extend(&self, start: &str) -> impl Iterator<Item = String> {
+        let suffix = self.suffix;
+        self.ranges
+            .iter()
+            .flat_map(move |&Range { first, last, width }| {
+                (first..=last).map(move |number| format!("{start}{number:0width$}{suffix}"))
+            })
+    }
+}
+
+/// `7` or `003-005`.
+struct Range {
+    first: usize,
+    last: usize,
+    /// How many digits the numbers are padded to.
+    width: usize,
+}
+
+impl Range {
+    fn parse(text: &str) -> Result<Self, String> {
+        let (first, last) = text.split_once('-').unwrap_or((text, text));
+        let range = Self {
+            first: count(first.trim())?,
+            last: count(last.trim())?,
+            width: first.trim().len(),
+        };
+        if range.first > range.last {
+            return Err(format!("the range {text} runs backwards"));
+        }
+        Ok(range)
     }
 }
 

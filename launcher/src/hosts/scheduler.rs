@@ -18,76 +18,64 @@ type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// The scheduler whose allocation this is, and its hosts.
 pub fn allocation(variable: Lookup) -> Option<(Scheduler, Result<HostList, String>)> {
-    let from_file = |name: &str| {
-        variable(name)
-            .map(|path| file::read(Path::new(&path)).map_err(|reason| format!("{name}: {reason}")))
-    };
     if let Some(nodes) = variable("SLURM_JOB_NODELIST") {
         let tasks =
             variable("SLURM_TASKS_PER_NODE").or_else(|| variable("SLURM_JOB_CPUS_PER_NODE"));
-        let context = |reason: String| {
-            format!(
-                "SLURM_JOB_NODELIST={nodes:?}, SLURM_TASKS_PER_NODE={:?}: {reason}",
-                tasks.as_deref().unwrap_or("")
-            )
-        };
-        return Some((
-            Scheduler::Slurm,
-            slurm(&nodes, tasks.as_deref()).map_err(context),
-        ));
+        let hosts = slurm(&nodes, tasks.as_deref()).map_err(|reason| {
+            let tasks = tasks.unwrap_or_default();
+            format!("SLURM_JOB_NODELIST={nodes:?}, SLURM_TASKS_PER_NODE={tasks:?}: {reason}")
+        });
+        return Some((Scheduler::Slurm, hosts));
     }
-    let lsf = || {
-        variable("LSB_MCPU_HOSTS")
-            .map(|list| lsf(&list).map_err(|reason| format!("LSB_MCPU_HOSTS: {reason}")))
-    };
-    let others = || {
-        from_file("PBS_NODEFILE")
-            .or_else(|| from_file("LSB_DJOB_HOSTFILE"))
-            .or_else(lsf)
-    };
-    from_file("PE_HOSTFILE")
-        .map(|hosts| (Scheduler::GridEngine, hosts))
-        .or_else(|| Some((Scheduler::Other, others()?)))
+    for (name, scheduler) in [
+        ("PE_HOSTFILE", Scheduler::GridEngine),
+        ("PBS_NODEFILE", Scheduler::Other),
+        ("LSB_DJOB_HOSTFILE", Scheduler::Other),
+    ] {
+        if let Some(path) = variable(name) {
+            let hosts = file::read(Path::new(&path)).map_err(|reason| format!("{name}: {reason}"));
+            return Some((scheduler, hosts));
+        }
+    }
+    let list = variable("LSB_MCPU_HOSTS")?;
+    let hosts = lsf(&list).map_err(|reason| format!("LSB_MCPU_HOSTS: {reason}"));
+    Some((Scheduler::Other, hosts))
 }
 
-/// `tasks` looks like `2(x3),1`.
+/// `nodes` looks like `x,y[01-03]`, and `tasks` like `2(x3),1`. Without `tasks`, each node has one slot.
 fn slurm(nodes: &str, tasks: Option<&str>) -> Result<HostList, String> {
     let mut names = Vec::new();
     for pattern in names::split_list(nodes) {
         names.extend(names::expand(pattern, MAX_RANKS - names.len())?);
     }
-    let mut counts = Vec::new();
-    for run in tasks.into_iter().flat_map(|tasks| tasks.split(',')) {
-        let (count, repeats) = run
-            .strip_suffix(')')
-            .and_then(|run| run.split_once("(x"))
-            .unwrap_or((run, "1"));
-        counts.extend(
-            std::iter::repeat_n(names::count(count)?, names::count(repeats)?)
-                .take(names.len() + 1 - counts.len()),
-        );
-    }
-    if names.is_empty() || tasks.is_some() && counts.len() != names.len() {
+    let counts = match tasks {
+        // One count more than there are nodes is enough to show a mismatch.
+        Some(tasks) => task_counts(tasks, names.len() + 1)?,
+        None => vec![1; names.len()],
+    };
+    if names.is_empty() || counts.len() != names.len() {
         return Err(
             "they do not list the same number of nodes\n  Name the hosts with --host.".into(),
         );
     }
     let mut hosts = HostList::default();
-    let counts = counts.into_iter().chain(std::iter::repeat(1));
-    names
-        .into_iter()
-        .zip(counts)
-        .try_for_each(|(name, slots)| {
-            hosts.add(
-                Host {
-                    name,
-                    ..Host::default()
-                },
-                slots,
-                None,
-            )
-        })?;
+    for (name, slots) in names.into_iter().zip(counts) {
+        hosts.add(Host::named(name), slots, None)?;
+    }
     Ok(hosts)
+}
+
+/// Expands `2(x3),1` to 2, 2, 2, 1, but to no more than `limit` counts.
+fn task_counts(tasks: &str, limit: usize) -> Result<Vec<usize>, String> {
+    let mut counts = Vec::new();
+    for run in tasks.split(',') {
+        let repeated = run.strip_suffix(')').and_then(|run| run.split_once("(x"));
+        let (count, repeats) = repeated.unwrap_or((run, "1"));
+        let count = names::count(count)?;
+        let repeats = names::count(repeats)?.min(limit - counts.len());
+        counts.extend(std::iter::repeat_n(count, repeats));
+    }
+    Ok(counts)
 }
 
 /// `list` looks like `n1 4 n2 2`.
@@ -120,7 +108,7 @@ mod tests {
     proptest! {
         #[test]
         fn any_variables_give_few_enough_slots_or_an_error(nodes in r"[ab0-9\[\],-]{0,10}", tasks in r"[0-9(x),]{0,14}") {
-            prop_assert!(slurm(&nodes, Some(&tasks)).map_or(0, |list| list.slots) <= MAX_RANKS);
+            prop_assert!(slurm(&nodes, Some(&tasks)).map_or(0, |list| list.total_slots) <= MAX_RANKS);
         }
     }
 }

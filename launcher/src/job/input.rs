@@ -10,54 +10,63 @@ use nix::sys::signal::{SigSet, Signal};
 use crate::protocol::CHUNK_BYTES;
 
 /// Chunks that may be on their way to the rank. This bounds memory however slowly it reads.
-const WINDOW: usize = 16;
+const WINDOW_CHUNKS: usize = 16;
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Input {
     chunks: mpsc::Receiver<Vec<u8>>,
-    allowed: usize,
+    credit_chunks: usize,
 }
 
 impl Input {
+    /// Starts the thread, which uses `waker` whenever it has read a chunk.
     pub fn start(waker: Arc<Waker>) -> io::Result<Self> {
         let (sender, chunks) = mpsc::sync_channel(1);
         std::thread::Builder::new().spawn(move || {
-            // Reading the terminal from the background then fails, instead of stopping the launcher.
+            // With SIGTTIN blocked, reading the terminal from the background gives EIO, and does not stop the launcher.
             let _ = SigSet::from(Signal::SIGTTIN).thread_block();
             let mut buffer = vec![0; CHUNK_BYTES];
             loop {
-                let length = match io::stdin().read(&mut buffer) {
-                    Err(error)
-                        if matches!(
-                            error.kind(),
-                            ErrorKind::Interrupted | ErrorKind::WouldBlock
-                        ) || error.raw_os_error() == Some(nix::libc::EIO) =>
-                    {
-                        std::thread::sleep(Duration::from_millis(100));
-                        continue;
-                    }
-                    result => result.unwrap_or(0),
-                };
-                if sender.send(buffer[..length].to_vec()).is_err()
-                    || waker.wake().is_err()
-                    || length == 0
-                {
+                let length = read_stdin(&mut buffer);
+                let is_delivered =
+                    sender.send(buffer[..length].to_vec()).is_ok() && waker.wake().is_ok();
+                if !is_delivered || length == 0 {
                     return;
                 }
             }
         })?;
         Ok(Self {
             chunks,
-            allowed: WINDOW,
+            credit_chunks: WINDOW_CHUNKS,
         })
     }
 
     /// The next chunk that may be sent. An empty one is the end.
     pub fn next(&mut self) -> Option<Vec<u8>> {
-        let rest = self.allowed.checked_sub(1)?;
-        self.chunks.try_recv().ok().inspect(|_| self.allowed = rest)
+        if self.credit_chunks == 0 {
+            return None;
+        }
+        let chunk = self.chunks.try_recv().ok()?;
+        self.credit_chunks -= 1;
+        Some(chunk)
     }
 
-    pub fn allow_one_more(&mut self) {
-        self.allowed += 1;
+    /// Notes that the rank has taken a chunk.
+    pub fn on_credit(&mut self) {
+        self.credit_chunks += 1;
+    }
+}
+
+/// Waits for some input, and returns its length. A lasting error counts as the end.
+fn read_stdin(buffer: &mut [u8]) -> usize {
+    let is_temporary = |error: &io::Error| {
+        let is_in_background = error.raw_os_error() == Some(nix::libc::EIO);
+        is_in_background || matches!(error.kind(), ErrorKind::Interrupted | ErrorKind::WouldBlock)
+    };
+    loop {
+        match io::stdin().read(buffer) {
+            Err(error) if is_temporary(&error) => std::thread::sleep(RETRY_PAUSE),
+            result => return result.unwrap_or(0),
+        }
     }
 }

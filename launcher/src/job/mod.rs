@@ -1,10 +1,15 @@
 //! The launcher's side of a running job: one loop over its agents, signals and timers.
 
-pub mod fleet;
+pub mod agents;
 mod input;
+mod lines;
+mod login;
+mod messages;
+mod node;
 mod outcome;
 mod output;
 mod report;
+mod states;
 mod timeline;
 
 use std::collections::HashSet;
@@ -14,27 +19,26 @@ use std::time::{Duration, Instant};
 
 use mio::Waker;
 use nix::sys::signal::{Signal, raise};
-use rmpi_control::diagnosis::{self, RankState};
-use rmpi_control::message::{FromRank, Summary, Waiting};
-use rmpi_control::termination::Verdict;
-use rmpi_control::{system, text};
+use rmpi_control::message::{Summary, Waiting};
+use rmpi_control::{diagnosis, system, text};
 
-use self::fleet::Fleet;
+use self::agents::Agents;
 use self::input::Input;
-use self::outcome::{Cause, Outcome};
-use self::output::Output;
+use self::outcome::Outcome;
+use self::output::{Output, Written};
+use self::report::RingInterface;
+use self::states::{Reason, StateQuery};
 use self::timeline::Timeline;
 use crate::args::Args;
 use crate::plan::Plan;
-use crate::protocol::{Exit, FromAgent, Start, ToAgent};
-use crate::{FAILURE, signals};
+use crate::protocol::{Exit, RingPosition, Start, ToAgent};
+use crate::signals::{self, exit_status};
+use crate::{FAILURE, TIMED_OUT};
 
-const TIMED_OUT: u8 = 124;
-/// How long ranks get to leave by themselves after a failure, and after a signal that they may want to handle.
+/// How long ranks get to exit by themselves after a failure.
 const GRACE: Duration = Duration::from_secs(1);
+/// How long they get after a signal, which they may want to handle.
 const SIGNAL_GRACE: Duration = Duration::from_secs(3);
-/// How long agents get to say what their ranks are doing.
-const INQUIRY: Duration = Duration::from_millis(1500);
 
 /// What the launcher knows of one rank.
 #[derive(Default)]
@@ -42,73 +46,59 @@ struct Rank {
     node: usize,
     pid: u32,
     cpus: Vec<usize>,
+    /// The transports that it has opened, as it has described them.
     routes: Option<String>,
+    /// Present once it has finalized.
     summary: Option<Summary>,
     exit: Option<Exit>,
+    /// Its answer to the latest state query.
     waiting: Option<Waiting>,
-}
-
-/// Why the ranks are asked what they are doing, the most serious last.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Inquiry {
-    Curiosity,
-    Timeout,
-    FabricFailed,
-    Deadlock,
 }
 
 struct Job<'a> {
     args: &'a Args,
-    fleet: Fleet<'a>,
+    agents: Agents<'a>,
     ranks: Vec<Rank>,
     /// The nodes that have ranks running or output left.
-    busy: HashSet<usize>,
+    busy_nodes: HashSet<usize>,
     input: Option<Input>,
     output: Output,
     timeline: Option<Timeline>,
     outcome: Outcome,
-    /// An inquiry under way, the nodes that have yet to answer, and its deadline.
-    inquiry: Option<(Inquiry, HashSet<usize>, Instant)>,
+    state_query: Option<StateQuery>,
     timeout_at: Option<Instant>,
+    /// Whether the agents have been told to abort, or have all finished.
     is_ending: bool,
     /// When to stop waiting for agents and for the reader of the output.
     leave_at: Option<Instant>,
+    /// Warnings that have been shown.
     warnings: HashSet<String>,
-    /// The interfaces on which the ring has reached the nodes, and their names.
-    control: Vec<(String, &'a str)>,
-    attached: usize,
-    has_reported: bool,
+    ring_interfaces: Vec<RingInterface<'a>>,
+    /// How many ranks have opened their transports.
+    attached_ranks: usize,
+    has_reported_placement: bool,
 }
 
 /// Runs the job, and returns the exit status.
 pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
     let timeout_at = args.timeout.map(|timeout| Instant::now() + timeout);
-    let mut fleet = Fleet::new(plan, args)?;
-    let waker = Arc::new(Waker::new(fleet.poll.registry(), fleet::OTHER)?);
+    let mut agents = Agents::new(plan, args)?;
+    let waker = Arc::new(Waker::new(agents.poll.registry(), agents::NOT_A_NODE)?);
     let output = Output::start(args, plan.placement.len(), waker.clone())?;
-    let timeline = args
-        .trace
-        .as_deref()
-        .map(|path| Timeline::create(path, fleet.nodes.len()))
-        .transpose()?;
-    let interruption = fleet.gather(timeout_at)?;
-    if let Some((name, failure)) = fleet
-        .nodes
-        .iter()
-        .find_map(|node| Some((&node.host.name, node.failure.as_ref()?)))
-    {
-        return Err(io::Error::other(format!("{name}: {failure}")));
+    let create_timeline = |path| Timeline::create(path, agents.nodes.len());
+    let timeline = args.trace.as_deref().map(create_timeline).transpose()?;
+
+    let interruption = agents.start_all(timeout_at)?;
+    for node in &agents.nodes {
+        if let Some(failure) = &node.failure {
+            return Err(io::Error::other(format!("{}: {failure}", node.host.name)));
+        }
     }
     if let Some(signal) = interruption {
-        return Ok(128 + signal as u8);
+        return Ok(exit_status(signal));
     }
-    let late = text::names(
-        fleet
-            .nodes
-            .iter()
-            .filter(|node| node.hello.is_none())
-            .map(|node| &*node.host.name),
-    );
+    let late_nodes = agents.nodes.iter().filter(|node| node.hello.is_none());
+    let late = text::names(late_nodes.map(|node| &*node.host.name));
     if !late.is_empty() {
         let _ = writeln!(
             io::stderr(),
@@ -116,113 +106,118 @@ pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
         );
         return Ok(TIMED_OUT);
     }
-    fleet.merge_aliases();
+    agents.merge_aliases();
+
     let mut job = Job {
         args,
-        fleet,
+        agents,
         ranks: plan.placement.iter().map(|_| Rank::default()).collect(),
-        busy: HashSet::new(),
-        input: args.stdin.0.map(|_| Input::start(waker)).transpose()?,
+        busy_nodes: HashSet::new(),
+        input: args.stdin.rank.map(|_| Input::start(waker)).transpose()?,
         output,
         timeline,
         outcome: Outcome::default(),
-        inquiry: None,
+        state_query: None,
         timeout_at,
         is_ending: false,
         leave_at: None,
         warnings: HashSet::new(),
-        control: Vec::new(),
-        attached: 0,
-        has_reported: false,
+        ring_interfaces: Vec::new(),
+        attached_ranks: 0,
+        has_reported_placement: false,
     };
-    job.start(plan);
-    while !job.busy.is_empty() && job.turn()? {}
-    job.conclude()
+    job.start_ranks(plan);
+    while !job.busy_nodes.is_empty() && job.progress()? {}
+    job.finish()
 }
 
 impl<'a> Job<'a> {
-    fn start(&mut self, plan: &Plan) {
-        let ring: Vec<usize> = (0..self.fleet.nodes.len())
-            .filter(|&index| !self.fleet.nodes[index].ranks.is_empty())
+    /// Tells each agent that has ranks to start them, and who its neighbours in the ring are.
+    fn start_ranks(&mut self, plan: &Plan) {
+        let ring: Vec<usize> = (0..self.agents.nodes.len())
+            .filter(|&node| !self.agents.nodes[node].ranks.is_empty())
             .collect();
-        let addresses = self.fleet.ring_addresses(&ring);
-        for (position, &index) in ring.iter().enumerate() {
-            let (next, previous) = (
-                (position + 1) % ring.len(),
-                (position + ring.len() - 1) % ring.len(),
-            );
+        let addresses = self.agents.ring_addresses(&ring);
+        for (place, &node) in ring.iter().enumerate() {
+            let position = RingPosition {
+                node: place,
+                nodes: ring.len(),
+            };
             let start = Start {
                 program: plan.program.clone(),
-                host: self.name(index).into(),
-                ranks: self.fleet.nodes[index].ranks.clone(),
+                host: self.host_of_node(node).into(),
+                ranks: self.agents.nodes[node].ranks.clone(),
                 size: self.ranks.len(),
-                node: (position, ring.len()),
-                next: (self.name(ring[next]).into(), addresses[next].clone()),
-                previous: self.name(ring[previous]).into(),
+                position,
+                next_host: self.host_of_node(ring[position.next()]).into(),
+                next_addresses: addresses[position.next()].clone(),
+                previous_host: self.host_of_node(ring[position.previous()]).into(),
                 bind_to: self.args.bind_to,
-                stdin_rank: self.args.stdin.0,
+                stdin_rank: self.args.stdin.rank,
                 traced: self.timeline.is_some(),
             };
-            start
-                .ranks
-                .iter()
-                .for_each(|&rank| self.ranks[rank].node = index);
-            let node = &mut self.fleet.nodes[index];
-            node.send(&ToAgent::Start(start.into()));
-            node.send(&ToAgent::Credit(output::window_bytes(ring.len())));
+            for &rank in &start.ranks {
+                self.ranks[rank].node = node;
+            }
+            self.send(node, &ToAgent::Start(start.into()));
+            self.send(node, &ToAgent::Credit(output::window_bytes(ring.len())));
             if self.timeline.is_some() {
-                node.send(&ToAgent::Ping(system::clock_ns()));
+                self.ping(node);
             }
         }
-        self.busy.extend(ring);
+        self.busy_nodes.extend(ring);
     }
 
-    fn name(&self, node: usize) -> &'a str {
-        &self.fleet.nodes[node].host.name
+    fn send(&mut self, node: usize, message: &ToAgent) {
+        self.agents.nodes[node].send(message);
     }
 
-    fn host_of(&self, rank: usize) -> &'a str {
-        self.name(self.ranks[rank].node)
+    fn ping(&mut self, node: usize) {
+        let launcher_ns = system::clock_ns();
+        self.send(node, &ToAgent::Ping { launcher_ns });
+    }
+
+    fn host_of_node(&self, node: usize) -> &'a str {
+        &self.agents.nodes[node].host.name
+    }
+
+    fn host_of_rank(&self, rank: usize) -> &'a str {
+        self.host_of_node(self.ranks[rank].node)
     }
 
     /// Waits once and deals with all that has happened. False means that it is time to leave, done or not.
-    fn turn(&mut self) -> io::Result<bool> {
+    fn progress(&mut self) -> io::Result<bool> {
         let deadlines = [
             self.timeout_at,
             self.leave_at,
             self.outcome.due(),
-            self.inquiry.as_ref().map(|inquiry| inquiry.2),
+            self.state_query.as_ref().map(|query| query.deadline),
         ];
-        for node in self.fleet.wait(deadlines.into_iter().flatten().min())? {
-            while let Some(message) = self.fleet.receive(node) {
-                self.on_message(node, message);
+        for node in self.agents.wait(deadlines.into_iter().flatten().min())? {
+            while let Some(message) = self.agents.receive(node) {
+                self.on_agent_message(node, message);
             }
-            if let Some(failure) = self.fleet.nodes[node].failure.take()
-                && self.busy.remove(&node)
+            // Losing a node that has finished its part does the job no harm.
+            if let Some(failure) = self.agents.nodes[node].failure.take()
+                && self.busy_nodes.remove(&node)
             {
-                self.outcome.blame(Cause::new(
-                    format!("{}: {failure}", self.name(node)),
-                    FAILURE,
-                ));
+                let host = self.host_of_node(node);
+                self.outcome.fail(format!("{host}: {failure}"), FAILURE);
             }
         }
-        while let Some(signal) = self.fleet.signals.next() {
+        while let Some(signal) = self.agents.signals.next() {
             self.on_signal(signal);
         }
-        self.move_streams();
+        self.forward_streams();
 
         let now = Instant::now();
         if self.timeout_at.take_if(|at| *at <= now).is_some() {
-            self.inquire(Inquiry::Timeout);
+            self.query_states(Reason::Timeout);
         }
-        if let Some((reason, ..)) = self
-            .inquiry
-            .take_if(|(_, silent, deadline)| silent.is_empty() || *deadline <= now)
-        {
-            self.on_answers(reason);
-        }
-        if self.outcome.has_failed(now) && !std::mem::replace(&mut self.is_ending, true) {
-            self.fleet.broadcast(&ToAgent::Abort {
+        self.finish_state_query(now);
+        if self.outcome.has_failed(now) && !self.is_ending {
+            self.is_ending = true;
+            self.agents.broadcast(&ToAgent::Abort {
                 grace: GRACE,
                 was_signalled: false,
             });
@@ -230,239 +225,117 @@ impl<'a> Job<'a> {
         Ok(self.leave_at.is_none_or(|at| now < at))
     }
 
-    fn move_streams(&mut self) {
-        if let (Some(input), Some(rank)) = (&mut self.input, self.args.stdin.0) {
+    /// Sends on standard input, and returns credit to the agents for the output that has been written.
+    fn forward_streams(&mut self) {
+        if let Some(input) = &mut self.input
+            && let Some(rank) = self.args.stdin.rank
+        {
             while let Some(chunk) = input.next() {
-                self.fleet.nodes[self.ranks[rank].node].send(&ToAgent::Stdin(chunk));
+                self.agents.nodes[self.ranks[rank].node].send(&ToAgent::Stdin(chunk));
             }
         }
-        while let Some(receipt) = self.output.next_receipt() {
-            match receipt {
-                Ok((node, bytes)) => self.fleet.nodes[node].send(&ToAgent::Credit(bytes)),
-                // As any program does when its reader has left.
-                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => self
-                    .outcome
-                    .blame(Cause::new(String::new(), 128 + Signal::SIGPIPE as u8)),
-                Err(error) => self.outcome.blame(Cause::new(
-                    format!("cannot write the ranks' output: {error}"),
-                    FAILURE,
-                )),
-            }
-        }
-    }
-
-    fn on_message(&mut self, node: usize, message: FromAgent) {
-        match message {
-            FromAgent::Started(rank, pid, cpus) => {
-                (self.ranks[rank].pid, self.ranks[rank].cpus) = (pid, cpus)
-            }
-            FromAgent::Ringed(interface) => self.control.push((interface, self.name(node))),
-            FromAgent::Rank(rank, message) => self.on_rank_message(rank, message),
-            FromAgent::Output {
-                rank,
-                is_error,
-                bytes,
-            } => self.output.write(node, rank, is_error, bytes),
-            FromAgent::StdinTaken => self.input.iter_mut().for_each(Input::allow_one_more),
-            FromAgent::Exited {
-                rank,
-                exit,
-                had_joined,
-            } => {
-                self.ranks[rank].exit = Some(exit);
-                self.outcome.on_exit(
-                    rank,
-                    self.host_of(rank),
-                    exit,
-                    had_joined,
-                    self.ranks[rank].summary.is_some(),
-                );
-            }
-            FromAgent::Verdict(Verdict::Deadlock) => self.inquire(Inquiry::Deadlock),
-            FromAgent::Verdict(_) => self.inquire(Inquiry::FabricFailed),
-            FromAgent::States(states) => {
-                states
-                    .into_iter()
-                    .for_each(|(rank, waiting)| self.ranks[rank].waiting = Some(waiting));
-                self.inquiry
-                    .iter_mut()
-                    .for_each(|(_, silent, _)| _ = silent.remove(&node));
-            }
-            FromAgent::Warning(words) => self.warn(self.name(node), words),
-            FromAgent::Failed(failure) => {
-                self.outcome
-                    .on_failure(None, format!("{}: ", self.name(node)), failure)
-            }
-            FromAgent::Clock(asked_ns, answer_ns) => {
-                if self
-                    .timeline
-                    .as_mut()
-                    .is_some_and(|timeline| timeline.on_clock(node, asked_ns, answer_ns))
-                {
-                    self.fleet.nodes[node].send(&ToAgent::Ping(system::clock_ns()));
+        while let Some(Written { credit, result }) = self.output.next_written() {
+            match result {
+                Ok(()) => {}
+                // End silently, with the status that SIGPIPE gives any program whose reader has left.
+                Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                    self.outcome
+                        .fail(String::new(), exit_status(Signal::SIGPIPE));
+                }
+                Err(error) => {
+                    let message = format!("cannot write the ranks' output: {error}");
+                    self.outcome.fail(message, FAILURE);
                 }
             }
-            FromAgent::Done => _ = self.busy.remove(&node),
-            FromAgent::Hello(_) | FromAgent::Read(_) | FromAgent::Heartbeat => {}
+            if let Some(credit) = credit {
+                self.send(credit.node, &ToAgent::Credit(credit.bytes));
+            }
         }
     }
 
-    fn on_rank_message(&mut self, rank: usize, message: FromRank) {
-        match message {
-            FromRank::Join => self.outcome.on_join(),
-            FromRank::Failed(failure) => self.outcome.on_failure(
-                Some(rank),
-                format!("rank {rank} on {}", self.host_of(rank)),
-                failure,
-            ),
-            FromRank::Finished(summary) => self.ranks[rank].summary = Some(summary),
-            FromRank::Warning(words) => self.warn("", words),
-            FromRank::Attached(routes) => {
-                self.ranks[rank].routes = Some(routes);
-                self.attached += 1;
-                if self.attached == self.ranks.len() {
-                    self.report_placement();
-                }
-            }
-            FromRank::Trace(events) => {
-                let (node, host) = (self.ranks[rank].node, self.host_of(rank));
-                self.timeline
-                    .iter_mut()
-                    .for_each(|timeline| timeline.record(node, host, rank, &events));
-            }
-            FromRank::Card(_) | FromRank::Waiting(..) | FromRank::Finalizing => {}
-        }
-    }
-
-    /// Says it once, however many say it.
-    fn warn(&mut self, host: &str, words: String) {
-        if self.warnings.insert(words.clone()) {
-            self.output.say(format!(
-                "warning: {host}{}{words}",
-                if host.is_empty() { "" } else { ": " }
-            ));
+    /// Shows a warning once, however many ranks or hosts give it.
+    fn warn(&mut self, host: Option<&str>, warning: String) {
+        if self.warnings.insert(warning.clone()) {
+            self.output.say(match host {
+                Some(host) => format!("warning: {host}: {warning}"),
+                None => format!("warning: {warning}"),
+            });
         }
     }
 
     fn on_signal(&mut self, signal: Signal) {
         match signal {
-            Signal::SIGQUIT => self.inquire(Inquiry::Curiosity),
+            Signal::SIGQUIT => self.query_states(Reason::UserRequest),
             Signal::SIGTSTP => {
-                self.fleet.broadcast(&ToAgent::Pause);
+                self.agents.broadcast(&ToAgent::Pause);
                 let _ = raise(Signal::SIGSTOP);
             }
-            Signal::SIGCONT => self.fleet.broadcast(&ToAgent::Resume),
+            Signal::SIGCONT => self.agents.broadcast(&ToAgent::Resume),
             _ if !signals::is_request_to_end(signal) => {
-                self.fleet.broadcast(&ToAgent::Signal(signal as i32))
+                self.agents.broadcast(&ToAgent::Signal(signal as i32))
             }
-            // The second time, nobody is waited for.
+            // At a second request to end, stop waiting for the agents.
             _ if self.leave_at.is_some() => self.leave_at = Some(Instant::now()),
             _ => {
                 self.outcome
-                    .blame(Cause::new(format!("ended by {signal}"), 128 + signal as u8));
-                self.fleet.broadcast(&ToAgent::Signal(signal as i32));
-                self.fleet.broadcast(&ToAgent::Abort {
+                    .fail(format!("ended by {signal}"), exit_status(signal));
+                self.agents.broadcast(&ToAgent::Signal(signal as i32));
+                self.agents.broadcast(&ToAgent::Abort {
                     grace: SIGNAL_GRACE,
                     was_signalled: true,
                 });
-                (self.is_ending, self.leave_at) =
-                    (true, Some(Instant::now() + SIGNAL_GRACE + GRACE));
+                self.is_ending = true;
+                self.leave_at = Some(Instant::now() + SIGNAL_GRACE + GRACE);
             }
-        }
-    }
-
-    fn inquire(&mut self, reason: Inquiry) {
-        if !self.is_ending
-            && self
-                .inquiry
-                .as_ref()
-                .is_none_or(|(earlier, ..)| reason > *earlier)
-        {
-            self.ranks.iter_mut().for_each(|rank| rank.waiting = None);
-            self.fleet.broadcast(&ToAgent::Ask {
-                traffic: reason == Inquiry::FabricFailed,
-            });
-            self.inquiry = Some((reason, self.busy.clone(), Instant::now() + INQUIRY));
-        }
-    }
-
-    fn on_answers(&mut self, reason: Inquiry) {
-        let states = self.ranks.iter().enumerate().map(|(index, rank)| {
-            let otherwise = if rank.exit.is_some() {
-                "has exited"
-            } else {
-                "running, not waiting in rmpi"
-            };
-            RankState {
-                host: self.host_of(index),
-                state: rank.waiting.as_ref().ok_or(otherwise),
-            }
-        });
-        let states: Vec<RankState> = states.collect();
-        let timed_out = || {
-            format!(
-                "--timeout has passed. The ranks were at:\n{}",
-                diagnosis::activities(&states)
-            )
-        };
-        match reason {
-            Inquiry::Curiosity => self.output.say(format!(
-                "the ranks are at:\n{}",
-                diagnosis::activities(&states)
-            )),
-            Inquiry::Timeout => {
-                self.outcome.blame(Cause::new(timed_out(), TIMED_OUT));
-                self.leave_at = Some(Instant::now() + GRACE + SIGNAL_GRACE);
-            }
-            Inquiry::FabricFailed => self
-                .outcome
-                .blame(Cause::new(diagnosis::fabric_failure(&states), FAILURE)),
-            Inquiry::Deadlock => self
-                .outcome
-                .blame(Cause::new(diagnosis::deadlock(&states), FAILURE)),
         }
     }
 
     fn report_placement(&mut self) {
-        if self.args.report && !std::mem::replace(&mut self.has_reported, true) {
-            let placement =
-                report::placement(&self.ranks, &|rank| self.host_of(rank), &self.control);
+        if self.args.report && !self.has_reported_placement {
+            self.has_reported_placement = true;
+            let host_of = |rank| self.host_of_rank(rank);
+            let placement = report::placement(&self.ranks, &host_of, &self.ring_interfaces);
             self.output.say(placement);
         }
     }
 
-    /// Says the last words after all the ranks' output, and waits until they are written.
-    fn conclude(mut self) -> io::Result<u8> {
-        self.output.flush_ranks();
+    /// Prints the report, the warnings and the cause of failure after all the ranks' output, and waits until they
+    /// are written. Returns the exit status.
+    fn finish(mut self) -> io::Result<u8> {
+        self.output.flush_unfinished_lines();
         self.report_placement();
         if self.args.report
             && let Some(totals) = report::totals(&self.ranks)
         {
             self.output.say(totals);
         }
-        if let Some(warning) =
-            diagnosis::unreceived(self.ranks.iter().filter_map(|rank| rank.summary.as_ref()))
-        {
-            self.warn("", warning);
+        let summaries = self.ranks.iter().filter_map(|rank| rank.summary.as_ref());
+        if let Some(warning) = diagnosis::unreceived(summaries) {
+            self.warn(None, warning);
         }
         if let Some(Err(error)) = self.timeline.take().map(Timeline::finish) {
-            self.outcome.blame(Cause::new(error.to_string(), FAILURE));
+            self.outcome.fail(error.to_string(), FAILURE);
         }
-        (self.is_ending, self.timeout_at) = (true, None);
+        self.is_ending = true;
+        self.timeout_at = None;
         self.drain_output()?;
-        let cause = std::mem::take(&mut self.outcome).into_cause(&|rank| self.ranks[rank].exit);
-        if let Some(Cause { words, .. }) = cause.as_ref().filter(|cause| !cause.words.is_empty()) {
-            self.output.say(words.clone());
-            // Even someone in a hurry should get this one line.
+
+        let outcome = std::mem::take(&mut self.outcome);
+        let Some(cause) = outcome.into_cause(&|rank| self.ranks[rank].exit) else {
+            return Ok(0);
+        };
+        if !cause.message.is_empty() {
+            self.output.say(cause.message);
+            // Even if the time to leave has passed, allow a moment for the cause to be written.
             self.leave_at = self.leave_at.map(|_| Instant::now() + GRACE / 4);
             self.drain_output()?;
         }
-        Ok(cause.map_or(0, |cause| cause.status))
+        Ok(cause.status)
     }
 
     fn drain_output(&mut self) -> io::Result<()> {
-        self.move_streams();
-        while !self.output.is_idle() && self.turn()? {}
+        self.forward_streams();
+        while !self.output.is_idle() && self.progress()? {}
         Ok(())
     }
 }

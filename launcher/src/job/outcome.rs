@@ -6,72 +6,82 @@ use nix::sys::signal::Signal;
 use rmpi_control::message::Failure;
 
 use crate::FAILURE;
-use crate::protocol::Exit;
+use crate::protocol::{Exit, RankExit};
 
-/// How long a broken connection waits for news of the death that broke it.
-const ECHO: Duration = Duration::from_millis(700);
+/// How long a failure that may be a mere consequence ([`Failure::is_echo`]) waits for news of the real cause.
+const ECHO_DELAY: Duration = Duration::from_millis(700);
 
 pub struct Cause {
-    pub words: String,
+    /// Empty if the job is to end silently.
+    pub message: String,
     pub status: u8,
     /// A rank that has said why it fails, and whose exit status is to be the job's.
     rank: Option<usize>,
 }
 
 impl Cause {
-    pub fn new(words: String, status: u8) -> Self {
+    fn new(message: String, status: u8) -> Self {
         Self {
-            words,
+            message,
             status,
             rank: None,
         }
     }
 }
 
+/// A failure that becomes the cause at `due`, unless another has by then.
+struct Echo {
+    cause: Cause,
+    due: Instant,
+}
+
 #[derive(Default)]
 pub struct Outcome {
     cause: Option<Cause>,
-    echo: Option<(Instant, Cause)>,
+    echo: Option<Echo>,
     has_anyone_joined: bool,
-    /// A rank that exited without ever joining. That is a fault only if another one joins.
-    absentee: Option<Cause>,
+    /// A rank that exited without ever joining. That is a fault only if another one joins: `rmpirun hostname` succeeds.
+    never_joined: Option<Cause>,
 }
 
 impl Outcome {
-    pub fn blame(&mut self, cause: Cause) {
-        self.cause.get_or_insert(cause);
+    /// Records a failure, unless the job has one already.
+    pub fn fail(&mut self, message: String, status: u8) {
+        self.cause.get_or_insert(Cause::new(message, status));
     }
 
     pub fn on_join(&mut self) {
         self.has_anyone_joined = true;
-        self.cause = self.cause.take().or(self.absentee.take());
+        if let Some(cause) = self.never_joined.take() {
+            self.cause.get_or_insert(cause);
+        }
     }
 
-    /// The failure's words read on from `subject`.
-    pub fn on_failure(&mut self, rank: Option<usize>, subject: String, failure: Failure) {
+    pub fn on_rank_failure(&mut self, rank: usize, host: &str, failure: Failure) {
+        self.on_failure(&format!("rank {rank} on {host}"), Some(rank), failure);
+    }
+
+    pub fn on_agent_failure(&mut self, host: &str, failure: Failure) {
+        self.on_failure(&format!("{host}: "), None, failure);
+    }
+
+    fn on_failure(&mut self, prefix: &str, rank: Option<usize>, failure: Failure) {
         let cause = Cause {
-            words: subject + &failure.message,
+            message: format!("{prefix}{}", failure.message),
             status: FAILURE,
             rank,
         };
         if failure.is_echo {
-            self.echo.get_or_insert((Instant::now() + ECHO, cause));
+            let due = Instant::now() + ECHO_DELAY;
+            self.echo.get_or_insert(Echo { cause, due });
         } else {
-            self.blame(cause);
+            self.cause.get_or_insert(cause);
         }
     }
 
-    pub fn on_exit(
-        &mut self,
-        rank: usize,
-        host: &str,
-        exit: Exit,
-        had_joined: bool,
-        had_finalized: bool,
-    ) {
-        let cause =
-            |words: &str, status: u8| Cause::new(format!("rank {rank} on {host} {words}"), status);
-        match exit {
+    pub fn on_exit(&mut self, ended: RankExit, host: &str, had_finalized: bool) {
+        let who = format!("rank {} on {host}", ended.rank);
+        match ended.exit {
             Exit::Signal(number) => {
                 let name = Signal::try_from(number)
                     .map_or(format!("signal {number}"), |signal| signal.to_string());
@@ -80,30 +90,27 @@ impl Outcome {
                 } else {
                     ""
                 };
-                self.blame(cause(
-                    &format!("was killed by {name}{hint}"),
+                self.fail(
+                    format!("{who} was killed by {name}{hint}"),
                     128 + number as u8,
-                ));
+                );
             }
-            Exit::Status(status) if had_joined && !had_finalized => {
-                self.blame(cause(
-                    &format!("exited with status {status} without finalizing"),
-                    status.max(FAILURE),
-                ));
+            Exit::Status(status) if ended.had_joined && !had_finalized => {
+                let message = format!("{who} exited with status {status} without finalizing");
+                self.fail(message, status.max(FAILURE));
             }
             Exit::Status(status @ 1..) => {
-                self.blame(cause(&format!("exited with status {status}"), status))
+                self.fail(format!("{who} exited with status {status}"), status)
             }
-            Exit::Status(0) if had_joined => {}
+            Exit::Status(0) if ended.had_joined => {}
             Exit::Status(0) => {
-                self.absentee.get_or_insert_with(|| {
-                    cause(
-                        "exited without joining the job, which the other ranks wait for",
-                        FAILURE,
-                    )
-                });
+                let message =
+                    format!("{who} exited without joining the job, which the other ranks wait for");
                 if self.has_anyone_joined {
-                    self.on_join();
+                    self.fail(message, FAILURE);
+                } else {
+                    self.never_joined
+                        .get_or_insert(Cause::new(message, FAILURE));
                 }
             }
         }
@@ -111,26 +118,27 @@ impl Outcome {
 
     /// When [`Self::has_failed`] may change by itself.
     pub fn due(&self) -> Option<Instant> {
-        self.echo.as_ref().map(|(due, _)| *due)
+        self.echo.as_ref().map(|echo| echo.due)
     }
 
     pub fn has_failed(&mut self, now: Instant) -> bool {
-        if let Some((_, cause)) = self.echo.take_if(|(due, _)| *due <= now) {
-            self.blame(cause);
+        if let Some(echo) = self.echo.take_if(|echo| echo.due <= now) {
+            self.cause.get_or_insert(echo.cause);
         }
         self.cause.is_some()
     }
 
+    /// The first cause, if the job has failed. `exit_of` tells how each rank has ended.
     pub fn into_cause(self, exit_of: &dyn Fn(usize) -> Option<Exit>) -> Option<Cause> {
-        let cause = self.cause?;
+        let mut cause = self.cause?;
         match cause.rank.and_then(exit_of) {
-            Some(Exit::Status(status @ 1..)) => Some(Cause { status, ..cause }),
-            // SIGKILL came from the agent, when the rank took too long to leave.
-            Some(Exit::Signal(number)) if number != Signal::SIGKILL as i32 => Some(Cause {
-                status: 128 + number as u8,
-                ..cause
-            }),
-            _ => Some(cause),
+            Some(Exit::Status(status @ 1..)) => cause.status = status,
+            // SIGKILL is not the rank's own status: its agent sends that if the rank takes too long to exit.
+            Some(Exit::Signal(number)) if number != Signal::SIGKILL as i32 => {
+                cause.status = 128 + number as u8
+            }
+            _ => {}
         }
+        Some(cause)
     }
 }

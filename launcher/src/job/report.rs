@@ -1,6 +1,6 @@
 //! The two halves of `--report`. Alike ranks share a row, so a thousand fit on a screen.
 
-use rmpi_control::message::Volume;
+use rmpi_control::message::Summary;
 use rmpi_control::text;
 
 use super::Rank;
@@ -9,154 +9,144 @@ const MAX_ROWS: usize = 16;
 /// Up to this many ranks, each has a row.
 const FEW_RANKS: usize = 12;
 
-/// Where the ranks run and what connects them. `control` has the ring's interface on each host.
+/// The interface on which the ring has reached a host.
+pub struct RingInterface<'a> {
+    pub interface: String,
+    pub host: &'a str,
+}
+
+/// What the ranks in one row of the placement have in common.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct RowKey<'a> {
+    /// Set if each rank gets its own row.
+    rank: Option<usize>,
+    /// Set if each node gets its own rows.
+    node: Option<usize>,
+    cpu_count: usize,
+    routes: Option<&'a str>,
+}
+
+fn heading(titles: &[&str]) -> Vec<String> {
+    titles.iter().map(ToString::to_string).collect()
+}
+
+/// "0-3,8", from numbers in any order and with repeats.
+fn sorted_runs(numbers: impl Iterator<Item = usize>) -> String {
+    let mut numbers: Vec<usize> = numbers.collect();
+    numbers.sort_unstable();
+    numbers.dedup();
+    text::runs(&numbers)
+}
+
+/// Where the ranks run and what connects them.
 pub fn placement<'a>(
     ranks: &[Rank],
     host_of: &dyn Fn(usize) -> &'a str,
-    control: &[(String, &str)],
+    ring: &[RingInterface],
 ) -> String {
-    let nodes = text::group(
-        ranks
-            .iter()
-            .enumerate()
-            .map(|(index, rank)| (rank.node, index)),
-    )
-    .len();
-    let key = |(index, rank): (usize, &Rank)| {
-        let own = (ranks.len() <= FEW_RANKS).then_some(index);
-        (
-            (
-                own,
-                (nodes <= MAX_ROWS).then_some(rank.node),
-                rank.cpus.len(),
-                rank.routes.clone(),
-            ),
-            index,
-        )
-    };
-    let row = |((_, _, cores, routes), members): ((_, _, usize, Option<String>), Vec<usize>)| {
-        let sorted = |mut numbers: Vec<usize>| {
-            numbers.sort_unstable();
-            numbers.dedup();
-            text::runs(&numbers)
+    let nodes = text::distinct(ranks.iter().map(|rank| rank.node)).count();
+    let keyed_ranks = ranks.iter().enumerate().map(|(index, rank)| {
+        let key = RowKey {
+            rank: (ranks.len() <= FEW_RANKS).then_some(index),
+            node: (nodes <= MAX_ROWS).then_some(rank.node),
+            cpu_count: rank.cpus.len(),
+            routes: rank.routes.as_deref(),
         };
-        let cpus = sorted(
-            members
-                .iter()
-                .flat_map(|&rank| ranks[rank].cpus.clone())
-                .collect(),
-        );
-        vec![
+        (key, index)
+    });
+    let mut rows = vec![heading(&["ranks", "host", "pid", "cores", "data"])];
+    for (key, members) in text::group(keyed_ranks) {
+        let cpus = sorted_runs(members.iter().flat_map(|&rank| ranks[rank].cpus.clone()));
+        let cores = match key.cpu_count {
+            0 => "unbound".into(),
+            _ if members.len() == 1 => cpus,
+            count => format!("{count} each of {cpus}"),
+        };
+        rows.push(vec![
             text::runs(&members),
             text::names(members.iter().map(|&rank| host_of(rank))),
-            sorted(
-                members
-                    .iter()
-                    .map(|&rank| ranks[rank].pid as usize)
-                    .collect(),
-            ),
-            match (cores, members.len()) {
-                (0, _) => "unbound".into(),
-                (_, 1) => cpus,
-                _ => format!("{cores} each of {cpus}"),
-            },
-            routes.unwrap_or("-".into()),
-        ]
-    };
-    let heading = ["ranks", "host", "pid", "cores", "data"]
-        .map(String::from)
-        .to_vec();
-    let rows: Vec<_> = [heading]
-        .into_iter()
-        .chain(
-            text::group(ranks.iter().enumerate().map(key))
-                .into_iter()
-                .map(row),
-        )
-        .collect();
-    let networks = text::group(control.iter().cloned())
-        .into_iter()
-        .map(|(interface, hosts)| format!("{interface} on {}", text::names(hosts)));
+            sorted_runs(members.iter().map(|&rank| ranks[rank].pid as usize)),
+            cores,
+            key.routes.unwrap_or("-").into(),
+        ]);
+    }
     let control = if nodes == 1 {
         "within one node".into()
     } else {
-        format!("TCP ring over {}", networks.collect::<Vec<_>>().join("; "))
+        let networks: Vec<String> = text::group(ring.iter().map(|it| (&it.interface, it.host)))
+            .into_iter()
+            .map(|(interface, hosts)| format!("{interface} on {}", text::names(hosts)))
+            .collect();
+        format!("TCP ring over {}", networks.join("; "))
     };
-    let (size, nodes) = (
+    format!(
+        "report: {} on {}\n{}\n  control: {control}",
         text::counted(ranks.len(), "rank"),
         text::counted(nodes, "node"),
-    );
-    format!(
-        "report: {size} on {nodes}\n{}\n  control: {control}",
         text::table(&rows, MAX_ROWS + 1)
     )
 }
 
 /// What the ranks that finalized have sent, and how long they waited.
 pub fn totals(ranks: &[Rank]) -> Option<String> {
-    let summaries = || {
-        ranks
-            .iter()
-            .enumerate()
-            .filter_map(|(index, rank)| Some((index, rank.summary.as_ref()?)))
-    };
-    summaries().next()?;
-    let row = |(transport, volumes): (&String, Vec<&Volume>)| {
-        let sum =
-            |field: fn(&Volume) -> u64| volumes.iter().map(|volume| field(volume)).sum::<u64>();
-        vec![
+    let summaries: Vec<&Summary> = ranks
+        .iter()
+        .filter_map(|rank| rank.summary.as_ref())
+        .collect();
+    if summaries.is_empty() {
+        return None;
+    }
+    Some(format!(
+        "report: traffic\n{}\n  time spent waiting, least first (a straggler waits least):\n{}",
+        traffic(&summaries),
+        waiting_times(ranks)
+    ))
+}
+
+fn traffic(summaries: &[&Summary]) -> String {
+    let by_transport = text::group(summaries.iter().flat_map(|summary| summary.sent.clone()));
+    let mut rows = vec![heading(&["transport", "messages", "bytes"])];
+    for (transport, volumes) in &by_transport {
+        let messages: u64 = volumes.iter().map(|volume| volume.messages).sum();
+        let bytes: u64 = volumes.iter().map(|volume| volume.bytes).sum();
+        rows.push(vec![
             transport.clone(),
-            sum(|it| it.messages).to_string(),
-            text::bytes(sum(|it| it.bytes)),
-        ]
-    };
-    let sent = text::group(
-        summaries()
-            .flat_map(|(_, summary)| &summary.sent)
-            .map(|(transport, volume)| (transport, volume)),
-    );
-    let uses_verbs = sent.iter().any(|(transport, _)| *transport == "rc");
-    let rows: Vec<_> = [["transport", "messages", "bytes"]
-        .map(String::from)
-        .to_vec()]
-    .into_iter()
-    .chain(sent.into_iter().map(row))
-    .collect();
-    let mut words = format!("report: traffic\n{}", text::table(&rows, MAX_ROWS));
-    if uses_verbs {
-        let (ends, resends) = summaries().fold((0, 0), |sums, (_, it)| {
-            (sums.0 + it.connections, sums.1 + it.resends)
-        });
-        let most = summaries()
-            .map(|(_, summary)| summary.connections)
-            .max()
-            .unwrap_or(0);
-        words += &format!(
-            "\n  ud and rc are RDMA. RC connections: {} (at most {most} on a rank); datagrams resent: {resends}",
-            ends.div_ceil(2)
+            messages.to_string(),
+            text::bytes(bytes),
+        ]);
+    }
+    let mut report = text::table(&rows, MAX_ROWS);
+    if by_transport.iter().any(|(transport, _)| transport == "rc") {
+        let per_rank = summaries.iter().map(|summary| summary.connections);
+        // Both ends count each connection.
+        let connections = per_rank.clone().sum::<u64>().div_ceil(2);
+        let most = per_rank.max().unwrap_or(0);
+        let resends: u64 = summaries.iter().map(|summary| summary.resends).sum();
+        report += &format!(
+            "\n  ud and rc are RDMA. RC connections: {connections} (at most {most} on a rank); datagrams resent: {resends}"
         );
     }
-    let step = if ranks.len() <= FEW_RANKS { 1 } else { 10 };
-    let mut shares = text::group(summaries().map(|(index, it)| {
-        (
-            (it.waited_ns / it.elapsed_ns.div_ceil(100).max(1)).min(99) / step * step,
-            index,
-        )
-    }));
-    shares.sort();
-    let band = |low: u64| {
-        if step == 1 {
-            format!("{low}%")
-        } else {
-            format!("{low}-{}%", low + step)
-        }
-    };
-    let rows: Vec<_> = shares
-        .into_iter()
-        .map(|(share, members)| vec![band(share), text::ranks(&members)])
-        .collect();
-    Some(format!(
-        "{words}\n  time spent waiting, least first (a straggler waits least):\n{}",
-        text::table(&rows, MAX_ROWS)
-    ))
+    report
+}
+
+/// The ranks by the percentage of their time that they waited. Many ranks are grouped in bands of 10%.
+fn waiting_times(ranks: &[Rank]) -> String {
+    let band_width = if ranks.len() <= FEW_RANKS { 1 } else { 10 };
+    let banded_ranks = ranks.iter().enumerate().filter_map(|(index, rank)| {
+        let summary = rank.summary.as_ref()?;
+        let one_percent_ns = summary.elapsed_ns.div_ceil(100).max(1);
+        let percent = (summary.waited_ns / one_percent_ns).min(99);
+        Some((percent / band_width * band_width, index))
+    });
+    let mut bands = text::group(banded_ranks);
+    bands.sort();
+    let mut rows = Vec::new();
+    for (low, members) in bands {
+        let band = match band_width {
+            1 => format!("{low}%"),
+            _ => format!("{low}-{}%", low + band_width),
+        };
+        rows.push(vec![band, text::ranks(&members)]);
+    }
+    text::table(&rows, MAX_ROWS)
 }

@@ -1,0 +1,83 @@
+//! What the launcher does with each message from an agent or a rank.
+
+use rmpi_control::message::FromRank;
+use rmpi_control::termination::Verdict;
+
+use super::Job;
+use super::report::RingInterface;
+use super::states::Reason;
+use crate::protocol::FromAgent;
+
+impl Job<'_> {
+    pub(super) fn on_agent_message(&mut self, node: usize, message: FromAgent) {
+        let host = self.host_of_node(node);
+        match message {
+            FromAgent::Started { rank, pid, cpus } => {
+                self.ranks[rank].pid = pid;
+                self.ranks[rank].cpus = cpus;
+            }
+            FromAgent::RingFormed { interface } => {
+                self.ring_interfaces.push(RingInterface { interface, host })
+            }
+            FromAgent::Rank(rank, message) => self.on_rank_message(rank, message),
+            FromAgent::Output(stream, bytes) => self.output.write(node, stream, bytes),
+            FromAgent::StdinCredit => {
+                if let Some(input) = &mut self.input {
+                    input.on_credit();
+                }
+            }
+            FromAgent::Exited(ended) => {
+                let rank = &mut self.ranks[ended.rank];
+                rank.exit = Some(ended.exit);
+                let had_finalized = rank.summary.is_some();
+                self.outcome.on_exit(ended, host, had_finalized);
+            }
+            FromAgent::Verdict(Verdict::Deadlock) => self.query_states(Reason::Deadlock),
+            FromAgent::Verdict(Verdict::FabricFailed) => self.query_states(Reason::FabricFailed),
+            FromAgent::States(states) => self.on_states(node, states),
+            FromAgent::Warning(warning) => self.warn(Some(host), warning),
+            FromAgent::Failed(failure) => self.outcome.on_agent_failure(host, failure),
+            FromAgent::Clock {
+                launcher_ns,
+                node_ns,
+            } => {
+                if let Some(timeline) = &mut self.timeline
+                    && timeline.on_clock(node, launcher_ns, node_ns)
+                {
+                    self.ping(node);
+                }
+            }
+            FromAgent::Done => {
+                self.busy_nodes.remove(&node);
+            }
+            // The agents end a job that has finished by themselves.
+            FromAgent::Verdict(Verdict::Finished) => {}
+            // The node's connection has dealt with these.
+            FromAgent::Hello(_) | FromAgent::Read(_) | FromAgent::Heartbeat => {}
+        }
+    }
+
+    fn on_rank_message(&mut self, rank: usize, message: FromRank) {
+        let host = self.host_of_rank(rank);
+        match message {
+            FromRank::Join => self.outcome.on_join(),
+            FromRank::Failed(failure) => self.outcome.on_rank_failure(rank, host, failure),
+            FromRank::Finished(summary) => self.ranks[rank].summary = Some(summary),
+            FromRank::Warning(warning) => self.warn(None, warning),
+            FromRank::Attached(routes) => {
+                self.ranks[rank].routes = Some(routes);
+                self.attached_ranks += 1;
+                if self.attached_ranks == self.ranks.len() {
+                    self.report_placement();
+                }
+            }
+            FromRank::Trace(events) => {
+                if let Some(timeline) = &mut self.timeline {
+                    timeline.record(self.ranks[rank].node, host, rank, &events);
+                }
+            }
+            // Agents handle these, and do not forward them.
+            FromRank::AddressRecord(_) | FromRank::Waiting(..) | FromRank::Finalizing => {}
+        }
+    }
+}

@@ -1,4 +1,4 @@
-//! Whole jobs. The tests that need a rig are marked as ignored, and `tests/run` runs them.
+//! Whole jobs. The tests that need a rig or the git history are marked as ignored, and `tests/run` runs them.
 
 mod api;
 mod c;
@@ -8,4 +8,5 @@ mod harness;
 mod hosts;
 mod launch;
 mod programs;
+mod release;
 mod schedulers;

@@ -72,10 +72,27 @@ impl Reader for ShallowReader<'_> {
     }
 }
 
+/// The stack pointer. The address of a local variable is only the fallback, since AddressSanitizer keeps locals on
+/// the heap, where every value would seem to be nested too deeply.
 #[inline(always)]
 fn stack_position() -> usize {
-    let marker = 0u8;
-    (&raw const marker).addr()
+    let position: usize;
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    // SAFETY: it only copies a register.
+    unsafe {
+        std::arch::asm!("mov {}, rsp", out(reg) position, options(nomem, nostack, preserves_flags));
+    }
+    #[cfg(all(target_arch = "aarch64", not(miri)))]
+    // SAFETY: it only copies a register.
+    unsafe {
+        std::arch::asm!("mov {}, sp", out(reg) position, options(nomem, nostack, preserves_flags));
+    }
+    #[cfg(any(miri, not(any(target_arch = "x86_64", target_arch = "aarch64"))))]
+    {
+        let marker = 0u8;
+        position = (&raw const marker).addr();
+    }
+    position
 }
 
 #[cfg(test)]

@@ -181,12 +181,12 @@ fn finalized_too_early(ranks: &[RankState]) -> Option<String> {
 /// Names the nodes between which frames are lost.
 pub fn fabric_failure(ranks: &[RankState]) -> String {
     // Frames sent less frames received, by the sending and the receiving host.
-    let mut missing = BTreeMap::<(&str, &str), i64>::new();
+    let mut missing = BTreeMap::<(&str, &str), i128>::new();
     for (rank, waiting) in waiting(ranks) {
         let host = ranks[rank].host;
         for traffic in &waiting.traffic {
-            *missing.entry((host, &traffic.host)).or_default() += traffic.sent as i64;
-            *missing.entry((&traffic.host, host)).or_default() -= traffic.received as i64;
+            *missing.entry((host, &traffic.host)).or_default() += i128::from(traffic.sent);
+            *missing.entry((&traffic.host, host)).or_default() -= i128::from(traffic.received);
         }
     }
     let paths: Vec<String> = missing
@@ -222,6 +222,7 @@ pub fn unreceived<'a>(summaries: impl IntoIterator<Item = &'a Summary>) -> Optio
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::message::Traffic;
     use crate::termination::Tally;
 
     fn report(size: usize, peer: impl Fn(usize) -> usize) -> String {
@@ -245,6 +246,24 @@ mod tests {
                 })
                 .collect::<Vec<_>>(),
         )
+    }
+
+    #[test]
+    fn huge_frame_counts_do_not_overflow() {
+        let traffic = Traffic {
+            host: "b".into(),
+            sent: 1 << 62,
+            received: 0,
+        };
+        let waiting = Waiting {
+            traffic: vec![traffic; 2],
+            ..Waiting::default()
+        };
+        let report = fabric_failure(&[RankState {
+            host: "a",
+            state: Ok(&waiting),
+        }]);
+        assert!(report.contains("nothing arrives from a to b"), "{report}");
     }
 
     #[test]

@@ -115,6 +115,10 @@ pub fn expand(pattern: &str, limit: usize) -> Result<Vec<String>, String> {
             .flat_map(|start| bracket.extend(start))
             .collect();
     }
+    // Only in an IPv6 address do the digits' values matter: `::1.2.3.200` is one, and `::1.2.3.299` is not.
+    if longest.contains(':') {
+        names.iter().try_for_each(|name| check(name))?;
+    }
     Ok(names)
 }
 
@@ -223,6 +227,7 @@ mod tests {
             "$(a)",
             "a,4",
             "a:0",
+            "::1.2.3.2[00-99]",
         ] {
             assert!(parsed(list).is_err(), "{list}");
         }

@@ -62,6 +62,9 @@ fn slurm(nodes: &str, tasks: Option<&str>) -> Result<HostList, String> {
     for (name, slots) in names.into_iter().zip(counts) {
         hosts.add(Host::named(name), slots, None)?;
     }
+    if hosts.hosts.is_empty() {
+        return Err("no node has a task\n  Name the hosts with --host.".into());
+    }
     Ok(hosts)
 }
 
@@ -103,6 +106,16 @@ mod tests {
         assert!(slurm("x,y", Some("2(x99999999999)")).is_err());
         assert_eq!(lsf("n1 2 n2 1").unwrap().spelled(), "n1 n1 n2");
         assert!(lsf("n1 2 n2").is_err());
+    }
+
+    #[test]
+    fn an_allocation_needs_a_task() {
+        assert!(
+            slurm("c", Some("00"))
+                .unwrap_err()
+                .contains("no node has a task")
+        );
+        assert_eq!(slurm("c,d", Some("0,1")).unwrap().spelled(), "d");
     }
 
     proptest! {

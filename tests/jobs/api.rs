@@ -368,6 +368,7 @@ fn communicators_keep_their_messages_apart_and_fail_once_outlived() {
 
 #[test]
 fn a_stuck_scope_and_a_mismatch_name_their_lines() {
+    let line = line!();
     let stuck = local(2, |world| {
         let mut never = [0u8];
         world.scope(|s| {
@@ -375,22 +376,19 @@ fn a_stuck_scope_and_a_mismatch_name_their_lines() {
             Ok(())
         })
     });
-    assert_error(
-        stuck,
-        ErrorKind::Deadlock,
-        &format!("api.rs:{}", line!() - 4),
-    );
+    assert_error(stuck, ErrorKind::Deadlock, &format!("api.rs:{}", line + 4));
+    let line = line!();
     let mismatched = local(2, |world| {
         world.allreduce(&mut vec![0; 1 + world.rank()], Sum)
     });
     assert_error(
         mismatched,
         ErrorKind::CollectiveMismatch,
-        &format!("in allreduce, at {}:{}", file!(), line!() - 1),
+        &format!("in allreduce, at {}:{}", file!(), line + 2),
     );
 }
 
-/// Among this many ranks a pair's tray is shorter than a piece of a long message.
+/// Among this many ranks the reply buffers of two are shorter than a fragment of a long message.
 #[test]
 fn a_long_answer_follows_messages_of_any_length() {
     local(17, |world| {

@@ -7,6 +7,14 @@ fn conforms_over_shared_memory_and_tcp() {
     for (options, transport) in [
         ("-n 2", "shm"),
         ("-n 19", "shm"),
+        // The paths of a node with a core for each rank, on however few this one has.
+        ("-n 3 -x RMPI_OVERSUBSCRIBED=0", "shm"),
+        ("-n 8 -x RMPI_OVERSUBSCRIBED=0", "shm"),
+        (
+            "-n 19 -x RMPI_OVERSUBSCRIBED=0 -x RMPI_KERNEL_COPY=1",
+            "shm",
+        ),
+        ("-n 2 -x RMPI_OVERSUBSCRIBED=1", "shm"),
         ("-n 2 -x RMPI_CACHE_SIZE=0 -x RMPI_KERNEL_COPY=1", "shm"),
         ("-n 2 -x RMPI_CACHE_SIZE=512K -x RMPI_KERNEL_COPY=0", "shm"),
         ("-n 7 -x RMPI_KERNEL_COPY=1", "shm"),

@@ -35,6 +35,8 @@ pub struct Settings {
     pub sync_sends: bool,
     /// `RMPI_KERNEL_COPY`: whether long messages within a node go by CMA. Unset, they do where that is faster.
     pub cma: Option<bool>,
+    /// `RMPI_OVERSUBSCRIBED`: whether ranks share cores, in place of what their CPU masks say.
+    pub is_oversubscribed: Option<bool>,
     /// `RMPI_CACHE_SIZE`: the bytes of a core's level-2 cache, in place of the kernel's figure.
     pub cache_bytes: Option<usize>,
 }
@@ -55,6 +57,7 @@ impl Default for Settings {
             unexpected_budget: 64 << 20,
             sync_sends: false,
             cma: None,
+            is_oversubscribed: None,
             cache_bytes: None,
         }
     }
@@ -90,6 +93,7 @@ impl Settings {
                 .unwrap_or(default.unexpected_budget),
             sync_sends: up_to("RMPI_SYNC_SENDS", 1)? == Some(1),
             cma: up_to("RMPI_KERNEL_COPY", 1)?.map(|value| value == 1),
+            is_oversubscribed: up_to("RMPI_OVERSUBSCRIBED", 1)?.map(|value| value == 1),
             cache_bytes: parse(lookup, "RMPI_CACHE_SIZE", size)?,
         })
     }

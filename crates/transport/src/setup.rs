@@ -4,7 +4,7 @@
 use rmpi_control::bootstrap::Bootstrap;
 use rmpi_control::message::FromRank;
 use rmpi_control::ports::{self, Port};
-use rmpi_control::settings::{self, Settings, Transports, VerbsMode};
+use rmpi_control::settings::{Settings, Transports, VerbsMode};
 use rmpi_control::{system, text};
 use serde::{Deserialize, Serialize};
 
@@ -70,7 +70,7 @@ impl Router {
             cache_bytes: settings
                 .cache_bytes
                 .or_else(|| system::cache_bytes(*cpus.first()?, 2)),
-            is_oversubscribed: settings::variable::<u8>("RMPI_OVERSUBSCRIBED")?.map(|it| it != 0),
+            is_oversubscribed: settings.is_oversubscribed,
         };
         let records = exchange(bootstrap, "node", &record)?;
         if records.iter().any(|record| record.release != RELEASE) {

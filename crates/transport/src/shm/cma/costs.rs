@@ -35,7 +35,7 @@ impl Default for Costs {
     fn default() -> Self {
         Self {
             samples: [[u64::MAX; SAMPLES]; 2],
-            in_use: Method::Cma,
+            in_use: Method::BounceBuffers,
             until_trial: SAMPLES as u32,
             left_in_trial: 0,
             period: *CMA_TRIAL_PERIODS.start(),
@@ -121,13 +121,13 @@ mod tests {
     #[test]
     fn a_clear_loser_gets_one_message_a_trial() {
         let mut costs = Costs::default();
-        let is_bounced = |_: &u32| {
+        let is_tried = |_: &u32| {
             let method = costs.choose();
-            costs.record(method, if method == Method::Cma { 10 } else { 30 });
-            method == Method::BounceBuffers
+            costs.record(method, if method == Method::Cma { 30 } else { 10 });
+            method == Method::Cma
         };
         assert_eq!(
-            (0..400).filter(is_bounced).collect::<Vec<_>>(),
+            (0..400).filter(is_tried).collect::<Vec<_>>(),
             [3, 20, 85, 342]
         );
     }

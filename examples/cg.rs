@@ -12,14 +12,14 @@ fn dot(world: &Comm, a: &[f64], b: &[f64]) -> Result<f64> {
 }
 
 fn multiply(world: &Comm, x: &[f64]) -> Result<Vec<f64>> {
-    let (me, size) = (world.rank(), world.size());
-    let (below, above, mut padded) = (
-        (me + size - 1) % size,
-        (me + 1) % size,
-        [&[0.0], x, &[0.0]].concat(),
-    );
+    let me = world.rank();
+    let size = world.size();
+    let below = (me + size - 1) % size;
+    let above = (me + 1) % size;
+    let mut padded = [&[0.0], x, &[0.0]].concat();
     // The first and the last rank trade nothing, which leaves their zeros.
-    let (down, up) = (usize::from(me > 0), usize::from(me + 1 < size));
+    let down = usize::from(me > 0);
+    let up = usize::from(me + 1 < size);
     world.sendrecv(below, &x[..down], above, &mut padded[x.len() + 1..], Tag(0))?;
     world.sendrecv(above, &x[x.len() - up..], below, &mut padded[..1], Tag(1))?;
     Ok(padded
@@ -47,10 +47,8 @@ fn main() -> Result<()> {
             .map(|row| (row as f64).sin())
             .collect();
         let mine = world.rank() * UNKNOWNS_PER_RANK..(world.rank() + 1) * UNKNOWNS_PER_RANK;
-        let (mut x, mut residual) = (
-            vec![0.0; UNKNOWNS_PER_RANK],
-            right_side[mine.clone()].to_vec(),
-        );
+        let mut x = vec![0.0; UNKNOWNS_PER_RANK];
+        let mut residual = right_side[mine.clone()].to_vec();
         let (mut direction, mut norm, mut iterations) =
             (residual.clone(), dot(world, &residual, &residual)?, 0);
         // Every rank gets the same bits from a reduction, so all leave the loop together.

@@ -6,8 +6,10 @@ const TOKEN: Tag = Tag(0);
 
 fn main() -> rmpi::Result<()> {
     rmpi::run(|world| {
-        let (me, size) = (world.rank(), world.size());
-        let (next, previous) = ((me + 1) % size, (me + size - 1) % size);
+        let me = world.rank();
+        let size = world.size();
+        let next = (me + 1) % size;
+        let previous = (me + size - 1) % size;
         let mut token = if me == 0 {
             Vec::new()
         } else {

@@ -12,7 +12,8 @@ fn keys_of(rank: usize) -> Vec<u64> {
 
 fn main() -> Result<()> {
     rmpi::run(|world| {
-        let (size, mut keys) = (world.size(), keys_of(world.rank()));
+        let size = world.size();
+        let mut keys = keys_of(world.rank());
         let mut samples = vec![0; SAMPLES_PER_RANK * size];
         world.allgather(&keys[..SAMPLES_PER_RANK], &mut samples)?;
         samples.sort();
@@ -23,7 +24,8 @@ fn main() -> Result<()> {
             .collect();
 
         keys.sort();
-        let (mut sent, mut received) = (vec![0; size], vec![0; size]);
+        let mut sent = vec![0; size];
+        let mut received = vec![0; size];
         keys.iter()
             .for_each(|key| sent[splitters.partition_point(|splitter| splitter <= key)] += 1);
         world.alltoall(&sent, &mut received)?;

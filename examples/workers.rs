@@ -36,7 +36,8 @@ fn work(world: &Comm) -> Result<()> {
 
 fn manage(world: &Comm) -> Result<()> {
     let mut tasks = (0..LIMIT).step_by(1000).map(|start| start..start + 1000);
-    let (mut found, mut workers) = (Vec::new(), world.size() - 1);
+    let mut found = Vec::new();
+    let mut workers = world.size() - 1;
     while workers > 0 {
         let (answer, status) = world.recv_value::<Vec<u32>>(Any, Tag(0))?;
         found.extend(answer);

@@ -50,13 +50,10 @@ pub fn all_match_their_references(comm: &Comm, random: &mut Rng, max_bytes: usiz
             )?;
         }
     }
-    let (root, words) = (comm.size() / 2, |rank: usize| {
-        ("é".repeat(rank), Some(rank))
-    });
-    let (mut value, all) = (
-        words(comm.rank()),
-        (0..comm.size()).map(words).collect::<Vec<_>>(),
-    );
+    let root = comm.size() / 2;
+    let words = |rank: usize| ("é".repeat(rank), Some(rank));
+    let mut value = words(comm.rank());
+    let all = (0..comm.size()).map(words).collect::<Vec<_>>();
     assert_eq!(comm.allgather_value(&value)?, all);
     assert_eq!(
         comm.gather_value(root, &value)?,
@@ -68,11 +65,11 @@ pub fn all_match_their_references(comm: &Comm, random: &mut Rng, max_bytes: usiz
 }
 
 fn reductions(comm: &Comm, root: usize, len: usize) -> Result<()> {
-    let (me, size, mine) = (comm.rank(), comm.size(), numbers(comm.rank(), len));
-    let (composed, summed) = (
-        serial(size, len, compose),
-        serial(size, len, u64::wrapping_add),
-    );
+    let me = comm.rank();
+    let size = comm.size();
+    let mine = numbers(comm.rank(), len);
+    let composed = serial(size, len, compose);
+    let summed = serial(size, len, u64::wrapping_add);
     let check = |name: &str, call: &dyn Fn(&mut [u64]) -> Result<()>, expected: &[u64]| {
         let mut data = mine.clone();
         call(&mut data).map(|()| {
@@ -111,7 +108,8 @@ fn reductions(comm: &Comm, root: usize, len: usize) -> Result<()> {
 
     let [mut first, mut second, mut third] = [(); 3].map(|()| mine.clone());
     comm.scope(|s| {
-        let (reduction, barrier) = (s.iallreduce(&mut first, compose), s.ibarrier());
+        let reduction = s.iallreduce(&mut first, compose);
+        let barrier = s.ibarrier();
         s.ibroadcast(root, &mut second);
         s.iallreduce(&mut third, Sum);
         assert_eq!(comm.allreduce_one(1, Sum)?, size);
@@ -130,13 +128,12 @@ fn reductions(comm: &Comm, root: usize, len: usize) -> Result<()> {
 
 /// The collectives that deal in parts, with the even or the variable-count form.
 fn parts(comm: &Comm, root: usize, counts: &[usize], is_even: bool) -> Result<()> {
-    let (me, size) = (comm.rank(), comm.size());
-    let (mine, all) = (
-        numbers(me, counts[me]),
-        (0..size)
-            .flat_map(|rank| numbers(rank, counts[rank]))
-            .collect::<Vec<_>>(),
-    );
+    let me = comm.rank();
+    let size = comm.size();
+    let mine = numbers(me, counts[me]);
+    let all = (0..size)
+        .flat_map(|rank| numbers(rank, counts[rank]))
+        .collect::<Vec<_>>();
     let check = |name: &str, call: &dyn Fn(&mut [u64]) -> Result<()>, expected: &[u64]| {
         let mut out = vec![0; expected.len()];
         call(&mut out).map(|()| {
@@ -185,10 +182,8 @@ fn parts(comm: &Comm, root: usize, counts: &[usize], is_even: bool) -> Result<()
         &all,
     )?;
 
-    let (input, own) = (
-        numbers(me, all.len()),
-        counts[..me].iter().sum::<usize>()..counts[..=me].iter().sum(),
-    );
+    let input = numbers(me, all.len());
+    let own = counts[..me].iter().sum::<usize>()..counts[..=me].iter().sum();
     match is_even {
         true => check(
             "reduce_scatter",

@@ -14,16 +14,13 @@ const BUFFERED: usize = (128 << 10) / 8;
 
 /// Ranks take turns in pairs. The last of an odd number sits out.
 pub fn run(world: &Comm, seed: u64, turns: usize) -> Result<()> {
-    let (me, peer) = (world.rank(), world.rank() ^ 1);
-    let (mut common, mut own) = (
-        Rng::with_seed(seed),
-        Rng::with_seed(seed ^ (me as u64 + 1) << 32),
-    );
+    let me = world.rank();
+    let peer = world.rank() ^ 1;
+    let mut common = Rng::with_seed(seed);
+    let mut own = Rng::with_seed(seed ^ (me as u64 + 1) << 32);
     for turn in (0..turns).filter(|_| peer < world.size()) {
-        let (len, is_sender) = (
-            2048 + (common.usize(..40_000) >> common.u8(..6)),
-            common.usize(..2) == me % 2,
-        );
+        let len = 2048 + (common.usize(..40_000) >> common.u8(..6));
+        let is_sender = common.usize(..2) == me % 2;
         let [mine, theirs] = [me, peer].map(|rank| numbers(2 * turn + rank % 2, len));
         let mut got = vec![0; len + 1];
         world.sendrecv(peer, &[0u8], peer, &mut [0u8], Tag(0))?;

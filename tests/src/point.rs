@@ -11,8 +11,10 @@ fn bytes(key: usize, len: usize) -> Vec<u8> {
 
 /// Sizes on both sides of every threshold go round the ring: into a posted receive, unexpectedly, and registered.
 pub fn every_size_arrives(world: &Comm, max_bytes: usize) -> Result<()> {
-    let (me, size) = (world.rank(), world.size());
-    let (next, previous) = ((me + 1) % size, (me + size - 1) % size);
+    let me = world.rank();
+    let size = world.size();
+    let next = (me + 1) % size;
+    let previous = (me + size - 1) % size;
     let sizes = [
         0,
         1,
@@ -32,11 +34,9 @@ pub fn every_size_arrives(world: &Comm, max_bytes: usize) -> Result<()> {
         max_bytes,
     ];
     for len in sizes.into_iter().filter(|&len| len <= max_bytes) {
-        let (mine, theirs, mut got) = (
-            bytes(me + len, len),
-            bytes(previous + len, len),
-            vec![0; len + 1],
-        );
+        let mine = bytes(me + len, len);
+        let theirs = bytes(previous + len, len);
+        let mut got = vec![0; len + 1];
         let status = world.sendrecv(next, &mine, previous, &mut got, Tag(1))?;
         assert!(
             (status.source, status.tag, status.bytes) == (previous, Tag(1), len)
@@ -45,7 +45,8 @@ pub fn every_size_arrives(world: &Comm, max_bytes: usize) -> Result<()> {
             "{len} bytes"
         );
         if len <= 1 << 20 {
-            let (mut outgoing, mut incoming) = (world.buffer::<u8>(len)?, world.buffer::<u8>(len)?);
+            let mut outgoing = world.buffer::<u8>(len)?;
+            let mut incoming = world.buffer::<u8>(len)?;
             outgoing.copy_from_slice(&mine);
             world.scope(|s| {
                 s.issend(next, Tag(2), &outgoing);
@@ -61,7 +62,8 @@ pub fn every_size_arrives(world: &Comm, max_bytes: usize) -> Result<()> {
 /// One rank gets messages from all, with every kind of wildcard, and checks each match against MPI's rules: it must
 /// be the earliest message of its sender that is left and that the receive accepts.
 pub fn matching_follows_the_model(world: &Comm, random: &mut Rng, max_bytes: usize) -> Result<()> {
-    let (receiver, longest) = (random.usize(..world.size()), max_bytes.min(200_000) / 8);
+    let receiver = random.usize(..world.size());
+    let longest = max_bytes.min(200_000) / 8;
     let message = |index| {
         (
             index,
@@ -87,10 +89,8 @@ pub fn matching_follows_the_model(world: &Comm, random: &mut Rng, max_bytes: usi
         while world.rank() == receiver && !left.is_empty() {
             // Several of one pattern at once, so that posted receives must match in order too.
             let (_, source, tag, _) = left[choices.usize(..left.len())];
-            let (source, tag) = (
-                Some(source).filter(|_| choices.bool()),
-                Some(tag).filter(|_| choices.bool()),
-            );
+            let source = Some(source).filter(|_| choices.bool());
+            let tag = Some(tag).filter(|_| choices.bool());
             let accepts = |it: &(usize, usize, u32, usize)| {
                 source.is_none_or(|source| source == it.1) && tag.is_none_or(|tag| tag == it.2)
             };
@@ -138,12 +138,11 @@ pub fn matching_follows_the_model(world: &Comm, random: &mut Rng, max_bytes: usi
 }
 
 pub fn errors_consume_their_message(world: &Comm, max_bytes: usize) -> Result<()> {
-    let (next, previous) = (
-        (world.rank() + 1) % world.size(),
-        (world.rank() + world.size() - 1) % world.size(),
-    );
+    let next = (world.rank() + 1) % world.size();
+    let previous = (world.rank() + world.size() - 1) % world.size();
     for len in [3, max_bytes.min(600_000) / 8] {
-        let (data, mut short) = (numbers(7, len), vec![0u64; len - 1]);
+        let data = numbers(7, len);
+        let mut short = vec![0u64; len - 1];
         world.scope(|s| {
             (0..3).for_each(|_| drop(s.isend(next, Tag(3), &data)));
             assert_eq!(

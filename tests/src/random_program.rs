@@ -11,10 +11,15 @@ pub const STEPS: usize = 40;
 /// Runs the program of `seed`. Now and then one rank pauses for `pause` while the others wait. At step `omitted`, one
 /// rank leaves its call out.
 pub fn run(world: &Comm, seed: u64, pause: Duration, omitted: Option<usize>) -> Result<()> {
-    let (mut random, me, size) = (Rng::with_seed(seed), world.rank(), world.size());
+    let mut random = Rng::with_seed(seed);
+    let me = world.rank();
+    let size = world.size();
     for step in 0..STEPS {
-        let (actor, kind, is_long) = (random.usize(..size), random.u8(..7), random.u8(..5) == 0);
-        let (partner, tag) = ((actor + random.usize(1..size)) % size, Tag(step as u32));
+        let actor = random.usize(..size);
+        let kind = random.u8(..7);
+        let is_long = random.u8(..5) == 0;
+        let partner = (actor + random.usize(1..size)) % size;
+        let tag = Tag(step as u32);
         let (mut data, is_partner_at_fault) =
             (vec![1u32; if is_long { 50_000 } else { 3 }], random.bool());
         if step % 16 == 7 && me == actor {

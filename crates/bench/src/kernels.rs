@@ -95,14 +95,17 @@ pub fn measure(
     args: &Args,
 ) -> Result<Measurement> {
     use Benchmark::*;
-    let (me, size, len) = (comm.rank(), comm.size(), bytes.div_ceil(8));
+    let me = comm.rank();
+    let size = comm.size();
+    let len = bytes.div_ceil(8);
     let window = (WINDOW_BYTES / bytes.max(1)).clamp(1, WINDOW);
     let pairs = if benchmark == MessageRate {
         size / 2
     } else {
         1
     };
-    let (sends, receives) = (me < pairs, me >= size - pairs);
+    let sends = me < pairs;
+    let receives = me >= size - pairs;
     let peer = if sends {
         me + size - pairs
     } else {
@@ -115,10 +118,8 @@ pub fn measure(
         Bandwidth | MessageRate => (usize::from(sends), if receives { window } else { 0 }),
         _ => (1, 1),
     };
-    let (mut input, mut output) = (
-        numbers(comm, in_parts * len, args.registered)?,
-        numbers(comm, out_parts * len, args.registered)?,
-    );
+    let mut input = numbers(comm, in_parts * len, args.registered)?;
+    let mut output = numbers(comm, out_parts * len, args.registered)?;
     let (input, output): (&mut [f64], &mut [f64]) = (&mut input, &mut output);
     input
         .iter_mut()
@@ -219,7 +220,8 @@ fn stream(
     output: &mut [f64],
     window: usize,
 ) -> Result<()> {
-    let (input, mut rest) = (input.as_deref(), output);
+    let input = input.as_deref();
+    let mut rest = output;
     let len = rest.len() / window;
     comm.scope(|s| {
         for _ in 0..window {

@@ -84,11 +84,10 @@ pub fn run(world: &Comm, args: &Args, format: Format) -> Result<()> {
             gbit_per_s,
             ..
         } = link;
-        let (rated, mark) = (
-            link.rated_gbit_per_s
-                .map_or("-".into(), |rate| rate.to_string()),
-            if link.is_slow { "  SLOW" } else { "" },
-        );
+        let rated = link
+            .rated_gbit_per_s
+            .map_or("-".into(), |rate| rate.to_string());
+        let mark = if link.is_slow { "  SLOW" } else { "" };
         print_row(
             format,
             &format!(
@@ -134,7 +133,8 @@ fn partner(node: usize, round: usize, nodes: usize) -> usize {
 }
 
 fn measure(pair: &Comm, args: &Args) -> Result<Link> {
-    let (here, there) = (pair.route(0)?, pair.route(1)?);
+    let here = pair.route(0)?;
+    let there = pair.route(1)?;
     Ok(Link {
         gbit_per_s: kernels::measure(pair, Benchmark::Bandwidth, MESSAGE_BYTES, args)?.mb_per_s
             * 8e-3,
@@ -159,10 +159,8 @@ fn judge(links: &mut [Link]) -> Vec<String> {
         costs.sort_by(f64::total_cmp);
         costs[costs.len() / 4]
     };
-    let (latency, slowness) = (
-        norm(|link| link.latency_us),
-        norm(|link| 1.0 / link.gbit_per_s),
-    );
+    let latency = norm(|link| link.latency_us);
+    let slowness = norm(|link| 1.0 / link.gbit_per_s);
     links.iter_mut().for_each(|link| {
         link.is_slow = link.latency_us > SLOW * latency || 1.0 / link.gbit_per_s > SLOW * slowness
     });

@@ -65,19 +65,15 @@ pub fn draw(runs: &[Run]) -> String {
     }
     let columns = benchmarks.len().clamp(1, 2);
     let legend_height = LEGEND_ROW * (runs.len().div_ceil(2 * columns) as f64 + 0.5);
-    let (width, height) = (
-        PANEL.0 * columns as f64,
-        legend_height + PANEL.1 * benchmarks.len().div_ceil(columns) as f64,
-    );
+    let width = PANEL.0 * columns as f64;
+    let height = legend_height + PANEL.1 * benchmarks.len().div_ceil(columns) as f64;
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{height}' font-family='sans-serif' font-size='12'>\n\
          <rect width='100%' height='100%' fill='white'/>\n"
     );
     for (index, (name, _)) in runs.iter().enumerate() {
-        let (x, y) = (
-            MARGINS[0] + (index % (2 * columns)) as f64 * (PANEL.0 - MARGINS[0]) / 2.0,
-            LEGEND_ROW * (index / (2 * columns) + 1) as f64,
-        );
+        let x = MARGINS[0] + (index % (2 * columns)) as f64 * (PANEL.0 - MARGINS[0]) / 2.0;
+        let y = LEGEND_ROW * (index / (2 * columns) + 1) as f64;
         svg += &format!(
             "<path d='M{x} {}h20' stroke='{}' stroke-width='3'/>\n",
             y - 4.0,
@@ -86,10 +82,8 @@ pub fn draw(runs: &[Run]) -> String {
         svg += &text(x + 26.0, y, "", name);
     }
     for (index, benchmark) in benchmarks.iter().enumerate() {
-        let (x, y) = (
-            PANEL.0 * (index % columns) as f64,
-            legend_height + PANEL.1 * (index / columns) as f64,
-        );
+        let x = PANEL.0 * (index % columns) as f64;
+        let y = legend_height + PANEL.1 * (index / columns) as f64;
         svg += &format!(
             "<g transform='translate({x} {y})'>\n{}</g>\n",
             panel(benchmark, runs)
@@ -127,8 +121,10 @@ fn panel(benchmark: &str, runs: &[Run]) -> String {
                 .ceil(),
         )
     };
-    let ((left, right), (low, high)) = (bounds(|point| point.0), bounds(|point| point.1));
-    let (top, bottom) = (MARGINS[2], PANEL.1 - MARGINS[3]);
+    let (left, right) = bounds(|point| point.0);
+    let (low, high) = bounds(|point| point.1);
+    let top = MARGINS[2];
+    let bottom = PANEL.1 - MARGINS[3];
     let x = |power: f64| {
         MARGINS[0] + (power - left) / (right - left) * (PANEL.0 - MARGINS[0] - MARGINS[1])
     };

@@ -87,7 +87,8 @@ impl Table {
         } else {
             (0..world.size()).collect()
         };
-        let (mut hosts, mut transports) = (Vec::new(), Vec::new());
+        let mut hosts = Vec::new();
+        let mut transports = Vec::new();
         for &rank in ranks.iter().filter(|_| self.is_printed) {
             let route = world.route(rank)?;
             let transport = route.device.map_or(route.transport.into(), |device| {
@@ -99,7 +100,8 @@ impl Table {
                     .filter(|it| (rank > 0 || world.size() == 1) && !transports.contains(it)),
             );
         }
-        let (hosts, transport) = (hosts.join(" "), transports.join(" + "));
+        let hosts = hosts.join(" ");
+        let transport = transports.join(" + ");
         match self.format {
             Format::Text if self.is_printed => {
                 writeln!(

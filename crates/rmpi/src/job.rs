@@ -88,7 +88,8 @@ pub fn local<R: Send>(ranks: usize, body: impl Fn(&Comm) -> Result<R> + Sync) ->
             format!("local: cannot run {ranks} ranks: {error}"),
         )
     };
-    let (site, body) = (Location::caller(), &body);
+    let site = Location::caller();
+    let body = &body;
     let rank = move |bootstrap: Bootstrap| {
         let settings = Settings::from_environment().map(|settings| Settings {
             transports: None,

@@ -166,8 +166,9 @@ impl Comm {
         buffer: &mut [T],
     ) -> Result<Status> {
         // SAFETY: the borrow outlasts the call.
+        let destination = unsafe { destination(buffer) };
         self.call("recv", |engine, comm| {
-            engine.recv(comm, selector(from, tag), unsafe { destination(buffer) })
+            engine.recv(comm, selector(from, tag), destination)
         })
         .map(Status::new)
     }

@@ -16,6 +16,7 @@ use crate::fault::Fault;
 use crate::frame::{Header, Payload};
 use crate::rma::{Attempt, Completion, Memory, Region};
 use crate::span::{RawSpan, RawSpanMut};
+use crate::topology::Route;
 use crate::tuning::{BUSY_TICK, IDLE_TICK};
 use crate::{Capabilities, Sink, Transport};
 
@@ -28,6 +29,9 @@ pub trait Network: Transport + Send + 'static {
     /// These become readable when there is work after [`Transport::arm`].
     fn descriptors(&self) -> Vec<RawFd>;
 }
+
+/// A network that has met its peers, and what it travels over.
+pub type Opened = (Box<dyn Transport>, Route);
 
 /// Starts the thread of `network`, and lets the network wake the rank.
 pub fn start(network: impl Network, bootstrap: &Bootstrap) -> io::Result<Box<dyn Transport>> {

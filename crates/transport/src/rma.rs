@@ -59,7 +59,8 @@ pub enum Attempt<T> {
 }
 
 impl<T> Attempt<T> {
-    pub(crate) fn map<U>(self, convert: impl FnOnce(T) -> U) -> Attempt<U> {
+    /// Converts the value, if there is one.
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Attempt<U> {
         let Ok(attempt) = self.try_map(|value| Ok::<_, std::convert::Infallible>(convert(value)));
         attempt
     }

@@ -11,6 +11,7 @@ use rmpi_control::termination::Tally;
 
 use crate::fault::Fault;
 use crate::frame::{Event, Header, Payload, Peeked};
+use crate::progress::Opened;
 use crate::rma::{Attempt, Completion, Memory, Region};
 use crate::shm::Shm;
 use crate::span::{RawSpan, RawSpanMut, Span};
@@ -39,11 +40,7 @@ struct Frames {
 const FENCED: &str = "a rank makes no transfer once it is fenced";
 
 impl Router {
-    pub(crate) fn new(
-        topology: Topology,
-        shm: Option<Shm>,
-        network: Option<(Box<dyn Transport>, Route)>,
-    ) -> Self {
+    pub(crate) fn new(topology: Topology, shm: Option<Shm>, network: Option<Opened>) -> Self {
         let (network, route) = network.unzip();
         Self {
             shm,

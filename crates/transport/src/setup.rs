@@ -8,12 +8,12 @@ use rmpi_control::settings::{Settings, Transports, VerbsMode};
 use rmpi_control::{system, text};
 use serde::{Deserialize, Serialize};
 
-use crate::Transport;
 use crate::cache::Cache;
 use crate::exchange::{RELEASE, exchange, mixed_releases};
 use crate::fault::Fault;
+use crate::progress::Opened;
 use crate::router::Router;
-use crate::topology::{Route, Topology};
+use crate::topology::Topology;
 use crate::{shm, tcp, verbs};
 
 /// What a rank tells the others about itself and its node.
@@ -167,7 +167,7 @@ fn open_network(
     choice: Choice,
     ports: &[Port],
     cpus: &[usize],
-) -> Result<(Box<dyn Transport>, Route), Fault> {
+) -> Result<Opened, Fault> {
     match choice {
         Choice::Verbs(mode) => verbs::open(
             bootstrap,
@@ -209,10 +209,8 @@ fn choose(
                 .map(|(host, _)| *host),
         )
     };
-    let (lacking, down) = (
-        names(|it| it != Rdma::Active),
-        names(|it| it == Rdma::InfinibandDown),
-    );
+    let lacking = names(|it| it != Rdma::Active);
+    let down = names(|it| it == Rdma::InfinibandDown);
     let mut reason = format!("no RDMA port is active on {lacking}");
     if !down.is_empty() {
         reason += &format!(" (InfiniBand is down, or has no subnet manager, on {down})");

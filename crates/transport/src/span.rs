@@ -255,7 +255,8 @@ impl<'a> SpanMut<'a> {
     #[inline(always)]
     fn copy_ends<T: Pod>(self, source: Span) {
         let last = source.len - size_of::<T>();
-        let (head, tail) = (source.read::<T>(0), source.read::<T>(last));
+        let head = source.read::<T>(0);
+        let tail = source.read::<T>(last);
         self.write(0, head);
         self.write(last, tail);
     }

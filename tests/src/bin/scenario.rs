@@ -18,8 +18,10 @@ fn main() -> Result<()> {
 
 /// The last rank is the odd one out.
 fn mistake(world: &Comm, name: &str) -> Option<Result<()>> {
-    let (me, last) = (world.rank(), world.size() - 1);
-    let (is_odd, next) = (me == last, (me + 1) % world.size());
+    let me = world.rank();
+    let last = world.size() - 1;
+    let is_odd = me == last;
+    let next = (me + 1) % world.size();
     Some(match name {
         "receive-first" => world.recv(next, Tag(7), &mut [0u8]).map(drop),
         "send-first" => world
@@ -81,7 +83,9 @@ fn cpu_microseconds() -> i64 {
 }
 
 fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
-    let (me, size, last) = (world.rank(), world.size(), world.size() - 1);
+    let me = world.rank();
+    let size = world.size();
+    let last = world.size() - 1;
     let milliseconds = |index: usize| Duration::from_millis(given[index] as u64);
     let say = |value: &dyn std::fmt::Display| (me == 0).then(|| println!("{value}"));
     match name {
@@ -131,7 +135,8 @@ fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
             while std::time::Instant::now() < until {
                 world.try_probe(Any, Tag(1))?;
             }
-            let (mut next, mut message) = (vec![0; size], [0usize; 8]);
+            let mut next = vec![0; size];
+            let mut message = [0usize; 8];
             for _ in 0..given[0] * last {
                 let source = world.recv(Any, Tag(0), &mut message)?.source;
                 assert_eq!(message, [next[source]; 8]);

@@ -40,7 +40,8 @@ fn main() -> Result<()> {
 
 /// After a warm-up, rank 0 makes 100 counted calls of each kind. `tests/count` names them to callgrind.
 fn pingpong(world: &Comm) -> Result<()> {
-    let (peer, mut number) = (1 - world.rank(), [0u64]);
+    let peer = 1 - world.rank();
+    let mut number = [0u64];
     for turn in 0..200 {
         if world.rank() == 1 {
             world.recv(peer, Tag(0), &mut number)?;

@@ -73,6 +73,10 @@ const _: () = assert!(
 
 /// What the allocator adds to an allocation.
 const ALLOCATION_BYTES: usize = 16;
+const _: () = assert!(
+    UnexpectedQueue::<Unexpected>::ENTRY_BYTES + size_of::<Other>() + ALLOCATION_BYTES <= 248,
+    "that is what the manual says"
+);
 /// The most that an unexpected message takes besides its data.
 pub const MAX_OVERHEAD_BYTES: usize =
     UnexpectedQueue::<Unexpected>::MAX_ENTRY_BYTES + size_of::<Other>() + 2 * ALLOCATION_BYTES;

@@ -235,15 +235,16 @@ impl P2p {
             let capabilities = router.capabilities(peer, Payload::Contiguous(rest.span()));
             let attempt = match select::transfer(rest.len(), source, matched, capabilities) {
                 Transfer::Get(source) => self.start_get(router, id, source, rest)?,
-                Transfer::Put => match router.register(peer, Memory::Target(rest)) {
-                    Attempt::Ok(region) => Attempt::Ok(self.send_cts(id, Some(region))),
-                    Attempt::Full => Attempt::Full,
-                    Attempt::Unavailable => Attempt::Unavailable,
-                },
-                Transfer::Fragments => Attempt::Ok(self.send_cts(id, None)),
+                Transfer::Put => router
+                    .register(peer, Memory::Target(rest))
+                    .map(|region| self.send_cts(id, Some(region))),
+                Transfer::Fragments => {
+                    self.send_cts(id, None);
+                    break;
+                }
             };
-            // Gets end by themselves, and this peer is needed anyway. Another peer's put is not worth waiting for, since
-            // that rank may be computing.
+            // Budget is worth waiting for if a get holds it, which ends by itself, or a put of this same peer. A put of
+            // another peer may not come for long, since that rank may be computing.
             let will_have_room = self.gets > 0 || !self.peers[peer].targets.is_empty();
             match (attempt, source) {
                 (Attempt::Ok(()), _) => {}
@@ -255,6 +256,7 @@ impl P2p {
         Ok(true)
     }
 
+    /// An immediate get is answered at once.
     fn start_get(
         &mut self,
         router: &mut Router,
@@ -263,17 +265,16 @@ impl P2p {
         target: RawSpanMut,
     ) -> Result<Attempt<()>, Fault> {
         let peer = self.receives[id].status.source;
-        match router.get(peer, source, target, id)? {
-            Attempt::Ok(Completion::Immediate) => self.send_fin(id),
-            Attempt::Ok(Completion::Deferred) => {
-                self.receives[id].state.go(RecvState::Getting);
-                self.peers[peer].gets += 1;
-                self.gets += 1;
-            }
-            Attempt::Full => return Ok(Attempt::Full),
-            Attempt::Unavailable => return Ok(Attempt::Unavailable),
-        }
-        Ok(Attempt::Ok(()))
+        Ok(router
+            .get(peer, source, target, id)?
+            .map(|completion| match completion {
+                Completion::Immediate => self.send_fin(id),
+                Completion::Deferred => {
+                    self.receives[id].state.go(RecvState::Getting);
+                    self.peers[peer].gets += 1;
+                    self.gets += 1;
+                }
+            }))
     }
 
     pub(super) fn on_get_done(&mut self, id: usize) {

@@ -176,7 +176,8 @@ impl<'scope> Scope<'scope, '_> {
         tag: impl TagFilter,
         buffer: &'scope mut [T],
     ) -> Request<'scope, (&'scope mut [T], Status)> {
-        let (buffer, from) = (erase(buffer), selector(from, tag));
+        let buffer = erase(buffer);
+        let from = selector(from, tag);
         // SAFETY: the scope ends or fences the operation before `'scope` ends, and only then is the buffer lent back.
         let destination = unsafe { destination::<T>(restore(buffer)) };
         let id = self.post(
@@ -185,8 +186,8 @@ impl<'scope> Scope<'scope, '_> {
             #[inline(always)]
             |engine, comm| engine.irecv(comm, from, destination),
         );
-        // SAFETY: as above.
         self.request(id, buffer, |buffer, status| {
+            // SAFETY: as above.
             (unsafe { restore(buffer) }, status)
         })
     }
@@ -464,10 +465,8 @@ fn wait(
     id: usize,
     call: rmpi_engine::Call,
 ) -> Result<Status> {
-    let (handle, is_busy) = (
-        table.borrow().handle(id),
-        comm.engine.try_borrow_mut().is_err(),
-    );
+    let handle = table.borrow().handle(id);
+    let is_busy = comm.engine.try_borrow_mut().is_err();
     let status = comm.serve(
         call,
         #[inline(always)]

@@ -90,7 +90,8 @@ fn many_writers_lose_nothing_and_keep_their_order() {
                     .collect::<Vec<_>>()
             })
         });
-        let (mut reader, mut got) = (queue.reader(), Vec::new());
+        let mut reader = queue.reader();
+        let mut got = Vec::new();
         let mut pop = || {
             reader.pop(|body| {
                 got.push(body.inline().unwrap()[0]);

@@ -76,7 +76,8 @@ mod tests {
     #[test]
     fn a_payload_stays_whole_until_it_is_taken_and_no_unit_is_lost() {
         for seed in 0..50 {
-            let (mut random, mut memory) = (fastrand::Rng::with_seed(seed), vec![0u8; 8 << 10]);
+            let mut random = fastrand::Rng::with_seed(seed);
+            let mut memory = vec![0u8; 8 << 10];
             // SAFETY: the memory outlives both views, and is used only through them.
             let memory = unsafe { RawSpanMut::of(&mut memory) };
             let (mut views, mut queues) = (
@@ -85,10 +86,8 @@ mod tests {
             );
             let mut sent = 0;
             for turn in 0..3000 {
-                let (side, len) = (
-                    random.usize(..2),
-                    random.usize(1..=9000) >> random.u8(..6) | 1,
-                );
+                let side = random.usize(..2);
+                let len = random.usize(1..=9000) >> random.u8(..6) | 1;
                 if let Some(place) = views[side]
                     .find(len)
                     .filter(|_| turn < 2800 && random.bool())

@@ -66,15 +66,12 @@ impl WakeupSocket {
 
     /// Sends `file` to the owner of socket `id`, who is rank `to`.
     pub fn hand_over(file: &File, secret: &Secret, id: u64, to: usize) -> io::Result<()> {
-        let (socket, address) = (
-            UnixDatagram::unbound()?,
-            UnixAddr::new_abstract(name(id).as_bytes())?,
-        );
-        let (greeting, descriptors) = (secret.greeting(0, to), [file.as_raw_fd()]);
-        let (bytes, rights) = (
-            [IoSlice::new(&greeting)],
-            [ControlMessage::ScmRights(&descriptors)],
-        );
+        let socket = UnixDatagram::unbound()?;
+        let address = UnixAddr::new_abstract(name(id).as_bytes())?;
+        let greeting = secret.greeting(0, to);
+        let descriptors = [file.as_raw_fd()];
+        let bytes = [IoSlice::new(&greeting)];
+        let rights = [ControlMessage::ScmRights(&descriptors)];
         loop {
             match socket::sendmsg(
                 socket.as_raw_fd(),
@@ -106,7 +103,8 @@ impl WakeupSocket {
                 Err(Errno::EAGAIN) => return Ok(None),
                 datagram => datagram?,
             };
-            let (mut files, mut is_own_user) = (Vec::new(), false);
+            let mut files = Vec::new();
+            let mut is_own_user = false;
             for attachment in datagram.cmsgs()? {
                 match attachment {
                     ControlMessageOwned::ScmRights(descriptors) => {

@@ -299,13 +299,18 @@ mod tests {
     #[test]
     fn a_put_is_in_place_before_the_frame_that_follows_it() {
         for seed in 0..10 {
-            let (mut random, [mut sender, mut receiver]) = (fastrand::Rng::with_seed(seed), pair());
-            let (mut data, mut memory) = (vec![0u8; 2 << 20], vec![0u8; 2 << 20]);
+            let mut random = fastrand::Rng::with_seed(seed);
+            let [mut sender, mut receiver] = pair();
+            let mut data = vec![0u8; 2 << 20];
+            let mut memory = vec![0u8; 2 << 20];
             random.fill(&mut data);
             // SAFETY: both outlive the connections, and are used only through the spans.
             let (data, memory) = unsafe { (RawSpan::of(&data), RawSpanMut::of(&mut memory)) };
             let regions = Regions::from_iter([(0, (0, memory))]);
-            let (mut sent, mut told, mut finished, mut checked) = (0, 0, 0, 0);
+            let mut sent = 0;
+            let mut told = 0;
+            let mut finished = 0;
+            let mut checked = 0;
             while checked < data.len() {
                 if sender.has_unsent() {
                     if let Some(Event::PutDone(token)) = sender.flush().unwrap() {

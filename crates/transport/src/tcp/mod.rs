@@ -24,7 +24,7 @@ use self::connection::{Connection, Regions};
 use crate::exchange::exchange;
 use crate::fault::Fault;
 use crate::frame::{Event, GRAIN_BYTES, Header, Payload};
-use crate::progress::{self, Network};
+use crate::progress::{self, Network, Opened};
 use crate::rma::{Attempt, Memory, Region};
 use crate::span::RawSpan;
 use crate::topology::Route;
@@ -64,10 +64,7 @@ struct Tcp {
     volume: Volume,
 }
 
-pub fn open(
-    bootstrap: &mut Bootstrap,
-    settings: &Settings,
-) -> Result<(Box<dyn Transport>, Route), Fault> {
+pub fn open(bootstrap: &mut Bootstrap, settings: &Settings) -> Result<Opened, Fault> {
     let me = bootstrap.welcome().clone();
     let interfaces = network::interfaces(settings.data_net.as_ref())
         .map_err(|error| format!("--data-net: {error}"))?;

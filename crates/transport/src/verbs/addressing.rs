@@ -74,10 +74,8 @@ pub struct Address {
 impl Address {
     /// Why no packet can go between the two ports, if that is so. The fabric itself would drop them without a word.
     pub fn obstacle(&self, other: &Self) -> Option<String> {
-        let (ours, theirs) = (
-            Ipv6Addr::from(self.gid).to_canonical(),
-            Ipv6Addr::from(other.gid).to_canonical(),
-        );
+        let ours = Ipv6Addr::from(self.gid).to_canonical();
+        let theirs = Ipv6Addr::from(other.gid).to_canonical();
         let are_both_limited = (self.pkey | other.pkey) & FULL_MEMBER == 0 && ours != theirs;
         Some(if self.is_infiniband != other.is_infiniband {
             "are not both InfiniBand or both RoCE\n  Choose ports of one fabric with --device."
@@ -264,10 +262,8 @@ mod tests {
             max_reads: 1,
             queue_number: 1,
         };
-        let (full, limited) = (
-            address(true, "fe80::1", 0x800b),
-            address(true, "fe80::2", 0x000b),
-        );
+        let full = address(true, "fe80::1", 0x800b);
+        let limited = address(true, "fe80::2", 0x000b);
         let roce = address(false, "::ffff:10.0.0.1", 0xffff);
         assert_eq!(
             [

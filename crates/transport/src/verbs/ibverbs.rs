@@ -159,11 +159,9 @@ impl Adapter {
     }
 
     fn port_address(&self, (gid_index, pkey_index): (u8, u16)) -> Option<PortAddress> {
-        let (lid, mut gid, mut pkey) = (
-            self.port_attributes().ok()?.lid,
-            ibv_gid { raw: [0; 16] },
-            0,
-        );
+        let lid = self.port_attributes().ok()?.lid;
+        let mut gid = ibv_gid { raw: [0; 16] };
+        let mut pkey = 0;
         // SAFETY: the context is open, and any bytes are a valid GID.
         unsafe {
             let has_gid = ibv_query_gid(self.context, self.port, gid_index.into(), &mut gid) == 0;
@@ -293,8 +291,8 @@ impl Device for Adapter {
 
     fn create_address_handle(&mut self, path: &Path) -> io::Result<usize> {
         let mut attributes = self.address_attributes(path);
-        // SAFETY: the domain is alive.
         let handle = resolving(|| {
+            // SAFETY: the domain is alive.
             made("ibv_create_ah", unsafe {
                 ibv_create_ah(self.domain, &mut attributes)
             })
@@ -361,11 +359,18 @@ impl Device for Adapter {
                 it.qp_access_flags = (ibv_access_flags::IBV_ACCESS_REMOTE_WRITE
                     | ibv_access_flags::IBV_ACCESS_REMOTE_READ)
                     .0;
-                (it.ah_attr, it.path_mtu) = (self.address_attributes(&path), (mtu / 128).ilog2());
-                (it.dest_qp_num, it.rq_psn, it.sq_psn) = (remote_number, remote_psn, psn);
-                (it.max_dest_rd_atomic, it.max_rd_atomic) = (reads, reads);
+                it.ah_attr = self.address_attributes(&path);
+                it.path_mtu = (mtu / 128).ilog2();
+                it.dest_qp_num = remote_number;
+                it.rq_psn = remote_psn;
+                it.sq_psn = psn;
+                it.max_dest_rd_atomic = reads;
+                it.max_rd_atomic = reads;
                 // A full receiver is tried every 0.64 ms for ever, and a silent one 8 times, 0.54 s apart.
-                (it.min_rnr_timer, it.rnr_retry, it.timeout, it.retry_cnt) = (12, 7, 17, 7);
+                it.min_rnr_timer = 12;
+                it.rnr_retry = 7;
+                it.timeout = 17;
+                it.retry_cnt = 7;
                 let peer = Mask::IBV_QP_AV
                     | Mask::IBV_QP_PATH_MTU
                     | Mask::IBV_QP_DEST_QPN
@@ -389,12 +394,10 @@ impl Device for Adapter {
             (ibv_qp_state::IBV_QPS_RTS, send | Mask::IBV_QP_SQ_PSN),
         ] {
             it.qp_state = state;
-            let (queue_pair, mask) = (
-                self.queue_pairs[queue_pair],
-                (mask | Mask::IBV_QP_STATE).0 as c_int,
-            );
-            // SAFETY: the queue pair is alive.
+            let queue_pair = self.queue_pairs[queue_pair];
+            let mask = (mask | Mask::IBV_QP_STATE).0 as c_int;
             resolving(|| {
+                // SAFETY: the queue pair is alive.
                 done("ibv_modify_qp", unsafe {
                     ibv_modify_qp(queue_pair, &mut it, mask)
                 })
@@ -415,7 +418,8 @@ impl Device for Adapter {
         slot: RawSpan,
         local_key: u32,
     ) -> io::Result<()> {
-        let (mut entry, mut refused) = (entry(slot, local_key), null_mut());
+        let mut entry = entry(slot, local_key);
+        let mut refused = null_mut();
         let mut request = ibv_recv_wr {
             wr_id: id,
             next: null_mut(),

@@ -23,17 +23,11 @@ use rmpi_control::ports::Port;
 use rmpi_control::settings::{Settings, VerbsMode};
 
 pub use self::addressing::choose_port;
-use crate::Transport;
 use crate::fault::Fault;
-use crate::topology::Route;
+use crate::progress::Opened;
 
 #[cfg(not(feature = "verbs"))]
-pub fn open(
-    _: &mut Bootstrap,
-    _: &Settings,
-    _: VerbsMode,
-    port: &Port,
-) -> Result<(Box<dyn Transport>, Route), Fault> {
+pub fn open(_: &mut Bootstrap, _: &Settings, _: VerbsMode, port: &Port) -> Result<Opened, Fault> {
     let advice = "Turn on rmpi's `verbs` feature in Cargo.toml (see \"On a cluster\" in rmpi's README), or pass \
                   --transport shm,tcp.\n  For rmpi-bench or the C library, install with --features verbs.";
     Err(format!("every node has an RDMA port, here {port}, but this program was built without verbs\n  {advice}").into())
@@ -45,7 +39,7 @@ pub fn open(
     settings: &Settings,
     mode: VerbsMode,
     port: &Port,
-) -> Result<(Box<dyn Transport>, Route), Fault> {
+) -> Result<Opened, Fault> {
     use self::device::Device;
 
     let rmpi_control::message::Welcome {
@@ -79,7 +73,7 @@ pub fn open(
         "verbs",
         &verbs.local.address,
     )?)?;
-    let route = Route {
+    let route = crate::topology::Route {
         transport: mode.name(),
         device: Some(port.to_string()),
         gbit_per_s: Some(port.gbit_per_s),

@@ -278,7 +278,8 @@ mod tests {
 
     #[test]
     fn the_window_grows_across_a_wrap_and_halves_on_a_loss() {
-        let (mut sender, mut receiver) = (Sender::new(u32::MAX - 20), Receiver::new(u32::MAX - 20));
+        let mut sender = Sender::new(u32::MAX - 20);
+        let mut receiver = Receiver::new(u32::MAX - 20);
         let sizes: Vec<usize> = (0..30)
             .map(|_| round(&mut sender, &mut receiver, None))
             .collect();

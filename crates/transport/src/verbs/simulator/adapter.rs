@@ -245,15 +245,11 @@ impl Fabric {
     /// Carries out the oldest request of a queue, unless its receiver is not ready.
     fn carry_out(&mut self, from: usize, handle: usize) -> Option<()> {
         let queue = &self.nodes[from].queues[handle];
-        let (request, number, service) = (
-            queue.requests.front()?,
-            queue.number,
-            queue.service.expect("it has been started"),
-        );
-        let (action, own) = (
-            request.action,
-            request.data.as_ref().ok().map(|(data, _)| *data),
-        );
+        let request = queue.requests.front()?;
+        let number = queue.number;
+        let service = queue.service.expect("it has been started");
+        let action = request.action;
+        let own = request.data.as_ref().ok().map(|(data, _)| *data);
         let bytes = request
             .data
             .as_ref()
@@ -459,7 +455,9 @@ impl Device for Adapter {
         Ok(self.with(|node, _| {
             // Numbers repeat across hosts.
             node.made += 1;
-            let (number, receives, requests) = (node.made, VecDeque::new(), VecDeque::new());
+            let number = node.made;
+            let receives = VecDeque::new();
+            let requests = VecDeque::new();
             let handle = node.queues.insert(Queue {
                 number,
                 capabilities,

@@ -167,7 +167,8 @@ impl Cluster {
                 let Some(len) = verbs.send(to, &header, Payload::Contiguous(rest)).unwrap() else {
                     break;
                 };
-                (message.bytes.start, message.written) = (message.bytes.start + len, 0);
+                message.bytes.start += len;
+                message.written = 0;
                 if message.bytes.is_empty() {
                     messages.pop_front();
                 }
@@ -194,7 +195,8 @@ impl Cluster {
                 .expected
                 .get_mut(&(from, to))
                 .expect("nothing comes twice");
-            let (message, written) = (&mut queue[0], header.fields[1] as usize);
+            let message = &mut queue[0];
+            let written = header.fields[1] as usize;
             if let Some((region, memory)) = message.target.take() {
                 assert!(
                     memory.lock().unwrap()[..written]
@@ -297,29 +299,23 @@ fn everything_arrives_in_order_with_up_to_a_fifth_lost() {
             VerbsMode::Rc,
             VerbsMode::Ud,
         ][seed as usize % 4];
-        let (size, rc_limit, loss) = (
-            random.usize(2..7),
-            random.usize(..4),
-            [0.0, 0.01, 0.05, 0.1, 0.2][seed as usize % 5],
-        );
+        let size = random.usize(2..7);
+        let rc_limit = random.usize(..4);
+        let loss = [0.0, 0.01, 0.05, 0.1, 0.2][seed as usize % 5];
         println!(
             "seed {seed}: {setup:?}, {mode:?}, {size} ranks, at most {rc_limit} connections, loss {loss}"
         );
         let mut cluster = Cluster::new(random, setup, size, mode, rc_limit, loss);
         for _ in 0..2 {
             for _ in 0..150 {
-                let (from, longest) = (
-                    random.usize(..size),
-                    [100, 100, 5000, 20_000][random.usize(..4)],
-                );
-                let (to, len) = (
-                    (from + random.usize(1..size)) % size,
-                    if random.u8(..20) == 0 {
-                        400_000
-                    } else {
-                        random.usize(..longest)
-                    },
-                );
+                let from = random.usize(..size);
+                let longest = [100, 100, 5000, 20_000][random.usize(..4)];
+                let to = (from + random.usize(1..size)) % size;
+                let len = if random.u8(..20) == 0 {
+                    400_000
+                } else {
+                    random.usize(..longest)
+                };
                 cluster.plan(random, from, to, len);
             }
             cluster.run(random);
@@ -346,7 +342,9 @@ fn everything_arrives_in_order_with_up_to_a_fifth_lost() {
 
 #[test]
 fn no_rank_of_1024_passes_the_cap_or_locks_more() {
-    let (random, size, cap) = (&mut Rng::with_seed(1), 1024, Settings::default().rc_limit);
+    let random = &mut Rng::with_seed(1);
+    let size = 1024;
+    let cap = Settings::default().rc_limit;
     let mut cluster = Cluster::new(
         random,
         Setup::VirtualFunctions,

@@ -12,9 +12,9 @@ use super::adapter::Fabric;
 use super::models::{Setup, model, verbs};
 use crate::exchange::exchange;
 use crate::fault::Fault;
+use crate::progress::{self, Opened};
 use crate::topology::Route;
 use crate::verbs::state::Job;
-use crate::{Transport, progress};
 
 const TICK: Duration = Duration::from_micros(50);
 
@@ -22,10 +22,7 @@ const TICK: Duration = Duration::from_micros(50);
 static FABRICS: Mutex<BTreeMap<u64, Weak<Mutex<Fabric>>>> = Mutex::new(BTreeMap::new());
 
 /// The network of a rank that is a thread, if `RMPI_SIMULATOR` gives a seed. Seed 0 is RC on flawless, mlx5-like ports.
-pub fn open(
-    bootstrap: &mut Bootstrap,
-    settings: &Settings,
-) -> Result<Option<(Box<dyn Transport>, Route)>, Fault> {
+pub fn open(bootstrap: &mut Bootstrap, settings: &Settings) -> Result<Option<Opened>, Fault> {
     let Some(seed) = settings::variable::<u64>("RMPI_SIMULATOR")?.filter(|_| bootstrap.is_thread())
     else {
         return Ok(None);
@@ -33,14 +30,13 @@ pub fn open(
     let rmpi_control::message::Welcome {
         rank, size, secret, ..
     } = *bootstrap.welcome();
-    let (random, setup) = (&mut Rng::with_seed(seed), Setup::ALL[seed as usize % 3]);
+    let random = &mut Rng::with_seed(seed);
+    let setup = Setup::ALL[seed as usize % 3];
     let mut models: Vec<_> = (0..size).map(|index| model(setup, index, random)).collect();
     for model in models.iter_mut().filter(|_| seed == 0) {
-        (
-            model.max_inline_bytes,
-            model.attributes.mtu,
-            model.attributes.lock_limit,
-        ) = (400, 4096, None);
+        model.max_inline_bytes = 400;
+        model.attributes.mtu = 4096;
+        model.attributes.lock_limit = None;
     }
     let fabric = {
         let mut fabrics = FABRICS.lock().unwrap();

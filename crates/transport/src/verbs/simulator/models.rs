@@ -31,10 +31,8 @@ pub fn model(setup: Setup, index: usize, random: &mut Rng) -> Model {
         address,
         is_v2,
     };
-    let (link_local, ipv4) = (
-        Ipv6Addr::new(0xfe80, 0, 0, 0, 1, 1, 1, index as u16),
-        Ipv6Addr::new(0, 0, 0, 0, 0, 0xffff, 0xa00, index as u16),
-    );
+    let link_local = Ipv6Addr::new(0xfe80, 0, 0, 0, 1, 1, 1, index as u16);
+    let ipv4 = Ipv6Addr::new(0, 0, 0, 0, 0, 0xffff, 0xa00, index as u16);
     let gids = match setup {
         Setup::Roce => vec![
             gid(0, link_local, false),
@@ -53,11 +51,10 @@ pub fn model(setup: Setup, index: usize, random: &mut Rng) -> Model {
         max_reads: [0, 1, 16, 128][random.usize(..4)],
         lock_limit: [None, Some(8 << 20), Some(LOCKED_BYTES)][random.usize(..3)],
     };
-    let (best, is_infiniband) = (gids[gids.len() - 1], setup != Setup::Roce);
-    let (lid, max_inline_bytes) = (
-        if is_infiniband { index as u16 + 1 } else { 0 },
-        [0, 64, 400][random.usize(..3)],
-    );
+    let best = gids[gids.len() - 1];
+    let is_infiniband = setup != Setup::Roce;
+    let lid = if is_infiniband { index as u16 + 1 } else { 0 };
+    let max_inline_bytes = [0, 64, 400][random.usize(..3)];
     Model {
         is_infiniband,
         lid,

@@ -63,8 +63,8 @@ pub struct Failure(pub Box<Details>);
 
 pub struct Details {
     pub class: Class,
-    pub words: String,
-    /// The communicator whose handler decides, if it is not among the function's arguments.
+    pub message: String,
+    /// The error handler of a request's communicator, which is not among the function's arguments.
     pub handler: Option<usize>,
 }
 
@@ -72,10 +72,10 @@ pub type Outcome<T = ()> = Result<T, Failure>;
 
 impl Class {
     #[cold]
-    pub fn because(self, words: impl std::fmt::Display) -> Failure {
+    pub fn because(self, message: impl std::fmt::Display) -> Failure {
         Failure(Box::new(Details {
             class: self,
-            words: words.to_string(),
+            message: message.to_string(),
             handler: None,
         }))
     }

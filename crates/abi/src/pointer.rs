@@ -1,5 +1,5 @@
-//! Pointers from C. Only a C caller can make one, and the standard obliges it to pass either null or memory of the
-//! length that the other arguments imply. So using one takes only a check for null.
+//! Pointers from C. Only a C caller can make one, and the standard obliges it to pass either null
+//! or memory of the length that the other arguments imply. So using one needs only a null check.
 
 use std::ffi::{CStr, c_char, c_int};
 
@@ -10,11 +10,13 @@ use crate::failure::{Class, Outcome};
 pub struct Pointer<T: Copy>(*mut T);
 
 impl<T: Copy> Pointer<T> {
-    pub const NULL: Self = Self(std::ptr::null_mut());
-
     #[inline(always)]
     pub fn is_null(self) -> bool {
         self.0.is_null()
+    }
+
+    pub fn addr(self) -> usize {
+        self.0.addr()
     }
 
     #[inline(always)]
@@ -38,15 +40,17 @@ impl<T: Copy> Pointer<T> {
 
     #[inline(always)]
     pub fn get(self) -> Outcome<T> {
-        // SAFETY: see the module's comment.
-        self.checked().map(|pointer| unsafe { pointer.read() })
+        let pointer = self.checked()?;
+        // SAFETY: it is not null, so the C caller vouches for it.
+        Ok(unsafe { pointer.read() })
     }
 
     #[inline(always)]
     pub fn set(self, value: T) -> Outcome {
-        // SAFETY: see the module's comment.
-        self.checked()
-            .map(|pointer| unsafe { pointer.write(value) })
+        let pointer = self.checked()?;
+        // SAFETY: it is not null, so the C caller vouches for it.
+        unsafe { pointer.write(value) };
+        Ok(())
     }
 
     /// A field that starts `bytes` into the value.
@@ -69,9 +73,9 @@ impl<T: Copy> Pointer<T> {
 
 impl Pointer<c_char> {
     pub fn get_text(self) -> Outcome<String> {
-        // SAFETY: see the module's comment. A string ends with a zero.
-        self.checked()
-            .map(|pointer| unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into())
+        let pointer = self.checked()?;
+        // SAFETY: it is not null, so the C caller vouches for a string that ends with a zero.
+        Ok(unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into())
     }
 
     /// Stores as much of `text` as fits in `room` with its zero, and its length.

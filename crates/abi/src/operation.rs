@@ -1,0 +1,96 @@
+//! The operations of reductions: which are predefined, and how a C function is applied.
+
+use std::ffi::c_int;
+
+use rmpi_engine::{Operation, RecvBuffer, Span, SpanMut};
+
+use crate::datatype::Type;
+use crate::failure::Outcome;
+use crate::scratch::{self, Scratch};
+
+/// `MPI_User_function`: sets the second array to the first combined with the second.
+pub type UserFunction = unsafe extern "C" fn(*mut u8, *mut u8, *mut c_int, *mut usize);
+
+unsafe extern "C" {
+    /// The function in `native.c` for a predefined operation on a type that Rust lacks.
+    #[link_name = "rmpi_native_reduction"]
+    pub safe fn native(op: usize, datatype: usize) -> Option<UserFunction>;
+}
+
+#[inline(always)]
+pub fn of_handle(op: usize) -> Operation {
+    match op {
+        0x21 => Operation::Sum,
+        0x22 => Operation::Min,
+        0x23 => Operation::Max,
+        0x24 => Operation::Prod,
+        0x28 => Operation::BitAnd,
+        0x29 => Operation::BitOr,
+        0x2a => Operation::BitXor,
+        0x30 => Operation::And,
+        0x31 => Operation::Or,
+        0x32 => Operation::Xor,
+        0x38 => Operation::MinLoc,
+        0x39 => Operation::MaxLoc,
+        _ => Operation::Custom,
+    }
+}
+
+/// Sets `out` to `left` combined with `right`, all of them packed elements of `datatype`. The C
+/// function wants them laid out as the datatype says, and overwrites its right operand.
+pub fn apply(
+    function: UserFunction,
+    mut type_handle: usize,
+    datatype: &Type,
+    out: SpanMut,
+    left: Span,
+    right: Span,
+) -> Outcome {
+    let count = out.len().checked_div(datatype.size()).unwrap_or(0);
+    // SAFETY: both hold `count` elements of the datatype, as the standard promises such a function.
+    let mut call = |left: *mut u8, right: *mut u8| unsafe {
+        function(left, right, &mut (count as c_int), &mut type_handle)
+    };
+    if datatype.is_dense() && left.as_ptr() != out.span().as_ptr() {
+        out.copy_from(right);
+        call(left.as_ptr().cast_mut(), out.as_ptr());
+        return Ok(());
+    }
+    let left = Operand::new(datatype, count, left)?;
+    let right = Operand::new(datatype, count, right)?;
+    call(left.base, right.base);
+    right.elements.readable().pack(0, out);
+    Ok(())
+}
+
+/// Elements that have been unpacked into scratch memory.
+struct Operand<'a> {
+    _memory: Scratch,
+    /// `elements` points to its layout.
+    _datatype: &'a Type,
+    base: *mut u8,
+    elements: RecvBuffer,
+}
+
+impl<'a> Operand<'a> {
+    fn new(datatype: &'a Type, count: usize, packed: Span) -> Outcome<Self> {
+        let bounds = datatype.true_bounds(count);
+        // The function expects a struct's alignment, and may touch the padding after its data.
+        let start = bounds.start & !(scratch::ALIGNMENT as isize - 1);
+        let end = bounds
+            .end
+            .saturating_add(datatype.extent().saturating_abs());
+        let memory = Scratch::new(end.abs_diff(start))?;
+        let base = memory.bytes.as_ptr().wrapping_offset(start.wrapping_neg());
+        // SAFETY: the memory covers the elements' bounds. It and the type are kept beside them.
+        let elements = unsafe { RecvBuffer::new(base, count, &datatype.layout) }
+            .expect("the elements are no larger than their packed bytes");
+        elements.unpack(0, packed);
+        Ok(Self {
+            _memory: memory,
+            _datatype: datatype,
+            base,
+            elements,
+        })
+    }
+}

@@ -82,6 +82,172 @@ fn c_programs_are_told_why_too() {
     mistake("abort").failed(42, &["rank 1 on ", "called MPI_Abort with status 42"]);
 }
 
+/// The launcher's options for each way between two ranks on this host.
+const TRANSPORTS: [&str; 2] = ["--transport shm", "--transport tcp --data-net lo"];
+
+/// Builds `program` of the C tests as `t`, and then runs `line`.
+fn with_program(program: &str, line: &str) -> Finished {
+    with_prefix(&format!(
+        "$P/bin/rmpicc -O1 -Wall -Wextra -Werror $C/{program}.c -lm -o t && {line}"
+    ))
+}
+
+/// Runs `program` with `arguments` over each transport.
+fn on_each_transport(program: &str, ranks: usize, arguments: &str) -> [Finished; 2] {
+    TRANSPORTS.map(|transport| {
+        let line = format!("rmpirun -n {ranks} {transport} ./t {arguments}");
+        with_program(program, &line).succeeded()
+    })
+}
+
+/// The instructions that `test` of costs.c takes for each N in `sizes`.
+fn instructions<const RUNS: usize>(test: &str, sizes: [u64; RUNS]) -> [u64; RUNS] {
+    sizes.map(|n| {
+        let valgrind = "valgrind -q --tool=callgrind --callgrind-out-file=counts";
+        let line = format!("{valgrind} ./t {test} {n} && sed -n 's/^totals: //p' counts");
+        with_program("costs", &line).number()
+    })
+}
+
+/// Given the counts for N, 2N and 4N, the second step is twice the first if the cost is linear, and four times if it is
+/// quadratic. Taking differences removes the cost of starting.
+#[track_caller]
+fn assert_linear(test: &str, counts: [u64; 3]) {
+    let first_step = counts[1] - counts[0];
+    let second_step = counts[2] - counts[1];
+    assert!(10 * second_step < 23 * first_step, "{test}: {counts:?}");
+}
+
+#[test]
+#[ignore = "needs Valgrind, which tests/run installs"]
+fn many_requests_cost_in_proportion_to_their_number() {
+    for test in [
+        "freed",
+        "freed_sends",
+        "any",
+        "any_in_order",
+        "testall",
+        "failures",
+        "cancel",
+    ] {
+        assert_linear(test, instructions(test, [4096, 8192, 16384]));
+    }
+}
+
+#[test]
+#[ignore = "needs Valgrind, which tests/run installs"]
+fn many_objects_cost_in_proportion_to_their_number() {
+    for test in ["nested_types", "strays"] {
+        assert_linear(test, instructions(test, [2048, 4096, 8192]));
+    }
+}
+
+#[test]
+#[ignore = "needs Valgrind, which tests/run installs"]
+fn a_poll_does_not_cost_more_for_each_outstanding_collective() {
+    let counts = [500, 1000, 2000].map(|n| {
+        // Only rank 0 is counted, and only while it waits for nothing.
+        let valgrind = "valgrind -q --tool=callgrind --toggle-collect=start_and_poll";
+        let output = "--callgrind-out-file=counts%q{RMPI_RANK}";
+        let job = format!("rmpirun -n 2 {valgrind} {output} ./t polled_collectives {n}");
+        with_program(
+            "backlog",
+            &format!("{job} && sed -n 's/^totals: //p' counts0"),
+        )
+        .number()
+    });
+    assert_linear("polled_collectives", counts);
+}
+
+#[test]
+#[ignore = "needs Valgrind, which tests/run installs"]
+fn a_datatype_costs_its_message_and_not_its_extent() {
+    for (test, large) in [
+        ("roomy_receive", 1_000_000),
+        ("sparse_reduction", 1_000_000),
+        ("long_vector", 100_000_000),
+    ] {
+        let counts = instructions(test, [1000, large]);
+        assert!(counts[1] < counts[0] + 100_000, "{test}: {counts:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs Valgrind, which tests/run installs"]
+fn a_grid_for_a_number_with_many_divisors_is_found_quickly() {
+    for count in instructions("dims_create", [735_134_400, 2_095_133_040, 2_147_483_647]) {
+        assert!(count < 50_000_000, "{count}");
+    }
+}
+
+#[test]
+fn derived_datatypes_arrive_whatever_the_layout_at_each_end() {
+    // In ints: the smallest message, one eager fragment, several, and a rendezvous.
+    for n in [12, 600, 20_000, 300_000] {
+        on_each_transport("layouts", 2, &format!("messages {n}"));
+        with_program("layouts", &format!("./t messages {n}")).succeeded();
+    }
+}
+
+#[test]
+fn a_freed_receive_fills_its_derived_datatype() {
+    for n in [12, 300_000] {
+        on_each_transport("layouts", 2, &format!("freed_receive {n}"));
+    }
+}
+
+#[test]
+fn derived_datatypes_pass_through_collectives() {
+    for n in [12, 100_000] {
+        on_each_transport("layouts", 3, &format!("collectives {n}"));
+    }
+}
+
+#[test]
+fn a_million_small_messages_fit_the_default_budget() {
+    on_each_transport("backlog", 2, "unexpected 1000000");
+}
+
+#[test]
+fn freed_sends_arrive() {
+    on_each_transport("backlog", 2, "fire_and_forget 400000");
+}
+
+#[test]
+fn a_pending_send_takes_little_memory_at_its_receiver() {
+    for job in on_each_transport("backlog", 2, "pending_sends 1000000") {
+        let bytes = job.number();
+        // The record may take 64 bytes. The rest is the transport's buffers, shared among a million.
+        assert!(bytes <= 72, "{bytes} bytes each");
+    }
+}
+
+#[test]
+fn thousands_of_collectives_may_be_outstanding() {
+    on_each_transport("backlog", 3, "collectives 5000");
+}
+
+#[test]
+fn a_long_array_of_requests_gives_each_of_them_once() {
+    on_each_transport("backlog", 2, "long_array 1000");
+}
+
+#[test]
+fn no_floating_point_flag_is_raised() {
+    for test in ["flags", "traps"] {
+        for job in on_each_transport("process", 2, test) {
+            job.printed(&["ok", "ok"]);
+        }
+    }
+}
+
+#[test]
+fn a_blocked_signal_is_left_for_the_program() {
+    for job in on_each_transport("process", 2, "signals") {
+        job.printed(&["ok", "ok"]);
+    }
+}
+
 #[test]
 #[ignore = "needs MPICH, which tests/run installs"]
 fn one_binary_prints_the_same_on_rmpi_and_on_mpich() {

@@ -6,6 +6,7 @@ mod diagnosis;
 mod guests;
 mod harness;
 mod hosts;
+mod imports;
 mod launch;
 mod programs;
 mod release;

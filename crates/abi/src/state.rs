@@ -137,16 +137,27 @@ impl State {
     /// The buffer of a send or a receive.
     #[inline(always)]
     pub fn buffer(&self, elements: Elements) -> Outcome<Buffer> {
+        self.with_buffer(elements, Ok)
+    }
+
+    /// Runs `body` on [`Self::buffer`]. It is inlined once for a predefined type without gaps and
+    /// once for the rest, so that the first copy tests for no layout and keeps no type.
+    #[inline(always)]
+    pub fn with_buffer<R>(
+        &self,
+        elements: Elements,
+        body: impl FnOnce(Buffer) -> Outcome<R>,
+    ) -> Outcome<R> {
         let count = failure::count(elements.count)?;
         if let Some(dense) = self.dense_type(elements.datatype)
             && let Some(bytes) = dense.span(elements.address, count)
         {
-            return Ok(Buffer {
+            return body(Buffer {
                 data: bytes.into(),
                 datatype: None,
             });
         }
-        self.buffer_slowly(elements.address, count, elements.datatype)
+        body(self.buffer_slowly(elements.address, count, elements.datatype)?)
     }
 
     #[cold]

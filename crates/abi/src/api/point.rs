@@ -60,14 +60,19 @@ fn destination(buffer: &Buffer) -> Destination {
 
 #[inline(always)]
 fn send(mpi: Mpi, data: Elements, to: c_int, tag: c_int, comm: usize, mode: SendMode) -> Outcome {
-    let buffer = mpi.buffer(data)?;
-    let comm = mpi.comm(comm)?;
-    let Some(message) = message(&comm, buffer.data.readable(), to, tag)? else {
-        return Ok(());
-    };
-    mpi.call(
+    mpi.with_buffer(
+        data,
         #[inline(always)]
-        |engine| engine.send(&comm.inner, message, mode),
+        |buffer| {
+            let comm = mpi.comm(comm)?;
+            let Some(message) = message(&comm, buffer.data.readable(), to, tag)? else {
+                return Ok(());
+            };
+            mpi.call(
+                #[inline(always)]
+                |engine| engine.send(&comm.inner, message, mode),
+            )
+        },
     )
 }
 
@@ -81,25 +86,31 @@ fn isend(
     mode: SendMode,
     request: Pointer<usize>,
 ) -> Outcome {
-    let buffer = mpi.buffer(data)?;
-    let comm = mpi.comm(comm)?;
-    let message = message(&comm, buffer.data.readable(), to, tag)?;
-    request.set(FINISHED_SEND)?;
-    let started = mpi.call(
+    mpi.with_buffer(
+        data,
         #[inline(always)]
-        |engine| match message {
-            Some(message) => engine.isend(&comm.inner, message, mode),
-            None => Ok(Request::Done),
+        |buffer| {
+            let comm = mpi.comm(comm)?;
+            let message = message(&comm, buffer.data.readable(), to, tag)?;
+            request.set(FINISHED_SEND)?;
+            let started = mpi.call(
+                #[inline(always)]
+                |engine| match message {
+                    Some(message) => engine.isend(&comm.inner, message, mode),
+                    None => Ok(Request::Done),
+                },
+            )?;
+            if started == Request::Done {
+                return Ok(());
+            }
+            let pending = Pending::new(started, Role::Send, &comm, Kept::buffer(buffer));
+            request.set(mpi.requests.add(pending))
         },
-    )?;
-    if started == Request::Done {
-        return Ok(());
-    }
-    let pending = Pending::new(started, Role::Send, &comm, Kept::buffer(buffer));
-    request.set(mpi.requests.add(pending))
+    )
 }
 
 /// Sends `message` while receiving into `buffer`. Either peer may be `MPI_PROC_NULL`.
+#[inline(always)]
 fn exchange(
     mpi: Mpi,
     comm: &Comm,
@@ -211,16 +222,21 @@ functions!(
         status: Pointer<Status>,
     ) -> Outcome {
         let comm = mpi.comm(comm)?;
-        let buffer = mpi.buffer(buffer.elements(count, datatype))?;
-        let Some(from) = selector(&comm, from, tag)? else {
-            return Status::FROM_PROC_NULL.store(status);
-        };
-        let destination = destination(&buffer);
-        let result = mpi.call(
+        mpi.with_buffer(
+            buffer.elements(count, datatype),
             #[inline(always)]
-            |engine| Ok(engine.recv(&comm.inner, from, destination)),
-        )?;
-        request::deliver(result, status)
+            |buffer| {
+                let Some(from) = selector(&comm, from, tag)? else {
+                    return Status::FROM_PROC_NULL.store(status);
+                };
+                let destination = destination(&buffer);
+                let result = mpi.call(
+                    #[inline(always)]
+                    |engine| Ok(engine.recv(&comm.inner, from, destination)),
+                )?;
+                request::deliver(result, status)
+            },
+        )
     }
 
     #[errors_to(comm)]
@@ -235,26 +251,31 @@ functions!(
         request: Pointer<usize>,
     ) -> Outcome {
         let comm = mpi.comm(comm)?;
-        let buffer = mpi.buffer(buffer.elements(count, datatype))?;
-        let from = selector(&comm, from, tag)?;
-        mpi.issue(
-            request,
+        mpi.with_buffer(
+            buffer.elements(count, datatype),
             #[inline(always)]
-            || {
-                let Some(from) = from else {
-                    let role = Role::ReceiveFromProcNull;
-                    return Ok(Pending::new(Request::Done, role, &comm, None));
-                };
-                let posted = mpi.call(
+            |buffer| {
+                let from = selector(&comm, from, tag)?;
+                mpi.issue(
+                    request,
                     #[inline(always)]
-                    |engine| engine.irecv(&comm.inner, from, destination(&buffer)),
-                )?;
-                Ok(Pending::new(
-                    posted,
-                    Role::Receive,
-                    &comm,
-                    Kept::buffer(buffer),
-                ))
+                    || {
+                        let Some(from) = from else {
+                            let role = Role::ReceiveFromProcNull;
+                            return Ok(Pending::new(Request::Done, role, &comm, None));
+                        };
+                        let posted = mpi.call(
+                            #[inline(always)]
+                            |engine| engine.irecv(&comm.inner, from, destination(&buffer)),
+                        )?;
+                        Ok(Pending::new(
+                            posted,
+                            Role::Receive,
+                            &comm,
+                            Kept::buffer(buffer),
+                        ))
+                    },
+                )
             },
         )
     }

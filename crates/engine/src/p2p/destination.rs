@@ -91,21 +91,24 @@ impl Destination {
     #[inline(always)]
     pub(super) fn take_whole(&self, tag: Option<u32>, header: &Header, payload: Span) -> bool {
         let message = Envelope(*header);
-        // Mostly the message is the very one expected, and then one comparison makes every check.
-        let fits = || {
-            header.repeats(&self.expected.0)
-                || packet::is_plain_eager(header)
-                    && message.context() == self.expected.context()
-                    && message.bytes() <= self.buffer.len()
-                    && self.suits(&message)
-        };
         let is_taken = message.bytes() == payload.len()
-            && fits()
+            && self.fits(header)
             && tag.unwrap_or(message.tag()) == message.tag();
         if is_taken {
             self.store(0, payload);
         }
         is_taken
+    }
+
+    #[inline(always)]
+    fn fits(&self, header: &Header) -> bool {
+        let message = Envelope(*header);
+        // Mostly the message is the very one expected, and then one comparison makes every check.
+        header.repeats(&self.expected.0)
+            || packet::is_plain_eager(header)
+                && message.context() == self.expected.context()
+                && message.bytes() <= self.buffer.len()
+                && self.suits(&message)
     }
 
     /// Stores a fragment that lies within the buffer.

@@ -80,34 +80,33 @@ impl Engine {
         if self.is_unusual || !self.core.p2p.may_receive_at_once(pattern) {
             return None;
         }
-        let mut status = Status::default();
-        let mut tries = 0;
-        loop {
-            let Core { p2p, router, .. } = &mut self.core;
-            match p2p.receive_at_once(router, peer, pattern.tag, destination, &mut status) {
-                Peeked::Taken => return Some(status),
-                Peeked::Declined => return None,
-                Peeked::Empty
-                    if router.topology().is_oversubscribed && tries < FAST_PATH_YIELDS =>
-                {
-                    self.yield_once()
-                }
-                Peeked::Empty
-                    if !router.topology().is_oversubscribed && tries < FAST_PATH_POLLS =>
-                {
-                    std::hint::spin_loop()
-                }
-                Peeked::Empty => return None,
-            }
-            tries += 1;
+        let is_oversubscribed = self.topology().is_oversubscribed;
+        if is_oversubscribed {
+            self.yield_to(peer);
         }
+        let retries = if is_oversubscribed {
+            0
+        } else {
+            FAST_PATH_POLLS
+        };
+        let mut status = Status::default();
+        let Core { p2p, router, .. } = &mut self.core;
+        let peeked =
+            p2p.receive_at_once(router, peer, retries, pattern.tag, destination, &mut status);
+        (peeked == Peeked::Taken).then_some(status)
     }
 
+    /// Lets other ranks have the core a few times, until `peer` has sent something.
     #[inline(never)]
-    fn yield_once(&mut self) {
-        let since = Instant::now();
-        std::thread::yield_now();
-        self.waited += since.elapsed();
+    fn yield_to(&mut self, peer: usize) {
+        for _ in 0..FAST_PATH_YIELDS {
+            if self.core.router.peek(peer, 0, |_, _| false) != Peeked::Empty {
+                return;
+            }
+            let since = Instant::now();
+            std::thread::yield_now();
+            self.waited += since.elapsed();
+        }
     }
 
     #[inline]

@@ -170,13 +170,19 @@ impl Router {
     }
 
     /// The short cut past a poll, where `peer` has a queue of its own to this rank: shows `take` the next frame there,
-    /// and removes the frame if that returns true.
+    /// and removes the frame if that returns true. It looks again up to `retries` times if the queue is empty. That
+    /// loop is here because a tight one sees a frame measurably sooner.
     #[inline(always)]
-    pub fn peek(&mut self, peer: usize, take: impl FnOnce(&Header, Span) -> bool) -> Peeked {
+    pub fn peek(
+        &mut self,
+        peer: usize,
+        retries: u32,
+        take: impl FnOnce(&Header, Span) -> bool,
+    ) -> Peeked {
         let Some(shm) = &mut self.shm else {
             return Peeked::Declined;
         };
-        let peeked = shm.peek(peer, take);
+        let peeked = shm.peek(peer, retries, take);
         if peeked == Peeked::Taken {
             self.frames.received += 1;
         }
@@ -211,7 +217,8 @@ impl Transport for Router {
             self.frames.sent += 1;
             return Ok(Some(bytes.len()));
         }
-        let sent = self.send_any(peer, *header, payload)?;
+        // Copies, made only here, so that the fast path keeps both in registers.
+        let sent = self.send_any(peer, *header, payload.first(usize::MAX))?;
         self.frames.sent += u64::from(sent.is_some());
         Ok(sent)
     }

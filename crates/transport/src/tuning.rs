@@ -78,13 +78,14 @@ pub const CMA_PID_TRUSTED: Duration = Duration::from_millis(10);
 /// Messages between trials of the slower method, at first and at most. In the end the trials cost under 1%.
 pub const CMA_TRIAL_PERIODS: std::ops::RangeInclusive<u32> = 16..=1024;
 /// A method's first message can take this many times as long as later ones. Only a larger loss ends a trial early.
-pub const CMA_COLD_FACTOR: u64 = 2;
+pub const CMA_COLD_FACTOR: u64 = 3;
 
 /// What the time of CMA counts for. It leaves data that fits a cache in the other core's, so the program pays more for
-/// its next use of both buffers, which no timing of the copy shows. Where ranks share cores, nothing stays cached.
-pub fn cma_handicap_percent(message_bytes: usize, cache: Cache, is_oversubscribed: bool) -> u64 {
-    if message_bytes <= cache.bytes() / 2 && !is_oversubscribed {
-        150
+/// its next use of both buffers, which no timing of the copy shows. On a busy core that is outweighed: it also pays for
+/// copying into bounce buffers, which their timing does not show either.
+pub fn cma_handicap_percent(message_bytes: usize, cache: Cache, is_busy: bool) -> u64 {
+    if message_bytes <= cache.bytes() / 2 && !is_busy {
+        175
     } else {
         100
     }

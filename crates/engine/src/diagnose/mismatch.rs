@@ -1,16 +1,38 @@
 //! Finds collective calls that differ between ranks, and counts messages that were never received.
 
 use rmpi_control::diagnosis;
+use rmpi_transport::Header;
 
 use crate::envelope::Envelope;
 use crate::error::{Error, ErrorKind};
 use crate::tuning::REMEMBERED_CALLS;
 
+/// A call's envelope, in an order that keeps the compiler from copying two fields with one load. They have just been
+/// stored one by one, and such a load would wait for every earlier store, that of the call's first message included.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Remembered {
+    label: u32,
+    context: u64,
+    detail: u32,
+    bytes: u64,
+}
+
+impl Remembered {
+    fn envelope(self) -> Envelope {
+        Envelope(Header {
+            label: self.label,
+            detail: self.detail,
+            fields: [self.context, 0, self.bytes],
+        })
+    }
+}
+
 /// This rank's latest collective calls, to hold other ranks' messages against.
 pub struct Mismatches {
     rank: usize,
     /// A ring.
-    calls: Box<[Envelope; REMEMBERED_CALLS]>,
+    calls: Box<[Remembered; REMEMBERED_CALLS]>,
     count: usize,
 }
 
@@ -18,32 +40,37 @@ impl Mismatches {
     pub fn new(rank: usize) -> Self {
         Self {
             rank,
-            calls: Box::new([Envelope::default(); REMEMBERED_CALLS]),
+            calls: Box::new([Remembered::default(); REMEMBERED_CALLS]),
             count: 0,
         }
     }
 
     #[inline(always)]
     pub fn remember(&mut self, call: &Envelope) {
-        // Field by field: the caller has just stored them, and a wider load would wait for those stores to retire.
-        let kept = &mut self.calls[self.count % REMEMBERED_CALLS].0;
-        kept.label = call.0.label;
-        kept.fields[0] = call.0.fields[0];
-        kept.detail = call.0.detail;
-        kept.fields[2] = call.0.fields[2];
+        let Header {
+            label,
+            detail,
+            fields: [context, _, bytes],
+        } = call.0;
+        self.calls[self.count % REMEMBERED_CALLS] = Remembered {
+            label,
+            context,
+            detail,
+            bytes,
+        };
         self.count += 1;
     }
 
     /// The call that was remembered last.
     pub fn latest(&self) -> Envelope {
-        self.calls[self.count.wrapping_sub(1) % REMEMBERED_CALLS]
+        self.calls[self.count.wrapping_sub(1) % REMEMBERED_CALLS].envelope()
     }
 
     /// This rank's own arguments to the collective that `message` belongs to, if it has begun that and still knows them.
     fn own_call(&self, message: &Envelope) -> Option<Envelope> {
         (self.count.saturating_sub(REMEMBERED_CALLS)..self.count)
             .rev()
-            .map(|number| self.calls[number % REMEMBERED_CALLS])
+            .map(|number| self.calls[number % REMEMBERED_CALLS].envelope())
             .filter(|call| call.context() == message.context())
             .take_while(|call| call.tag().wrapping_sub(message.tag()) as i32 >= 0)
             .find(|call| call.tag() == message.tag())

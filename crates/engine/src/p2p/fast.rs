@@ -45,7 +45,27 @@ impl P2p {
                 return Ok(Request::Done);
             }
         }
-        self.queue_send(router, call, message, sent)
+        // A copy, made only here. Passing `message` itself would put it in memory on the fast path too.
+        let Outgoing {
+            peer,
+            envelope,
+            data,
+            mode,
+            multicast,
+        } = message;
+        let envelope = envelope.with_bytes(data.len());
+        self.queue_send(
+            router,
+            call,
+            Outgoing {
+                peer,
+                envelope,
+                data,
+                mode,
+                multicast,
+            },
+            sent,
+        )
     }
 
     /// The commonest frame: a whole message that suits the oldest receive. Says whether this was one.
@@ -94,12 +114,14 @@ impl P2p {
         &mut self,
         router: &mut Router,
         peer: usize,
+        retries: u32,
         tag: Option<u32>,
         destination: &Destination,
         status: &mut Status,
     ) -> Peeked {
         let peeked = router.peek(
             peer,
+            retries,
             #[inline(always)]
             |header, payload| {
                 status.tag = header.label;

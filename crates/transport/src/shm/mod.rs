@@ -310,15 +310,24 @@ impl Shm {
 
     /// See [`crate::Router::peek`].
     #[inline(always)]
-    pub fn peek(&mut self, from: usize, take: impl FnOnce(&Header, Span) -> bool) -> Peeked {
+    pub fn peek(
+        &mut self,
+        from: usize,
+        mut retries: u32,
+        take: impl FnOnce(&Header, Span) -> bool,
+    ) -> Peeked {
         let Some(peer) = self.peers.get_mut(from) else {
             return Peeked::Declined;
         };
         let Channel::Ring(end, _) = &peer.channel else {
             return Peeked::Declined;
         };
-        if !end.has_frame() {
-            return Peeked::Empty;
+        while !end.has_frame() {
+            if retries == 0 {
+                return Peeked::Empty;
+            }
+            retries -= 1;
+            std::hint::spin_loop();
         }
         if peer.pop(take) != Some(true) {
             return Peeked::Declined;

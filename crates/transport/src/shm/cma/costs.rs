@@ -123,7 +123,7 @@ mod tests {
         let mut costs = Costs::default();
         let is_tried = |_: &u32| {
             let method = costs.choose();
-            costs.record(method, if method == Method::Cma { 30 } else { 10 });
+            costs.record(method, if method == Method::Cma { 40 } else { 10 });
             method == Method::Cma
         };
         assert_eq!(

@@ -179,7 +179,8 @@ impl Cma {
             bytes: rest.len() as u64,
         };
         // In an exchange the sender has a message of its own to read, and without a core it would only hold this up.
-        let is_read = if !class.is_exchange && !self.is_oversubscribed && shared.ask(help) {
+        let is_busy = class.is_exchange || self.is_oversubscribed;
+        let is_read = if !is_busy && shared.ask(help) {
             wake_peer();
             let has_share = process.read(address, target.part(0..share));
             let has_rest = await_help(shared, process) || process.read(help.source, rest);
@@ -194,7 +195,7 @@ impl Cma {
         shared.count_read(bytes);
         let time = start.elapsed();
         if let Some(costs) = self.costs.get_mut(&class) {
-            let handicap = cma_handicap_percent(bytes, self.cache, self.is_oversubscribed);
+            let handicap = cma_handicap_percent(bytes, self.cache, is_busy);
             costs.record(Method::Cma, cost(time, bytes) * handicap / 100);
         }
         // The message that is being timed must not pay for this one.

@@ -119,7 +119,7 @@ impl Core {
 
     /// Acts on what packets have left to do: a reason to end the job, or work for the transports.
     #[inline(always)]
-    fn flush(&mut self) -> Result<bool> {
+    pub fn flush(&mut self) -> Result<bool> {
         self.p2p.check()?;
         if self.p2p.backlogged().is_empty() {
             return Ok(false);

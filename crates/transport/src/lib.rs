@@ -56,6 +56,8 @@ pub struct Capabilities {
     pub get: Option<Completion>,
     /// Whether there is a [`Transport::put`].
     pub has_put: bool,
+    /// Whether the frames of a [`Payload::Multicast`] share one copy, if they are sent one right after the other.
+    pub shares_multicast: bool,
 }
 
 /// Takes each event of a poll. `Break` asks for no more frames from that sender in this poll; a transport that has

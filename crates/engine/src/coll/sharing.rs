@@ -23,9 +23,8 @@ pub fn share(
         return Ok(());
     };
     // A piece must be one fragment, for its copy to be shared. The short fragments of an ordinary message let receivers
-    // start early, which they cannot if they take turns on a core or are all sending.
-    let can_start_early = senders == 1 && !steps.topology().is_oversubscribed;
-    let like = if can_start_early {
+    // start early, which they cannot if they are all sending.
+    let like = if senders == 1 {
         Payload::Contiguous(longest)
     } else {
         Payload::Multicast {

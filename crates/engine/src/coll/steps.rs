@@ -175,6 +175,9 @@ impl Steps<'_> {
             })?;
             // A send that stayed in the backlog would be copied for its own receiver later, so it is worth a wait.
             if data.len() > SMALL_PART_BYTES
+                && self
+                    .capabilities(rank, Payload::Contiguous(data))
+                    .shares_multicast
                 && let Driver::Blocking(engine) = &mut self.driver
                 && let Some(&request @ Request::Send(id)) = engine.workspace.pending.get(pending)
             {

@@ -42,7 +42,7 @@ impl Engine {
     ) -> Result<Rc<Communicator>> {
         let mut wishes = vec![
             Wish {
-                context: self.next_context(),
+                context: self.next_context()?,
                 colour,
                 key
             };
@@ -80,15 +80,16 @@ impl Engine {
 
     /// The same ranks in a new context.
     pub fn duplicate(&mut self, comm: &Communicator) -> Result<Rc<Communicator>> {
-        let own = self.next_context();
+        let own = self.next_context()?;
         let context = self.highest(comm, Collective::Duplicate, own)?;
         self.open(context, comm.group.clone())
     }
 
-    fn next_context(&mut self) -> u64 {
+    fn next_context(&mut self) -> Result<u64> {
         // A program that drops communicators as fast as it makes them must not grow.
         self.core.p2p.drop_orphans();
-        self.core.p2p.contexts.next()
+        self.core.flush().map_err(|error| self.give_up(error))?;
+        Ok(self.core.p2p.contexts.next())
     }
 
     fn open(&mut self, context: u64, group: Rc<Group>) -> Result<Rc<Communicator>> {

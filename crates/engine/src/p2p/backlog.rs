@@ -44,12 +44,23 @@ impl P2p {
         Ok(moves(self, router) != before)
     }
 
+    /// Queues a send, and gives it to the transport at once unless an earlier send is still waiting for room.
+    pub(super) fn start_send(&mut self, router: &mut Router, id: usize) -> Result<(), Fault> {
+        let peer = self.sends[id].message.peer;
+        let listed = self.backlogged.len();
+        let sends = &mut self.backlog(peer).sends;
+        sends.push_back(id);
+        if sends.len() > 1 {
+            Ok(())
+        } else if self.backlogged.len() > listed {
+            self.flush_from(router, listed)
+        } else {
+            self.flush_peer(router, peer).map(drop)
+        }
+    }
+
     /// Flushes the backlogged peers from this position in their list on.
-    pub(super) fn flush_from(
-        &mut self,
-        router: &mut Router,
-        mut position: usize,
-    ) -> Result<(), Fault> {
+    fn flush_from(&mut self, router: &mut Router, mut position: usize) -> Result<(), Fault> {
         while let Some(&peer) = self.backlogged.get(position) {
             if self.flush_peer(router, peer)? {
                 self.peers[peer].is_backlogged = false;
@@ -123,11 +134,20 @@ impl P2p {
         });
         // The choice is made only now, so that a loss of credit also holds for the sends that were in the backlog.
         let protocol = match send.state {
-            SendState::Queued => {
-                select::protocol(bytes, self.may_send_eagerly(message.peer), || capabilities)
-            }
+            SendState::Queued => select::protocol(
+                &message.envelope,
+                self.may_send_eagerly(message.peer),
+                || capabilities,
+            ),
             _ => Protocol::Eager,
         };
+        // An earlier try may have chosen otherwise.
+        if protocol != Protocol::RendezvousWithGet
+            && send.state == SendState::Queued
+            && let Some(region) = self.sends[id].source_region.take()
+        {
+            router.deregister(message.peer, region.id);
+        }
         match protocol {
             Protocol::Eager => self.push_eager(router, id, capabilities.fragment_bytes),
             Protocol::Rendezvous | Protocol::RendezvousWithGet => {

@@ -36,7 +36,7 @@ impl P2p {
                         bytes,
                         id: id.get(),
                     })
-            && select::protocol(bytes.len(), is_clear, || {
+            && select::protocol(&message.envelope, is_clear, || {
                 router.capabilities(message.peer, payload)
             }) == Protocol::Eager
         {

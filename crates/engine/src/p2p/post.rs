@@ -40,10 +40,7 @@ impl P2p {
             send.offset = bytes;
         }
         let id = self.sends.insert(send);
-        // If the peer is backlogged already, its transport was full at the last try.
-        let already_backlogged = self.backlogged.len();
-        self.backlog(message.peer).sends.push_back(id);
-        self.flush_from(router, already_backlogged)?;
+        self.start_send(router, id)?;
         if self.is_sent(id) {
             self.end_send(id);
             return Ok(Request::Done);

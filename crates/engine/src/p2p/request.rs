@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 use std::ops::Range;
 use std::rc::Rc;
 
-use rmpi_transport::Payload;
+use rmpi_transport::{Payload, Region};
 
 use super::destination::Destination;
 use super::select::Matched;
@@ -67,8 +67,8 @@ pub struct Send {
     pub(super) owner: Option<u32>,
     /// How much has gone eagerly, or has been cleared.
     pub(super) offset: usize,
-    /// The id of the region that its RTS offers.
-    pub(super) source_region: Option<u32>,
+    /// The region that its RTS offers.
+    pub(super) source_region: Option<Region>,
     /// Its entries in the backlog, and its puts. It is not done while it has any.
     pub(super) holds: usize,
 }

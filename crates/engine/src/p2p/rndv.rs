@@ -32,20 +32,21 @@ impl P2p {
     ) -> Result<bool, Fault> {
         let send = &mut self.sends[id];
         let peer = send.message.peer;
-        let source = match send.message.data.contiguous() {
-            None => Source::Scattered,
-            Some(data) => match (protocol == Protocol::RendezvousWithGet)
-                .then(|| router.register(peer, Memory::Source(data)))
-            {
-                Some(Attempt::Ok(region)) => Source::Registered(region),
-                _ => Source::Contiguous,
-            },
+        let data = send.message.data.contiguous();
+        // A try that finds no room keeps its registration for the next.
+        if protocol == Protocol::RendezvousWithGet
+            && send.source_region.is_none()
+            && let Some(data) = data
+            && let Attempt::Ok(region) = router.register(peer, Memory::Source(data))
+        {
+            send.source_region = Some(region);
+        }
+        let source = match (send.source_region, data) {
+            (Some(region), _) => Source::Registered(region),
+            (None, Some(_)) => Source::Contiguous,
+            (None, None) => Source::Scattered,
         };
-        let region_id = match source {
-            Source::Registered(region) => Some(region.id),
-            _ => None,
-        };
-        if !send_control(
+        let is_sent = send_control(
             router,
             peer,
             &Packet::Rts {
@@ -53,16 +54,11 @@ impl P2p {
                 send: id as u32,
                 source,
             },
-        )? {
-            // The next try may choose another protocol.
-            if let Some(region_id) = region_id {
-                router.deregister(peer, region_id);
-            }
-            return Ok(false);
+        )?;
+        if is_sent {
+            send.state.go(SendState::AwaitingCts);
         }
-        send.source_region = region_id;
-        send.state.go(SendState::AwaitingCts);
-        Ok(true)
+        Ok(is_sent)
     }
 
     /// The send that an answer of `peer` names.
@@ -80,7 +76,7 @@ impl P2p {
             self.sends[id].holds += 1;
             self.backlog(peer)
                 .to_deregister
-                .push((region, Holder::Send(id)));
+                .push((region.id, Holder::Send(id)));
         }
     }
 

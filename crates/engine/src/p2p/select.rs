@@ -2,6 +2,7 @@
 
 use rmpi_transport::{Capabilities, Completion, MIN_EAGER_BYTES};
 
+use crate::envelope::Envelope;
 use crate::packet::{MAX_EAGER_BYTES, Source};
 
 #[derive(Clone, Copy, PartialEq, Debug)]
@@ -17,10 +18,11 @@ pub enum Protocol {
 /// The sender's choice. `capabilities` is called only if the length needs it.
 #[inline(always)]
 pub fn protocol(
-    bytes: usize,
+    message: &Envelope,
     may_be_eager: bool,
     capabilities: impl FnOnce() -> Capabilities,
 ) -> Protocol {
+    let bytes = message.bytes();
     // Without a region an RTS stays small, which matters to a receiver that is over its budget.
     if !may_be_eager {
         return Protocol::Rendezvous;
@@ -29,12 +31,13 @@ pub fn protocol(
         return Protocol::Eager;
     }
     let capabilities = capabilities();
-    if bytes <= capabilities.eager_bytes.min(MAX_EAGER_BYTES) {
-        Protocol::Eager
-    } else if capabilities.get.is_some() {
-        Protocol::RendezvousWithGet
-    } else {
-        Protocol::Rendezvous
+    match capabilities.get {
+        _ if bytes <= capabilities.eager_bytes.min(MAX_EAGER_BYTES) => Protocol::Eager,
+        // An immediate get is a copy by the receiver's core. It would take a reduction's data out of the sender's cache
+        // between two steps that both use it.
+        Some(Completion::Immediate) if message.is_reduction() => Protocol::Rendezvous,
+        Some(_) => Protocol::RendezvousWithGet,
+        None => Protocol::Rendezvous,
     }
 }
 

@@ -123,6 +123,7 @@ pub struct Shm {
     pool: Pool,
     pool_memory: RawSpanMut,
     is_pool_populated: bool,
+    is_oversubscribed: bool,
     copy_in: CopyIn,
     /// With its place in the pool.
     multicast: Option<(MulticastCopy, u16)>,
@@ -175,6 +176,7 @@ impl Shm {
             pool: Pool::new(own.pool.len(), members.len()),
             pool_memory: own.pool,
             is_pool_populated: false,
+            is_oversubscribed: topology.is_oversubscribed,
             copy_in: CopyIn::new(own.pool.len()),
             multicast: None,
             sleep_flag: &own.mailbox.sleep_flag.0,
@@ -439,6 +441,8 @@ impl Transport for Shm {
             fragment_bytes: match message {
                 // Receivers share a copy only if it is the last one made.
                 Payload::Multicast { .. } => SHM_MAX_FRAGMENT_BYTES,
+                // Short fragments let a receiver start early only if it has a core.
+                _ if self.is_oversubscribed => SHM_MAX_FRAGMENT_BYTES,
                 _ => shm_fragment_bytes(message.len()),
             },
             get: self
@@ -446,6 +450,7 @@ impl Transport for Shm {
                 .suits(peer, message.len())
                 .then_some(Completion::Immediate),
             has_put: false,
+            shares_multicast: true,
         }
     }
 

@@ -42,6 +42,7 @@ impl Model {
                     Some(Completion::Deferred),
                 ][random.usize(..3)],
                 has_put: random.bool(),
+                shares_multicast: false,
             },
             max_delay: Duration::from_micros(1 << random.u8(..8)),
             slots: 1 << random.u8(..6),

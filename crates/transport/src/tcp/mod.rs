@@ -184,13 +184,19 @@ impl Tcp {
     }
 
     fn collect_events(&mut self) -> io::Result<()> {
-        system::wait(&mut self.poll, &mut self.events, Some(Duration::ZERO))?;
-        self.readable.extend(
-            self.events
-                .iter()
-                .filter(|event| event.is_readable())
-                .map(|event| event.token().0),
-        );
+        // A rank may sleep after this, so no event may be left for want of room.
+        loop {
+            system::wait(&mut self.poll, &mut self.events, Some(Duration::ZERO))?;
+            self.readable.extend(
+                self.events
+                    .iter()
+                    .filter(|event| event.is_readable())
+                    .map(|event| event.token().0),
+            );
+            if self.events.iter().count() < self.events.capacity() {
+                break;
+            }
+        }
         self.readable.sort_unstable();
         self.readable.dedup();
         if self.readable.pop_if(|index| *index == GATE.0).is_some() {
@@ -259,6 +265,7 @@ impl Transport for Tcp {
             fragment_bytes: TCP_FRAME_BYTES,
             get: None,
             has_put: true,
+            shares_multicast: false,
         }
     }
 
@@ -276,6 +283,10 @@ impl Transport for Tcp {
                 .connect(peer)
                 .map_err(|error| self.fault(peer, error))?,
         };
+        // An answer is now likelier on this connection, so the next poll must not try only the last one.
+        if self.last_read != Some(index) {
+            self.direct_reads_left = 0;
+        }
         let payload = payload.first(TCP_FRAME_BYTES);
         let bytes = payload.contiguous().unwrap_or_else(|| {
             self.packed.resize(payload.len().max(self.packed.len()), 0);

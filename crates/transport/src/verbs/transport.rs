@@ -166,6 +166,7 @@ impl<D: Device> Transport for Verbs<D> {
             fragment_bytes: RC_FRAME_BYTES,
             get: self.reading_queue(rank).map(|_| Completion::Deferred),
             has_put: self.may_connect(rank),
+            shares_multicast: false,
         }
     }
 

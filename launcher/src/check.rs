@@ -2,7 +2,9 @@
 
 use std::io::{self, Write};
 
-use rmpi_control::ports::LOCKED_BYTES;
+use rmpi_control::ports::{LOCKED_BYTES, Port};
+use rmpi_control::rdma::{Probe, Unusable};
+use rmpi_control::settings::VerbsMode;
 use rmpi_control::text;
 
 use crate::args::Args;
@@ -24,9 +26,23 @@ pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
     if let Some(signal) = agents.start_all(None)? {
         return Ok(signals::exit_status(signal));
     }
-    let hellos = agents.nodes.iter().filter_map(|node| node.hello.as_ref());
-    let best_rate = hellos
-        .filter_map(|hello| active_rate(hello, plan))
+    let hellos = || {
+        agents
+            .nodes
+            .iter()
+            .filter_map(|node| Some((node.host, node.hello.as_deref()?)))
+    };
+    // A job takes InfiniBand if every host has it, and else RoCE.
+    let has_link = |is_infiniband| {
+        hellos().all(|(_, hello)| {
+            usable_ports(hello, plan, Some(is_infiniband))
+                .next()
+                .is_some()
+        })
+    };
+    let link = [true, false].into_iter().find(|&it| has_link(it));
+    let best_rate = hellos()
+        .filter_map(|(_, hello)| usable_rate(hello, plan, link))
         .reduce(f64::max);
     let wants_rdma = plan.settings.transports.is_none_or(|it| it.verbs.is_some());
 
@@ -44,7 +60,13 @@ pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
             rows.push((row, name));
         }
         if wants_rdma {
-            for problem in rdma_problems(hello, plan, best_rate) {
+            let apart = hellos()
+                .next()
+                .and_then(|first| obstacle(hello, first, plan, link));
+            for problem in rdma_problems(hello, plan, link, best_rate)
+                .into_iter()
+                .chain(apart)
+            {
                 problems.push((problem, name));
             }
         }
@@ -63,7 +85,7 @@ pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
         return Ok(FAILURE);
     }
     let transport = if best_rate.is_some() && wants_rdma {
-        "verbs, in programs that are built with that feature"
+        "verbs"
     } else {
         "TCP"
     };
@@ -96,7 +118,15 @@ fn host_rows(host: &Host, hello: &Hello, plan: &Plan) -> Vec<Vec<String>> {
     hello.rdma.iter().map(|it| row(&port_cells(it))).collect()
 }
 
-fn port_cells(RdmaPort { port, mtu, .. }: &RdmaPort) -> [String; 6] {
+fn port_cells(RdmaPort { port, probe }: &RdmaPort) -> [String; 6] {
+    let (state, mtu) = match probe {
+        Some(Ok(probe)) if probe.has_shared_receive_queue => {
+            (&*port.state, probe.address.mtu.to_string())
+        }
+        Some(Ok(probe)) => ("UD only", probe.address.mtu.to_string()),
+        Some(Err(_)) => ("unusable", "?".into()),
+        None => (&*port.state, "?".into()),
+    };
     let function = if port.is_virtual_function {
         "virtual"
     } else {
@@ -104,10 +134,10 @@ fn port_cells(RdmaPort { port, mtu, .. }: &RdmaPort) -> [String; 6] {
     };
     [
         port.to_string(),
-        port.state.clone(),
+        state.into(),
         port.link_layer().into(),
         format!("{} Gb/s", port.gbit_per_s),
-        mtu.map_or("?".into(), |mtu| mtu.to_string()),
+        mtu,
         function.into(),
     ]
 }
@@ -121,18 +151,62 @@ fn allowed_ports<'a>(hello: &'a Hello, plan: &'a Plan) -> impl Iterator<Item = &
         .filter(move |it| choice.is_none_or(|choice| choice.includes(&it.port)))
 }
 
-/// The rate of a host's fastest port that is allowed and active.
-fn active_rate(hello: &Hello, plan: &Plan) -> Option<f64> {
+/// Those that have passed the probe. `link` is whether the job takes InfiniBand, if the hosts agree on that.
+fn usable_ports<'a>(
+    hello: &'a Hello,
+    plan: &'a Plan,
+    link: Option<bool>,
+) -> impl Iterator<Item = (&'a Port, &'a Probe)> {
     allowed_ports(hello, plan)
-        .filter(|it| it.port.is_active())
-        .map(|it| it.port.gbit_per_s)
+        .filter(move |it| link.is_none_or(|link| link == it.port.is_infiniband))
+        .filter_map(|it| Some((&it.port, it.probe.as_ref()?.as_ref().ok()?)))
+}
+
+/// The rate of a host's fastest usable port.
+fn usable_rate(hello: &Hello, plan: &Plan, link: Option<bool>) -> Option<f64> {
+    usable_ports(hello, plan, link)
+        .map(|(port, _)| port.gbit_per_s)
         .reduce(f64::max)
 }
 
+/// Why no usable port of a host can talk to one of the first host, if that is so.
+fn obstacle(
+    hello: &Hello,
+    (first, theirs): (&Host, &Hello),
+    plan: &Plan,
+    link: Option<bool>,
+) -> Option<String> {
+    let mut found = None;
+    for (port, ours) in usable_ports(hello, plan, link) {
+        for (_, theirs) in usable_ports(theirs, plan, link) {
+            let obstacle = ours.address.obstacle(&theirs.address)?;
+            found.get_or_insert(format!("{port} and the port of {} {obstacle}", first.name));
+        }
+    }
+    found
+}
+
 /// `best_rate` is the highest rate on any host.
-fn rdma_problems(hello: &Hello, plan: &Plan, best_rate: Option<f64>) -> Vec<String> {
-    let mut problems = Vec::new();
-    let Some(rate) = active_rate(hello, plan) else {
+fn rdma_problems(
+    hello: &Hello,
+    plan: &Plan,
+    link: Option<bool>,
+    best_rate: Option<f64>,
+) -> Vec<String> {
+    let rate = usable_rate(hello, plan, link);
+    let verdicts =
+        allowed_ports(hello, plan).filter(|it| link != Some(true) || it.port.is_infiniband);
+    let mut problems: Vec<String> = verdicts
+        .filter_map(|it| match it.probe.as_ref()?.as_ref().err()? {
+            Unusable::Broken(problem) => Some(problem.clone()),
+            Unusable::Unsupported(reason) if rate.is_none() => Some(format!(
+                "{reason}, so the job cannot use verbs\n  Use another adapter, or pass --transport shm,tcp."
+            )),
+            Unusable::Unsupported(_) => None,
+        })
+        .collect();
+    problems.dedup();
+    let Some(rate) = rate else {
         let is_rdma_expected = best_rate.is_some()
             || plan.settings.device.is_some()
             || plan.settings.transports.is_some_and(|it| !it.tcp);
@@ -152,8 +226,12 @@ fn rdma_problems(hello: &Hello, plan: &Plan, best_rate: Option<f64>) -> Vec<Stri
             "{rate} Gb/s, where other hosts have {best}\n  Check the cable and the switch port."
         ));
     }
-    if allowed_ports(hello, plan).any(|it| it.port.is_active() && !it.may_open) {
-        let problem = "this user cannot open the adapter\n  Load ib_uverbs, and allow access to /dev/infiniband.";
+    let needs_rc = plan
+        .settings
+        .transports
+        .is_some_and(|it| it.verbs == Some(VerbsMode::Rc));
+    if needs_rc && usable_ports(hello, plan, link).any(|(_, it)| !it.has_shared_receive_queue) {
+        let problem = "RC needs a shared receive queue, and the adapter has none\n  Pass --transport shm,verbs to use UD.";
         problems.push(problem.into());
     }
     if hello

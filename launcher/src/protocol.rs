@@ -10,6 +10,7 @@ use rmpi_control::gate::Secret;
 use rmpi_control::message::{AddressRecord, Failure, FromRank, Waiting};
 use rmpi_control::network::{Interface, NetworkChoice, PortRange};
 use rmpi_control::ports::Port;
+use rmpi_control::rdma::{Overrides, Probe, Unusable};
 use rmpi_control::termination::{Tally, Verdict};
 use serde::{Deserialize, Serialize};
 
@@ -109,8 +110,8 @@ pub struct Setup {
     pub control_net: Option<NetworkChoice>,
     /// Set only by `--check`, which verifies that each node has this network.
     pub data_net: Option<NetworkChoice>,
-    /// Whether this is `--check`, the only reader of [`Hello::rdma`].
-    pub is_check: bool,
+    /// Set only by `--check`, the only reader of [`Hello::rdma`]: what the ports are probed with.
+    pub check: Option<Overrides>,
 }
 
 /// One node's part of the job.
@@ -240,9 +241,8 @@ pub struct Hello {
 #[derive(Serialize, Deserialize)]
 pub struct RdmaPort {
     pub port: Port,
-    pub mtu: Option<usize>,
-    /// Whether this user may open the adapter's device file.
-    pub may_open: bool,
+    /// Absent unless it is active.
+    pub probe: Option<Result<Probe, Unusable>>,
 }
 
 /// From an agent to the next one in the ring.

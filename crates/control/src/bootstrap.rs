@@ -291,8 +291,11 @@ impl Bootstrap {
     }
 
     /// Leaves the job after the closing barrier.
-    pub fn leave(&mut self, summary: Summary) -> io::Result<()> {
+    pub fn leave(&mut self, mut summary: Summary) -> io::Result<()> {
         if let Server::Agent(_) | Server::Supervisor(_) = self.server {
+            if let Some(rdma) = summary.rdma.take() {
+                self.tell(&FromRank::Rdma(rdma))?;
+            }
             return self.tell(&FromRank::Finished(summary));
         }
         if let Some(warning) = diagnosis::unreceived([&summary]) {

@@ -14,6 +14,7 @@ pub mod message;
 pub mod network;
 mod pmi;
 pub mod ports;
+pub mod rdma;
 pub mod settings;
 pub mod supervisor;
 pub mod system;

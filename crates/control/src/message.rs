@@ -16,7 +16,7 @@ use crate::termination::Tally;
 /// Opens the connection between a rank and its agent.
 pub const PREAMBLE: Preamble = Preamble {
     magic: *b"\0rmpi-rk",
-    version: 1,
+    version: 2,
 };
 /// The variable that names a rank's end of that connection, as `DESCRIPTOR:INODE`.
 pub const BOOTSTRAP_VARIABLE: &str = "RMPI_LINK";
@@ -66,6 +66,8 @@ pub enum FromRank {
     Attached(String),
     /// Part of the rank's timeline.
     Trace(Vec<TraceEvent>),
+    /// Comes before `Finished` from a rank that has used verbs. Since version 2.
+    Rdma(RdmaSummary),
 }
 
 /// A rank's place in its job.
@@ -166,6 +168,38 @@ pub struct Summary {
     pub waited_ns: u64,
     /// How many messages came to it and were never received, and a description of one of them.
     pub unreceived: Option<(u64, String)>,
+    /// It travels as [`FromRank::Rdma`], since the encoding of this struct is fixed.
+    #[serde(skip)]
+    pub rdma: Option<RdmaSummary>,
+}
+
+/// How a rank's long messages went over verbs.
+#[derive(Serialize, Deserialize, Debug, Clone, Default)]
+pub struct RdmaSummary {
+    /// Bytes that its adapter has read from a sender's buffer straight into a receive's.
+    pub zero_copy_bytes: u64,
+    /// Long buffers that were registered already.
+    pub cache_hits: u64,
+    /// Long buffers that were not.
+    pub cache_misses: u64,
+    /// Cached registrations that were dropped because their memory was unmapped or lost its pages.
+    pub cache_invalidations: u64,
+    /// Why there is no registration cache.
+    pub cache_off: Option<String>,
+    /// Registrations of the program's memory.
+    pub registrations: u64,
+    /// Those that the lock limit or the adapter refused, so that the data was copied.
+    pub failed_registrations: u64,
+    /// How often it had to stop sending until a receiver returned credits.
+    pub stalls: u64,
+    /// RC connections that it gave up for a busier peer.
+    pub evictions: u64,
+    /// What it takes to register and deregister one page.
+    pub registration_ns: u64,
+    /// What each further MiB takes.
+    pub registration_ns_per_mib: u64,
+    /// How much it may lock, if there is a limit.
+    pub lock_limit: Option<u64>,
 }
 
 /// An amount of traffic.

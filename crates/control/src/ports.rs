@@ -1,12 +1,11 @@
-//! A node's RDMA ports, as sysfs shows them. Reading them needs no verbs library, so a program built without the
-//! `verbs` feature, and `rmpirun --check`, still know what the node has.
+//! A node's RDMA ports, as sysfs shows them. Reading them needs no verbs library.
 
 use std::path::{Path, PathBuf};
 use std::{fmt, fs, net::Ipv6Addr, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-/// The most memory that a rank locks before its first large transfer.
+/// What a rank must be able to lock to use a port.
 pub const LOCKED_BYTES: usize = 4 << 20;
 
 /// One port of an adapter.
@@ -150,11 +149,27 @@ impl Port {
         gids
     }
 
-    /// The P_Key table.
-    pub fn pkeys(&self) -> Vec<u16> {
-        (0..)
-            .map_while(|index: u16| hexadecimal(&read(self.folder.join(format!("pkeys/{index}")))))
-            .collect()
+    /// The P_Key table, each entry read when it is asked for.
+    pub fn pkeys(&self) -> impl Iterator<Item = u16> {
+        (0..=u16::MAX)
+            .map_while(|index| hexadecimal(&read(self.folder.join(format!("pkeys/{index}")))))
+    }
+
+    /// The traffic class that the site has set for the port, as NVIDIA's driver shows it.
+    pub fn traffic_class(&self) -> Option<u8> {
+        let file = format!("../../tc/{}/traffic_class", self.number);
+        let rules = read(self.folder.join(file));
+        let global = rules.lines().next()?.strip_prefix("Global tclass=")?;
+        global.parse().ok()
+    }
+
+    /// The rated speed as an integer.
+    #[expect(
+        clippy::float_arithmetic,
+        reason = "a number of halves times 1,000 is exact, and so raises no flag"
+    )]
+    pub fn mbit_per_s(&self) -> u64 {
+        (self.gbit_per_s * 1000.0) as u64
     }
 }
 
@@ -165,7 +180,7 @@ impl fmt::Display for Port {
 }
 
 /// The value of `--device`: an adapter, and perhaps one of its ports.
-#[derive(Debug, Clone)]
+#[derive(Serialize, Deserialize, Debug, Clone)]
 pub struct DeviceChoice {
     device: String,
     port: Option<u8>,
@@ -276,6 +291,7 @@ mod tests {
             ),
             ("mlx5_0/ports/1/pkeys/0", "0x7fff"),
             ("mlx5_0/ports/1/pkeys/1", "0x800b"),
+            ("mlx5_0/tc/1/traffic_class", "Global tclass=96"),
             ("mlx5_0/ports/2/state", "2: INIT"),
         ] {
             let file = root.path().join(file);
@@ -292,8 +308,12 @@ mod tests {
         );
         assert_eq!(first.near_cpus, [(0, 3), (8, 8)]);
         assert_eq!(
-            (first.gids().len(), first.pkeys()),
+            (first.gids().len(), first.pkeys().collect()),
             (1, vec![0x7fff, 0x800b])
+        );
+        assert_eq!(
+            [first.traffic_class(), second.traffic_class()],
+            [Some(96), None]
         );
         assert!(second.trouble().unwrap().contains("subnet manager"));
     }

@@ -5,6 +5,7 @@ use std::{fmt, str::FromStr};
 
 use crate::network::{NetworkChoice, PortRange};
 use crate::ports::DeviceChoice;
+use crate::rdma::Overrides;
 
 /// All that a user can set in a rank.
 #[derive(Debug, Clone)]
@@ -17,16 +18,16 @@ pub struct Settings {
     pub data_net: Option<NetworkChoice>,
     /// `RMPI_PORT_RANGE`.
     pub port_range: Option<PortRange>,
-    /// `RMPI_GID_INDEX`.
-    pub gid_index: Option<u8>,
-    /// `RMPI_PKEY`.
-    pub pkey: Option<u16>,
-    /// `RMPI_MTU`.
-    pub mtu: Option<usize>,
+    /// The GID, the P_Key and the MTU.
+    pub overrides: Overrides,
     /// `RMPI_SERVICE_LEVEL`.
     pub service_level: u8,
     /// `RMPI_TRAFFIC_CLASS`.
-    pub traffic_class: u8,
+    pub traffic_class: Option<u8>,
+    /// `RMPI_REG_CACHE`: whether buffers that are used again stay registered.
+    pub has_registration_cache: bool,
+    /// `RMPI_RELAXED_ORDERING`: whether registrations that last ask for it.
+    pub has_relaxed_ordering: bool,
     /// `RMPI_RC_LIMIT`: the most RC connections of a rank.
     pub rc_limit: usize,
     /// `RMPI_UNMATCHED_BUDGET`: the bytes of unexpected messages past which a rank throttles its senders.
@@ -48,11 +49,11 @@ impl Default for Settings {
             device: None,
             data_net: None,
             port_range: None,
-            gid_index: None,
-            pkey: None,
-            mtu: None,
+            overrides: Overrides::default(),
             service_level: 0,
-            traffic_class: 0,
+            traffic_class: None,
+            has_registration_cache: true,
+            has_relaxed_ordering: true,
             rc_limit: Self::RC_LIMIT,
             unexpected_budget: 64 << 20,
             sync_sends: false,
@@ -81,13 +82,16 @@ impl Settings {
             device: parse(lookup, "RMPI_DEVICE", str::parse)?,
             data_net: parse(lookup, "RMPI_DATA_NET", str::parse)?,
             port_range: parse(lookup, "RMPI_PORT_RANGE", str::parse)?,
-            gid_index: up_to("RMPI_GID_INDEX", 255)?.map(|index| index as u8),
-            pkey: up_to("RMPI_PKEY", 0xffff)?.map(|key| key as u16),
-            mtu: parse(lookup, "RMPI_MTU", mtu)?,
+            overrides: Overrides {
+                gid_index: up_to("RMPI_GID_INDEX", 255)?.map(|index| index as u8),
+                pkey: up_to("RMPI_PKEY", 0xffff)?.map(|key| key as u16),
+                mtu: parse(lookup, "RMPI_MTU", mtu)?,
+            },
             service_level: up_to("RMPI_SERVICE_LEVEL", 15)?
                 .map_or(default.service_level, |level| level as u8),
-            traffic_class: up_to("RMPI_TRAFFIC_CLASS", 255)?
-                .map_or(default.traffic_class, |class| class as u8),
+            traffic_class: up_to("RMPI_TRAFFIC_CLASS", 255)?.map(|class| class as u8),
+            has_registration_cache: up_to("RMPI_REG_CACHE", 1)? != Some(0),
+            has_relaxed_ordering: up_to("RMPI_RELAXED_ORDERING", 1)? != Some(0),
             rc_limit: up_to("RMPI_RC_LIMIT", crate::MAX_RANKS)?.unwrap_or(default.rc_limit),
             unexpected_budget: parse(lookup, "RMPI_UNMATCHED_BUDGET", size)?
                 .unwrap_or(default.unexpected_budget),
@@ -246,7 +250,10 @@ mod tests {
 
     #[test]
     fn values_are_read_as_people_write_them() {
-        assert_eq!(with("RMPI_PKEY", "0x800b").unwrap().pkey, Some(0x800b));
+        assert_eq!(
+            with("RMPI_PKEY", "0x800b").unwrap().overrides.pkey,
+            Some(0x800b)
+        );
         assert_eq!(
             with("RMPI_UNMATCHED_BUDGET", "2 MiB")
                 .unwrap()

@@ -64,6 +64,12 @@ pub fn memory_lock_limit() -> Option<usize> {
     (soft != RLIM_INFINITY).then_some(soft as usize)
 }
 
+/// The size of a page, which may be 64 KiB.
+pub fn page_bytes() -> usize {
+    let bytes = nix::unistd::sysconf(nix::unistd::SysconfVar::PAGE_SIZE);
+    bytes.ok().flatten().map_or(4096, |bytes| bytes as usize)
+}
+
 /// A resource limit as it was before [`raise_limit`].
 #[derive(Clone, Copy)]
 pub struct Limit {

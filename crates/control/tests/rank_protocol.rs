@@ -13,8 +13,8 @@ use rmpi_control::codec;
 use rmpi_control::framing::Connection;
 use rmpi_control::gate::Secret;
 use rmpi_control::message::{
-    AddressRecord, CollectiveCall, Failure, FromRank, PREAMBLE, Query, Summary, ToRank, TraceEvent,
-    Traffic, Volume, Waiting, Welcome,
+    AddressRecord, CollectiveCall, Failure, FromRank, PREAMBLE, Query, RdmaSummary, Summary,
+    ToRank, TraceEvent, Traffic, Volume, Waiting, Welcome,
 };
 use rmpi_control::termination::Tally;
 use serde::{Serialize, de::DeserializeOwned};
@@ -54,12 +54,12 @@ macro_rules! pin_every_variant {
 
 #[test]
 fn a_connection_opens_with_the_preamble_and_frames_have_a_length() {
-    let opening = "00726d70692d726b 01000000";
+    let magic = "00726d70692d726b";
     let (ours, mut theirs) = UnixStream::pair().unwrap();
     let mut connection = Connection::new(ours.into(), None, PREAMBLE).unwrap();
 
     theirs
-        .write_all(&bytes(&format!("{opening} 04000000 03000000")))
+        .write_all(&bytes(&format!("{magic} 01000000 04000000 03000000")))
         .unwrap();
     assert_eq!(connection.version().unwrap(), Some(1));
     assert!(matches!(connection.receive(), Ok(Some(ToRank::Release))));
@@ -68,7 +68,7 @@ fn a_connection_opens_with_the_preamble_and_frames_have_a_length() {
     drop(connection);
     let mut written = Vec::new();
     theirs.read_to_end(&mut written).unwrap();
-    assert_eq!(written, bytes(&format!("{opening} 04000000 00000000")));
+    assert_eq!(written, bytes(&format!("{magic} 02000000 04000000 00000000")));
 }
 
 fn welcome(address: Option<IpAddr>, traced: bool) -> ToRank {
@@ -166,6 +166,7 @@ fn full_summary() -> Summary {
         elapsed_ns: 5,
         waited_ns: 6,
         unreceived: Some((7, "u".into())),
+        rdma: None,
     }
 }
 
@@ -222,6 +223,17 @@ fn messages_from_a_rank() {
         }
         FromRank::Attached(_) => {
             FromRank::Attached("shm".into()) => "07000000 0300000000000000 73686d";
+        }
+        FromRank::Rdma(_) => {
+            FromRank::Rdma(RdmaSummary {
+                zero_copy_bytes: 1, cache_hits: 2, cache_misses: 3, cache_invalidations: 4, cache_off: Some("o".into()),
+                registrations: 5, failed_registrations: 6, stalls: 7, evictions: 8, registration_ns: 9,
+                registration_ns_per_mib: 10, lock_limit: Some(11),
+            }) =>
+                "09000000
+                 0100000000000000 0200000000000000 0300000000000000 0400000000000000 01 0100000000000000 6f
+                 0500000000000000 0600000000000000 0700000000000000 0800000000000000 0900000000000000
+                 0a00000000000000 01 0b00000000000000";
         }
         FromRank::Trace(_) => {
             FromRank::Trace(vec![]) => "08000000 0000000000000000";

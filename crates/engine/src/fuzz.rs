@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use rmpi_control::settings::Settings;
 use rmpi_transport::sim::{Model, Simulation};
-use rmpi_transport::{Attempt, Header, Memory, RawSpanMut, Region, Router, Transport};
+use rmpi_transport::{Header, Memory, RawSpanMut, Region, Router, Transport};
 
 use crate::comm::Group;
 use crate::core::Core;
@@ -90,6 +90,7 @@ fn length(code: u8) -> usize {
 fn post(core: &mut Core, action: u8, buffer: RawSpanMut) -> Result<Request> {
     let envelope = Envelope::new(0, 0, Element::OPAQUE, buffer.len());
     let send = |mode| Outgoing {
+        is_overlapped: false,
         peer: 1,
         envelope,
         data: buffer.span().into(),
@@ -127,7 +128,7 @@ impl Peer {
     fn new(mut router: Router, memory: RawSpanMut) -> Self {
         let [source, target] =
             [Memory::Source(memory.span()), Memory::Target(memory)].map(|memory| {
-                let Attempt::Ok(region) = router.register(0, memory) else {
+                let Some(region) = router.register(0, memory) else {
                     unreachable!("nothing is refused")
                 };
                 region

@@ -33,7 +33,7 @@ impl Engine {
     /// Sends, and returns when the data is free again.
     #[inline(always)]
     pub fn send(&mut self, comm: &Communicator, message: Message, mode: SendMode) -> Result<()> {
-        match self.isend(comm, message, mode)? {
+        match self.post_send(comm, message, mode, false)? {
             Request::Done => Ok(()),
             request => self.wait_out_of_line(request).map(drop),
         }
@@ -46,6 +46,17 @@ impl Engine {
         comm: &Communicator,
         message: Message,
         mode: SendMode,
+    ) -> Result<Request> {
+        self.post_send(comm, message, mode, true)
+    }
+
+    #[inline(always)]
+    fn post_send(
+        &mut self,
+        comm: &Communicator,
+        message: Message,
+        mode: SendMode,
+        is_overlapped: bool,
     ) -> Result<Request> {
         let Message {
             to,
@@ -62,6 +73,7 @@ impl Engine {
             envelope,
             data,
             mode,
+            is_overlapped,
             multicast: None,
         };
         self.core
@@ -127,7 +139,7 @@ impl Engine {
     ) -> Result<Status> {
         // A wrong source must be found before anything is sent.
         self.pattern(comm, from)?;
-        let send = self.isend(comm, message, SendMode::Standard)?;
+        let send = self.post_send(comm, message, SendMode::Standard, false)?;
         let received = self.recv(comm, from, destination);
         // Even after a receive that failed, the send must be over before its data goes back to the program.
         self.check_alive()?;

@@ -20,10 +20,6 @@ mod span;
 mod tcp;
 mod topology;
 mod tuning;
-#[cfg_attr(
-    not(feature = "verbs"),
-    allow(dead_code, reason = "without a device, only the simulator runs it")
-)]
 mod verbs;
 
 use std::ops::ControlFlow;
@@ -35,7 +31,7 @@ pub use cache::Cache;
 pub use fault::Fault;
 pub use frame::{Event, GRAIN_BYTES, Header, Payload, Peeked, WHOLE_BYTES};
 pub use peer_table::PeerTable;
-pub use rma::{Attempt, Completion, Memory, Region};
+pub use rma::{Attempt, Claim, Completion, Memory, Region};
 pub use router::Router;
 pub use span::{RawSpan, RawSpanMut, Span, SpanMut};
 pub use topology::{Route, Topology};
@@ -56,6 +52,8 @@ pub struct Capabilities {
     pub get: Option<Completion>,
     /// Whether there is a [`Transport::put`].
     pub has_put: bool,
+    /// Whether there is a [`Transport::send_zero_copy`].
+    pub has_zero_copy: bool,
     /// Whether the frames of a [`Payload::Multicast`] share one copy, if they are sent one right after the other.
     pub shares_multicast: bool,
 }
@@ -83,26 +81,41 @@ pub trait Transport {
         payload: Payload,
     ) -> Result<Option<usize>, Fault>;
 
+    /// Sends all of `data`, which is no longer than the eager limit, as one frame that the peer's transport reads in
+    /// place. It needs no receive. [`Event::PutDone`] brings `token` back when `data` is free again. A transport declines
+    /// if it expects a copy to be faster.
+    fn send_zero_copy(
+        &mut self,
+        _peer: usize,
+        _header: &Header,
+        _data: RawSpan,
+        _token: usize,
+    ) -> Result<Attempt<()>, Fault> {
+        Ok(Attempt::Unavailable)
+    }
+
     /// Hands over some of what has happened. If it hands over nothing, the rank may sleep.
     fn poll(&mut self, sink: &mut Sink) -> Result<(), Fault>;
 
     /// Lets `peer` get from or put to `memory` until [`Self::deregister`]. The region covers all of a source, but
     /// perhaps only the start of a target.
-    fn register(&mut self, peer: usize, memory: Memory) -> Attempt<Region>;
+    fn register(&mut self, peer: usize, memory: Memory) -> Option<Region>;
 
     /// Takes back a region that `peer` is done with.
     fn deregister(&mut self, peer: usize, region_id: u32);
 
-    /// Fills all of `target` from the start of a region of `peer`. If that completes later, [`Event::GetDone`] brings
-    /// `token` back. A transport declines a get that it expects to be slower than frames.
+    /// Gets what `claim` asks for from the start of a region of `peer`. A transport declines a get that it expects to be
+    /// slower than frames.
+    ///
+    /// If the get completes later, the transport then sends `fin` as a frame by itself, since the rank may be computing.
     fn get(
         &mut self,
         _peer: usize,
         _source: Region,
-        _target: RawSpanMut,
-        _token: usize,
-    ) -> Result<Attempt<Completion>, Fault> {
-        Ok(Attempt::Unavailable)
+        _claim: Claim,
+        _fin: &Header,
+    ) -> Result<Option<Completion>, Fault> {
+        Ok(None)
     }
 
     /// Starts writing `data` to the start of a region of `peer`, and returns how many bytes are on their way. Later

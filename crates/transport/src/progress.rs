@@ -14,16 +14,16 @@ use rmpi_control::message::Summary;
 
 use crate::fault::Fault;
 use crate::frame::{Header, Payload};
-use crate::rma::{Attempt, Completion, Memory, Region};
+use crate::rma::{Attempt, Claim, Completion, Memory, Region};
 use crate::span::{RawSpan, RawSpanMut};
 use crate::topology::Route;
-use crate::tuning::{BUSY_TICK, IDLE_TICK};
+use crate::tuning::{BUSY_TICK, IDLE_TICK, TRANSFER_TICK};
 use crate::{Capabilities, Sink, Transport};
 
 /// A transport between nodes, which needs the progress thread to keep the contract.
 pub trait Network: Transport + Send + 'static {
-    /// Does what a poll does, except hand over events.
-    fn advance(&mut self) -> Result<(), Fault>;
+    /// Does what a poll does, except hand over events. Says whether that has moved a transfer which has more to come.
+    fn advance(&mut self) -> Result<bool, Fault>;
     /// Whether something that was sent still needs a poll or [`Self::advance`] to get it through.
     fn needs_progress(&self) -> bool;
     /// These become readable when there is work after [`Transport::arm`].
@@ -44,10 +44,11 @@ pub fn start(network: impl Network, bootstrap: &Bootstrap) -> io::Result<Box<dyn
         is_rank_asleep: false,
         is_thread_idle: false,
         must_stop: false,
+        pause: IDLE_TICK,
         fault: None,
     }));
     let theirs = shared.clone();
-    let thread = spawn_without_signals(move || {
+    let thread = spawn_without_signals("rmpi-progress", move || {
         loop {
             let Some(pause) = lock(&theirs).tick() else {
                 return;
@@ -62,11 +63,12 @@ pub fn start(network: impl Network, bootstrap: &Bootstrap) -> io::Result<Box<dyn
 }
 
 /// Signals are the program's. A thread inherits its mask, so this one is never without it, not even as it starts.
-fn spawn_without_signals(body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+pub fn spawn_without_signals(
+    name: &str,
+    body: impl FnOnce() + Send + 'static,
+) -> io::Result<JoinHandle<()>> {
     let programs_mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let thread = thread::Builder::new()
-        .name("rmpi-progress".into())
-        .spawn(body);
+    let thread = thread::Builder::new().name(name.into()).spawn(body);
     programs_mask.thread_set_mask()?;
     thread
 }
@@ -80,6 +82,7 @@ struct Shared<N> {
     /// Whether the thread is in a long pause, from which a new timer must wake it.
     is_thread_idle: bool,
     must_stop: bool,
+    pause: Duration,
     /// What the thread has found, for the rank's next poll.
     fault: Option<Fault>,
 }
@@ -92,16 +95,22 @@ impl<N: Network> Shared<N> {
     /// One turn of the thread. Returns the pause before the next.
     fn tick(&mut self) -> Option<Duration> {
         let is_rank_computing = !std::mem::take(&mut self.was_polled) && !self.is_rank_asleep;
+        let mut has_moved = false;
         if is_rank_computing && self.fault.is_none() {
-            self.fault = self.network.advance().err();
+            match self.network.advance() {
+                Ok(moved) => has_moved = moved,
+                Err(fault) => self.fault = Some(fault),
+            }
         }
         self.is_thread_idle =
             self.is_rank_asleep || self.fault.is_some() || !self.network.needs_progress();
-        (!self.must_stop).then_some(if self.is_thread_idle {
-            IDLE_TICK
-        } else {
-            BUSY_TICK
-        })
+        self.pause = match (self.is_thread_idle, has_moved) {
+            (true, _) => IDLE_TICK,
+            (_, true) => TRANSFER_TICK,
+            _ if is_rank_computing => BUSY_TICK.min(2 * self.pause),
+            _ => BUSY_TICK,
+        };
+        (!self.must_stop).then_some(self.pause)
     }
 }
 
@@ -140,6 +149,16 @@ impl<N: Network> Transport for WithProgressThread<N> {
         self.with(|shared| shared.network.send(peer, header, payload))
     }
 
+    fn send_zero_copy(
+        &mut self,
+        peer: usize,
+        header: &Header,
+        data: RawSpan,
+        token: usize,
+    ) -> Result<Attempt<()>, Fault> {
+        self.with(|shared| shared.network.send_zero_copy(peer, header, data, token))
+    }
+
     fn poll(&mut self, sink: &mut Sink) -> Result<(), Fault> {
         self.with(|shared| {
             shared.was_polled = true;
@@ -150,7 +169,7 @@ impl<N: Network> Transport for WithProgressThread<N> {
         })
     }
 
-    fn register(&mut self, peer: usize, memory: Memory) -> Attempt<Region> {
+    fn register(&mut self, peer: usize, memory: Memory) -> Option<Region> {
         self.with(|shared| shared.network.register(peer, memory))
     }
 
@@ -162,10 +181,10 @@ impl<N: Network> Transport for WithProgressThread<N> {
         &mut self,
         peer: usize,
         source: Region,
-        target: RawSpanMut,
-        token: usize,
-    ) -> Result<Attempt<Completion>, Fault> {
-        self.with(|shared| shared.network.get(peer, source, target, token))
+        claim: Claim,
+        fin: &Header,
+    ) -> Result<Option<Completion>, Fault> {
+        self.with(|shared| shared.network.get(peer, source, claim, fin))
     }
 
     fn put(

@@ -38,6 +38,17 @@ impl Region {
     }
 }
 
+/// How much of a message a receive wants, and where.
+#[derive(Clone, Copy)]
+pub struct Claim {
+    /// So many of its first bytes.
+    pub bytes: usize,
+    /// Memory of that length. Without it, which only a deferred get allows, the bytes come as `Event::GetData`.
+    pub target: Option<RawSpanMut>,
+    /// What the events of a deferred get name it by.
+    pub token: usize,
+}
+
 /// When a get has all its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Completion {
@@ -47,32 +58,13 @@ pub enum Completion {
     Deferred,
 }
 
-/// How a registration, a get or a put went.
+/// How a put or a zero-copy send went.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Attempt<T> {
-    /// It was made or started.
+    /// It was started.
     Ok(T),
-    /// Others have used up the queue or the registration budget. It may work once one of them has ended.
+    /// There is no room now: poll, and try again.
     Full,
     /// The bytes must go another way.
     Unavailable,
-}
-
-impl<T> Attempt<T> {
-    /// Converts the value, if there is one.
-    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Attempt<U> {
-        let Ok(attempt) = self.try_map(|value| Ok::<_, std::convert::Infallible>(convert(value)));
-        attempt
-    }
-
-    pub(crate) fn try_map<U, E>(
-        self,
-        convert: impl FnOnce(T) -> Result<U, E>,
-    ) -> Result<Attempt<U>, E> {
-        Ok(match self {
-            Self::Ok(value) => Attempt::Ok(convert(value)?),
-            Self::Full => Attempt::Full,
-            Self::Unavailable => Attempt::Unavailable,
-        })
-    }
 }

@@ -12,7 +12,7 @@ use rmpi_control::termination::Tally;
 use crate::fault::Fault;
 use crate::frame::{Event, Header, Payload, Peeked};
 use crate::progress::Opened;
-use crate::rma::{Attempt, Completion, Memory, Region};
+use crate::rma::{Attempt, Claim, Completion, Memory, Region};
 use crate::shm::Shm;
 use crate::span::{RawSpan, RawSpanMut, Span};
 use crate::topology::{Route, Topology};
@@ -121,6 +121,12 @@ impl Router {
         }
     }
 
+    /// Counts a frame that [`Transport::send`] has not sent.
+    fn count_sent(&mut self, peer: usize) {
+        self.frames.sent += 1;
+        self.frames_by_node[self.topology.node(peer)].sent += 1;
+    }
+
     #[inline(never)]
     fn send_any(
         &mut self,
@@ -152,20 +158,38 @@ impl Router {
         let Some(network) = &mut self.network else {
             return Ok(());
         };
-        network.poll(&mut |event| {
-            match event {
-                Event::Frame { peer, .. } => {
-                    self.frames.received += 1;
-                    self.frames_by_node[self.topology.node(peer)].received += 1;
+        network.poll(&mut |mut event| {
+            let (sender, flow) = match &mut event {
+                &mut Event::Frame { peer, .. } => (Some(peer), sink(event)),
+                &mut Event::ZeroCopyFrame {
+                    peer,
+                    header,
+                    bytes,
+                    ref mut claim,
+                } => {
+                    let flow = sink(Event::ZeroCopyFrame {
+                        peer,
+                        header,
+                        bytes,
+                        claim,
+                    });
+                    (claim.and(Some(peer)), flow)
                 }
-                // Counted as a frame to itself, so that termination detection does not take a slow put for a dead link.
+                // Counted as a frame to itself, so that termination detection does not take a slow transfer for a dead link.
                 Event::Progress => {
                     self.frames.sent += 1;
                     self.frames.received += 1;
+                    (None, sink(event))
                 }
-                Event::PutDone(_) | Event::GetDone(_) => {}
+                Event::GetData { .. } | Event::PutDone(_) | Event::GetDone(_) => {
+                    (None, sink(event))
+                }
+            };
+            if let Some(peer) = sender {
+                self.frames.received += 1;
+                self.frames_by_node[self.topology.node(peer)].received += 1;
             }
-            sink(event)
+            flow
         })
     }
 
@@ -223,11 +247,27 @@ impl Transport for Router {
         Ok(sent)
     }
 
+    fn send_zero_copy(
+        &mut self,
+        peer: usize,
+        header: &Header,
+        data: RawSpan,
+        token: usize,
+    ) -> Result<Attempt<()>, Fault> {
+        let attempt = self
+            .towards(peer)
+            .send_zero_copy(peer, header, data, token)?;
+        if attempt == Attempt::Ok(()) {
+            self.count_sent(peer);
+        }
+        Ok(attempt)
+    }
+
     fn poll(&mut self, sink: &mut Sink) -> Result<(), Fault> {
         self.poll_inline(sink)
     }
 
-    fn register(&mut self, peer: usize, memory: Memory) -> Attempt<Region> {
+    fn register(&mut self, peer: usize, memory: Memory) -> Option<Region> {
         self.towards(peer).register(peer, memory)
     }
 
@@ -239,10 +279,14 @@ impl Transport for Router {
         &mut self,
         peer: usize,
         source: Region,
-        target: RawSpanMut,
-        token: usize,
-    ) -> Result<Attempt<Completion>, Fault> {
-        self.towards(peer).get(peer, source, target, token)
+        claim: Claim,
+        fin: &Header,
+    ) -> Result<Option<Completion>, Fault> {
+        let completion = self.towards(peer).get(peer, source, claim, fin)?;
+        if completion == Some(Completion::Deferred) {
+            self.count_sent(peer);
+        }
+        Ok(completion)
     }
 
     fn put(

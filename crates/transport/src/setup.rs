@@ -106,7 +106,27 @@ impl Router {
             let firsts = nodes.iter().map(|ranks| &records[ranks[0]]);
             let hosts: Vec<_> = firsts.map(|record| (&*record.host, record.rdma)).collect();
             let choice = choose(allowed, settings.device.is_some(), &hosts)?;
-            network = Some(open_network(bootstrap, settings, choice, &ports, &cpus)?);
+            network = Some(match choice {
+                Choice::Verbs(mode) => {
+                    let opening = verbs::Opening {
+                        bootstrap,
+                        settings,
+                        topology: &topology,
+                        mode,
+                        ports: &ports,
+                        cpus: &cpus,
+                    };
+                    match opening.open()? {
+                        Ok(opened) => opened,
+                        Err(reason) => {
+                            let warning =
+                                without_verbs(allowed, settings.device.is_some(), &reason)?;
+                            open_tcp(bootstrap, settings, Some(warning))?
+                        }
+                    }
+                }
+                Choice::Tcp(warning) => open_tcp(bootstrap, settings, warning)?,
+            });
         }
 
         let mut routes = Vec::new();
@@ -161,27 +181,31 @@ fn topology(rank: usize, records: &[NodeRecord], nodes: &[Vec<usize>]) -> Topolo
     }
 }
 
-fn open_network(
+fn open_tcp(
     bootstrap: &mut Bootstrap,
     settings: &Settings,
-    choice: Choice,
-    ports: &[Port],
-    cpus: &[usize],
+    warning: Option<String>,
 ) -> Result<Opened, Fault> {
-    match choice {
-        Choice::Verbs(mode) => verbs::open(
-            bootstrap,
-            settings,
-            mode,
-            verbs::choose_port(ports, settings, cpus)?,
-        ),
-        Choice::Tcp(warning) => {
-            if let Some(warning) = warning.filter(|_| bootstrap.welcome().rank == 0) {
-                bootstrap.tell(&FromRank::Warning(warning))?;
-            }
-            tcp::open(bootstrap, settings)
-        }
+    if let Some(warning) = warning.filter(|_| bootstrap.welcome().rank == 0) {
+        bootstrap.tell(&FromRank::Warning(warning))?;
     }
+    tcp::open(bootstrap, settings)
+}
+
+/// The warning with which the job takes TCP, since some node cannot use verbs for this `reason`; or an error.
+fn without_verbs(
+    allowed: Transports,
+    is_device_named: bool,
+    reason: &str,
+) -> Result<String, String> {
+    if !allowed.tcp || is_device_named {
+        return Err(format!(
+            "verbs was asked for, but {reason}\n  `rmpirun --check` shows the ports. To do without RDMA, pass --transport shm,tcp."
+        ));
+    }
+    Ok(format!(
+        "using TCP between nodes, because {reason}\n  `rmpirun --check` shows the ports. --transport shm,tcp silences this."
+    ))
 }
 
 impl Rdma {
@@ -217,13 +241,10 @@ fn choose(
     }
     match allowed.verbs {
         Some(mode) if lacking.is_empty() => Ok(Choice::Verbs(mode)),
-        Some(_) if !allowed.tcp || is_device_named => Err(format!(
-            "verbs was asked for, but {reason}\n  `rmpirun --check` shows the ports. To do without RDMA, pass --transport shm,tcp."
-        )),
-        Some(_) if hosts.iter().any(|(_, it)| *it != Rdma::Absent) => {
-            Ok(Choice::Tcp(Some(format!(
-                "using TCP between nodes, because {reason}\n  `rmpirun --check` shows the ports. --transport shm,tcp silences this."
-            ))))
+        Some(_) => {
+            let warning = without_verbs(allowed, is_device_named, &reason)?;
+            let has_adapter = hosts.iter().any(|(_, it)| *it != Rdma::Absent);
+            Ok(Choice::Tcp(has_adapter.then_some(warning)))
         }
         _ if allowed.tcp => Ok(Choice::Tcp(None)),
         _ => Err(format!(

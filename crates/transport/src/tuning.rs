@@ -96,13 +96,17 @@ pub fn cma_receivers_share(message_bytes: usize) -> usize {
     ((message_bytes / 2 / 4096 + 1) * 4096).min(message_bytes)
 }
 
-/// Below this, two copies cost less than a round trip and two registrations (about 16 µs + 63 µs a MiB each).
+/// A send of up to this much must not need its receive. Beyond it, the round trip of a rendezvous adds under a tenth.
 pub const VERBS_EAGER_BYTES: usize = 128 << 10;
 /// The payload of one RC frame.
 pub const RC_FRAME_BYTES: usize = 8 << 10;
-/// Receives posted to the queue that all RC connections share. With the next four, this keeps a rank under
-/// [`rmpi_control::ports::LOCKED_BYTES`], the adapter's own queues included.
-pub const RC_RECEIVES: usize = 96;
+/// Receives for each RC connection. The least covers a round trip at 100 Gb/s. Half of the most is a burst of three
+/// eager messages, and more would only cycle through the caches.
+pub const RC_WINDOWS: std::ops::RangeInclusive<usize> = 8..=96;
+/// What a rank locks for itself if it may lock any amount: 64 connections then hold two eager messages each.
+pub const MAX_ENDPOINT_BYTES: usize = 20 << 20;
+/// Receive slots that are posted again in one call, unless the rank is idle before that.
+pub const RECEIVE_BATCH: usize = 8;
 /// Receives posted for datagrams.
 pub const UD_RECEIVES: usize = 256;
 /// Registered slots for outgoing frames, for RC and again for UD.
@@ -115,17 +119,46 @@ pub const INLINE_BYTES: usize = 224;
 pub const PROMOTION_BYTES: usize = 64 << 10;
 /// So 64 small frames earn a connection, and a few collectives at start-up do not.
 pub const PROMOTION_FRAME_BYTES: usize = 1 << 10;
-/// Users' memory that a rank registers at once in each direction.
-pub const REGISTRATION_BUDGET_BYTES: usize = 8 << 20;
-/// A longer message is registered in chunks of this much, so that registering overlaps the wire.
-pub const REGISTRATION_CHUNK_BYTES: usize = 2 << 20;
+/// Giving a connection back and making another takes about as long as this many datagrams.
+pub const EVICTION_DATAGRAMS: usize = 512;
+/// Buffers for reads whose target is not registered. Together they cover a round trip at 400 Gb/s twice, and one fits
+/// the level-1 cache.
+pub const BOUNCE_BUFFERS: usize = 8;
+pub const BOUNCE_BYTES: usize = 32 << 10;
+/// The chunks in which a message may be registered for one use, so that registering overlaps the wire.
+pub const CHUNK_BYTES: [usize; 6] = [128 << 10, 256 << 10, 512 << 10, 1 << 20, 2 << 20, 4 << 20];
+/// One is on the wire, one is being registered by the receiver, and one by the sender.
+pub const CHUNKS_UNDER_WAY: usize = 3;
+/// What is registered and copied at start-up to measure their costs: enough to show the cost of each byte.
+pub const COST_SAMPLE_BYTES: usize = 1 << 20;
+/// The uses after which a buffer is cached. A buffer that is received into and then sent on has two.
+pub const CACHE_USES: std::ops::RangeInclusive<u32> = 3..=16;
+/// An address whose entry went before it had paid for itself needs this many times the uses, up to the second figure.
+pub const CACHE_BACKOFF: u32 = 4;
+pub const CACHE_MAX_BACKOFF: u32 = 1024;
+/// Cached registrations. To search this many for the oldest still costs less than the registration that replaces it.
+pub const CACHE_ENTRIES: usize = 2048;
+/// Buffers whose uses are counted.
+pub const CACHE_CANDIDATES: usize = 4 * CACHE_ENTRIES;
+/// Frames that are copied after a zero-copy one has found no receive, and so has cost a copy and a round trip.
+pub const ZERO_COPY_PAUSE: u32 = 16;
+/// Busy ticks for which the progress thread expects more zero-copy frames, whose senders would wait for an idle tick.
+pub const ZERO_COPY_ALERT: u32 = 400;
+/// The class that RoCE sites usually make lossless: DSCP 26, with congestion notification.
+pub const ROCE_TRAFFIC_CLASS: u8 = 106;
+/// How long a port may be down. RC gives up soon after this.
+pub const OUTAGE_GRACE: Duration = Duration::from_secs(4);
+/// How long a datagram has to show that two ports share a fabric: time for seven resends.
+pub const HELLO_TIMEOUT: Duration = Duration::from_secs(2);
+/// The pause between looks for it.
+pub const HELLO_PAUSE: Duration = Duration::from_micros(200);
 /// Reads that one connection may have outstanding: what an mlx5 adapter allows, and enough to cover a round trip.
 pub const RC_READS: u8 = 16;
 /// The most for one RDMA transfer or CMA call, so that even a slow link shows progress well within the peer
 /// timeout.
 pub const MAX_RMA_BYTES: usize = 64 << 20;
 
-/// Datagrams that may be under way to one peer: with three of a handshake, they fit a 32-bit acknowledgement mask.
+/// Datagrams that may be under way to one peer: with a few of a handshake, they fit a 32-bit acknowledgement mask.
 pub const UD_MAX_WINDOW: usize = 28;
 /// The window at first. Thirty such senders fit one receiver's queue.
 pub const UD_FIRST_WINDOW: usize = 8;
@@ -144,7 +177,11 @@ pub const TCP_EAGER_BYTES: usize = 512 << 10;
 /// The longest put. Frames wait behind it, though no longer than behind a socket's full buffers.
 pub const TCP_REGION_BYTES: usize = 2 << 20;
 
-/// How often the progress thread looks in while something is unacknowledged.
+/// Polls of the device in one turn of the progress thread, during which the rank cannot call the transport.
+pub const THREAD_POLLS: usize = 64;
+/// The progress thread's pause while it moves a long message. It doubles with each turn that finds nothing to do.
+pub const TRANSFER_TICK: Duration = Duration::from_micros(20);
+/// How often it looks in while something is unacknowledged or under way.
 pub const BUSY_TICK: Duration = Duration::from_millis(5);
 /// How often it does otherwise, to answer peers while the rank computes.
 pub const IDLE_TICK: Duration = Duration::from_millis(200);

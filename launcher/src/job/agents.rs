@@ -105,7 +105,7 @@ impl<'a> Agents<'a> {
             port_range: plan.settings.port_range,
             control_net: args.control_net.clone(),
             data_net: plan.settings.data_net.clone().filter(|_| args.check),
-            is_check: args.check,
+            check: args.check.then_some(plan.settings.overrides),
         };
         Ok(Self {
             plan,
@@ -137,7 +137,7 @@ impl<'a> Agents<'a> {
                 under_way.push(index);
             }
             let has_failed = |&index: &usize| self.nodes[index].failure.is_some();
-            if !self.setup.is_check && under_way.iter().any(has_failed) {
+            if self.setup.check.is_none() && under_way.iter().any(has_failed) {
                 break None;
             }
             under_way.retain(|index| self.nodes[*index].hello.is_none() && !has_failed(index));

@@ -63,6 +63,7 @@ impl Job<'_> {
             FromRank::Join => self.outcome.on_join(),
             FromRank::Failed(failure) => self.outcome.on_rank_failure(rank, host, failure),
             FromRank::Finished(summary) => self.ranks[rank].summary = Some(summary),
+            FromRank::Rdma(summary) => self.ranks[rank].rdma = Some(summary),
             FromRank::Warning(warning) => self.warn(None, warning),
             FromRank::Attached(routes) => {
                 self.ranks[rank].routes = Some(routes);

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 
 use mio::Waker;
 use nix::sys::signal::{Signal, raise};
-use rmpi_control::message::{Summary, Waiting};
+use rmpi_control::message::{RdmaSummary, Summary, Waiting};
 use rmpi_control::{diagnosis, system, text};
 
 use self::agents::Agents;
@@ -50,6 +50,7 @@ struct Rank {
     routes: Option<String>,
     /// Present once it has finalized.
     summary: Option<Summary>,
+    rdma: Option<RdmaSummary>,
     exit: Option<Exit>,
     /// Its answer to the latest state query.
     waiting: Option<Waiting>,

@@ -1,6 +1,6 @@
 //! The two halves of `--report`. Alike ranks share a row, so a thousand fit on a screen.
 
-use rmpi_control::message::Summary;
+use rmpi_control::message::{RdmaSummary, Summary};
 use rmpi_control::text;
 
 use super::Rank;
@@ -97,8 +97,9 @@ pub fn totals(ranks: &[Rank]) -> Option<String> {
         return None;
     }
     Some(format!(
-        "report: traffic\n{}\n  time spent waiting, least first (a straggler waits least):\n{}",
+        "report: traffic\n{}{}\n  time spent waiting, least first (a straggler waits least):\n{}",
         traffic(&summaries),
+        rdma(ranks),
         waiting_times(ranks)
     ))
 }
@@ -127,6 +128,53 @@ fn traffic(summaries: &[&Summary]) -> String {
         );
     }
     report
+}
+
+/// How long messages went over verbs, on lines of their own.
+fn rdma(ranks: &[Rank]) -> String {
+    let summaries = || {
+        (0..)
+            .zip(ranks)
+            .filter_map(|(index, rank)| Some((index, rank.rdma.as_ref()?)))
+    };
+    if summaries().next().is_none() {
+        return String::new();
+    }
+    let sum = |count: fn(&RdmaSummary) -> u64| summaries().map(|(_, it)| count(it)).sum::<u64>();
+    let mut lines = vec![
+        format!(
+            "moved with no copy: {}; stalls for a busy receiver: {}; connections given back: {}",
+            text::bytes(sum(|it| it.zero_copy_bytes)),
+            sum(|it| it.stalls),
+            sum(|it| it.evictions),
+        ),
+        format!(
+            "registration cache hits: {}; misses: {}; invalidations: {}",
+            sum(|it| it.cache_hits),
+            sum(|it| it.cache_misses),
+            sum(|it| it.cache_invalidations),
+        ),
+        format!(
+            "registrations: {}; failed: {}",
+            sum(|it| it.registrations),
+            sum(|it| it.failed_registrations)
+        ),
+    ];
+    let reasons = summaries().filter_map(|(rank, it)| Some((it.cache_off.as_ref()?, rank)));
+    for (reason, members) in text::group(reasons) {
+        lines.push(format!(
+            "the cache is off on {}: {reason}",
+            text::ranks(&members)
+        ));
+    }
+    let refused = summaries().filter(|(_, it)| it.failed_registrations > 0);
+    if let Some(limit) = refused.filter_map(|(_, it)| it.lock_limit).min() {
+        lines.push(format!(
+            "what could not be registered was copied. Raise `ulimit -l`, which is {}.",
+            text::bytes(limit)
+        ));
+    }
+    format!("\n  {}", lines.join("\n  "))
 }
 
 /// The ranks by the percentage of their time that they waited. Many ranks are grouped in bands of 10%.

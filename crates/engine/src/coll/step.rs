@@ -63,6 +63,7 @@ impl Core {
                     envelope,
                     data: data.into(),
                     mode: SendMode::Standard,
+                    is_overlapped: false,
                     multicast,
                 };
                 return self.post_send(CALL, message);

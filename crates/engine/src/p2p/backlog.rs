@@ -81,10 +81,8 @@ impl P2p {
                 Holder::Receive(id) => self.release_receive(id),
             }
         }
-        while let Some(&id) = self.peers[peer].backlog.to_answer.front()
-            && self.answer_rts(router, id)?
-        {
-            self.peers[peer].backlog.to_answer.pop_front();
+        while let Some(id) = self.peers[peer].backlog.to_answer.pop_front() {
+            self.answer_rts(router, id)?;
             // Its sender should not wait for the next receive's get.
             self.flush_control(router, peer)?;
         }
@@ -105,10 +103,7 @@ impl P2p {
             }
             self.release_send(part.send);
         }
-        // Receives that are left wait for registration budget. The end of this peer's own transfers requeues it, but the
-        // end of another peer's does not, so without any it must stay in the list.
-        let state = &self.peers[peer];
-        Ok(state.backlog.to_answer.is_empty() || !state.targets.is_empty() || state.gets > 0)
+        Ok(true)
     }
 
     fn flush_control(&mut self, router: &mut Router, peer: usize) -> Result<bool, Fault> {
@@ -137,6 +132,7 @@ impl P2p {
             SendState::Queued => select::protocol(
                 &message.envelope,
                 self.may_send_eagerly(message.peer),
+                message.is_overlapped,
                 || capabilities,
             ),
             _ => Protocol::Eager,
@@ -150,6 +146,7 @@ impl P2p {
         }
         match protocol {
             Protocol::Eager => self.push_eager(router, id, capabilities.fragment_bytes),
+            Protocol::EagerZeroCopy => self.push_zero_copy(router, id, capabilities.fragment_bytes),
             Protocol::Rendezvous | Protocol::RendezvousWithGet => {
                 self.push_rts(router, id, protocol)
             }

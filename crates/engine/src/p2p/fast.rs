@@ -36,7 +36,7 @@ impl P2p {
                         bytes,
                         id: id.get(),
                     })
-            && select::protocol(&message.envelope, is_clear, || {
+            && select::protocol(&message.envelope, is_clear, message.is_overlapped, || {
                 router.capabilities(message.peer, payload)
             }) == Protocol::Eager
         {
@@ -51,6 +51,7 @@ impl P2p {
             envelope,
             data,
             mode,
+            is_overlapped,
             multicast,
         } = message;
         let envelope = envelope.with_bytes(data.len());
@@ -62,6 +63,7 @@ impl P2p {
                 envelope,
                 data,
                 mode,
+                is_overlapped,
                 multicast,
             },
             sent,

@@ -9,7 +9,7 @@ use rmpi_transport::Span;
 use super::P2p;
 use super::arrival::{Arrival, MAX_OVERHEAD_BYTES, Unexpected};
 use super::peer::Fragments;
-use super::select::Matched;
+
 use super::state::SendState;
 use crate::envelope::Envelope;
 use crate::error::Error;
@@ -128,7 +128,7 @@ impl P2p {
             return false;
         };
         let (arrival, record) = self.remove_unexpected(id);
-        self.on_match(receive, &arrival, record.data().into(), Matched::OnPosting);
+        self.on_match(receive, &arrival, record.data().into());
         true
     }
 

@@ -36,7 +36,7 @@ pub use self::destination::{Combination, Destination};
 use self::flow::Budget;
 use self::peer::{Fragments, Peer};
 pub use self::request::{Origin, Outgoing, Receive, Send, SendMode};
-use self::select::Matched;
+
 use crate::comm::Contexts;
 use crate::diagnose::{Mismatches, Strays, Trace};
 use crate::error::{Error, ErrorKind};
@@ -119,6 +119,17 @@ impl P2p {
                     is_midway = matches!(self.peers[peer].fragments, Fragments::Receive(_));
                 }
             }
+            Event::ZeroCopyFrame {
+                peer,
+                header,
+                bytes,
+                claim,
+            } => *claim = self.claim(peer, header, bytes),
+            Event::GetData {
+                token,
+                offset,
+                bytes,
+            } => self.on_get_data(token, offset, bytes),
             Event::PutDone(send) => self.on_put_done(send),
             Event::GetDone(receive) => self.on_get_done(receive),
             Event::Progress => {}
@@ -200,7 +211,7 @@ impl P2p {
             arrival.ordinal = trace.arrived(arrival.peer);
         }
         match self.posted.take(&arrival.envelope.pattern(arrival.peer)) {
-            Some(id) => self.on_match(id, &arrival, fragment, Matched::OnArrival),
+            Some(id) => self.on_match(id, &arrival, fragment),
             None => self.keep_unexpected(arrival, fragment),
         }
         Ok(())

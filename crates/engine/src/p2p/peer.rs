@@ -20,8 +20,7 @@ pub struct Peer {
     pub fragments: Fragments,
     /// The regions that it has been cleared to put to, in the order in which it will finish with them.
     pub targets: VecDeque<Target>,
-    /// The gets from it that are under way.
-    pub gets: usize,
+
     pub backlog: Backlog,
 }
 
@@ -49,7 +48,7 @@ pub struct Target {
 pub struct Backlog {
     /// Regions that the peer is done with.
     pub to_deregister: Vec<(u32, Holder)>,
-    /// Receives that have yet to ask for some of their message.
+    /// Receives that have yet to ask for their message.
     pub to_answer: VecDeque<usize>,
     /// Packets without data, each with the receive that is not done until it has gone.
     pub control: VecDeque<(Packet, Option<usize>)>,

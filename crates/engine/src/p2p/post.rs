@@ -6,7 +6,7 @@ use super::P2p;
 use super::arrival::{Arrival, Kind};
 use super::destination::Destination;
 use super::request::{Inflow, Origin, Outgoing, Receive, Send};
-use super::select::Matched;
+
 use super::state::{RecvState, SendState, State};
 use crate::error::Error;
 use crate::matching::Pattern;
@@ -77,12 +77,22 @@ impl P2p {
 
     /// Gives a receive its message, of which `data` has arrived so far.
     #[inline]
-    pub(super) fn on_match(&mut self, id: usize, arrival: &Arrival, data: Span, matched: Matched) {
+    pub(super) fn on_match(&mut self, id: usize, arrival: &Arrival, data: Span) {
+        self.accept(id, arrival);
+        match arrival.kind {
+            Kind::Eager { send } => self.on_eager_matched(id, send, data),
+            Kind::Rts { send, source } => self.on_rts_matched(id, send, source),
+        }
+    }
+
+    /// Notes in a receive which message it has, and how much of that it wants.
+    #[inline]
+    pub(super) fn accept(&mut self, id: usize, arrival: &Arrival) {
         let Arrival {
             peer,
             envelope,
-            kind,
             ordinal,
+            ..
         } = *arrival;
         let receive = &mut self.receives[id];
         let destination = receive.destination;
@@ -107,10 +117,6 @@ impl P2p {
         }
         if let Some(trace) = &mut self.trace {
             trace.matched(peer, ordinal);
-        }
-        match kind {
-            Kind::Eager { send } => self.on_eager_matched(id, send, data),
-            Kind::Rts { send, source } => self.on_rts_matched(id, send, source, matched),
         }
     }
 

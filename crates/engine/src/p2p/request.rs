@@ -7,7 +7,7 @@ use std::rc::Rc;
 use rmpi_transport::{Payload, Region};
 
 use super::destination::Destination;
-use super::select::Matched;
+
 use super::state::{RecvState, SendState};
 use crate::comm::Communicator;
 use crate::element::Element;
@@ -34,6 +34,8 @@ pub struct Outgoing {
     pub envelope: Envelope,
     pub data: SendBuffer,
     pub mode: SendMode,
+    /// Whether the program goes on without waiting for it.
+    pub is_overlapped: bool,
     /// Shared by the sends of one multicast. See [`Payload::Multicast`].
     pub multicast: Option<NonZeroU64>,
 }
@@ -69,7 +71,7 @@ pub struct Send {
     pub(super) offset: usize,
     /// The region that its RTS offers.
     pub(super) source_region: Option<Region>,
-    /// Its entries in the backlog, and its puts. It is not done while it has any.
+    /// Its entries in the backlog, its puts and its zero-copy frame. It is not done while it has any.
     pub(super) holds: usize,
 }
 
@@ -106,7 +108,7 @@ pub struct Inflow {
 pub struct Rendezvous {
     pub send: u32,
     pub source: Source,
-    pub matched: Matched,
+
     /// How much has been cleared.
     pub cleared: usize,
 }

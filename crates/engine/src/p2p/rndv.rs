@@ -2,7 +2,7 @@
 //!
 //! The receiver then takes one of three ways:
 //!
-//! - It gets the data from the region in the RTS, and sends a `Fin`.
+//! - It gets the data from the region in the RTS, and a `Fin` follows.
 //! - It registers its buffer, a part at a time, and sends a `Cts` with each region. The sender puts the part there, and
 //!   follows it with a `PutFin`.
 //! - It sends a `Cts` without a region, and the sender answers with `Data` fragments.
@@ -10,14 +10,14 @@
 //! Where a registration, a get or a put is refused, the rest goes the next way down.
 
 use rmpi_transport::{
-    Attempt, Completion, Fault, Memory, Payload, RawSpanMut, Region, Router, Span, Transport,
+    Attempt, Claim, Completion, Fault, Memory, Payload, Region, Router, Span, Transport,
 };
 
 use super::P2p;
 use super::backlog::send_control;
 use super::peer::{Holder, Part, Target};
 use super::request::{Inflow, Receive, Rendezvous, Send};
-use super::select::{self, Matched, Protocol, Transfer};
+use super::select::{self, Protocol, Transfer};
 use super::state::{RecvState, SendState, State};
 use crate::packet::{Cts, Packet, Source, Violation, require};
 
@@ -37,9 +37,8 @@ impl P2p {
         if protocol == Protocol::RendezvousWithGet
             && send.source_region.is_none()
             && let Some(data) = data
-            && let Attempt::Ok(region) = router.register(peer, Memory::Source(data))
         {
-            send.source_region = Some(region);
+            send.source_region = router.register(peer, Memory::Source(data));
         }
         let source = match (send.source_region, data) {
             (Some(region), _) => Source::Registered(region),
@@ -178,20 +177,13 @@ impl P2p {
 
 /// The receiver's end.
 impl P2p {
-    pub(super) fn on_rts_matched(
-        &mut self,
-        id: usize,
-        send: u32,
-        source: Source,
-        matched: Matched,
-    ) {
+    pub(super) fn on_rts_matched(&mut self, id: usize, send: u32, source: Source) {
         self.receives[id].state.go(RecvState::Answering);
         let inflow = self.inflow(id);
         inflow.missing = inflow.wanted;
         inflow.rendezvous = Some(Rendezvous {
             send,
             source,
-            matched,
             cleared: 0,
         });
         self.backlog(self.receives[id].status.source)
@@ -206,8 +198,8 @@ impl P2p {
             .expect("the receive has matched an RTS")
     }
 
-    /// Asks for the data of a receive. Says whether it has asked for all, or else waits for registration budget.
-    pub(super) fn answer_rts(&mut self, router: &mut Router, id: usize) -> Result<bool, Fault> {
+    /// Asks for the data of a receive.
+    pub(super) fn answer_rts(&mut self, router: &mut Router, id: usize) -> Result<(), Fault> {
         let peer = self.receives[id].status.source;
         let wanted = self.inflow(id).wanted;
         if wanted == 0 {
@@ -215,68 +207,64 @@ impl P2p {
         }
         while self.receives[id].state == RecvState::Answering {
             let Rendezvous {
-                source,
-                matched,
-                cleared,
-                ..
+                source, cleared, ..
             } = *self.rendezvous(id);
-            let Some(rest) = self.receives[id]
-                .destination
-                .in_place()
-                .map(|buffer| buffer.part(cleared..wanted))
-            else {
-                self.send_cts(id, None);
-                break;
-            };
-            let capabilities = router.capabilities(peer, Payload::Contiguous(rest.span()));
-            let attempt = match select::transfer(rest.len(), source, matched, capabilities) {
-                Transfer::Get(source) => self.start_get(router, id, source, rest)?,
-                Transfer::Put => router
-                    .register(peer, Memory::Target(rest))
-                    .map(|region| self.send_cts(id, Some(region))),
-                Transfer::Fragments => {
-                    self.send_cts(id, None);
-                    break;
+            let buffer = self.receives[id].destination.in_place();
+            let rest = buffer.map(|buffer| buffer.part(cleared..wanted));
+            let like = Payload::Contiguous(rest.map_or(Span::EMPTY, |rest| rest.span()));
+            let capabilities = router.capabilities(peer, like);
+            match select::transfer(wanted - cleared, source, rest.is_some(), capabilities) {
+                Transfer::Get(source) => self.start_get(router, id, source)?,
+                Transfer::Put => {
+                    let region = rest.and_then(|rest| router.register(peer, Memory::Target(rest)));
+                    self.send_cts(id, region);
                 }
-            };
-            // Budget is worth waiting for if a get holds it, which ends by itself, or a put of this same peer. A put of
-            // another peer may not come for long, since that rank may be computing.
-            let will_have_room = self.gets > 0 || !self.peers[peer].targets.is_empty();
-            match (attempt, source) {
-                (Attempt::Ok(()), _) => {}
-                (Attempt::Full, _) if will_have_room => return Ok(false),
-                (_, Source::Registered(_)) => self.rendezvous(id).source = Source::Contiguous,
-                _ => self.send_cts(id, None),
+                Transfer::Fragments => self.send_cts(id, None),
             }
         }
-        Ok(true)
+        Ok(())
     }
 
-    /// An immediate get is answered at once.
-    fn start_get(
-        &mut self,
-        router: &mut Router,
-        id: usize,
-        source: Region,
-        target: RawSpanMut,
-    ) -> Result<Attempt<()>, Fault> {
+    /// All that a receive wants of its message, none of which has come.
+    pub(super) fn claim_of(&mut self, id: usize) -> Claim {
+        let inflow = self.inflow(id);
+        let bytes = inflow.wanted;
+        inflow.missing = bytes;
+        let buffer = self.receives[id].destination.in_place();
+        Claim {
+            bytes,
+            target: buffer.map(|buffer| buffer.part(0..bytes)),
+            token: id,
+        }
+    }
+
+    fn start_get(&mut self, router: &mut Router, id: usize, source: Region) -> Result<(), Fault> {
         let peer = self.receives[id].status.source;
-        Ok(router
-            .get(peer, source, target, id)?
-            .map(|completion| match completion {
-                Completion::Immediate => self.send_fin(id),
-                Completion::Deferred => {
-                    self.receives[id].state.go(RecvState::Getting);
-                    self.peers[peer].gets += 1;
-                    self.gets += 1;
-                }
-            }))
+        let fin = Packet::Fin {
+            send: self.rendezvous(id).send,
+        };
+        match router.get(peer, source, self.claim_of(id), &fin.header())? {
+            Some(Completion::Immediate) => self.send_fin(id),
+            Some(Completion::Deferred) => {
+                self.receives[id].state.go(RecvState::Getting);
+                self.gets += 1;
+            }
+            None => self.rendezvous(id).source = Source::Contiguous,
+        }
+        Ok(())
     }
 
+    #[inline(never)]
+    pub(super) fn on_get_data(&mut self, id: usize, offset: usize, bytes: Span) {
+        self.store(id, offset, bytes);
+    }
+
+    #[inline(never)]
     pub(super) fn on_get_done(&mut self, id: usize) {
-        self.peers[self.receives[id].status.source].gets -= 1;
         self.gets -= 1;
-        self.send_fin(id);
+        self.receives[id].state.go(RecvState::Finishing);
+        self.inflow(id).missing = 0;
+        self.finish_receive(id);
     }
 
     /// Tells the sender that the receive has all that it wants.

@@ -9,17 +9,21 @@ use crate::packet::{MAX_EAGER_BYTES, Source};
 pub enum Protocol {
     /// The data goes at once, and waits at the receiver if its receive is not posted.
     Eager,
+    /// The same, but the receiver's transport may read it in place, and the send ends only then.
+    EagerZeroCopy,
     /// Only an RTS goes, and the receiver asks for the data.
     Rendezvous,
     /// The same, but the data is registered first, so that the receiver may get it.
     RendezvousWithGet,
 }
 
-/// The sender's choice. `capabilities` is called only if the length needs it.
+/// The sender's choice. A send `is_overlapped` if its program goes on without waiting for it. `capabilities` is called
+/// only if the length needs it.
 #[inline(always)]
 pub fn protocol(
     message: &Envelope,
     may_be_eager: bool,
+    is_overlapped: bool,
     capabilities: impl FnOnce() -> Capabilities,
 ) -> Protocol {
     let bytes = message.bytes();
@@ -31,8 +35,11 @@ pub fn protocol(
         return Protocol::Eager;
     }
     let capabilities = capabilities();
+    let is_eager = bytes <= capabilities.eager_bytes.min(MAX_EAGER_BYTES);
     match capabilities.get {
-        _ if bytes <= capabilities.eager_bytes.min(MAX_EAGER_BYTES) => Protocol::Eager,
+        // A blocking send would wait a round trip for its buffer, where a copy frees that at once.
+        _ if is_eager && is_overlapped && capabilities.has_zero_copy => Protocol::EagerZeroCopy,
+        _ if is_eager => Protocol::Eager,
         // An immediate get is a copy by the receiver's core. It would take a reduction's data out of the sender's cache
         // between two steps that both use it.
         Some(Completion::Immediate) if message.is_reduction() => Protocol::Rendezvous,
@@ -49,32 +56,19 @@ pub enum Transfer {
     Fragments,
 }
 
-/// When a message met its receive.
-#[derive(Clone, Copy, PartialEq, Debug, Default)]
-pub enum Matched {
-    #[default]
-    OnArrival,
-    /// It was unexpected, so the rank is in the call that posts the receive.
-    OnPosting,
-}
-
-/// The receiver's choice, for `bytes` that go unchanged into a contiguous buffer. Any others come as fragments.
+/// The receiver's choice. `bytes` are `in_place` if they go unchanged into a contiguous buffer.
 pub fn transfer(
     bytes: usize,
     source: Source,
-    matched: Matched,
+    is_in_place: bool,
     capabilities: Capabilities,
 ) -> Transfer {
     match (source, capabilities.get) {
         (Source::Scattered, _) => Transfer::Fragments,
         _ if bytes <= MIN_EAGER_BYTES => Transfer::Fragments,
-        // A rank that posts a receive may then compute, and would send the FIN of a deferred get only after that.
-        (_, Some(Completion::Deferred))
-            if matched == Matched::OnPosting && capabilities.has_put =>
-        {
-            Transfer::Put
-        }
-        (Source::Registered(region), Some(_)) => Transfer::Get(region),
+        (Source::Registered(region), Some(Completion::Deferred)) => Transfer::Get(region),
+        _ if !is_in_place => Transfer::Fragments,
+        (Source::Registered(region), Some(Completion::Immediate)) => Transfer::Get(region),
         _ if capabilities.has_put => Transfer::Put,
         _ => Transfer::Fragments,
     }

@@ -21,7 +21,7 @@ pub enum SendState {
 pub enum RecvState {
     /// It is in the posted queue.
     Posted,
-    /// It has matched an RTS, and has yet to ask for some of the data.
+    /// It has matched an RTS, and has yet to ask for the data.
     Answering,
     /// The transport is getting the data.
     Getting,
@@ -66,6 +66,7 @@ impl State for RecvState {
     const TRANSITIONS: &[(Self, Self)] = &[
         (Self::Posted, Self::Done), // the fast path: an eager message that is whole, and fits
         (Self::Posted, Self::Finishing), // any other eager message
+        (Self::Posted, Self::Getting), // a zero-copy eager message
         (Self::Posted, Self::Answering), // RTS
         (Self::Answering, Self::Getting), // a deferred get
         (Self::Answering, Self::Finishing), // the last CTS, or FIN

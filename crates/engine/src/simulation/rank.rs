@@ -180,6 +180,7 @@ impl Rank {
                         envelope,
                         data,
                         mode: message.mode,
+                        is_overlapped: random.bool(),
                         multicast: None,
                     },
                 )

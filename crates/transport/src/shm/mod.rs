@@ -42,7 +42,7 @@ use self::wakeup::WakeupSocket;
 use crate::fault::Fault;
 use crate::frame::{Event, GRAIN_BYTES, Header, Payload, Peeked, WHOLE_BYTES};
 use crate::peer_table::PeerTable;
-use crate::rma::{Attempt, Completion, Memory, Region};
+use crate::rma::{Claim, Completion, Memory, Region};
 use crate::span::{RawSpanMut, Span};
 use crate::topology::Topology;
 use crate::tuning::{
@@ -450,6 +450,7 @@ impl Transport for Shm {
                 .suits(peer, message.len())
                 .then_some(Completion::Immediate),
             has_put: false,
+            has_zero_copy: false,
             shares_multicast: true,
         }
     }
@@ -481,12 +482,12 @@ impl Transport for Shm {
     }
 
     /// The kernel needs no registration, so the region is only an address.
-    fn register(&mut self, _peer: usize, memory: Memory) -> Attempt<Region> {
+    fn register(&mut self, _peer: usize, memory: Memory) -> Option<Region> {
         let Memory::Source(data) = memory else {
-            return Attempt::Unavailable;
+            return None;
         };
         self.cma.add_source();
-        Attempt::Ok(Region {
+        Some(Region {
             address: data.as_ptr().expose_provenance() as u64,
             bytes: data.len() as u64,
             key: 0,
@@ -502,16 +503,14 @@ impl Transport for Shm {
         &mut self,
         peer: usize,
         source: Region,
-        target: RawSpanMut,
-        _token: usize,
-    ) -> Result<Attempt<Completion>, Fault> {
+        claim: Claim,
+        _fin: &Header,
+    ) -> Result<Option<Completion>, Fault> {
         let wake_peer = || self.peers[peer].wake(&self.socket, self.fences);
-        let is_read = self.cma.get(peer, source.address, target, wake_peer);
-        Ok(if is_read {
-            Attempt::Ok(Completion::Immediate)
-        } else {
-            Attempt::Unavailable
-        })
+        let is_read = claim
+            .target
+            .is_some_and(|target| self.cma.get(peer, source.address, target, wake_peer));
+        Ok(is_read.then_some(Completion::Immediate))
     }
 
     fn arm(&mut self, backlogged: &[usize]) -> Result<(), Fault> {

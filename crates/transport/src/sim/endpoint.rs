@@ -1,20 +1,57 @@
 //! The transport contract on the simulated wire.
 
 use std::cell::RefCell;
+use std::ops::ControlFlow;
 use std::rc::Rc;
 
 use rmpi_control::message::Summary;
 
-use super::wire::{Arrived, Item, Wire};
+use super::wire::{Arrived, Item, Wire, ZeroCopy};
 use crate::fault::Fault;
 use crate::frame::{Event, GRAIN_BYTES, Header, Payload, WHOLE_BYTES};
-use crate::rma::{Attempt, Completion, Memory, Region};
-use crate::span::{RawSpan, RawSpanMut};
+use crate::rma::{Attempt, Claim, Completion, Memory, Region};
+use crate::span::RawSpan;
 use crate::{Capabilities, Sink, Transport};
 
 pub struct Endpoint {
     pub rank: usize,
     pub wire: Rc<RefCell<Wire>>,
+}
+
+/// A frame that is not claimed comes again, in either form.
+fn offer(wire: &mut Wire, rank: usize, frame: ZeroCopy, sink: &mut Sink) -> ControlFlow<()> {
+    let ZeroCopy {
+        from,
+        header,
+        data,
+        token,
+    } = frame;
+    let mut claim = None;
+    let flow = sink(Event::ZeroCopyFrame {
+        peer: from,
+        header: &header,
+        bytes: data.len(),
+        claim: &mut claim,
+    });
+    if let Some(claim) = claim {
+        wire.links.entry([from, rank]).or_default().slots_used -= 1;
+        wire.transmit(rank, from, Item::Claimed(frame, claim));
+        return flow;
+    }
+    let again = if wire.random.bool() {
+        Arrived::ZeroCopy(frame)
+    } else {
+        let mut payload = Vec::new();
+        data.append_to(&mut payload);
+        wire.ranks[from].arrived.push_back(Arrived::PutDone(token));
+        Arrived::Frame {
+            from,
+            header,
+            payload,
+        }
+    };
+    wire.ranks[rank].arrived.push_front(again);
+    flow
 }
 
 impl Transport for Endpoint {
@@ -31,7 +68,7 @@ impl Transport for Endpoint {
         let wire = &mut *self.wire.borrow_mut();
         let is_refused = wire.refuses();
         let link = wire.links.entry([self.rank, peer]).or_default();
-        if is_refused || link.slots_used == wire.model.slots {
+        if is_refused || link.slots_used >= wire.model.slots {
             return Ok(None);
         }
         link.slots_used += 1;
@@ -43,6 +80,41 @@ impl Transport for Endpoint {
         payload.append_to(&mut bytes);
         wire.transmit(self.rank, peer, Item::Frame(*header, bytes));
         Ok(Some(payload.len()))
+    }
+
+    fn send_zero_copy(
+        &mut self,
+        peer: usize,
+        header: &Header,
+        data: RawSpan,
+        token: usize,
+    ) -> Result<Attempt<()>, Fault> {
+        let wire = &mut *self.wire.borrow_mut();
+        let Capabilities {
+            has_zero_copy,
+            eager_bytes,
+            ..
+        } = wire.model.capabilities;
+        assert!(
+            has_zero_copy && data.len() <= eager_bytes,
+            "a zero-copy send needs the capability"
+        );
+        if wire.refuses() {
+            return Ok(if wire.random.bool() {
+                Attempt::Full
+            } else {
+                Attempt::Unavailable
+            });
+        }
+        wire.links.entry([self.rank, peer]).or_default().slots_used += 1;
+        let frame = ZeroCopy {
+            from: self.rank,
+            header: *header,
+            data,
+            token,
+        };
+        wire.transmit(self.rank, peer, Item::ZeroCopy(frame));
+        Ok(Attempt::Ok(()))
     }
 
     fn poll(&mut self, sink: &mut Sink) -> Result<(), Fault> {
@@ -62,10 +134,17 @@ impl Transport for Endpoint {
                     })
                 }
                 Arrived::PutDone(token) => sink(Event::PutDone(token)),
-                Arrived::GetDone(token) => {
-                    wire.ranks[self.rank].targets -= 1;
-                    sink(Event::GetDone(token))
-                }
+                Arrived::GetDone(token) => sink(Event::GetDone(token)),
+                Arrived::GetData {
+                    token,
+                    offset,
+                    bytes,
+                } => sink(Event::GetData {
+                    token,
+                    offset,
+                    bytes: bytes[..].into(),
+                }),
+                Arrived::ZeroCopy(frame) => offer(wire, self.rank, frame, sink),
             };
             // A request to stop is heeded only sometimes, as by real transports.
             if flow.is_break() && wire.random.bool() {
@@ -75,22 +154,22 @@ impl Transport for Endpoint {
         Ok(())
     }
 
-    fn register(&mut self, peer: usize, mut memory: Memory) -> Attempt<Region> {
+    fn register(&mut self, peer: usize, mut memory: Memory) -> Option<Region> {
         let wire = &mut *self.wire.borrow_mut();
         if wire.refuses() {
-            return Attempt::Unavailable;
+            return None;
         }
         let rank = &mut wire.ranks[self.rank];
         let bytes = match &mut memory {
             Memory::Source(data) => data.len(),
-            Memory::Target(_) if rank.targets == wire.model.regions => return Attempt::Full,
+            Memory::Target(_) if rank.targets == wire.model.regions => return None,
             Memory::Target(target) => {
                 rank.targets += 1;
                 *target = target.part(0..target.len().min(wire.model.max_region_bytes));
                 target.len()
             }
         };
-        Attempt::Ok(Region {
+        Some(Region {
             address: 0,
             bytes: bytes as u64,
             key: 0,
@@ -109,9 +188,9 @@ impl Transport for Endpoint {
         &mut self,
         peer: usize,
         source: Region,
-        target: RawSpanMut,
-        token: usize,
-    ) -> Result<Attempt<Completion>, Fault> {
+        claim: Claim,
+        fin: &Header,
+    ) -> Result<Option<Completion>, Fault> {
         let wire = &mut *self.wire.borrow_mut();
         let completion = wire
             .model
@@ -119,27 +198,24 @@ impl Transport for Endpoint {
             .get
             .expect("a get needs the capability");
         if wire.refuses() {
-            return Ok(Attempt::Unavailable);
+            return Ok(None);
         }
         match completion {
-            Completion::Immediate => wire.read(peer, self.rank, source, target),
-            Completion::Deferred if wire.ranks[self.rank].targets == wire.model.regions => {
-                return Ok(Attempt::Full);
+            Completion::Immediate => {
+                let target = claim.target.expect("an immediate get has a target");
+                target.copy_from(wire.source(peer, self.rank, source).part(0..claim.bytes));
             }
-            Completion::Deferred => {
-                wire.ranks[self.rank].targets += 1;
-                wire.transmit(
-                    self.rank,
-                    peer,
-                    Item::Get {
-                        source,
-                        target,
-                        token,
-                    },
-                );
-            }
+            Completion::Deferred => wire.transmit(
+                self.rank,
+                peer,
+                Item::Get {
+                    source,
+                    claim,
+                    fin: *fin,
+                },
+            ),
         }
-        Ok(Attempt::Ok(completion))
+        Ok(Some(completion))
     }
 
     fn put(

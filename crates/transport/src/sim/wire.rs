@@ -7,8 +7,8 @@ use fastrand::Rng;
 use slab::Slab;
 
 use crate::frame::{GRAIN_BYTES, Header, WHOLE_BYTES};
-use crate::rma::{Completion, Memory, Region};
-use crate::span::{RawSpan, RawSpanMut};
+use crate::rma::{Claim, Completion, Memory, Region};
+use crate::span::RawSpan;
 use crate::{Capabilities, MIN_EAGER_BYTES};
 
 /// What a simulated network is like.
@@ -20,7 +20,7 @@ pub struct Model {
     pub max_delay: Duration,
     /// Frames from one rank to another that may be under way or not yet polled.
     pub slots: usize,
-    /// Targets that a rank may have registered, counting those of its gets.
+    /// Targets that a rank may have registered.
     pub regions: usize,
     /// The longest target region or put.
     pub max_region_bytes: usize,
@@ -42,6 +42,7 @@ impl Model {
                     Some(Completion::Deferred),
                 ][random.usize(..3)],
                 has_put: random.bool(),
+                has_zero_copy: random.bool(),
                 shares_multicast: false,
             },
             max_delay: Duration::from_micros(1 << random.u8(..8)),
@@ -53,6 +54,15 @@ impl Model {
     }
 }
 
+/// A frame whose payload is in its sender's memory.
+#[derive(Clone, Copy)]
+pub struct ZeroCopy {
+    pub from: usize,
+    pub header: Header,
+    pub data: RawSpan,
+    pub token: usize,
+}
+
 /// Something on its way from one rank to another.
 pub enum Item {
     Frame(Header, Vec<u8>),
@@ -61,11 +71,14 @@ pub enum Item {
         target: Region,
         token: usize,
     },
+    ZeroCopy(ZeroCopy),
     Get {
         source: Region,
-        target: RawSpanMut,
-        token: usize,
+        claim: Claim,
+        fin: Header,
     },
+    /// The read of a zero-copy frame that has been claimed.
+    Claimed(ZeroCopy, Claim),
 }
 
 /// Something that waits for a rank's poll.
@@ -74,6 +87,12 @@ pub enum Arrived {
         from: usize,
         header: Header,
         payload: Vec<u8>,
+    },
+    ZeroCopy(ZeroCopy),
+    GetData {
+        token: usize,
+        offset: usize,
+        bytes: Vec<u8>,
     },
     PutDone(usize),
     GetDone(usize),
@@ -92,7 +111,7 @@ pub struct Rank {
     pub arrived: VecDeque<Arrived>,
     /// With the peer that each is for.
     pub regions: Slab<(usize, Memory)>,
-    /// Its registered targets and its gets under way.
+    /// How many of those are targets.
     pub targets: usize,
 }
 
@@ -163,24 +182,53 @@ impl Wire {
                         .copy_from(data);
                     self.ranks[from].arrived.push_back(Arrived::PutDone(token));
                 }
-                Item::Get {
-                    source,
-                    target,
-                    token,
-                } => {
-                    self.read(to, from, source, target);
-                    self.ranks[from].arrived.push_back(Arrived::GetDone(token));
+                Item::ZeroCopy(frame) => self.ranks[to].arrived.push_back(Arrived::ZeroCopy(frame)),
+                Item::Get { source, claim, fin } => {
+                    self.complete_get(from, self.source(to, from, source), claim);
+                    self.links.entry([from, to]).or_default().slots_used += 1;
+                    self.transmit(from, to, Item::Frame(fin, Vec::new()));
+                }
+                Item::Claimed(frame, claim) => {
+                    self.complete_get(from, frame.data, claim);
+                    self.ranks[to]
+                        .arrived
+                        .push_back(Arrived::PutDone(frame.token));
                 }
             }
         }
     }
 
-    /// Carries out a get of `reader`.
-    pub fn read(&self, owner: usize, reader: usize, source: Region, target: RawSpanMut) {
+    fn complete_get(&mut self, reader: usize, source: RawSpan, claim: Claim) {
+        let Claim {
+            bytes,
+            target,
+            token,
+        } = claim;
+        let arrived = &mut self.ranks[reader].arrived;
+        if let Some(target) = target {
+            assert_eq!(target.len(), bytes, "a target has the length of its claim");
+            target.copy_from(source.part(0..bytes));
+        } else {
+            let step = self.model.capabilities.fragment_bytes;
+            arrived.extend((0..bytes).step_by(step).map(|offset| {
+                let mut part = Vec::new();
+                source.part(offset..bytes).first(step).append_to(&mut part);
+                Arrived::GetData {
+                    token,
+                    offset,
+                    bytes: part,
+                }
+            }));
+        }
+        arrived.push_back(Arrived::GetDone(token));
+    }
+
+    /// The memory of a region that `reader` gets from.
+    pub fn source(&self, owner: usize, reader: usize, source: Region) -> RawSpan {
         let Memory::Source(memory) = self.registered(owner, reader, source) else {
             panic!("a get from a target");
         };
-        target.copy_from(memory.part(0..target.len()));
+        memory
     }
 
     fn registered(&self, owner: usize, user: usize, region: Region) -> Memory {

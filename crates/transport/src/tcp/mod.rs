@@ -265,6 +265,7 @@ impl Transport for Tcp {
             fragment_bytes: TCP_FRAME_BYTES,
             get: None,
             has_put: true,
+            has_zero_copy: false,
             shares_multicast: false,
         }
     }
@@ -313,12 +314,12 @@ impl Transport for Tcp {
         Ok(())
     }
 
-    fn register(&mut self, peer: usize, memory: Memory) -> Attempt<Region> {
+    fn register(&mut self, peer: usize, memory: Memory) -> Option<Region> {
         let Memory::Target(target) = memory else {
-            return Attempt::Unavailable;
+            return None;
         };
         let target = target.part(0..target.len().min(TCP_REGION_BYTES));
-        Attempt::Ok(Region {
+        Some(Region {
             address: 0,
             bytes: target.len() as u64,
             key: 0,
@@ -366,8 +367,8 @@ impl Transport for Tcp {
 }
 
 impl Network for Tcp {
-    fn advance(&mut self) -> Result<(), Fault> {
-        self.flush()
+    fn advance(&mut self) -> Result<bool, Fault> {
+        self.flush().map(|()| false)
     }
 
     fn needs_progress(&self) -> bool {

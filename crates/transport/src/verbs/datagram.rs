@@ -5,22 +5,15 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::device::{Action, Device};
-use super::endpoint::{GRH_BYTES, Slot};
+use super::device::{Action, Device, Doorbell};
+use super::message::Kind;
+use super::peer::Arrival;
+use super::pool::{GRH_BYTES, Slot};
 use super::reliable::Ack;
-use super::state::{Arrival, Peer, Verbs};
+use super::state::Verbs;
 use crate::fault::Fault;
 use crate::frame::{GRAIN_BYTES, Header, Payload, WHOLE_BYTES};
-use crate::tuning::UD_RECEIVES;
-
-/// The kinds of datagram. All but the first have a sequence number.
-pub mod kind {
-    pub const ACK: u16 = 0;
-    pub const FRAME: u16 = 1;
-    pub const CONNECT: u16 = 2;
-    pub const CONNECTED: u16 = 3;
-    pub const REFUSE: u16 = 4;
-}
+use crate::tuning::{RECEIVE_BATCH, UD_RECEIVES};
 
 /// Queue pair numbers repeat across hosts and jobs, so each datagram says whose it is.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -38,7 +31,7 @@ struct UdHeader {
 
 const BODY_START: usize = GRH_BYTES + size_of::<UdHeader>();
 /// Receive slots that frames may hold. The rest stay posted, so that ACKs always get through.
-const MAX_HELD: usize = UD_RECEIVES - 32;
+const MAX_HELD: usize = UD_RECEIVES - 32 - RECEIVE_BATCH;
 /// Fewer for datagrams that have come out of order, so that the ones which they wait for find a slot.
 const MAX_HELD_EARLY: usize = UD_RECEIVES / 2;
 /// Bodies kept for reuse, so that a small message allocates nothing.
@@ -51,24 +44,21 @@ const _: () = assert!(
 );
 
 impl<D: Device> Verbs<D> {
-    pub(super) fn send_frame_ud(
+    /// See [`Self::try_send`].
+    pub(super) fn try_send_ud(
         &mut self,
         rank: usize,
-        header: &Header,
+        kind: Kind,
+        head: &[u8],
         payload: Payload,
     ) -> Result<Option<usize>, Fault> {
         if !self.peer(rank).sender.has_room() {
             return Ok(None);
         }
-        let room =
-            self.local.mtu_to(&self.addresses[rank]) - size_of::<UdHeader>() - size_of::<Header>();
+        let room = self.local.mtu_to(&self.addresses[rank]) - size_of::<UdHeader>() - head.len();
         let payload = payload.first(room / GRAIN_BYTES * GRAIN_BYTES);
-        self.send_datagram(
-            rank,
-            kind::FRAME,
-            &[bytemuck::bytes_of(header).into(), payload],
-        )?;
-        header.count(payload.len(), &mut self.ud_volume);
+        self.send_datagram(rank, kind, &[head.into(), payload])?;
+        self.count_demand(rank, payload.len())?;
         Ok(Some(payload.len()))
     }
 
@@ -76,7 +66,7 @@ impl<D: Device> Verbs<D> {
     pub(super) fn send_datagram(
         &mut self,
         rank: usize,
-        kind: u16,
+        kind: Kind,
         parts: &[Payload],
     ) -> Result<(), Fault> {
         let mut body = self.spare_bodies.pop().unwrap_or_default();
@@ -94,18 +84,23 @@ impl<D: Device> Verbs<D> {
         let peer = &mut self.peers[rank];
         let ack = peer.receiver.ack();
         let queue = self.endpoint.ud.handle;
-        let mut post = |kind: u16, number: u32, is_urgent: bool, body: &[u8]| {
+        let mut post = |kind: Kind, number: u32, is_urgent: bool, body: &[u8]| {
             let header = UdHeader {
                 job_key: self.job.secret.datagram_key,
                 from: self.job.rank as u32,
                 to: rank as u32,
-                kind,
+                kind: kind as u16,
                 is_urgent: is_urgent.into(),
                 number,
                 ack,
             };
-            self.endpoint
-                .try_send(queue, action, bytemuck::bytes_of(&header), body.into())
+            self.endpoint.try_send(
+                queue,
+                action,
+                bytemuck::bytes_of(&header),
+                body.into(),
+                Doorbell::Now,
+            )
         };
         let mut has_ack_gone = false;
         peer.sender.transmit(now, |number, kept, is_urgent| {
@@ -113,7 +108,7 @@ impl<D: Device> Verbs<D> {
                 .inspect(|&is_sent| has_ack_gone |= is_sent)
         })?;
         if !has_ack_gone && peer.receiver.ack_due.is_some_and(|due| due <= now) {
-            has_ack_gone = post(kind::ACK, 0, false, &[])?;
+            has_ack_gone = post(Kind::Ack, 0, false, &[])?;
         }
         if has_ack_gone {
             peer.receiver.ack_due = None;
@@ -185,23 +180,26 @@ impl<D: Device> Verbs<D> {
         Ok(())
     }
 
-    /// Gives the datagram of `bytes` in `slot` to its sender's [`Peer::receiver`], or drops it. Returns that sender,
-    /// unless it is a stranger.
-    pub(super) fn accept_datagram(
-        &mut self,
-        slot: Slot,
-        bytes: usize,
-    ) -> Result<Option<usize>, Fault> {
-        let header: UdHeader = self.endpoint.slot(slot).span().read(GRH_BYTES);
+    /// Gives the datagram of `bytes` in `slot` to its sender's receiver, or drops it. Returns that sender, unless it is a
+    /// stranger.
+    pub(super) fn accept_datagram(&mut self, slot: Slot, bytes: usize) -> Option<usize> {
+        let header: UdHeader = self.endpoint.pool.slot(slot).span().read(GRH_BYTES);
         let rank = header.from as usize;
-        let is_ours =
-            header.job_key == self.job.secret.datagram_key && header.to as usize == self.job.rank;
-        if bytes < BODY_START || !is_ours || rank >= self.addresses.len() {
-            self.endpoint.repost(slot)?;
-            return Ok(None);
-        }
+        let is_ours = bytes >= BODY_START
+            && header.job_key == self.job.secret.datagram_key
+            && header.to as usize == self.job.rank
+            && rank < self.addresses.len();
+        let Some(kind) = u8::try_from(header.kind)
+            .ok()
+            .and_then(Kind::from_code)
+            .filter(|_| is_ours)
+        else {
+            self.spent_ud_slots.push(slot);
+            return None;
+        };
         let now = (self.clock)();
-        let peer = self.peers.get_or_insert_with(rank, || Peer::new(&self.job));
+        self.peer(rank);
+        let peer = &mut self.peers[rank];
         peer.sender
             .acknowledge(header.ack, now, &mut self.spare_bodies);
         self.spare_bodies.truncate(MAX_SPARE_BODIES);
@@ -212,24 +210,23 @@ impl<D: Device> Verbs<D> {
             start: BODY_START,
             end: bytes,
         };
-        let most_held = if peer.receiver.is_next(header.number) {
-            MAX_HELD
-        } else {
-            MAX_HELD_EARLY
+        let most_held = match peer.receiver.is_next(header.number) {
+            true if kind.waits_for_rank() || kind == Kind::Data => MAX_HELD,
+            // It is dealt with at once, so a rank that computes still hears of credits and pulls.
+            true => usize::MAX,
+            false => MAX_HELD_EARLY,
         };
-        if header.kind != kind::ACK
+        let is_urgent = header.is_urgent != 0;
+        if kind != Kind::Ack
             && self.held_datagrams < most_held
-            && peer.receiver.accept(
-                header.number,
-                (header.kind, arrival),
-                header.is_urgent != 0,
-                now,
-            )
+            && peer
+                .receiver
+                .accept(header.number, (kind, arrival), is_urgent, now)
         {
             self.held_datagrams += 1;
         } else {
-            self.endpoint.repost(slot)?;
+            self.spent_ud_slots.push(slot);
         }
-        Ok(Some(rank))
+        Some(rank)
     }
 }

@@ -1,30 +1,22 @@
 //! What the protocols need from an adapter. libibverbs provides it, and so does a simulator as strict as hardware.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::RawFd;
 
-use crate::span::{RawSpan, Span};
+use crate::span::{RawSpan, RawSpanMut, Span};
 
-/// What a port says of itself once it is open.
-#[derive(Clone, Copy)]
-pub struct PortAttributes {
-    pub mtu: usize,
-    /// Set on virtual functions that cannot be reached by LID alone.
-    pub needs_global_route: bool,
-    pub max_message_bytes: usize,
-    /// Reads that a connection may have outstanding, whether it asks for them or serves them.
-    pub max_reads: u8,
-    /// How much more memory this process may lock, if there is a limit.
-    pub lock_limit: Option<usize>,
-}
-
+/// What memory is registered for. No peer may write to any.
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub enum Access {
-    /// For sending and for being read, which read-only pages allow.
-    Read,
-    LocalWrite,
-    /// All of the above, and for being written.
-    RemoteWrite,
+    /// For a peer to read once, which read-only pages allow.
+    Source,
+    /// To read into once.
+    Target,
+    /// For both, again and again.
+    Lasting,
+    /// To send from and receive into, for the whole job.
+    Pool,
 }
 
 /// The handle and the keys of registered memory.
@@ -44,7 +36,7 @@ pub struct QpCapabilities {
     pub inline_bytes: usize,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct QueuePair {
     /// Small, and reused after [`Device::destroy_queue_pair`].
     pub handle: usize,
@@ -93,6 +85,20 @@ pub struct WorkRequest<'a> {
     pub is_signalled: bool,
 }
 
+/// When the device hears of a work request. Each time costs a write across the bus, so a burst shares one.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Doorbell {
+    Now,
+    /// With a later request, or at [`Device::ring`].
+    Later,
+}
+
+/// A request for a receive queue. The device owns `slot` until its completion.
+pub struct Receive {
+    pub id: u64,
+    pub slot: RawSpanMut,
+}
+
 /// The local memory of a work request.
 #[derive(Clone, Copy)]
 pub enum Data<'a> {
@@ -104,58 +110,62 @@ pub enum Data<'a> {
 
 #[derive(Clone, Copy)]
 pub enum Action {
-    Send,
+    /// On RC. The receiver finds `immediate` in its completion.
+    Send { immediate: u32 },
     SendDatagram {
         address_handle: usize,
         remote_number: u32,
         qkey: u32,
     },
-    Write {
-        address: u64,
-        remote_key: u32,
-    },
+
     /// It fills the request's data.
-    Read {
-        address: u64,
-        remote_key: u32,
-    },
+    Read { address: u64, remote_key: u32 },
 }
 
 #[derive(Clone, Copy)]
 pub struct Completion {
     pub id: u64,
     pub queue_number: u32,
-    /// The bytes that a receive got, or why the request failed. The other two fields are valid either way.
+    /// The bytes that a receive got, or why the request failed. The fields above are valid either way.
     pub outcome: Result<usize, &'static str>,
+    /// Of a receive on RC.
+    pub immediate: u32,
 }
 
 /// One open port, with one completion queue and one shared receive queue. Dropping it stops all access to memory.
 pub trait Device: Send + 'static {
-    fn attributes(&self) -> PortAttributes;
-    /// Makes those two queues. It comes before any queue pair.
+    /// Makes those two queues, or only the first if there are no `shared_receives`. It comes before any queue pair.
     fn create_queues(&mut self, completions: usize, shared_receives: usize) -> io::Result<()>;
-    /// `memory` must be a writable span, unless the access is [`Access::Read`].
-    fn register(&mut self, memory: RawSpan, access: Access) -> io::Result<MemoryRegion>;
+    /// Pins whole pages.
+    fn register(&mut self, pages: Range<usize>, access: Access) -> io::Result<MemoryRegion>;
     fn deregister(&mut self, region: MemoryRegion);
     fn create_address_handle(&mut self, path: &Path) -> io::Result<usize>;
     fn create_queue_pair(&mut self, capabilities: QpCapabilities) -> io::Result<QueuePair>;
     /// Takes a new queue pair to the ready-to-send state.
     fn start(&mut self, queue_pair: usize, pkey_index: u16, service: Service) -> io::Result<()>;
     fn destroy_queue_pair(&mut self, queue_pair: usize);
-    /// Posts to a UD queue pair, or to the shared queue. The device owns `slot` until its completion.
-    fn post_receive(
+    /// Posts to a UD queue pair, or to the shared queue.
+    fn post_receives(
         &mut self,
         queue_pair: Option<usize>,
-        id: u64,
-        slot: RawSpan,
+        receives: &[Receive],
         local_key: u32,
     ) -> io::Result<()>;
-    fn post_send(&mut self, queue_pair: usize, request: &WorkRequest) -> io::Result<()>;
+    fn post_send(
+        &mut self,
+        queue_pair: usize,
+        request: &WorkRequest,
+        doorbell: Doorbell,
+    ) -> io::Result<()>;
+    /// Starts the requests that wait for their doorbell.
+    fn ring(&mut self) -> io::Result<()>;
     /// Appends a few completions.
     fn poll(&mut self, completions: &mut Vec<Completion>) -> io::Result<()>;
     /// Makes the next completion show on a descriptor.
     fn arm(&mut self) -> io::Result<()>;
     /// Drains the asynchronous events. One that the job cannot survive is an error.
     fn check_events(&mut self) -> io::Result<()>;
+    /// What was wrong with the port at the last check, and what to do if that lasts.
+    fn outage(&self) -> Option<&'static str>;
     fn descriptors(&self) -> Vec<RawFd>;
 }

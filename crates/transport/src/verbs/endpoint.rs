@@ -1,52 +1,29 @@
-//! A device with the memory that its queues use, and the bookkeeping that hardware leaves to software.
+//! A device with its pool, and the bookkeeping of queues that hardware leaves to software.
 
 use std::collections::VecDeque;
 use std::io;
+use std::time::Duration;
 
-use rmpi_control::ports::LOCKED_BYTES;
-use rmpi_control::settings::Settings;
+use rmpi_control::rdma::{Probe, lock_failure};
+use rmpi_control::system;
 
 use super::device::{
-    Access, Action, Data, Device, QpCapabilities, QueuePair, Service, WorkRequest,
+    Access, Action, Data, Device, Doorbell, QpCapabilities, QueuePair, Receive, Service,
+    WorkRequest,
 };
-use super::registry::{PAGE_BYTES, Registration, lock_failure};
-use crate::frame::{GRAIN_BYTES, Header, Payload, WHOLE_BYTES};
+use super::memory::costs::{Costs, Timing};
+use super::pool::{Pool, Sizes, Slot};
+use super::transfer::ReadRequest;
+use crate::frame::{GRAIN_BYTES, Payload, WHOLE_BYTES};
 use crate::span::{RawSpan, RawSpanMut};
 use crate::tuning::{
-    INLINE_BYTES, RC_FRAME_BYTES, RC_RECEIVES, RC_SEND_DEPTH, SEND_SLOTS, UD_RECEIVES,
+    BOUNCE_BUFFERS, COST_SAMPLE_BYTES, INLINE_BYTES, RC_FRAME_BYTES, RC_SEND_DEPTH, SAMPLES,
+    SEND_SLOTS, UD_RECEIVES,
 };
 
-/// Every datagram lands after this much room for a global route header, whether it had one or not.
-pub const GRH_BYTES: usize = 40;
-/// Every slot has room for its largest packet, and starts on a cache line.
-const UD_SLOT_BYTES: usize = (GRH_BYTES + 4096).next_multiple_of(64);
-const RC_SLOT_BYTES: usize = (size_of::<Header>() + RC_FRAME_BYTES).next_multiple_of(64);
-const UD_SLOTS: usize = UD_RECEIVES + SEND_SLOTS;
-const RC_SLOTS: usize = RC_RECEIVES + SEND_SLOTS;
-const POOL_BYTES: usize =
-    (UD_SLOTS * UD_SLOT_BYTES + RC_SLOTS * RC_SLOT_BYTES).next_multiple_of(PAGE_BYTES);
-/// What an mlx5 adapter locks for its queues, worked out from its provider: at first, and for each connection.
-const QUEUE_BYTES: usize = 128 << 10;
-const CONNECTION_BYTES: usize = 20 << 10;
-const _: () = assert!(
-    locked_bytes(Settings::RC_LIMIT) <= LOCKED_BYTES,
-    "that is what the manual promises"
-);
-const _: () =
-    assert!(UD_SLOTS + RC_SLOTS <= u16::MAX as usize && RC_FRAME_BYTES.is_multiple_of(GRAIN_BYTES));
 /// A failed completion tells only its id, so the id says what it was: a receive's slot, or this bit and a send's
 /// queue and number.
 const SEND_BIT: u64 = 1 << 63;
-
-/// A slot of the pool. Those for UD come first, and in each kind the receives.
-#[derive(Clone, Copy)]
-pub struct Slot(u16);
-
-impl Slot {
-    pub fn is_ud(self) -> bool {
-        usize::from(self.0) < UD_SLOTS
-    }
-}
 
 /// What a completion is for.
 pub enum Request {
@@ -57,7 +34,7 @@ pub enum Request {
 impl Request {
     pub fn of(id: u64) -> Self {
         match id & SEND_BIT {
-            0 => Self::Receive(Slot(id as u16)),
+            0 => Self::Receive(Slot(id as u32)),
             _ => Self::Send {
                 queue: ((id & !SEND_BIT) >> 32) as usize,
                 number: id as u32,
@@ -66,16 +43,12 @@ impl Request {
     }
 }
 
-/// A write or a read that the device has been given.
-pub struct Transfer {
-    pub token: usize,
-    pub registration: Registration,
-}
-
 /// What a work request keeps in use until it completes.
 enum Held {
     Slot(Slot),
-    Transfer(Transfer),
+    Read(ReadRequest),
+    /// Nothing, but its completion is wanted.
+    Signal,
 }
 
 /// Hardware frees a send queue's entries only when a later completion is polled, so they are counted here.
@@ -92,70 +65,94 @@ pub struct Endpoint<D> {
     /// First, so that it lets go of the pool before that is freed.
     pub device: D,
     pub ud: QueuePair,
-    pool: RawSpanMut,
-    pool_key: u32,
+    pub sizes: Sizes,
+    pub pool: Pool,
+    pub pool_key: u32,
+    pub free_bounce_buffers: Vec<usize>,
     /// Free send slots, for RC and for UD.
     free_slots: [Vec<Slot>; 2],
     /// By the handle of their queue pair.
     queues: Vec<SendQueue>,
-    _memory: Vec<u8>,
-}
-
-/// What to leave of the lock limit for an endpoint that may have this many connections.
-pub const fn locked_bytes(connections: usize) -> usize {
-    POOL_BYTES + QUEUE_BYTES + connections * CONNECTION_BYTES
+    /// RC receives are posted only as connections need them, so that few slots cycle through the caches.
+    rc_receives: usize,
+    batch: Vec<Receive>,
 }
 
 impl<D: Device> Endpoint<D> {
-    /// Sets up UD, with room for the completions of up to `connections` RC queue pairs.
-    pub fn open(mut device: D, pkey_index: u16, qkey: u32, connections: usize) -> io::Result<Self> {
-        let mut memory = vec![0u8; POOL_BYTES + PAGE_BYTES];
-        // Whole pages, since old kernels hide registered ones from a forked child.
-        let start = memory.as_ptr().align_offset(PAGE_BYTES);
-        // SAFETY: the vector stays beside the span, is not touched again, and outlives the device's use of it.
-        let pool = unsafe { RawSpanMut::of(&mut memory[start..start + POOL_BYTES]) };
+    /// Sets up UD, with room for the connections of `sizes`.
+    pub fn open(mut device: D, probe: &Probe, qkey: u32, sizes: Sizes) -> io::Result<Self> {
+        // SAFETY: the endpoint drops its device first, and nothing is posted before the endpoint exists.
+        let pool = unsafe { Pool::new(sizes) };
         // This comes first, since a low limit would make everything else fail less clearly.
-        let limit = device.attributes().lock_limit;
         let region = device
-            .register(pool.span(), Access::LocalWrite)
-            .map_err(|error| {
-                lock_failure(locked_bytes(connections).max(LOCKED_BYTES), limit, error)
-            })?;
-        let slots = |first: usize| {
-            (first..first + SEND_SLOTS)
-                .map(|index| Slot(index as u16))
-                .collect()
-        };
+            .register(addresses(pool.pages()), Access::Pool)
+            .map_err(|error| lock_failure(sizes.locked_bytes(), probe.lock_limit, error))?;
         let mut endpoint = Self {
             device,
-            ud: QueuePair {
-                handle: 0,
-                number: 0,
-                inline_bytes: 0,
-            },
+            ud: QueuePair::default(),
+            sizes,
             pool,
             pool_key: region.local_key,
-            free_slots: [slots(UD_SLOTS + RC_RECEIVES), slots(UD_RECEIVES)],
+            free_bounce_buffers: (0..BOUNCE_BUFFERS).collect(),
+            free_slots: [Slot::RC_SENDS, Slot::UD_SENDS].map(Slot::all),
             queues: Vec::new(),
-            _memory: memory,
+            rc_receives: 0,
+            batch: Vec::new(),
         };
         // An overrun is fatal, and a failing queue completes even its unsignalled requests.
-        endpoint.device.create_queues(
-            UD_SLOTS + RC_RECEIVES + connections * RC_SEND_DEPTH,
-            RC_RECEIVES,
-        )?;
+        let completions =
+            UD_RECEIVES + SEND_SLOTS + sizes.receives() + sizes.connections * RC_SEND_DEPTH;
+        endpoint
+            .device
+            .create_queues(completions, sizes.receives())?;
         endpoint.ud = endpoint.create_queue_pair(UD_RECEIVES, SEND_SLOTS)?;
         endpoint
             .device
-            .start(endpoint.ud.handle, pkey_index, Service::Ud { qkey })?;
-        (0..UD_RECEIVES)
-            .chain(UD_SLOTS..UD_SLOTS + RC_RECEIVES)
-            .try_for_each(|index| endpoint.repost(Slot(index as u16)))?;
+            .start(endpoint.ud.handle, probe.pkey_index, Service::Ud { qkey })?;
+        endpoint.post_receives(Slot::all(Slot::UD_RECEIVES).into_iter())?;
         Ok(endpoint)
     }
 
+    /// Times registering and copying, on memory of the pool that is not in use yet.
+    pub fn measure(&mut self, mbit_per_s: u64, clock: &dyn Fn() -> Duration) -> Costs {
+        let sample = self.pool.pages().part(0..COST_SAMPLE_BYTES);
+        let mut time = |memory: RawSpanMut| {
+            let timings = (0..SAMPLES).filter_map(|_| {
+                let start = clock();
+                let region = self
+                    .device
+                    .register(addresses(memory), Access::Target)
+                    .ok()?;
+                let middle = clock();
+                self.device.deregister(region);
+                Some(Timing {
+                    register: middle - start,
+                    deregister: clock() - middle,
+                })
+            });
+            // What cannot be registered even here is better copied.
+            let never = Timing {
+                register: Duration::from_secs(1),
+                deregister: Duration::ZERO,
+            };
+            timings
+                .min_by_key(|it| it.register + it.deregister)
+                .unwrap_or(never)
+        };
+        let page = time(sample.part(0..system::page_bytes()));
+        let whole = time(sample);
+        let half = COST_SAMPLE_BYTES / 2;
+        let copies = (0..SAMPLES).map(|_| {
+            let start = clock();
+            sample.copy_from(sample.span().part(half..2 * half));
+            2 * (clock() - start)
+        });
+        let copy = copies.min().unwrap_or_default();
+        Costs::new(mbit_per_s, page, whole, copy, COST_SAMPLE_BYTES)
+    }
+
     /// See [`QpCapabilities`].
-    pub fn create_queue_pair(&mut self, receives: usize, sends: usize) -> io::Result<QueuePair> {
+    fn create_queue_pair(&mut self, receives: usize, sends: usize) -> io::Result<QueuePair> {
         // No attribute gives the inline limit, and adapters refuse too much with different errors.
         let mut inline_bytes = INLINE_BYTES;
         let queue_pair = loop {
@@ -168,10 +165,9 @@ impl<D: Device> Endpoint<D> {
                 created => break created?,
             }
         };
-        let inline_bytes = queue_pair.inline_bytes.min(INLINE_BYTES);
         let queue = SendQueue {
             depth: sends as u32,
-            inline_bytes,
+            inline_bytes: queue_pair.inline_bytes.min(INLINE_BYTES),
             posted: 0,
             completed: 0,
             last_signalled: 0,
@@ -184,57 +180,78 @@ impl<D: Device> Endpoint<D> {
         Ok(queue_pair)
     }
 
-    pub fn slot(&self, slot: Slot) -> RawSpanMut {
-        let (start, bytes) = match usize::from(slot.0) {
-            index if slot.is_ud() => (index * UD_SLOT_BYTES, UD_SLOT_BYTES),
-            index => (
-                UD_SLOTS * UD_SLOT_BYTES + (index - UD_SLOTS) * RC_SLOT_BYTES,
-                RC_SLOT_BYTES,
-            ),
+    /// Makes the queue pair of one more RC connection beside `others`, and posts a window of receives for it.
+    pub fn create_connection(&mut self, others: usize) -> io::Result<QueuePair> {
+        let needed = (others + 1) * self.sizes.window;
+        if needed > self.rc_receives {
+            let first = Slot::RC_SENDS.end;
+            self.post_receives(Slot::all(first + self.rc_receives..first + needed).into_iter())?;
+            self.rc_receives = needed;
+        }
+        self.create_queue_pair(0, RC_SEND_DEPTH)
+    }
+
+    /// Gives receive slots, all for UD or all for RC, to the device in one call.
+    pub fn post_receives(&mut self, slots: impl Iterator<Item = Slot>) -> io::Result<()> {
+        self.batch.clear();
+        self.batch.extend(slots.map(|slot| Receive {
+            id: slot.0.into(),
+            slot: self.pool.slot(slot),
+        }));
+        let Some(first) = self.batch.first() else {
+            return Ok(());
         };
-        self.pool.part(start..start + bytes)
+        let queue_pair = Slot(first.id as u32).is_ud().then_some(self.ud.handle);
+        self.device
+            .post_receives(queue_pair, &self.batch, self.pool_key)
     }
 
-    /// Gives a receive slot back to the device.
-    pub fn repost(&mut self, slot: Slot) -> io::Result<()> {
-        let queue_pair = slot.is_ud().then_some(self.ud.handle);
-        self.device.post_receive(
-            queue_pair,
-            slot.0.into(),
-            self.slot(slot).span(),
-            self.pool_key,
-        )
-    }
-
+    #[inline]
     pub fn has_room(&self, queue: usize) -> bool {
         let queue = &self.queues[queue];
         queue.posted.wrapping_sub(queue.completed) < queue.depth
     }
 
-    /// The longest message to try on an RC queue. When stalled peers hold every slot, the others go on inline.
-    pub fn room_bytes(&self, queue: usize) -> usize {
-        let SendQueue {
-            inline_bytes,
-            ref held,
-            ..
-        } = self.queues[queue];
+    /// Whether everything that was posted to a queue is known to have completed.
+    pub fn is_drained(&self, queue: usize) -> bool {
+        self.queues[queue].posted == self.queues[queue].completed
+    }
+
+    /// Whether copies of earlier RC frames may still be on their way out.
+    pub fn is_sending_copies(&self) -> bool {
+        self.free_slots[0].len() < SEND_SLOTS
+    }
+
+    /// The longest payload to try after `head_bytes` on an RC queue. When stalled peers hold every slot, the others go
+    /// on inline.
+    #[inline]
+    pub fn room_bytes(&self, queue: usize, head_bytes: usize) -> usize {
+        let queue = &self.queues[queue];
         let is_starved = self.free_slots[0].is_empty()
-            && held.is_empty()
-            && inline_bytes >= size_of::<Header>() + WHOLE_BYTES;
+            && queue.held.is_empty()
+            && queue.inline_bytes >= head_bytes + WHOLE_BYTES;
         if is_starved {
-            inline_bytes / GRAIN_BYTES * GRAIN_BYTES
+            (queue.inline_bytes - head_bytes) / GRAIN_BYTES * GRAIN_BYTES
         } else {
-            size_of::<Header>() + RC_FRAME_BYTES
+            RC_FRAME_BYTES
         }
     }
 
+    /// Whether a send of up to `bytes` would find room now.
+    pub fn may_send(&self, queue: usize, bytes: usize) -> bool {
+        self.has_room(queue)
+            && (bytes <= self.queues[queue].inline_bytes || !self.free_slots[0].is_empty())
+    }
+
     /// Sends `head` and `tail` as one message, unless the queue or the pool is full.
+    #[inline]
     pub fn try_send(
         &mut self,
         queue: usize,
         action: Action,
         head: &[u8],
         tail: Payload,
+        doorbell: Doorbell,
     ) -> io::Result<bool> {
         let bytes = head.len() + tail.len();
         if !self.has_room(queue) {
@@ -244,49 +261,51 @@ impl<D: Device> Endpoint<D> {
             let mut message = [0; INLINE_BYTES];
             message[..head.len()].copy_from_slice(head);
             tail.write_to_slice(&mut message[head.len()..]);
-            self.post(queue, action, Data::Inline(message[..bytes].into()), None)?;
+            let data = Data::Inline(message[..bytes].into());
+            self.post(queue, action, data, None, doorbell)?;
             return Ok(true);
         }
         let Some(slot) = self.free_slots[usize::from(queue == self.ud.handle)].pop() else {
             return Ok(false);
         };
-        let message = self.slot(slot).part(0..bytes);
+        let message = self.pool.slot(slot).part(0..bytes);
         message.copy_from(head.into());
         tail.write_to(message.part(head.len()..bytes));
         let data = Data::Registered {
             memory: message.span(),
             local_key: self.pool_key,
         };
-        self.post(queue, action, data, Some(Held::Slot(slot)))?;
+        // The wire should not wait while the next slot is filled.
+        self.post(queue, action, data, Some(Held::Slot(slot)), Doorbell::Now)?;
         Ok(true)
     }
 
-    /// Starts an RDMA write or read on a queue that has room.
-    pub fn transfer(
+    /// Sends an empty message on a queue that has room. Once that completes, the queue [`Self::is_drained`].
+    pub fn send_last(&mut self, queue: usize, action: Action) -> io::Result<()> {
+        let data = Data::Inline(RawSpan::EMPTY);
+        self.post(queue, action, data, Some(Held::Signal), Doorbell::Now)
+    }
+
+    /// Starts an RDMA read on a queue that has room.
+    pub fn read(
         &mut self,
         queue: usize,
         action: Action,
-        data: RawSpan,
-        local_key: u32,
-        transfer: Transfer,
+        target: Data,
+        request: ReadRequest,
+        doorbell: Doorbell,
     ) -> io::Result<()> {
-        self.post(
-            queue,
-            action,
-            Data::Registered {
-                memory: data,
-                local_key,
-            },
-            Some(Held::Transfer(transfer)),
-        )
+        self.post(queue, action, target, Some(Held::Read(request)), doorbell)
     }
 
+    #[inline]
     fn post(
         &mut self,
         handle: usize,
         action: Action,
         data: Data,
         held: Option<Held>,
+        doorbell: Doorbell,
     ) -> io::Result<()> {
         let queue = &mut self.queues[handle];
         queue.posted = queue.posted.wrapping_add(1);
@@ -295,30 +314,35 @@ impl<D: Device> Endpoint<D> {
         if is_signalled {
             queue.last_signalled = queue.posted;
         }
-
-        queue.held.extend(held.map(|held| (queue.posted, held)));
-        let id = SEND_BIT | (handle as u64) << 32 | u64::from(queue.posted);
-        self.device.post_send(
-            handle,
-            &WorkRequest {
-                id,
-                action,
-                data,
-                is_signalled,
-            },
-        )
+        if let Some(held) = held {
+            queue.held.push_back((queue.posted, held));
+        }
+        let request = WorkRequest {
+            id: SEND_BIT | (handle as u64) << 32 | u64::from(queue.posted),
+            action,
+            data,
+            is_signalled,
+        };
+        self.device.post_send(handle, &request, doorbell)
     }
 
-    /// Notes a send's completion, and returns the transfer that it ends.
-    pub fn complete(&mut self, queue: usize, number: u32) -> Option<Transfer> {
+    /// Notes a send's completion, and returns the read that it ends.
+    #[inline]
+    pub fn complete(&mut self, queue: usize, number: u32) -> Option<ReadRequest> {
         let queue = self.queues.get_mut(queue)?;
         queue.completed = number;
         // Whatever holds memory is signalled, and a queue completes in order.
         queue.held.front().filter(|(holder, _)| *holder == number)?;
         match queue.held.pop_front()?.1 {
-            Held::Transfer(transfer) => return Some(transfer),
+            Held::Read(request) => return Some(request),
             Held::Slot(slot) => self.free_slots[usize::from(slot.is_ud())].push(slot),
+            Held::Signal => {}
         }
         None
     }
+}
+
+fn addresses(memory: RawSpanMut) -> std::ops::Range<usize> {
+    let start = memory.as_ptr().expose_provenance();
+    start..start + memory.len()
 }

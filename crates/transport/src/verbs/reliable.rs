@@ -8,14 +8,12 @@ use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::message::Kind;
 use crate::tuning::{UD_ACK_DELAY, UD_FIRST_WINDOW, UD_MAX_TIMEOUT, UD_MAX_WINDOW, UD_MIN_TIMEOUT};
 
-/// The datagrams of a handshake, which may pass the window.
-const HANDSHAKE_DATAGRAMS: usize = 3;
-const _: () = assert!(
-    UD_MAX_WINDOW + HANDSHAKE_DATAGRAMS <= u32::BITS as usize,
-    "all that is under way fits an ACK's mask"
-);
+/// All that is under way fits an ACK's mask. Handshakes and credits may pass the window, but not this.
+const MAX_UNDER_WAY: usize = u32::BITS as usize;
+const _: () = assert!(UD_MAX_WINDOW <= MAX_UNDER_WAY);
 
 /// Which datagrams a receiver has.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -29,7 +27,7 @@ pub struct Ack {
 
 /// A datagram that is kept until its ACK comes.
 pub struct Kept {
-    pub kind: u16,
+    pub kind: Kind,
     pub body: Vec<u8>,
     /// Absent while it waits to be sent, or sent again.
     sent_at: Option<Duration>,
@@ -73,8 +71,18 @@ impl Sender {
         self.kept.len() < self.window
     }
 
-    /// Adds a datagram for [`Self::transmit`]. The few of a handshake may pass the window.
-    pub fn push(&mut self, kind: u16, body: Vec<u8>) {
+    /// The sequence number of the next datagram.
+    pub fn end(&self) -> u32 {
+        self.first.wrapping_add(self.kept.len() as u32)
+    }
+
+    /// Whether every datagram before `end` has its ACK.
+    pub fn has_delivered(&self, end: u32) -> bool {
+        self.end().wrapping_sub(end) as usize >= self.kept.len()
+    }
+
+    /// Adds a datagram for [`Self::transmit`].
+    pub fn push(&mut self, kind: Kind, body: Vec<u8>) {
         self.kept.push_back(Kept {
             kind,
             body,
@@ -106,6 +114,7 @@ impl Sender {
             .kept
             .iter_mut()
             .enumerate()
+            .take(MAX_UNDER_WAY)
             .filter(|(_, kept)| kept.sent_at.is_none())
         {
             let is_resend = kept.transmissions > 0;
@@ -127,7 +136,12 @@ impl Sender {
 
     /// When [`Self::transmit`] next has something to do.
     pub fn deadline(&self) -> Option<Duration> {
-        match self.kept.iter().any(|kept| kept.sent_at.is_none()) {
+        match self
+            .kept
+            .iter()
+            .take(MAX_UNDER_WAY)
+            .any(|kept| kept.sent_at.is_none())
+        {
             true => Some(Duration::ZERO),
             false => self.oldest_sent().map(|sent_at| sent_at + self.timeout),
         }
@@ -187,7 +201,7 @@ impl Sender {
     fn shrink(&mut self, window: usize) {
         self.window = window.max(2);
         self.growth = 0;
-        self.recovery_end = self.first.wrapping_add(self.kept.len() as u32);
+        self.recovery_end = self.end();
     }
 }
 
@@ -223,7 +237,7 @@ impl<T> Receiver<T> {
             now + UD_ACK_DELAY
         };
         self.ack_due = Some(self.ack_due.map_or(due, |earlier| earlier.min(due)));
-        if ahead >= u32::BITS as usize {
+        if ahead >= MAX_UNDER_WAY {
             return false;
         }
         self.waiting
@@ -260,7 +274,7 @@ mod tests {
     /// Fills the window and delivers all but the datagram at index `lost`. Returns how many were sent.
     fn round(sender: &mut Sender, receiver: &mut Receiver<()>, lost: Option<usize>) -> usize {
         while sender.has_room() {
-            sender.push(0, Vec::new());
+            sender.push(Kind::Frame, Vec::new());
         }
         let mut sent = 0;
         let deliver = |number, _: &Kept, is_urgent| {

@@ -1,171 +1,33 @@
-//! The transport contract on verbs: sends, RDMA, and the polling of completions.
+//! The transport contract on verbs.
 
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use rmpi_control::message::Summary;
-use rmpi_control::settings::VerbsMode;
+use rmpi_control::message::{RdmaSummary, Summary};
 
-use super::connection::Lane;
-use super::datagram::kind;
-use super::device::{self, Action, Device};
-use super::endpoint::{Request, Slot, Transfer};
-use super::registry::{Chunk, Purpose};
-use super::state::{Arrival, Connection, Ready, Verbs};
+use super::device::{Device, Doorbell};
+use super::message::Kind;
+use super::peer::ConnectionState;
+use super::state::Verbs;
+use super::transfer::Ending;
 use crate::fault::Fault;
-use crate::frame::{Event, Header, Payload};
+use crate::frame::{Header, Payload};
 use crate::progress::Network;
-use crate::rma::{Attempt, Completion, Memory, Region};
+use crate::rma::{Attempt, Claim, Completion, Memory, Region};
 use crate::span::{RawSpan, RawSpanMut};
-use crate::tuning::{PROMOTION_BYTES, RC_FRAME_BYTES, RC_RECEIVES, UD_RECEIVES, VERBS_EAGER_BYTES};
+use crate::tuning::{OUTAGE_GRACE, RC_FRAME_BYTES, THREAD_POLLS, VERBS_EAGER_BYTES};
 use crate::{Capabilities, MIN_EAGER_BYTES, Sink, Transport};
 
 const _: () = assert!(VERBS_EAGER_BYTES >= MIN_EAGER_BYTES);
 
-impl<D: Device> Verbs<D> {
-    /// Deals with a few completions, and says whether there were any.
-    fn poll_device(&mut self) -> Result<bool, Fault> {
-        self.endpoint.device.poll(&mut self.completions)?;
-        let count = self.completions.len();
-        for index in 0..count {
-            self.on_completion(self.completions[index])?;
-        }
-        self.completions.clear();
-        self.run_timers()?;
-        Ok(count > 0)
-    }
-
-    #[inline]
-    fn on_completion(
-        &mut self,
-        device::Completion {
-            id,
-            queue_number,
-            outcome,
-        }: device::Completion,
-    ) -> Result<(), Fault> {
-        match (Request::of(id), outcome) {
-            (_, Err(reason)) => {
-                // An asynchronous event, such as a port going down, is the better explanation.
-                self.check_events()?;
-                return Err(match self.rc_peers.get(&queue_number) {
-                    Some(&rank) => self.job.unreachable(rank, reason),
-                    None => self
-                        .job
-                        .port_fault(format!("the UD queue pair failed: {reason}")),
-                });
-            }
-            (Request::Receive(slot), Ok(bytes)) if slot.is_ud() => self.on_datagram(slot, bytes)?,
-            (Request::Receive(slot), Ok(end)) => match self.rc_peers.get(&queue_number) {
-                Some(&rank) => self.ready.push_back(Ready::Frame(Arrival {
-                    rank,
-                    slot,
-                    start: 0,
-                    end,
-                })),
-                None => self.release(slot)?,
-            },
-            (Request::Send { queue, number }, Ok(_)) => {
-                if let Some(Transfer {
-                    token,
-                    registration,
-                }) = self.endpoint.complete(queue, number)
-                {
-                    let is_get = registration.purpose == Purpose::Get;
-                    self.registry
-                        .release(&mut self.endpoint.device, registration);
-                    self.ready.push_back(Ready::Done(if is_get {
-                        Event::GetDone(token)
-                    } else {
-                        Event::PutDone(token)
-                    }));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Takes a datagram, and then all those of its sender that are now in order.
-    fn on_datagram(&mut self, slot: Slot, bytes: usize) -> Result<(), Fault> {
-        let Some(rank) = self.accept_datagram(slot, bytes)? else {
-            return Ok(());
-        };
-        while let Some((kind, arrival)) = self.peers[rank].receiver.pop() {
-            if kind == kind::FRAME {
-                self.ready.push_back(Ready::Frame(arrival));
-            } else {
-                self.on_handshake(
-                    rank,
-                    kind,
-                    self.endpoint.slot(arrival.slot).span().read(arrival.start),
-                )?;
-                self.release(arrival.slot)?;
-            }
-        }
-        self.set_timer(rank);
-        Ok(())
-    }
-
-    /// Starts an RDMA write or read on a queue that has room, and returns its length.
-    fn start_rdma(
-        &mut self,
-        queue: usize,
-        action: Action,
-        memory: RawSpan,
-        token: usize,
-    ) -> Result<Attempt<usize>, Fault> {
-        let purpose = if matches!(action, Action::Read { .. }) {
-            Purpose::Get
-        } else {
-            Purpose::Put
-        };
-        self.registry
-            .acquire(&mut self.endpoint.device, memory, purpose)
-            .try_map(
-                |Chunk {
-                     data,
-                     keys,
-                     registration,
-                 }| {
-                    self.endpoint.transfer(
-                        queue,
-                        action,
-                        data,
-                        keys.local_key,
-                        Transfer {
-                            token,
-                            registration,
-                        },
-                    )?;
-                    self.rc_volume.bytes += data.len() as u64;
-                    Ok(data.len())
-                },
-            )
-    }
-
-    fn check_events(&mut self) -> Result<(), Fault> {
-        self.endpoint
-            .device
-            .check_events()
-            .map_err(|error| self.job.port_fault(error))
-    }
-}
-
 impl<D: Device> Transport for Verbs<D> {
-    fn capabilities(&self, rank: usize, message: Payload) -> Capabilities {
-        // Memory that is registered already is cheaper to move in place than to copy.
-        let is_pinned = message
-            .contiguous()
-            .is_some_and(|bytes| self.registry.pinned_keys(bytes).is_some());
+    fn capabilities(&self, _rank: usize, _message: Payload) -> Capabilities {
         Capabilities {
-            eager_bytes: if is_pinned {
-                MIN_EAGER_BYTES
-            } else {
-                VERBS_EAGER_BYTES
-            },
+            eager_bytes: VERBS_EAGER_BYTES,
             fragment_bytes: RC_FRAME_BYTES,
-            get: self.reading_queue(rank).map(|_| Completion::Deferred),
-            has_put: self.may_connect(rank),
+            get: Some(Completion::Deferred),
+            has_put: false,
+            has_zero_copy: true,
             shares_multicast: false,
         }
     }
@@ -176,120 +38,73 @@ impl<D: Device> Transport for Verbs<D> {
         header: &Header,
         payload: Payload,
     ) -> Result<Option<usize>, Fault> {
-        let queue = match self.lane(rank, payload.len())? {
-            Lane::Rc(queue) => queue,
-            Lane::Ud => return self.send_frame_ud(rank, header, payload),
-            Lane::Closed => return Ok(None),
-        };
-        let payload = payload.first(self.endpoint.room_bytes(queue) - size_of::<Header>());
-        if !self
-            .endpoint
-            .try_send(queue, Action::Send, bytemuck::bytes_of(header), payload)?
-        {
-            return Ok(None);
+        let head = bytemuck::bytes_of(header);
+        let sent = self.try_send(rank, Kind::Frame, head, payload, Doorbell::Now)?;
+        if let Some(bytes) = sent {
+            header.count(bytes, self.volume(rank));
         }
-        header.count(payload.len(), &mut self.rc_volume);
-        Ok(Some(payload.len()))
+        Ok(sent)
+    }
+
+    fn send_zero_copy(
+        &mut self,
+        rank: usize,
+        header: &Header,
+        data: RawSpan,
+        token: usize,
+    ) -> Result<Attempt<()>, Fault> {
+        self.try_zero_copy(rank, header, data, token)
     }
 
     fn poll(&mut self, sink: &mut Sink) -> Result<(), Fault> {
         // The rank may sleep after a poll that brings it nothing, so then no completion may be left.
-        while self.poll_device()? && self.ready.is_empty() {}
-        while let Some(ready) = self.ready.pop_front() {
-            match ready {
-                Ready::Done(event) => _ = sink(event),
-                Ready::Frame(Arrival {
-                    rank,
-                    slot,
-                    start,
-                    end,
-                }) => {
-                    let payload_start = start + size_of::<Header>();
-                    if end < payload_start {
-                        return Err(format!("rank {rank} sent a frame without a header").into());
-                    }
-                    let bytes = self.endpoint.slot(slot).span();
-                    let _ = sink(Event::Frame {
-                        peer: rank,
-                        header: &bytes.read(start),
-                        payload: bytes.part(payload_start..end),
-                    });
-                    self.release(slot)?;
-                }
+        loop {
+            let has_completions = self.poll_device()?;
+            let has_news = self.hand_over(sink)?;
+            self.repost(!has_completions && !has_news)?;
+            self.work()?;
+            if has_news {
+                return Ok(());
+            } else if !has_completions {
+                self.registry.tidy(&mut self.endpoint.device);
+                return Ok(());
             }
         }
-        Ok(())
     }
 
-    fn register(&mut self, _rank: usize, memory: Memory) -> Attempt<Region> {
-        let (memory, purpose) = match memory {
-            Memory::Source(data) => (data, Purpose::Source),
-            Memory::Target(buffer) => (buffer.span(), Purpose::Target),
-        };
-        self.registry
-            .acquire(&mut self.endpoint.device, memory, purpose)
-            .map(|chunk| Region {
-                address: chunk.data.as_ptr().expose_provenance() as u64,
-                bytes: chunk.data.len() as u64,
-                key: chunk.keys.remote_key,
-                id: self.regions.insert(chunk.registration) as u32,
-            })
+    fn register(&mut self, rank: usize, memory: Memory) -> Option<Region> {
+        match memory {
+            Memory::Source(data) => Some(self.add_source(rank, data)),
+            Memory::Target(_) => None,
+        }
     }
 
     fn deregister(&mut self, _rank: usize, region_id: u32) {
-        if let Some(registration) = self.regions.try_remove(region_id as usize) {
-            self.registry
-                .release(&mut self.endpoint.device, registration);
-        }
+        self.remove_source(region_id as usize);
     }
 
     fn get(
         &mut self,
         rank: usize,
         source: Region,
-        target: RawSpanMut,
-        token: usize,
-    ) -> Result<Attempt<Completion>, Fault> {
-        let queue = match self.reading_queue(rank) {
-            Some(queue) if self.endpoint.has_room(queue) => queue,
-            Some(_) => return Ok(Attempt::Full),
-            None => return Ok(Attempt::Unavailable),
+        claim: Claim,
+        fin: &Header,
+    ) -> Result<Option<Completion>, Fault> {
+        let wanted = Region {
+            bytes: claim.bytes as u64,
+            ..source
         };
-        let read = Action::Read {
-            address: source.address,
-            remote_key: source.key,
+        let ending = Ending::Report {
+            token: claim.token,
+            fin: Some(*fin),
         };
-        Ok(self
-            .start_rdma(queue, read, target.span(), token)?
-            .map(|_| Completion::Deferred))
-    }
-
-    fn put(
-        &mut self,
-        rank: usize,
-        data: RawSpan,
-        target: Region,
-        token: usize,
-    ) -> Result<Attempt<usize>, Fault> {
-        // One put is traffic enough to earn a connection.
-        let queue = match self.lane(rank, PROMOTION_BYTES)? {
-            Lane::Rc(queue) if self.endpoint.has_room(queue) => queue,
-            _ if self.may_connect(rank) => return Ok(Attempt::Full),
-            _ => return Ok(Attempt::Unavailable),
-        };
-        self.start_rdma(
-            queue,
-            Action::Write {
-                address: target.address,
-                remote_key: target.key,
-            },
-            data,
-            token,
-        )
+        self.get_region(rank, wanted, claim.target, ending)?;
+        self.work()?;
+        Ok(Some(Completion::Deferred))
     }
 
     fn pin(&mut self, memory: RawSpanMut) -> Result<(), Fault> {
-        if self.job.mode == VerbsMode::Ud || memory.is_empty() {
+        if self.endpoint.sizes.connections == 0 || memory.is_empty() {
             return Ok(());
         }
         self.registry
@@ -303,13 +118,14 @@ impl<D: Device> Transport for Verbs<D> {
     }
 
     fn arm(&mut self, _backlogged: &[usize]) -> Result<(), Fault> {
-        self.check_events()?;
+        self.check_port()?;
         Ok(self.endpoint.device.arm()?)
     }
 
     fn timeout(&self) -> Option<Duration> {
-        self.deadline
-            .map(|deadline| deadline.saturating_sub((self.clock)()))
+        let end_of_grace = self.outage_since.map(|since| since + OUTAGE_GRACE);
+        let deadline = self.deadline.into_iter().chain(end_of_grace).min()?;
+        Some(deadline.saturating_sub((self.clock)()))
     }
 
     fn summarize(&self, summary: &mut Summary) {
@@ -317,27 +133,52 @@ impl<D: Device> Transport for Verbs<D> {
             .sent
             .extend([("ud".into(), self.ud_volume), ("rc".into(), self.rc_volume)]);
         for peer in self.peers.values() {
-            summary.connections += u64::from(matches!(peer.connection, Connection::Connected(_)));
+            let state = peer.connection.as_ref().map(|it| it.state);
+            summary.connections += u64::from(matches!(
+                state,
+                Some(ConnectionState::Open | ConnectionState::Switching(_))
+            ));
             summary.resends += peer.sender.resends;
         }
+        summary.rdma = Some(RdmaSummary {
+            zero_copy_bytes: self.counts.zero_copy_bytes,
+            stalls: self.counts.stalls,
+            evictions: self.counts.evictions,
+            ..self.registry.summary()
+        });
     }
 }
 
 impl<D: Device> Network for Verbs<D> {
-    fn advance(&mut self) -> Result<(), Fault> {
-        for _ in 0..UD_RECEIVES + RC_RECEIVES {
-            if !self.poll_device()? {
+    fn advance(&mut self) -> Result<bool, Fault> {
+        self.zero_copy_alert = self.zero_copy_alert.saturating_sub(1);
+        let mut has_moved = false;
+        for _ in 0..THREAD_POLLS {
+            let has_completions = self.poll_device()?;
+            self.fetch_zero_copy_frames()?;
+            self.repost(true)?;
+            self.work()?;
+            if !has_completions {
                 break;
             }
+            has_moved = true;
         }
-        self.check_events()
+        self.registry.tidy(&mut self.endpoint.device);
+        self.check_port()?;
+        Ok(has_moved && self.has_transfers())
     }
 
     fn needs_progress(&self) -> bool {
-        self.deadline.is_some()
+        self.deadline.is_some() || self.has_transfers() || self.zero_copy_alert > 0
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
         self.endpoint.device.descriptors()
+    }
+}
+
+impl<D: Device> Verbs<D> {
+    fn has_transfers(&self) -> bool {
+        !(self.busy_peers.is_empty() && self.gets.is_empty() && self.sources.is_empty())
     }
 }

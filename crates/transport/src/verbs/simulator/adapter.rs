@@ -3,21 +3,21 @@
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::net::UnixDatagram;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rmpi_control::ports::Gid;
+use rmpi_control::rdma::Probe;
 use slab::Slab;
 
 use crate::span::{RawSpan, RawSpanMut, Span};
 use crate::verbs::device::{
-    Access, Action, Completion, Data, Device, MemoryRegion, Path, PortAttributes, QpCapabilities,
-    QueuePair, Service, WorkRequest,
+    Access, Action, Completion, Data, Device, Doorbell, MemoryRegion, Path, QpCapabilities,
+    QueuePair, Receive, Service, WorkRequest,
 };
-use crate::verbs::endpoint::GRH_BYTES;
-use crate::verbs::registry::PAGE_BYTES;
+use crate::verbs::pool::GRH_BYTES;
 
 /// What mlx5 locks for an entry of a send queue and of a completion queue.
 const SEND_ENTRY_BYTES: usize = 256;
@@ -25,16 +25,9 @@ const COMPLETION_BYTES: usize = 64;
 
 #[derive(Clone)]
 pub struct Model {
-    pub is_infiniband: bool,
-    pub lid: u16,
-    pub gid: [u8; 16],
-    /// The only entries of its tables that work.
-    pub gid_index: u8,
-    pub pkey_index: u16,
+    /// Only the GID and the P_Key that it names work.
+    pub probe: Probe,
     pub max_inline_bytes: usize,
-    pub attributes: PortAttributes,
-    pub gids: Vec<Gid>,
-    pub pkeys: Vec<u16>,
 }
 
 struct Request {
@@ -49,8 +42,10 @@ struct Queue {
     number: u32,
     capabilities: QpCapabilities,
     service: Option<Service>,
-    receives: VecDeque<(u64, RawSpan)>,
+    receives: VecDeque<(u64, RawSpanMut)>,
     requests: VecDeque<Request>,
+    /// How many of the last requests wait for their doorbell.
+    unrung: usize,
     /// Entries in use, and how many of them are done but not yet covered by a signalled completion.
     used: usize,
     unsignalled: usize,
@@ -59,19 +54,24 @@ struct Queue {
 #[derive(Default)]
 pub struct Node {
     queues: Slab<Queue>,
-    shared_receives: VecDeque<(u64, RawSpan)>,
+    shared_receives: VecDeque<(u64, RawSpanMut)>,
     /// Each with its queue and the entries that polling it frees.
     completions: VecDeque<(Completion, usize, usize)>,
     capacity: usize,
-    regions: HashMap<u32, (RawSpan, Access)>,
+    regions: HashMap<u32, (Range<usize>, Access)>,
     paths: Vec<Path>,
     made: u32,
     /// The two ends of the completion channel, if a rank may sleep on it.
     channel: Option<(UnixDatagram, UnixDatagram)>,
     is_armed: bool,
     is_closed: bool,
+    pub outage: Option<&'static str>,
     pub locked_bytes: usize,
     pub most_connections: usize,
+    /// How often an RC message has found no receive.
+    pub not_ready: usize,
+    pub doorbells: usize,
+    pub requests: usize,
 }
 
 pub struct Fabric {
@@ -89,10 +89,6 @@ pub struct Fabric {
 /// The node, queue pair and Q_Key that it is for, and its bytes.
 type Datagram = (usize, u32, u32, Vec<u8>);
 
-fn locked_size(memory: RawSpan) -> usize {
-    (memory.as_ptr().addr() % PAGE_BYTES + memory.len()).next_multiple_of(PAGE_BYTES)
-}
-
 impl Node {
     #[cfg(feature = "simulator")]
     pub fn add_channel(&mut self) -> io::Result<()> {
@@ -105,14 +101,13 @@ impl Node {
     fn check_key(&self, key: u32, address: usize, len: usize, allowed: &[Access]) {
         let (region, access) = self.regions.get(&key).expect("the key is registered");
         assert!(
-            region.as_ptr().addr() <= address
-                && address + len <= region.as_ptr().addr() + region.len(),
+            region.start <= address && address + len <= region.end,
             "out of bounds"
         );
         assert!(allowed.contains(access), "{access:?} does not allow this");
     }
 
-    fn complete(&mut self, id: u64, queue: usize, bytes: usize, frees: usize) {
+    fn complete(&mut self, id: u64, queue: usize, bytes: usize, immediate: u32, frees: usize) {
         assert!(
             self.completions.len() < self.capacity,
             "the completion queue overran"
@@ -122,6 +117,7 @@ impl Node {
                 id,
                 queue_number: self.queues[queue].number,
                 outcome: Ok(bytes),
+                immediate,
             },
             queue,
             frees,
@@ -143,10 +139,9 @@ impl Node {
     }
 }
 
-fn land(slot: RawSpan, bytes: &[u8]) {
+fn land(slot: RawSpanMut, bytes: &[u8]) {
     assert!(bytes.len() <= slot.len(), "the receive is too short");
-    // SAFETY: the memory is registered for writing, and belongs to the device until its completion.
-    unsafe { RawSpanMut::new(slot.as_ptr().cast_mut(), slot.len()) }.copy_from(bytes.into());
+    slot.copy_from(bytes.into());
 }
 
 fn to_vec(memory: Span) -> Vec<u8> {
@@ -169,15 +164,19 @@ impl Fabric {
         }))
     }
 
+    fn mtu(&self, node: usize) -> usize {
+        self.models[node].probe.address.mtu.into()
+    }
+
     fn destination(&self, from: usize, path: &Path) -> usize {
-        let own = &self.models[from];
-        let to = if own.is_infiniband {
+        let own = &self.models[from].probe;
+        let to = if own.address.is_infiniband {
             usize::from(path.lid) - 1
         } else {
             u16::from_be_bytes([0, 1].map(|i| path.global.expect("RoCE needs a route").gid[14 + i]))
                 .into()
         };
-        let other = &self.models[to];
+        let other = &self.models[to].probe.address;
         match path.global {
             Some(route) => {
                 assert!(
@@ -187,7 +186,7 @@ impl Fabric {
                 )
             }
             None => {
-                assert!(!own.attributes.needs_global_route && !other.attributes.needs_global_route)
+                assert!(!own.address.needs_global_route && !other.needs_global_route)
             }
         }
         to
@@ -226,7 +225,7 @@ impl Fabric {
                 && let Some((id, slot)) = node.queues[queue].receives.pop_front()
             {
                 land(slot, &[&[0xa5; GRH_BYTES], &bytes[..]].concat());
-                node.complete(id, queue, GRH_BYTES + bytes.len(), 0);
+                node.complete(id, queue, GRH_BYTES + bytes.len(), 0, 0);
             }
         }
         for from in 0..self.nodes.len() {
@@ -245,7 +244,10 @@ impl Fabric {
     /// Carries out the oldest request of a queue, unless its receiver is not ready.
     fn carry_out(&mut self, from: usize, handle: usize) -> Option<()> {
         let queue = &self.nodes[from].queues[handle];
-        let request = queue.requests.front()?;
+        let request = queue
+            .requests
+            .front()
+            .filter(|_| queue.requests.len() > queue.unrung)?;
         let number = queue.number;
         let service = queue.service.expect("it has been started");
         let action = request.action;
@@ -254,8 +256,7 @@ impl Fabric {
             .data
             .as_ref()
             .map_or_else(Vec::clone, |(data, key)| {
-                let allowed = &[Access::Read, Access::LocalWrite, Access::RemoteWrite]
-                    [matches!(action, Action::Read { .. }).into()..];
+                let allowed = &[Access::Target, Access::Lasting, Access::Pool];
                 self.nodes[from].check_key(*key, data.as_ptr().addr(), data.len(), allowed);
                 to_vec(*data)
             });
@@ -270,11 +271,7 @@ impl Fabric {
             ) => {
                 let to = self.destination(from, &self.nodes[from].paths[address_handle]);
                 assert!(
-                    bytes.len()
-                        <= self.models[from]
-                            .attributes
-                            .mtu
-                            .min(self.models[to].attributes.mtu),
+                    bytes.len() <= self.mtu(from).min(self.mtu(to)),
                     "the datagram is too long"
                 );
                 self.transmit(to, remote_number, qkey, bytes);
@@ -292,8 +289,8 @@ impl Fabric {
             ) => {
                 let to = self.destination(from, &path);
                 assert!(
-                    mtu <= self.models[from].attributes.mtu
-                        && bytes.len() <= self.models[from].attributes.max_message_bytes
+                    mtu <= self.mtu(from)
+                        && bytes.len() <= self.models[from].probe.max_message_bytes
                 );
                 let node = Some(&mut self.nodes[to]).filter(|node| !node.is_closed)?;
                 let other = node
@@ -310,46 +307,40 @@ impl Fabric {
                     panic!("the peer cannot receive yet");
                 };
                 assert_eq!((their_mtu, back, remote_psn), (mtu, number, psn));
-                if let Action::Write {
-                    address,
-                    remote_key,
-                } = action
-                {
-                    node.check_key(
+                match action {
+                    Action::Read {
+                        address,
                         remote_key,
-                        address as usize,
-                        bytes.len(),
-                        &[Access::RemoteWrite],
-                    );
-                    let region = node.regions[&remote_key].0;
-                    land(
-                        region.part(address as usize - region.as_ptr().addr()..region.len()),
-                        &bytes,
-                    );
-                } else if let Action::Read {
-                    address,
-                    remote_key,
-                } = action
-                {
-                    assert!(
-                        (1..=served).contains(&reads),
-                        "the peer cannot serve that many reads"
-                    );
-                    node.check_key(
-                        remote_key,
-                        address as usize,
-                        bytes.len(),
-                        &[Access::Read, Access::RemoteWrite],
-                    );
-                    let region = node.regions[&remote_key].0;
-                    let source = region
-                        .part(address as usize - region.as_ptr().addr()..region.len())
-                        .first(bytes.len());
-                    land(own.expect("a read cannot be inline"), &to_vec(source));
-                } else {
-                    let (id, slot) = node.shared_receives.pop_front()?;
-                    land(slot, &bytes);
-                    node.complete(id, other, bytes.len(), 0);
+                    } => {
+                        assert!(
+                            (1..=served).contains(&reads),
+                            "the peer cannot serve that many reads"
+                        );
+                        let address = address as usize;
+                        node.check_key(
+                            remote_key,
+                            address,
+                            bytes.len(),
+                            &[Access::Source, Access::Lasting],
+                        );
+                        let target = own.expect("a read cannot be inline");
+                        // SAFETY: both are registered, the target for writing, and are the device's until the completion.
+                        unsafe {
+                            let source = RawSpan::new(
+                                std::ptr::with_exposed_provenance(address),
+                                bytes.len(),
+                            );
+                            RawSpanMut::new(target.as_ptr().cast_mut(), target.len())
+                                .copy_from(source);
+                        }
+                    }
+                    Action::Send { immediate } => {
+                        node.not_ready += usize::from(node.shared_receives.is_empty());
+                        let (id, slot) = node.shared_receives.pop_front()?;
+                        land(slot, &bytes);
+                        node.complete(id, other, bytes.len(), immediate, 0);
+                    }
+                    Action::SendDatagram { .. } => panic!("a datagram on RC"),
                 }
             }
             _ => panic!("a UD queue pair can only send datagrams"),
@@ -359,7 +350,7 @@ impl Fabric {
         queue.unsignalled += 1;
         if request.is_signalled {
             let frees = std::mem::take(&mut queue.unsignalled);
-            self.nodes[from].complete(request.id, handle, 0, frees);
+            self.nodes[from].complete(request.id, handle, 0, 0, frees);
         }
         Some(())
     }
@@ -379,7 +370,7 @@ impl Adapter {
     fn lock(&self, bytes: usize) -> io::Result<()> {
         self.with(|node, model| {
             if model
-                .attributes
+                .probe
                 .lock_limit
                 .is_some_and(|limit| node.locked_bytes + bytes > limit)
             {
@@ -394,39 +385,30 @@ impl Adapter {
 impl Drop for Adapter {
     fn drop(&mut self) {
         if let Ok(mut fabric) = self.fabric.lock() {
-            let node = std::mem::replace(
-                &mut fabric.nodes[self.index],
-                Node {
-                    is_closed: true,
-                    ..Node::default()
-                },
-            );
-            // Only whole jobs have a channel, and those finish what they start.
-            assert!(
-                node.channel.is_none() || node.regions.len() <= 1,
-                "more than the pool is still registered"
-            );
+            fabric.nodes[self.index] = Node {
+                is_closed: true,
+                ..Node::default()
+            };
         }
     }
 }
 
 /// The calls of the fast path are never inlined, so that an instruction count can leave them out.
 impl Device for Adapter {
-    fn attributes(&self) -> PortAttributes {
-        self.with(|_, model| model.attributes)
-    }
-
-    fn create_queues(&mut self, completions: usize, _: usize) -> io::Result<()> {
-        self.with(|node, _| node.capacity = completions);
+    fn create_queues(&mut self, completions: usize, shared_receives: usize) -> io::Result<()> {
+        self.with(|node, model| {
+            assert!(shared_receives == 0 || model.probe.has_shared_receive_queue);
+            node.capacity = completions;
+        });
         self.lock((completions + 1).next_power_of_two() * COMPLETION_BYTES)
     }
 
-    fn register(&mut self, memory: RawSpan, access: Access) -> io::Result<MemoryRegion> {
-        assert!(!memory.is_empty());
-        self.lock(locked_size(memory))?;
+    fn register(&mut self, pages: Range<usize>, access: Access) -> io::Result<MemoryRegion> {
+        assert!(!pages.is_empty());
+        self.lock(pages.len())?;
         Ok(self.with(|node, _| {
             node.made += 1;
-            node.regions.insert(node.made, (memory, access));
+            node.regions.insert(node.made, (pages, access));
             MemoryRegion {
                 handle: node.made as usize,
                 local_key: node.made,
@@ -437,7 +419,7 @@ impl Device for Adapter {
 
     fn deregister(&mut self, region: MemoryRegion) {
         self.with(|node, _| {
-            node.locked_bytes -= locked_size(node.regions.remove(&region.local_key).unwrap().0)
+            node.locked_bytes -= node.regions.remove(&region.local_key).unwrap().0.len()
         });
     }
 
@@ -464,6 +446,7 @@ impl Device for Adapter {
                 service: None,
                 receives,
                 requests,
+                unrung: 0,
                 used: 0,
                 unsignalled: 0,
             });
@@ -485,11 +468,11 @@ impl Device for Adapter {
         }
         self.with(|node, model| {
             assert!(
-                !matches!(service, Service::Rc { reads, .. } if reads > model.attributes.max_reads),
+                !matches!(service, Service::Rc { reads, .. } if reads > model.probe.address.max_reads),
                 "too many reads"
             );
             assert_eq!(
-                pkey_index, model.pkey_index,
+                pkey_index, model.probe.pkey_index,
                 "only that P_Key is a full member"
             );
             assert!(
@@ -502,40 +485,45 @@ impl Device for Adapter {
 
     fn destroy_queue_pair(&mut self, queue_pair: usize) {
         self.with(|node, _| {
-            node.locked_bytes -=
-                node.queues.remove(queue_pair).capabilities.sends * SEND_ENTRY_BYTES
+            let queue = node.queues.remove(queue_pair);
+            assert_eq!(
+                queue.used, 0,
+                "a queue pair is destroyed with requests under way"
+            );
+            node.locked_bytes -= queue.capabilities.sends * SEND_ENTRY_BYTES;
         });
     }
 
     #[inline(never)]
-    fn post_receive(
+    fn post_receives(
         &mut self,
         queue_pair: Option<usize>,
-        id: u64,
-        slot: RawSpan,
+        receives: &[Receive],
         local_key: u32,
     ) -> io::Result<()> {
         self.with(|node, _| {
-            node.check_key(
-                local_key,
-                slot.as_ptr().addr(),
-                slot.len(),
-                &[Access::LocalWrite],
-            );
-            let receives = queue_pair.map_or(&mut node.shared_receives, |handle| {
-                &mut node.queues[handle].receives
-            });
-            debug_assert!(
-                receives.back().is_none_or(|(other, _)| *other != id),
-                "the slot is posted twice"
-            );
-            receives.push_back((id, slot));
+            for &Receive { id, slot } in receives {
+                node.check_key(local_key, slot.as_ptr().addr(), slot.len(), &[Access::Pool]);
+                let posted = queue_pair.map_or(&mut node.shared_receives, |handle| {
+                    &mut node.queues[handle].receives
+                });
+                debug_assert!(
+                    posted.back().is_none_or(|(other, _)| *other != id),
+                    "the slot is posted twice"
+                );
+                posted.push_back((id, slot));
+            }
         });
         Ok(())
     }
 
     #[inline(never)]
-    fn post_send(&mut self, queue_pair: usize, work: &WorkRequest) -> io::Result<()> {
+    fn post_send(
+        &mut self,
+        queue_pair: usize,
+        work: &WorkRequest,
+        doorbell: Doorbell,
+    ) -> io::Result<()> {
         self.with(|node, _| {
             let queue = &mut node.queues[queue_pair];
             queue.used += 1;
@@ -559,6 +547,23 @@ impl Device for Adapter {
                 data,
                 is_signalled: work.is_signalled,
             });
+            queue.unrung = if doorbell == Doorbell::Later {
+                queue.unrung + 1
+            } else {
+                0
+            };
+            node.requests += 1;
+            node.doorbells += usize::from(doorbell == Doorbell::Now);
+        });
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn ring(&mut self) -> io::Result<()> {
+        self.with(|node, _| {
+            for (_, queue) in &mut node.queues {
+                node.doorbells += std::mem::take(&mut queue.unrung).min(1);
+            }
         });
         Ok(())
     }
@@ -590,6 +595,10 @@ impl Device for Adapter {
 
     fn check_events(&mut self) -> io::Result<()> {
         Ok(())
+    }
+
+    fn outage(&self) -> Option<&'static str> {
+        self.with(|node, _| node.outage)
     }
 
     fn descriptors(&self) -> Vec<RawFd> {

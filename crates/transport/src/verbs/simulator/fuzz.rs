@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rmpi_control::gate::Secret;
+use rmpi_control::rdma::Address;
 use rmpi_control::settings::VerbsMode;
 
 use super::adapter::Fabric;
@@ -33,22 +34,19 @@ pub fn inject_datagrams<'a>(datagrams: impl Iterator<Item = &'a [u8]>) {
         secret,
         mode: VerbsMode::Ud,
         rc_limit: 0,
+        has_cache: false,
         port: "sim0:1".into(),
     };
     let timed = fabric.clone();
     let mut rank = verbs(&fabric, job, Box::new(move || timed.lock().unwrap().now));
-    let own = rank.local.address;
+    let own = rank.address();
     // Rank 1 has no queue pair, so what goes there is lost.
-    let silent = crate::verbs::addressing::Address {
+    let silent = Address {
         lid: 2,
         mtu: 256,
         ..own
     };
-    rank.set_addresses(vec![
-        crate::verbs::addressing::Address { mtu: 256, ..own },
-        silent,
-    ])
-    .unwrap();
+    rank.addresses = vec![Address { mtu: 256, ..own }, silent];
     for datagram in datagrams.filter(|datagram| datagram.len() <= 4096) {
         {
             let mut fabric = fabric.lock().unwrap();

@@ -35,8 +35,8 @@ pub fn open(bootstrap: &mut Bootstrap, settings: &Settings) -> Result<Option<Ope
     let mut models: Vec<_> = (0..size).map(|index| model(setup, index, random)).collect();
     for model in models.iter_mut().filter(|_| seed == 0) {
         model.max_inline_bytes = 400;
-        model.attributes.mtu = 4096;
-        model.attributes.lock_limit = None;
+        model.probe.address.mtu = 4096;
+        model.probe.lock_limit = None;
     }
     let fabric = {
         let mut fabrics = FABRICS.lock().unwrap();
@@ -69,11 +69,12 @@ pub fn open(bootstrap: &mut Bootstrap, settings: &Settings) -> Result<Option<Ope
         secret,
         mode,
         rc_limit: settings.rc_limit,
+        has_cache: settings.has_registration_cache,
         port: "sim0:1".into(),
     };
     let epoch = Instant::now();
     let mut verbs = verbs(&fabric, job, Box::new(move || epoch.elapsed()));
-    verbs.set_addresses(exchange(bootstrap, "verbs", &verbs.local.address)?)?;
+    verbs.addresses = exchange(bootstrap, "verbs", &verbs.address())?;
     let route = Route {
         transport: mode.name(),
         device: Some("sim0:1".into()),

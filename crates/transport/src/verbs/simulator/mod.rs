@@ -1,10 +1,12 @@
 //! Runs the verbs protocols that ship on simulated adapters.
 
-mod adapter;
+pub mod adapter;
 #[cfg(test)]
 mod cluster;
 #[cfg(feature = "simulator")]
 pub mod fuzz;
 #[cfg(feature = "simulator")]
 pub mod job;
-mod models;
+pub mod models;
+#[cfg(test)]
+mod tests;

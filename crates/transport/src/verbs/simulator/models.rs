@@ -2,14 +2,16 @@
 
 use std::net::Ipv6Addr;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use fastrand::Rng;
-use rmpi_control::ports::{Gid, LOCKED_BYTES, Port};
+use rmpi_control::ports::{LOCKED_BYTES, Port};
+use rmpi_control::rdma::{Address, Probe};
 use rmpi_control::settings::Settings;
 
 use super::adapter::{Adapter, Fabric, Model};
-use crate::verbs::addressing::Local;
-use crate::verbs::device::PortAttributes;
+use crate::verbs::memory::costs::{Costs, Timing};
+use crate::verbs::path::Local;
 use crate::verbs::state::{Clock, Job, Verbs};
 
 #[derive(Clone, Copy, PartialEq, Debug)]
@@ -26,72 +28,53 @@ impl Setup {
 
 pub fn model(setup: Setup, index: usize, random: &mut Rng) -> Model {
     let is_guest = setup == Setup::VirtualFunctions;
-    let gid = |index, address: Ipv6Addr, is_v2| Gid {
-        index,
-        address,
-        is_v2,
+    let is_infiniband = setup != Setup::Roce;
+    let gid = if is_infiniband {
+        Ipv6Addr::new(0xfe80, 0, 0, 0, 1, 1, 1, index as u16)
+    } else {
+        Ipv6Addr::new(0, 0, 0, 0, 0, 0xffff, 0xa00, index as u16)
     };
-    let link_local = Ipv6Addr::new(0xfe80, 0, 0, 0, 1, 1, 1, index as u16);
-    let ipv4 = Ipv6Addr::new(0, 0, 0, 0, 0, 0xffff, 0xa00, index as u16);
-    let gids = match setup {
-        Setup::Roce => vec![
-            gid(0, link_local, false),
-            gid(1, link_local, true),
-            gid(2, ipv4, false),
-            gid(random.u8(3..9), ipv4, true),
-        ],
-        _ => vec![gid(0, link_local, false)],
-    };
-    let pkey_index = if is_guest { random.usize(..3) } else { 0 };
-    let pkeys = [&[0x7fff, 0][..pkey_index], &[0x800b]].concat();
-    let attributes = PortAttributes {
-        mtu: [256, 1024, 2048, 4096, 4096][random.usize(..5)],
-        needs_global_route: is_guest && random.bool(),
+    let probe = Probe {
+        address: Address {
+            is_infiniband,
+            needs_global_route: !is_infiniband || is_guest && random.bool(),
+            lid: if is_infiniband { index as u16 + 1 } else { 0 },
+            gid: gid.octets(),
+            is_roce_v2: !is_infiniband,
+            pkey: 0x800b,
+            mtu: [256, 1024, 2048, 4096, 4096][random.usize(..5)],
+            max_reads: [0, 1, 16, 16, 128][random.usize(..5)],
+            queue_number: 0,
+        },
+        gid_index: if is_infiniband { 0 } else { random.u8(3..9) },
+        pkey_index: if is_guest { random.u16(..3) } else { 0 },
+        has_shared_receive_queue: true,
         max_message_bytes: [100_000, 1 << 30][random.usize(..2)],
-        max_reads: [0, 1, 16, 128][random.usize(..4)],
         lock_limit: [None, Some(8 << 20), Some(LOCKED_BYTES)][random.usize(..3)],
     };
-    let best = gids[gids.len() - 1];
-    let is_infiniband = setup != Setup::Roce;
-    let lid = if is_infiniband { index as u16 + 1 } else { 0 };
-    let max_inline_bytes = [0, 64, 400][random.usize(..3)];
     Model {
-        is_infiniband,
-        lid,
-        gid: best.address.octets(),
-        gid_index: best.index,
-        pkey_index: pkey_index as u16,
-        max_inline_bytes,
-        attributes,
-        gids,
-        pkeys,
+        probe,
+        max_inline_bytes: [0, 64, 400][random.usize(..3)],
     }
 }
 
-/// Opens the adapter of one rank.
+/// Opens the adapter of one rank. For two ranks in three, registering is faster than copying.
 pub fn verbs(fabric: &Arc<Mutex<Fabric>>, job: Job, clock: Clock) -> Verbs<Adapter> {
-    let model = fabric.lock().unwrap().models[job.rank].clone();
+    let probe = fabric.lock().unwrap().models[job.rank].probe;
     let port = Port {
-        is_infiniband: model.is_infiniband,
-        lid: model.lid,
+        is_infiniband: probe.address.is_infiniband,
         ..Port::default()
     };
-    let local = Local::choose(
-        &port,
-        &model.gids,
-        &model.pkeys,
-        model.attributes,
-        &Settings::default(),
-    )
-    .unwrap();
-    Verbs::new(
-        Adapter {
-            fabric: fabric.clone(),
-            index: job.rank,
-        },
-        local,
-        job,
-        clock,
-    )
-    .unwrap()
+    let local = Local::new(&port, probe, &Settings::default());
+    let adapter = Adapter {
+        fabric: fabric.clone(),
+        index: job.rank,
+    };
+    let timing = Timing {
+        register: Duration::from_secs((job.rank % 3 == 2).into()),
+        deregister: Duration::ZERO,
+    };
+    let mut verbs = Verbs::new(adapter, local, job, clock).unwrap();
+    verbs.registry.costs = Costs::new(100_000, timing, timing, Duration::from_millis(10), 1 << 20);
+    verbs
 }

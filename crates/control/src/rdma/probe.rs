@@ -1,0 +1,180 @@
+//! Tries a port before a job counts on it. An active port may have no UD, no shared receive queue or no address.
+
+use std::io::{self, ErrorKind};
+use std::mem::zeroed;
+use std::ptr::null_mut;
+
+use serde::{Deserialize, Serialize};
+
+use super::address::{Address, Overrides, choose_gid, choose_pkey};
+use super::context::{Context, made};
+use super::library::Library;
+use super::sys::*;
+use crate::ports::{DeviceChoice, LOCKED_BYTES, Port};
+use crate::{system, text};
+
+/// What a usable port can do.
+#[derive(Serialize, Deserialize, Clone, Copy, Debug)]
+pub struct Probe {
+    /// How other ports reach it.
+    pub address: Address,
+    /// The place of its GID in the port's table.
+    pub gid_index: u8,
+    /// The place of its P_Key.
+    pub pkey_index: u16,
+    /// Without one, only UD is used.
+    pub has_shared_receive_queue: bool,
+    /// The longest RDMA transfer.
+    pub max_message_bytes: usize,
+    /// How much this process may lock, if there is a limit.
+    pub lock_limit: Option<usize>,
+}
+
+/// Why a port is of no use. The text names the port.
+#[derive(Serialize, Deserialize, Clone, Debug)]
+pub enum Unusable {
+    /// It cannot do what rmpi needs, so the node does without it.
+    Unsupported(String),
+    /// It should work, so the job stops. The text has the remedy.
+    Broken(String),
+}
+
+/// The active ports that `device` allows, best first: InfiniBand before RoCE, since a management port may be RoCE and
+/// faster on paper, and then by rate.
+pub fn candidates<'a>(ports: &'a [Port], device: Option<&DeviceChoice>) -> Vec<&'a Port> {
+    let mut active: Vec<&Port> = ports
+        .iter()
+        .filter(|port| port.is_active() && device.is_none_or(|it| it.includes(port)))
+        .collect();
+    active.sort_by_key(|port| std::cmp::Reverse((port.is_infiniband, port.mbit_per_s())));
+    active
+}
+
+/// Opens `port`, and finds out what it can do.
+pub fn probe(
+    library: Library,
+    port: &Port,
+    overrides: Overrides,
+) -> Result<(Context, Probe), Unusable> {
+    let gids = port.gids();
+    if gids.is_empty() {
+        return Err(Unusable::Unsupported(format!(
+            "{port} has no GID (RoCE is off, or its interface has no address)"
+        )));
+    }
+    let lock_limit = system::memory_lock_limit();
+    let broken = |error: io::Error| Unusable::Broken(format!("{port}: {error}"));
+    if lock_limit.is_some_and(|limit| limit < LOCKED_BYTES) {
+        let refusal = ErrorKind::OutOfMemory.into();
+        return Err(broken(lock_failure(LOCKED_BYTES, lock_limit, refusal)));
+    }
+    let context = Context::open(library, port).map_err(|error| {
+        Unusable::Broken(format!(
+            "{port}: {error}\n  Install its provider (ibverbs-providers), load ib_uverbs and allow access to \
+             /dev/infiniband, or pass --transport shm,tcp."
+        ))
+    })?;
+    if !is_supported(try_ud(&context)).map_err(broken)? {
+        return Err(Unusable::Unsupported(format!(
+            "{port} has no UD queue pairs"
+        )));
+    }
+    let gid = choose_gid(port, &gids, overrides.gid_index).map_err(Unusable::Broken)?;
+    let (pkey_index, pkey) =
+        choose_pkey(port, port.pkeys(), overrides.pkey).map_err(Unusable::Broken)?;
+    let attributes = context.port_attributes().map_err(broken)?;
+    let device = context.device_attributes().map_err(broken)?;
+    let mtu = 128 << attributes.active_mtu.clamp(IBV_MTU_256, IBV_MTU_4096);
+    let max_reads = device.max_qp_rd_atom.min(device.max_qp_init_rd_atom);
+    let probe = Probe {
+        address: Address {
+            is_infiniband: port.is_infiniband,
+            needs_global_route: !port.is_infiniband
+                || u32::from(attributes.flags) & IBV_QPF_GRH_REQUIRED != 0,
+            lid: port.lid,
+            gid: gid.address.octets(),
+            is_roce_v2: gid.is_v2,
+            pkey,
+            mtu: overrides.mtu.unwrap_or(mtu).min(mtu) as u16,
+            max_reads: max_reads.clamp(0, u8::MAX.into()) as u8,
+            queue_number: 0,
+        },
+        gid_index: gid.index,
+        pkey_index,
+        has_shared_receive_queue: is_supported(try_shared_receive_queue(&context))
+            .map_err(broken)?,
+        max_message_bytes: attributes.max_msg_sz as usize,
+        lock_limit,
+    };
+    Ok((context, probe))
+}
+
+/// Drivers say that they lack a feature in two ways. Any other error is a fault.
+fn is_supported(trial: io::Result<()>) -> io::Result<bool> {
+    match trial {
+        Err(error)
+            if matches!(
+                error.kind(),
+                ErrorKind::Unsupported | ErrorKind::InvalidInput
+            ) =>
+        {
+            Ok(false)
+        }
+        trial => trial.map(|()| true),
+    }
+}
+
+fn try_ud(context: &Context) -> io::Result<()> {
+    let library = context.library();
+    // SAFETY: the context is open, zeros are valid attributes, and the queue pair is destroyed before its queue.
+    unsafe {
+        let queue = (library.ibv_create_cq)(context.raw(), 2, null_mut(), null_mut(), 0);
+        let queue = made("ibv_create_cq", queue)?;
+        let mut attributes = ibv_qp_init_attr {
+            send_cq: queue,
+            recv_cq: queue,
+            cap: ibv_qp_cap {
+                max_send_wr: 1,
+                max_recv_wr: 1,
+                max_send_sge: 1,
+                max_recv_sge: 1,
+                max_inline_data: 0,
+            },
+            qp_type: IBV_QPT_UD,
+            ..zeroed()
+        };
+        let pair = (library.ibv_create_qp)(context.domain(), &mut attributes);
+        let trial = made("ibv_create_qp", pair).map(|pair| _ = (library.ibv_destroy_qp)(pair));
+        (library.ibv_destroy_cq)(queue);
+        trial
+    }
+}
+
+fn try_shared_receive_queue(context: &Context) -> io::Result<()> {
+    let library = context.library();
+    // SAFETY: the domain is alive, and zeros are valid attributes.
+    unsafe {
+        let mut attributes: ibv_srq_init_attr = zeroed();
+        attributes.attr.max_wr = 1;
+        attributes.attr.max_sge = 1;
+        let queue = (library.ibv_create_srq)(context.domain(), &mut attributes);
+        made("ibv_create_srq", queue).map(|queue| _ = (library.ibv_destroy_srq)(queue))
+    }
+}
+
+/// Says why a registration of `needed` bytes in all has failed, and what to do.
+pub fn lock_failure(needed: usize, limit: Option<usize>, error: io::Error) -> io::Error {
+    let is_refusal = matches!(
+        error.kind(),
+        ErrorKind::OutOfMemory | ErrorKind::PermissionDenied
+    );
+    let Some(limit) = limit.filter(|_| is_refusal) else {
+        return error;
+    };
+    io::Error::other(format!(
+        "cannot lock {}: the limit is {}\n  Raise `ulimit -l` for ssh sessions and batch jobs on this node \
+         (/etc/security/limits.conf), or pass --transport shm,tcp.",
+        text::bytes(needed as u64),
+        text::bytes(limit as u64),
+    ))
+}

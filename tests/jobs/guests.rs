@@ -209,14 +209,6 @@ fn unusable_rdma_is_an_error_and_never_a_fallback() {
                 "--transport shm,tcp",
             ],
         );
-    rig.run("rmpirun -H node1,node2 hello-without-verbs")
-        .failed(1, &["built without verbs", "--features verbs"]);
-    assert_eq!(
-        rig.run("rmpirun -H node1,node2 --transport shm,tcp hello-without-verbs")
-            .succeeded()
-            .err,
-        ""
-    );
     rig.run("rmpirun -H node1,node2 --device mlx5_0 pi")
         .failed(1, &["no RDMA port mlx5_0", "rxe0:1"]);
     let _closed = rig.with(
@@ -225,6 +217,41 @@ fn unusable_rdma_is_an_error_and_never_a_fallback() {
     );
     rig.run("rmpirun -H node1,node2 pi")
         .failed(1, &["rank 1 on node2", "/dev/infiniband"]);
+    let check = rig.run("rmpirun -H node1,node2 --check").exited(1, &[]).out;
+    assert!(
+        check.contains("unusable") && check.contains("node2: rxe0:1: "),
+        "{check}"
+    );
+}
+
+#[test]
+#[ignore = "needs the guests of tests/run"]
+fn a_job_rides_out_a_flap() {
+    let rig = Rig::guests();
+    for transport in ["rc", "ud"] {
+        let line = format!("rmpirun -H node1,node2 --transport {transport} scenario busy");
+        let mut job = rig.start(&line);
+        job.ready(2);
+        // The last pause outlasts the grace that a port gets.
+        rig.run("ssh root@node2 'ip link set eth1 down; sleep 1; ip link set eth1 up'; sleep 5")
+            .succeeded();
+        job.finish().succeeded();
+    }
+}
+
+#[test]
+#[ignore = "needs the guests of tests/run"]
+fn of_two_fabrics_the_job_takes_one_that_all_ranks_reach() {
+    let rig = Rig::guests();
+    // It is on the management network, and comes first by its name.
+    let _second = rig.with(
+        "ssh root@node2 'rdma link add a0 type rxe netdev eth0 && chmod 666 /dev/infiniband/*'",
+        "ssh root@node2 rdma link delete a0",
+    );
+    let job = rig
+        .run("rmpirun -H node1,node2:2 --report pi")
+        .exited(0, &["verbs on rxe0:1"]);
+    assert!(!job.err.contains("a0:1"), "{}", job.err);
 }
 
 #[test]

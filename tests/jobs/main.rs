@@ -9,5 +9,6 @@ mod hosts;
 mod imports;
 mod launch;
 mod programs;
+mod rdma;
 mod release;
 mod schedulers;

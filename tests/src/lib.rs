@@ -4,8 +4,10 @@
 
 mod collectives;
 pub mod long_messages;
+pub mod lost_pages;
 mod point;
 pub mod random_program;
+pub mod rdma;
 
 use fastrand::Rng;
 use rmpi::{Comm, Result};

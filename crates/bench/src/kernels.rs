@@ -36,13 +36,15 @@ pub enum Benchmark {
     Alltoall,
     /// Latency and bandwidth between pairs of nodes, to find slow ones
     Links,
+    /// Every RDMA path between the first and the last rank: checks its data, and says what limits its speed
+    Fabric,
 }
 
 impl Benchmark {
     pub fn is_pairwise(self) -> bool {
         matches!(
             self,
-            Self::Pingpong | Self::Bandwidth | Self::MessageRate | Self::Links
+            Self::Pingpong | Self::Bandwidth | Self::MessageRate | Self::Links | Self::Fabric
         )
     }
 }
@@ -57,9 +59,9 @@ impl fmt::Display for Benchmark {
     }
 }
 
-type Numbers = Box<dyn DerefMut<Target = [f64]>>;
+pub type Numbers = Box<dyn DerefMut<Target = [f64]>>;
 
-fn numbers(comm: &Comm, len: usize, is_registered: bool) -> Result<Numbers> {
+pub fn numbers(comm: &Comm, len: usize, is_registered: bool) -> Result<Numbers> {
     Ok(if is_registered {
         Box::new(comm.buffer::<f64>(len)?)
     } else {
@@ -73,7 +75,7 @@ fn sent(rank: usize, index: usize, step: u64) -> f64 {
 }
 
 #[inline]
-fn check(got: &[f64], expected: impl Fn(usize) -> f64) -> Result<()> {
+pub fn check(got: &[f64], expected: impl Fn(usize) -> f64) -> Result<()> {
     match got
         .iter()
         .enumerate()
@@ -171,7 +173,7 @@ pub fn measure(
             Bandwidth | MessageRate if sends || receives => {
                 stream(comm, peer, sends.then_some(input), output, window)?
             }
-            Pingpong | Bandwidth | MessageRate | Links => {}
+            Pingpong | Bandwidth | MessageRate | Links | Fabric => {}
             Barrier => comm.barrier()?,
             Broadcast => {
                 comm.broadcast(root(step), if me == root(step) { input } else { output })?

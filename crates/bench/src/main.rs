@@ -1,5 +1,6 @@
 //! `rmpi-bench`: benchmarks written on rmpi's public API, every result checked.
 
+mod fabric;
 mod kernels;
 mod links;
 mod plot;
@@ -22,6 +23,7 @@ const EXAMPLES: &str = "\
 Examples:
   rmpirun -n 2 rmpi-bench pingpong
   rmpirun -H a:8,b:8 rmpi-bench allreduce --sizes 8,4K,2M --json > verbs.json
+  rmpirun -H a,b rmpi-bench fabric
   rmpirun -f hosts --ranks-per-node 1 rmpi-bench links
   rmpi-bench --runs verbs.json tcp.json --plot both.svg";
 
@@ -143,6 +145,10 @@ fn measure(world: &Comm, args: &Args) -> Result<()> {
         }
         if benchmark == Benchmark::Links {
             links::run(world, args, format)?;
+            continue;
+        }
+        if benchmark == Benchmark::Fabric {
+            fabric::run(world, args.seconds, format)?;
             continue;
         }
         table.begin(world, benchmark)?;

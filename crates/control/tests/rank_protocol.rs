@@ -68,7 +68,10 @@ fn a_connection_opens_with_the_preamble_and_frames_have_a_length() {
     drop(connection);
     let mut written = Vec::new();
     theirs.read_to_end(&mut written).unwrap();
-    assert_eq!(written, bytes(&format!("{magic} 02000000 04000000 00000000")));
+    assert_eq!(
+        written,
+        bytes(&format!("{magic} 02000000 04000000 00000000"))
+    );
 }
 
 fn welcome(address: Option<IpAddr>, traced: bool) -> ToRank {

@@ -6,7 +6,7 @@ use std::panic::Location;
 use std::time::{Duration, Instant};
 
 use rmpi_control::bootstrap::Bootstrap;
-use rmpi_control::message::{Failure, FromRank, Summary};
+use rmpi_control::message::{Failure, FromRank, RdmaSummary, Summary};
 use rmpi_control::settings::Settings;
 use rmpi_control::system::clock_ns;
 use rmpi_transport::{Fault, RawSpanMut, Route, Router, Topology, Transport};
@@ -165,6 +165,13 @@ impl Engine {
     /// The name of a world rank's node, and what messages to it travel over.
     pub fn route(&self, rank: usize) -> (&str, Route) {
         (self.topology().host(rank), self.core.router.route(rank))
+    }
+
+    /// How long messages have gone over verbs so far, if the job uses that.
+    pub fn rdma_summary(&self) -> Option<RdmaSummary> {
+        let mut summary = Summary::default();
+        self.core.router.summarize(&mut summary);
+        summary.rdma
     }
 
     /// Whether there is no launcher to tell the user of a failure.

@@ -26,6 +26,7 @@ mod grid;
 mod job;
 pub mod op;
 mod point;
+mod rdma;
 mod scope;
 mod value;
 
@@ -37,6 +38,7 @@ pub use error::{Error, Result};
 pub use grid::Grid;
 pub use job::{local, run};
 pub use point::{Any, Source, Status, Tag, TagFilter};
+pub use rdma::RdmaStatistics;
 #[doc(inline)]
 pub use rmpi_engine::ErrorKind;
 pub use scope::{Pending, Request, Scope};

@@ -7,7 +7,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, raise};
 use rmpi::op::{Max, Sum};
 use rmpi::{Any, Comm, Error, Result, Tag};
-use rmpi_tests::{long_messages, numbers, random_program};
+use rmpi_tests::{long_messages, lost_pages, numbers, random_program, rdma};
 
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1);
@@ -199,6 +199,12 @@ fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
             given.get(2).copied(),
         )?,
         "long-messages" => long_messages::run(world, given[0] as u64, given[1])?,
+        "lost-pages" => lost_pages::run(world)?,
+        "repeat" => drop(say(&rdma::late_registrations(world, given[0])?)),
+        "alltoall" => rdma::alltoall(world, given[0])?,
+        "burst" => rdma::burst_at_a_computing_receiver(world, given[0], given[1])?,
+        "compute-while-sending" => rdma::compute_while_sending(world, given[0])?,
+        "change-partner" => rdma::change_partner(world)?,
         "twice" => drop(say(&rmpi::run(|_| Result::<()>::Ok(())).unwrap_err())),
         _ => panic!("there is no scenario {name}"),
     }

@@ -83,14 +83,15 @@ impl Router {
                 .map(|(rank, record)| (record.node, rank)),
         );
         let nodes: Vec<Vec<usize>> = nodes.into_iter().map(|(_, ranks)| ranks).collect();
-        let topology = topology(me.rank, &records, &nodes);
 
         #[cfg(feature = "simulator")]
         let mut network = verbs::simulator::job::open(bootstrap, settings)?;
         #[cfg(not(feature = "simulator"))]
         let mut network = None;
         let allowed = settings.transports.unwrap_or(Transports::ALL);
-        let local_ranks = if allowed.shm && network.is_none() {
+        let has_shm = allowed.shm && network.is_none();
+        let topology = topology(me.rank, &records, &nodes, has_shm);
+        let local_ranks = if has_shm {
             &nodes[topology.node(me.rank)][..]
         } else {
             // A rank always reaches itself through memory.
@@ -148,7 +149,7 @@ impl Router {
 }
 
 /// `nodes` has the ranks of each node.
-fn topology(rank: usize, records: &[NodeRecord], nodes: &[Vec<usize>]) -> Topology {
+fn topology(rank: usize, records: &[NodeRecord], nodes: &[Vec<usize>], has_shm: bool) -> Topology {
     let mut node_of = vec![0; records.len()];
     for (node, ranks) in nodes.iter().enumerate() {
         for &rank in ranks {
@@ -173,6 +174,7 @@ fn topology(rank: usize, records: &[NodeRecord], nodes: &[Vec<usize>]) -> Topolo
             .max()
             .unwrap_or(outnumber_cores),
         node_of,
+        has_shm,
         hosts: nodes
             .iter()
             .map(|ranks| records[ranks[0]].host.clone())

@@ -10,6 +10,8 @@ pub struct Topology {
     pub(crate) node_of: Vec<u32>,
     /// The name of each node.
     pub(crate) hosts: Vec<String>,
+    /// Whether the ranks of a node talk through shared memory.
+    pub(crate) has_shm: bool,
     /// Whether ranks outnumber cores on this node. All its ranks agree.
     pub is_oversubscribed: bool,
     /// The cache that the job's sizes follow from.
@@ -25,6 +27,11 @@ impl Topology {
     /// The index of a rank's node.
     pub fn node(&self, rank: usize) -> usize {
         self.node_of[rank] as usize
+    }
+
+    /// Equal for exactly those ranks that talk through shared memory. If the job uses none, each is as a node of its own.
+    pub fn shm_group(&self, rank: usize) -> usize {
+        if self.has_shm { self.node(rank) } else { rank }
     }
 
     /// The name of a rank's node.

@@ -140,6 +140,8 @@ pub const CACHE_MAX_BACKOFF: u32 = 1024;
 pub const CACHE_ENTRIES: usize = 2048;
 /// Buffers whose uses are counted.
 pub const CACHE_CANDIDATES: usize = 4 * CACHE_ENTRIES;
+/// What a zero-copy frame adds to a message's way: the read's request, and fetching it from memory.
+pub const READ_DELAY: Duration = Duration::from_nanos(1500);
 /// Frames that are copied after a zero-copy one has found no receive, and so has cost a copy and a round trip.
 pub const ZERO_COPY_PAUSE: u32 = 16;
 /// Busy ticks for which the progress thread expects more zero-copy frames, whose senders would wait for an idle tick.

@@ -26,7 +26,7 @@ impl Group {
         let by_node = text::group(
             members
                 .iter()
-                .map(|&member| topology.node(member as usize))
+                .map(|&member| topology.shm_group(member as usize))
                 .zip(0..),
         );
         let nodes: Vec<Vec<usize>> = by_node.into_iter().map(|(_, ranks)| ranks).collect();

@@ -31,6 +31,7 @@ impl Simulation {
         let wire = Rc::new(RefCell::new(Wire::new(seed, model, ranks)));
         let router = |rank: usize| {
             let topology = Topology {
+                has_shm: true,
                 rank,
                 node_of: (0..ranks)
                     .map(|rank| (rank / ranks_per_node) as u32)

@@ -112,6 +112,7 @@ impl<D: Device> Verbs<D> {
             last_used: self.unconnected_datagrams,
             has_reads: self.local.reads_with(&self.addresses[rank]) > 0,
             reads: VecDeque::new(),
+            new_reads: 0,
             reads_under_way: 0,
         });
         let connect = Connect {

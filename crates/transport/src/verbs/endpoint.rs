@@ -217,11 +217,6 @@ impl<D: Device> Endpoint<D> {
         self.queues[queue].posted == self.queues[queue].completed
     }
 
-    /// Whether copies of earlier RC frames may still be on their way out.
-    pub fn is_sending_copies(&self) -> bool {
-        self.free_slots[0].len() < SEND_SLOTS
-    }
-
     /// The longest payload to try after `head_bytes` on an RC queue. When stalled peers hold every slot, the others go
     /// on inline.
     #[inline]

@@ -4,6 +4,7 @@
 //! time. Otherwise it is read into bounce buffers, and each is copied, combined or unpacked while the next ones travel.
 
 use super::device::{Access, Action, Data, Device, Doorbell};
+use super::memory::Checked;
 use super::message::{Answer, Done, Pull, broken, require, split};
 use super::peer::{Arrival, ConnectionState};
 use super::source::UNREGISTERED;
@@ -26,21 +27,7 @@ impl<D: Device> Verbs<D> {
     ) -> usize {
         let may_read = self.connection(rank).is_some_and(|it| it.has_reads);
         let landing = match (target, &ending) {
-            (Some(target), Ending::Report { .. }) if may_read && bytes > 0 => {
-                match self
-                    .registry
-                    .lasting(&mut self.endpoint.device, target.span())
-                {
-                    Some(lease) => Landing::Lasting(lease),
-                    None => match self.registry.chunk_bytes(bytes) {
-                        Some(bytes) => Landing::Chunks {
-                            bytes,
-                            under_way: 0,
-                        },
-                        None => Landing::Bounce,
-                    },
-                }
-            }
+            (Some(_), Ending::Report { .. }) if may_read && bytes > 0 => Landing::Undecided,
             _ => Landing::Bounce,
         };
         self.gets.insert(Get {
@@ -114,6 +101,7 @@ impl<D: Device> Verbs<D> {
             peer.outbox.dones.extend(done);
             self.on_arrived(id, 0);
         } else {
+            connection.new_reads += 1;
             connection.reads.push_back(Read {
                 get: id,
                 offset,
@@ -164,11 +152,49 @@ impl<D: Device> Verbs<D> {
 
 /// Reads.
 impl<D: Device> Verbs<D> {
+    /// Chooses the landings of the latest reads from `rank`. Doing that together saves a system call for each.
+    fn choose_landings(&mut self, rank: usize) {
+        let Some(connection) = &self.peers[rank].connection else {
+            return;
+        };
+        let new_gets = connection.reads.iter().rev().take(connection.new_reads);
+        let new_gets = new_gets.map(|read| read.get);
+        let undecided = |get: &Get| match get.landing {
+            Landing::Undecided => get.target.map(RawSpanMut::span),
+            _ => None,
+        };
+        let checked = match connection.new_reads {
+            0 => return,
+            1 => Checked::default(),
+            _ => self
+                .registry
+                .check(new_gets.clone().filter_map(|id| undecided(&self.gets[id]))),
+        };
+        for id in new_gets {
+            let Some(target) = undecided(&self.gets[id]) else {
+                continue;
+            };
+            let device = &mut self.endpoint.device;
+            self.gets[id].landing = match self.registry.lasting_among(device, target, &checked) {
+                Some(lease) => Landing::Lasting(lease),
+                None => match self.registry.chunk_bytes(self.gets[id].bytes) {
+                    Some(bytes) => Landing::Chunks {
+                        bytes,
+                        under_way: 0,
+                    },
+                    None => Landing::Bounce,
+                },
+            };
+        }
+    }
+
     /// Posts reads from `rank` while there is room.
     pub(super) fn post_reads(&mut self, rank: usize) -> Result<(), Fault> {
+        self.choose_landings(rank);
         let Some(connection) = &mut self.peers[rank].connection else {
             return Ok(());
         };
+        connection.new_reads = 0;
         let queue = connection.queue_pair.handle;
         let longest =
             self.local.probe.max_message_bytes.min(MAX_RMA_BYTES) / GRAIN_BYTES * GRAIN_BYTES;

@@ -79,6 +79,8 @@ pub struct Connection {
     /// Whether both adapters can do RDMA reads.
     pub has_reads: bool,
     pub reads: VecDeque<Read>,
+    /// How many of those, at the back, have come since reads were last posted.
+    pub new_reads: usize,
     pub reads_under_way: u8,
 }
 

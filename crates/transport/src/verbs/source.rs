@@ -52,8 +52,8 @@ impl<D: Device> Verbs<D> {
         data: RawSpan,
         token: usize,
     ) -> Result<Attempt<()>, Fault> {
-        // A lone message arrives sooner if it is copied, since a read takes a round trip.
-        if !self.endpoint.is_sending_copies() && self.exposed.is_empty() {
+        let waiting_bytes = self.bursts.add(data.len());
+        if self.exposed.is_empty() && !self.registry.costs.is_read_sooner(waiting_bytes) {
             return Ok(Attempt::Unavailable);
         }
         match self.may_expose(rank, Kind::ZeroCopy)? {

@@ -17,7 +17,7 @@ use super::memory::Registry;
 use super::path::Local;
 use super::peer::{Arrival, Connection, Peer};
 use super::pool::{Sizes, Slot};
-use super::transfer::{Exposed, Get, Source};
+use super::transfer::{Bursts, Exposed, Get, Source};
 use crate::fault::Fault;
 use crate::peer_table::PeerTable;
 use crate::span::RawSpan;
@@ -141,6 +141,7 @@ pub struct Verbs<D> {
     /// By the id of their remote regions.
     pub sources: Slab<Source>,
     pub exposed: Slab<Exposed>,
+    pub bursts: Bursts,
     /// Whether a part of a get has arrived since the last poll.
     pub has_progressed: bool,
     /// For how many more turns the progress thread should look out for zero-copy frames.
@@ -160,8 +161,10 @@ impl<D: Device> Verbs<D> {
         local.probe.address.queue_number = endpoint.ud.number;
         let costs = endpoint.measure(local.mbit_per_s, &clock);
         let lock_limit = local.probe.lock_limit;
+        let mut registry = Registry::new(costs, job.has_cache, lock_limit, sizes.locked_bytes());
+        registry.measure_check(&clock);
         Ok(Self {
-            registry: Registry::new(costs, job.has_cache, lock_limit, sizes.locked_bytes()),
+            registry,
             endpoint,
             peers: PeerTable::new(job.size),
             job,
@@ -188,6 +191,7 @@ impl<D: Device> Verbs<D> {
             gets: Slab::new(),
             sources: Slab::new(),
             exposed: Slab::new(),
+            bursts: Bursts::default(),
             has_progressed: false,
             zero_copy_alert: 0,
             ud_volume: Volume::default(),

@@ -24,6 +24,8 @@ pub struct Get {
 
 /// Where the reads of a get land.
 pub enum Landing {
+    /// Until its first read is posted.
+    Undecided,
     /// In the target, which is pinned or cached.
     Lasting(Lease),
     /// In the target, which is registered a chunk at a time.
@@ -109,5 +111,31 @@ impl Outbox {
             && self.pulls.is_empty()
             && self.fins.is_empty()
             && self.serving.is_empty()
+    }
+}
+
+/// A burst is the sends that could be zero-copy frames between two polls. A lone one arrives sooner if it is copied, since
+/// a read takes a round trip. In a burst, each waits for the copies of those before it.
+#[derive(Default)]
+pub struct Bursts {
+    bytes: usize,
+    /// The bytes before the latest message of this burst, and before the last of the burst before.
+    waiting_bytes: usize,
+    earlier_waiting_bytes: usize,
+}
+
+impl Bursts {
+    /// Adds a message, and returns how many bytes the burst's last one is likely to wait for. Programs repeat themselves.
+    pub fn add(&mut self, bytes: usize) -> usize {
+        self.waiting_bytes = self.bytes;
+        self.bytes += bytes;
+        self.waiting_bytes.max(self.earlier_waiting_bytes)
+    }
+
+    #[inline]
+    pub fn end(&mut self) {
+        if std::mem::take(&mut self.bytes) > 0 {
+            self.earlier_waiting_bytes = self.waiting_bytes;
+        }
     }
 }

@@ -57,6 +57,7 @@ impl<D: Device> Transport for Verbs<D> {
     }
 
     fn poll(&mut self, sink: &mut Sink) -> Result<(), Fault> {
+        self.bursts.end();
         // The rank may sleep after a poll that brings it nothing, so then no completion may be left.
         loop {
             let has_completions = self.poll_device()?;

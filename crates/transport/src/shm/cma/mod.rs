@@ -299,6 +299,7 @@ mod tests {
             let rank = ranks.next().unwrap();
             let cache = Cache::new(0, None);
             let topology = Topology {
+                has_shm: true,
                 rank,
                 node_of: vec![0; 2],
                 hosts: Vec::new(),

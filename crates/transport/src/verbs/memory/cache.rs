@@ -30,6 +30,16 @@ struct Candidate {
     backoff: u32,
 }
 
+/// Addresses that were all in one watched mapping when the kernel was asked.
+#[derive(Default)]
+pub struct Checked(Range<usize>);
+
+impl Checked {
+    pub fn covers(&self, pages: &Range<usize>) -> bool {
+        self.0.start <= pages.start && pages.end <= self.0.end
+    }
+}
+
 pub struct Cache {
     watch: &'static Watch,
     seen_changes: usize,
@@ -60,14 +70,28 @@ impl Cache {
         self.entries.len()
     }
 
-    /// The registration that covers `pages`, if it still pins the very pages that are mapped there.
-    pub fn find(&mut self, pages: &Range<usize>) -> Option<usize> {
+    pub fn check(&self, pages: Range<usize>) -> Checked {
+        match self.watch.is_watched(&pages) {
+            true => Checked(pages),
+            false => Checked::default(),
+        }
+    }
+
+    /// The registration that covers `pages`, if it still pins the very pages that are mapped there. The kernel is
+    /// asked, unless the registration `is_checked` already.
+    pub fn find(
+        &mut self,
+        pages: &Range<usize>,
+        is_checked: impl Fn(usize) -> bool,
+    ) -> Option<usize> {
         let (&start, entry) = self.entries.range(..=pages.start).next_back()?;
         if entry.end < pages.end {
             return None;
         }
         // In this order: the first step waits until every change is on its way to the log, and the second reads that.
-        if !entry.parts.iter().all(|part| self.watch.is_watched(part)) {
+        if !is_checked(entry.registration)
+            && !entry.parts.iter().all(|part| self.watch.is_watched(part))
+        {
             self.invalidate(start..entry.end);
         }
         self.take_changes();

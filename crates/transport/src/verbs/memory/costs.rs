@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use crate::tuning::{CACHE_USES, CHUNK_BYTES};
+use crate::tuning::{CACHE_USES, CHUNK_BYTES, READ_DELAY};
 
 #[derive(Clone)]
 pub struct Costs {
@@ -13,6 +13,8 @@ pub struct Costs {
     pub deregister_ps: u64,
     /// What each further byte adds to a registration.
     pub pin_ps_per_byte: u64,
+    /// To ask the kernel whether a cached buffer still has its pages.
+    check_ps: u64,
     wire_ps_per_byte: u64,
     /// Copying memory that is in the cache.
     best_copy_ps_per_byte: u64,
@@ -46,6 +48,7 @@ impl Costs {
             register_ps: picoseconds(page.register),
             deregister_ps: picoseconds(page.deregister),
             pin_ps_per_byte: per_byte(whole(sample).saturating_sub(whole(page))),
+            check_ps: 0,
             // A port that gives no rate is taken to be faster than any copy.
             wire_ps_per_byte: 8_000_000u64.checked_div(mbit_per_s).unwrap_or(0),
             best_copy_ps_per_byte: per_byte(copy),
@@ -62,6 +65,16 @@ impl Costs {
         let rate = self.copy_rate(message_bytes);
         let sample = picoseconds(time) / bytes.max(1) as u64;
         *rate = (7 * *rate + sample.min(2 * *rate + 8)).div_ceil(8);
+    }
+
+    pub fn note_check(&mut self, time: Duration) {
+        self.check_ps = picoseconds(time);
+    }
+
+    /// Whether a message arrives sooner by a read, with a check at each end, than after copies of `waiting_bytes`.
+    pub fn is_read_sooner(&self, waiting_bytes: usize) -> bool {
+        self.best_copy_ps_per_byte.max(1) * waiting_bytes as u64
+            > 2 * self.check_ps + picoseconds(READ_DELAY)
     }
 
     fn registration_ps(&self, bytes: usize) -> u64 {

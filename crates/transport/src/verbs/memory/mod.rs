@@ -13,6 +13,7 @@ mod watch;
 use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
+use std::time::Duration;
 
 use rmpi_control::message::RdmaSummary;
 use rmpi_control::rdma::lock_failure;
@@ -20,23 +21,28 @@ use rmpi_control::system;
 use slab::Slab;
 
 use self::cache::Cache;
+pub use self::cache::Checked;
 use self::costs::Costs;
 use super::device::{Access, Device, MemoryRegion};
 use crate::span::RawSpan;
-use crate::tuning::{CACHE_ENTRIES, CHUNKS_UNDER_WAY};
+use crate::tuning::{CACHE_ENTRIES, CHUNKS_UNDER_WAY, SAMPLES};
 
 /// One use of a registration, which must be given to [`Registry::release`].
 #[must_use]
 pub struct Lease {
     id: usize,
+    /// Whether it is for all the registration's pages.
+    is_whole: bool,
     pub keys: MemoryRegion,
 }
 
 struct Registration {
     keys: MemoryRegion,
-    bytes: usize,
+    pages: Range<usize>,
     /// Its leases, and one more while it is cached or pinned.
     holders: usize,
+    /// The leases for all its pages. While there is one, the program may not unmap any of them.
+    whole_leases: usize,
 }
 
 pub struct Registry {
@@ -79,6 +85,18 @@ impl Registry {
         }
     }
 
+    /// Times the system call of a cache hit. With some kernels it takes as long as copying 30 KiB.
+    pub fn measure_check(&mut self, clock: &dyn Fn() -> Duration) {
+        let Ok(cache) = &self.cache else { return };
+        let start = std::ptr::from_ref(cache).addr() & !(self.page_bytes - 1);
+        let times = (0..SAMPLES).map(|_| {
+            let before = clock();
+            cache.check(start..start + self.page_bytes);
+            clock() - before
+        });
+        self.costs.note_check(times.min().unwrap_or_default());
+    }
+
     /// The kernel pins, and counts, whole pages.
     fn pages(&self, memory: RawSpan) -> Range<usize> {
         let start = memory.as_ptr().expose_provenance();
@@ -98,60 +116,92 @@ impl Registry {
         pages: Range<usize>,
         access: Access,
     ) -> io::Result<Lease> {
-        let bytes = pages.len();
         let keys = device
-            .register(pages, access)
+            .register(pages.clone(), access)
             .inspect_err(|_| self.counts.failed_registrations += 1)?;
         self.counts.registrations += 1;
-        self.registered_bytes += bytes;
+        self.registered_bytes += pages.len();
         let id = self.registrations.insert(Registration {
             keys,
-            bytes,
+            pages,
             holders: 1,
+            whole_leases: 0,
         });
-        Ok(Lease { id, keys })
+        Ok(Lease {
+            id,
+            is_whole: false,
+            keys,
+        })
     }
 
-    fn lease(&mut self, id: usize) -> Lease {
+    fn lease(&mut self, id: usize, is_whole: bool) -> Lease {
         let registration = &mut self.registrations[id];
         registration.holders += 1;
+        registration.whole_leases += usize::from(is_whole);
         Lease {
             id,
+            is_whole,
             keys: registration.keys,
         }
     }
 
     /// Another lease of the same registration.
     pub fn share(&mut self, lease: &Lease) -> Lease {
-        self.lease(lease.id)
+        self.lease(lease.id, false)
     }
 
     pub fn release(&mut self, device: &mut impl Device, lease: Lease) {
+        self.registrations[lease.id].whole_leases -= usize::from(lease.is_whole);
         self.let_go(device, lease.id);
     }
 
     fn let_go(&mut self, device: &mut impl Device, id: usize) {
         self.registrations[id].holders -= 1;
         if self.registrations[id].holders == 0 {
-            let Registration { keys, bytes, .. } = self.registrations.remove(id);
+            let Registration { keys, pages, .. } = self.registrations.remove(id);
             device.deregister(keys);
-            self.registered_bytes -= bytes;
+            self.registered_bytes -= pages.len();
         }
     }
 
     /// A registration of all of `memory` that outlasts this use, if it is pinned or cached, or is due to be cached.
     pub fn lasting(&mut self, device: &mut impl Device, memory: RawSpan) -> Option<Lease> {
+        self.lasting_among(device, memory, &Checked::default())
+    }
+
+    /// Makes one system call for all of `buffers`, which is enough if they lie in one mapping. The result holds only
+    /// for buffers that the program had handed over before this call.
+    pub fn check(&self, buffers: impl Iterator<Item = RawSpan>) -> Checked {
+        let hull = buffers
+            .map(|buffer| self.pages(buffer))
+            .reduce(|hull, pages| hull.start.min(pages.start)..hull.end.max(pages.end));
+        match (&self.cache, hull) {
+            (Ok(cache), Some(hull)) if cache.len() > 0 => cache.check(hull),
+            _ => Checked::default(),
+        }
+    }
+
+    /// [`Self::lasting`] for one of the buffers of [`Self::check`].
+    pub fn lasting_among(
+        &mut self,
+        device: &mut impl Device,
+        memory: RawSpan,
+        checked: &Checked,
+    ) -> Option<Lease> {
         let pages = self.pages(memory);
         let start = memory.as_ptr().addr();
         let pinned = self.pinned.range(..=start).next_back();
         let found = match pinned {
             Some((_, &(end, id))) if start + memory.len() <= end => Some(id),
-            _ => self.cache.as_mut().ok()?.find(&pages),
+            // The same data is often on its way to several peers, and the kernel need be asked only for the first.
+            _ => self.cache.as_mut().ok()?.find(&pages, |id| {
+                checked.covers(&pages) || self.registrations[id].whole_leases > 0
+            }),
         };
         let lease = match found {
             Some(id) => {
                 self.counts.cache_hits += 1;
-                Some(self.lease(id))
+                Some(self.lease(id, self.registrations[id].pages == pages))
             }
             None => {
                 self.counts.cache_misses += 1;

@@ -1,6 +1,6 @@
 //! Long messages over real verbs: the registration cache, credits and connections. See `rig/guests`.
 
-use crate::harness::{Finished, Rig};
+use crate::harness::{Finished, Rig, run};
 
 /// The folders of the programs that link libibverbs through the `verbs` feature, and of those that load it.
 const BUILDS: [&str; 2] = ["$BIN", "$BIN/default-build"];
@@ -128,4 +128,17 @@ fn fabric_checks_every_path_and_names_the_limit() {
     assert!(expected.iter().all(|words| text.contains(words)), "{text}");
     rig.run("rmpirun -H node1,node2 --transport tcp rmpi-bench fabric")
         .failed(1, &["fabric measures RDMA", "talk over tcp"]);
+}
+
+/// The model is InfiniBand, with LIDs and with the send queues of hardware, which Soft-RoCE is not.
+#[test]
+#[ignore = "needs root or user namespaces, and libibverbs-dev"]
+fn both_builds_conform_on_the_model_adapter() {
+    for (build, settings) in BUILDS.into_iter().zip(["", "RMPI_REG_CACHE=0"]) {
+        run(&format!(
+            "{settings} XDG_CACHE_HOME=$BIN $ROOT/crates/bench/model/on-model \
+             rmpirun -n 3 --transport verbs {build}/conformance 8 2000000"
+        ))
+        .printed(&["3 ranks conform over verbs with seed 8"]);
+    }
 }

@@ -242,6 +242,16 @@ fn no_floating_point_flag_is_raised() {
 }
 
 #[test]
+#[ignore = "needs root or user namespaces, and libibverbs-dev"]
+fn verbs_leaves_flags_and_signals_alone_too() {
+    let model = "XDG_CACHE_HOME=$BIN $ROOT/crates/bench/model/on-model";
+    for test in ["flags", "traps", "signals"] {
+        let line = format!("{model} rmpirun -n 2 --transport verbs ./t {test}");
+        with_program("process", &line).printed(&["ok", "ok"]);
+    }
+}
+
+#[test]
 fn a_blocked_signal_is_left_for_the_program() {
     for job in on_each_transport("process", 2, "signals") {
         job.printed(&["ok", "ok"]);

@@ -17,7 +17,7 @@ fn reported(job: &Finished, label: &str) -> u64 {
 fn a_buffer_that_loses_its_pages_delivers_the_right_data() {
     Rig::guests()
         .run("rmpirun -H node1,node2 $BIN/default-build/scenario lost-pages")
-        .printed(&["56 cases"]);
+        .printed(&["60 cases"]);
 }
 
 #[test]

@@ -31,6 +31,8 @@ enum Way {
     LowerTheBreak,
     /// Its pages must stay with the parent, whoever writes first.
     Fork,
+    /// Old kernels copy the page at the next store.
+    Protect,
     PunchHole,
     TruncateShared,
     TruncatePrivate,
@@ -38,7 +40,7 @@ enum Way {
 
 use Way::*;
 
-const ANONYMOUS: [Way; 11] = [
+const ANONYMOUS: [Way; 12] = [
     UnmapAndMap,
     MapOver,
     MoveAway,
@@ -50,6 +52,7 @@ const ANONYMOUS: [Way; 11] = [
     Attach,
     LowerTheBreak,
     Fork,
+    Protect,
 ];
 /// These cause no event, so their memory must never be cached.
 const OF_A_FILE: [Way; 3] = [PunchHole, TruncateShared, TruncatePrivate];
@@ -156,6 +159,15 @@ impl Mapping {
                     start.write_bytes(1, BYTES);
                     succeeded(libc::kill(child, libc::SIGKILL));
                     succeeded(libc::waitpid(child, null_mut(), 0));
+                }
+                Protect => {
+                    succeeded(libc::mprotect(start, BYTES, libc::PROT_READ));
+                    succeeded(libc::mprotect(
+                        start,
+                        BYTES,
+                        libc::PROT_READ | libc::PROT_WRITE,
+                    ));
+                    start.write_bytes(1, BYTES);
                 }
                 PunchHole => {
                     let mode = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE;

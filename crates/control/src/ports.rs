@@ -169,7 +169,8 @@ impl Port {
         reason = "a number of halves times 1,000 is exact, and so raises no flag"
     )]
     pub fn mbit_per_s(&self) -> u64 {
-        (self.gbit_per_s * 1000.0) as u64
+        // A cast straight to `u64` subtracts 2^63 on x86-64, which is not exact.
+        (self.gbit_per_s * 1000.0) as i32 as u64
     }
 }
 

@@ -125,6 +125,8 @@ pub const EVICTION_DATAGRAMS: usize = 512;
 /// the level-1 cache.
 pub const BOUNCE_BUFFERS: usize = 8;
 pub const BOUNCE_BYTES: usize = 32 << 10;
+/// Those that are kept for the gets which the progress thread can finish.
+pub const BOUNCE_RESERVE: usize = 2;
 /// The chunks in which a message may be registered for one use, so that registering overlaps the wire.
 pub const CHUNK_BYTES: [usize; 6] = [128 << 10, 256 << 10, 512 << 10, 1 << 20, 2 << 20, 4 << 20];
 /// One is on the wire, one is being registered by the receiver, and one by the sender.

@@ -5,7 +5,7 @@ use std::ops::Deref;
 
 use nix::libc;
 
-use super::sys::Functions;
+use super::sys::{Functions, IBV_FORK_UNNEEDED};
 
 const SONAME: &CStr = c"libibverbs.so.1";
 
@@ -39,6 +39,14 @@ impl Library {
                 failure.unwrap_or(missing)
             )
         })
+    }
+
+    /// Whether a forked child gets registered pages. Otherwise the library hides them, and all else on those pages.
+    pub fn is_fork_safe(&self) -> bool {
+        // SAFETY: the call takes nothing.
+        let is_unneeded =
+            |status: unsafe extern "C" fn() -> _| unsafe { status() } == IBV_FORK_UNNEEDED;
+        self.ibv_is_fork_initialized.is_some_and(is_unneeded)
     }
 
     /// The library whose functions `address_of` gives by name.

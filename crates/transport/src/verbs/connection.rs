@@ -15,7 +15,7 @@ use super::credit::{Credits, Window};
 use super::device::{Device, Service};
 use super::message::{Connect, Kind, broken, require};
 use super::peer::{Closing, Connection, ConnectionState, Demand};
-use super::state::Verbs;
+use super::state::{Ready, Verbs};
 use crate::fault::Fault;
 use crate::tuning::{EVICTION_DATAGRAMS, PROMOTION_BYTES, PROMOTION_FRAME_BYTES};
 
@@ -24,7 +24,7 @@ const PSN_MASK: u32 = (1 << 24) - 1;
 /// Who gets a connection.
 impl<D: Device> Verbs<D> {
     fn has_free_connection(&self) -> bool {
-        self.rc_peers.len() < self.endpoint.sizes.connections
+        self.rc_peers.len() < self.endpoint.sizes.connections && self.orphaned_receives == 0
     }
 
     /// Counts a datagram to or from `rank` that stands for `bytes`, and connects if that has become worth its cost.
@@ -42,7 +42,8 @@ impl<D: Device> Verbs<D> {
         demand.bytes = demand
             .bytes
             .saturating_add(bytes.max(PROMOTION_FRAME_BYTES));
-        // Each refusal has cost a queue pair, and a peer that makes room connects by itself.
+        // A refused try wastes a queue pair, so each makes the next take 16 times the traffic. Little is lost by that: a
+        // peer that gets room asks for the connection itself.
         let patience = 16usize.pow(demand.refusals.min(4));
         if has_free_connection && demand.bytes >= PROMOTION_BYTES * patience {
             self.connect(rank)?;
@@ -68,6 +69,7 @@ impl<D: Device> Verbs<D> {
         if let Some((last_used, victim)) = open.min()
             && last_used < since
             && self.eviction.is_none()
+            && self.orphaned_receives == 0
             && let Some(connection) = &mut self.busy(victim).connection
         {
             connection.state = ConnectionState::Closing(Closing::default());
@@ -188,7 +190,11 @@ impl<D: Device> Verbs<D> {
     }
 
     fn destroy_connection(&mut self, rank: usize) {
-        if let Some(Connection { queue_pair, .. }) = self.peers[rank].connection.take() {
+        if let Some(Connection {
+            queue_pair, window, ..
+        }) = self.peers[rank].connection.take()
+        {
+            self.orphaned_receives += window.held();
             self.rc_peers.remove(&queue_pair.number);
             self.endpoint.device.destroy_queue_pair(queue_pair.handle);
         }
@@ -237,10 +243,11 @@ impl<D: Device> Verbs<D> {
             connection.window.on_told();
             closing.has_sent_last = true;
         }
-        // The next connection gets this one's receives, so all must be posted again.
+        // A zero-copy frame still needs the connection for its read.
+        let is_unread = |it: &Ready| matches!(it, Ready::ZeroCopy(arrival) if arrival.rank == rank);
         let is_quiet = connection.reads.is_empty()
             && self.endpoint.is_drained(queue)
-            && connection.window.is_whole();
+            && !self.ready.iter().any(is_unread);
         let must_send_closed =
             closing.has_sent_last && closing.has_got_last && is_quiet && !closing.has_sent_closed;
         closing.has_sent_closed |= must_send_closed;

@@ -25,7 +25,7 @@ impl Credits {
         self.sent = self.sent.wrapping_add(1);
     }
 
-    /// Takes the receiver's count. One that a newer count has overtaken seems to free more than was sent.
+    /// Takes the receiver's count. A count that a newer one has overtaken wraps to more than was sent, and is ignored.
     #[inline]
     pub fn update(&mut self, freed: u32) {
         let more = freed.wrapping_sub(self.freed) & COUNT_MASK;
@@ -54,9 +54,9 @@ impl Window {
         self.freed = self.freed.wrapping_add(1);
     }
 
-    /// Whether every receive that the sender has used is posted again.
-    pub fn is_whole(&self) -> bool {
-        self.received == self.freed
+    /// The receives that the sender has used, and that are not posted again yet.
+    pub fn held(&self) -> u32 {
+        self.received.wrapping_sub(self.freed)
     }
 
     /// Whether the count should not wait for a message to ride on: half the window is free, or the sender is stuck.

@@ -113,7 +113,7 @@ impl<D: Device> Endpoint<D> {
         Ok(endpoint)
     }
 
-    /// Times registering and copying, on memory of the pool that is not in use yet.
+    /// Times registering and copying, on the pool. No peer has this rank's address yet, so nothing else touches that.
     pub fn measure(&mut self, mbit_per_s: u64, clock: &dyn Fn() -> Duration) -> Costs {
         let sample = self.pool.pages().part(0..COST_SAMPLE_BYTES);
         let mut time = |memory: RawSpanMut| {

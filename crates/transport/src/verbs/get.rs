@@ -14,7 +14,7 @@ use crate::fault::Fault;
 use crate::frame::GRAIN_BYTES;
 use crate::rma::Region;
 use crate::span::{RawSpan, RawSpanMut};
-use crate::tuning::{BOUNCE_BYTES, CHUNKS_UNDER_WAY, MAX_RMA_BYTES, RC_READS};
+use crate::tuning::{BOUNCE_BYTES, BOUNCE_RESERVE, CHUNKS_UNDER_WAY, MAX_RMA_BYTES, RC_READS};
 
 /// The start of a get.
 impl<D: Device> Verbs<D> {
@@ -229,6 +229,8 @@ impl<D: Device> Verbs<D> {
                     *under_way += 1;
                     (chunk, lease.keys.local_key, Place::Chunk(lease))
                 }
+                // Only the rank frees the buffers of a get without a target, and other gets must not wait while it computes.
+                (_, None) if self.endpoint.free_bounce_buffers.len() <= BOUNCE_RESERVE => break,
                 _ => {
                     let Some(index) = self.endpoint.free_bounce_buffers.pop() else {
                         break;

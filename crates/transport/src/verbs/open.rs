@@ -199,7 +199,13 @@ impl<'a> Opening<'a> {
                 secret: welcome.secret,
                 mode: self.mode,
                 rc_limit: self.settings.rc_limit,
-                has_cache: self.settings.has_registration_cache,
+                cache_veto: match self.settings.has_registration_cache {
+                    false => Some("RMPI_REG_CACHE is 0"),
+                    true if library.is_fork_safe() => None,
+                    true => {
+                        Some("a forked child would lack the cached pages: it needs rdma-core 35")
+                    }
+                },
                 port: port.to_string(),
             };
             let device = Adapter::new(context, probe, self.settings.has_relaxed_ordering)

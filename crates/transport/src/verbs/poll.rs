@@ -187,8 +187,9 @@ impl<D: Device> Verbs<D> {
         self.endpoint
             .post_receives(spent.iter().map(|it| it.slot))?;
         for arrival in &spent {
-            if let Some(connection) = self.connection(arrival.rank) {
-                connection.window.on_freed();
+            match self.connection(arrival.rank) {
+                Some(connection) => connection.window.on_freed(),
+                None => self.orphaned_receives -= 1,
             }
         }
         let window = self.endpoint.sizes.window as u32;

@@ -32,7 +32,8 @@ pub struct Job {
     pub secret: Secret,
     pub mode: VerbsMode,
     pub rc_limit: usize,
-    pub has_cache: bool,
+    /// Why there must be no registration cache.
+    pub cache_veto: Option<&'static str>,
     pub port: String,
 }
 
@@ -113,6 +114,8 @@ pub struct Verbs<D> {
     /// The rank behind each RC queue pair, by its number.
     pub rc_peers: FxHashMap<u32, usize>,
     pub connections_made: u32,
+    /// Receives of closed connections whose frames the rank has yet to take. A new connection would need them.
+    pub orphaned_receives: u32,
     /// Datagrams to and from peers without a connection. It is the clock by which a connection grows stale.
     pub unconnected_datagrams: u64,
     /// The peer whose connection is being given back, and the one that it is for.
@@ -161,7 +164,7 @@ impl<D: Device> Verbs<D> {
         local.probe.address.queue_number = endpoint.ud.number;
         let costs = endpoint.measure(local.mbit_per_s, &clock);
         let lock_limit = local.probe.lock_limit;
-        let mut registry = Registry::new(costs, job.has_cache, lock_limit, sizes.locked_bytes());
+        let mut registry = Registry::new(costs, job.cache_veto, lock_limit, sizes.locked_bytes());
         registry.measure_check(&clock);
         Ok(Self {
             registry,
@@ -174,6 +177,7 @@ impl<D: Device> Verbs<D> {
             outage_since: None,
             rc_peers: FxHashMap::default(),
             connections_made: 0,
+            orphaned_receives: 0,
             unconnected_datagrams: 0,
             eviction: None,
             address_handles: FxHashMap::default(),

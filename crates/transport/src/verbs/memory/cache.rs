@@ -165,14 +165,17 @@ impl Cache {
     /// registered, or a change in between would be missed.
     pub fn watch(&mut self, pages: &Range<usize>) -> Option<Vec<Range<usize>>> {
         let mut parts = vec![pages.clone()];
-        if !self.watch.is_watched(pages) {
+        if self.watch.is_watched(pages) {
+            // The descriptor that watches them could be one of the program's.
+            self.watch.add(pages).ok()?;
+        } else {
             parts = anonymous_mappings(pages).ok()??;
             for mapping in &mut parts {
                 if !self.watch.is_watched(mapping) {
                     // An entry there has lost its mapping without an event, and must not seem watched again.
                     self.invalidate(mapping.clone());
-                    self.watch.add(mapping).ok()?;
                 }
+                self.watch.add(mapping).ok()?;
                 *mapping = mapping.start.max(pages.start)..mapping.end.min(pages.end);
             }
         }

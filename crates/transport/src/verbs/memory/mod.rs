@@ -64,18 +64,14 @@ impl Registry {
     /// `endpoint_bytes` of the limit are taken already.
     pub fn new(
         costs: Costs,
-        has_cache: bool,
+        cache_veto: Option<&str>,
         lock_limit: Option<usize>,
         endpoint_bytes: usize,
     ) -> Self {
         Self {
             registrations: Slab::new(),
             pinned: BTreeMap::new(),
-            cache: if has_cache {
-                Cache::new()
-            } else {
-                Err("RMPI_REG_CACHE is 0".into())
-            },
+            cache: cache_veto.map_or_else(Cache::new, |reason| Err(reason.into())),
             costs,
             page_bytes: system::page_bytes(),
             lock_limit,
@@ -193,7 +189,8 @@ impl Registry {
         let pinned = self.pinned.range(..=start).next_back();
         let found = match pinned {
             Some((_, &(end, id))) if start + memory.len() <= end => Some(id),
-            // The same data is often on its way to several peers, and the kernel need be asked only for the first.
+            // The program may not unmap a buffer while rmpi has it. So the kernel need not be asked again if it has been
+            // since this buffer was handed over, or for a transfer of the same pages that is still under way.
             _ => self.cache.as_mut().ok()?.find(&pages, |id| {
                 checked.covers(&pages) || self.registrations[id].whole_leases > 0
             }),

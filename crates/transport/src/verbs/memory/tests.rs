@@ -30,7 +30,7 @@ impl Rig {
             deregister: Duration::ZERO,
         };
         let costs = Costs::new(100_000, free, free, Duration::from_micros(100), BYTES);
-        let registry = Registry::new(costs, true, lock_limit, 0);
+        let registry = Registry::new(costs, None, lock_limit, 0);
         assert_eq!(registry.summary().cache_off, None);
         let fabric = Fabric::new(0, 0.0, vec![model]);
         Self {
@@ -134,6 +134,26 @@ fn a_buffer_that_loses_its_pages_loses_its_registration() {
         assert_ne!(rig.key(buffer), Some(key), "way {index}");
         assert_eq!(rig.registry.summary().cache_invalidations, 1);
     }
+}
+
+#[test]
+fn a_mapping_that_the_program_watches_itself_is_not_cached() {
+    use linux_raw_sys::general::UFFD_USER_MODE_ONLY;
+    use linux_raw_sys::ioctl::{UFFDIO_API, UFFDIO_REGISTER};
+    let mut rig = Rig::new(None);
+    // Its rights differ from those of the neighbours, which other tests may have had watched.
+    let rights = libc::PROT_READ | libc::PROT_WRITE | libc::PROT_EXEC;
+    let buffer = private();
+    // SAFETY: the arrays are the requests' structs, and the mapping is the test's own.
+    unsafe {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
+        assert_eq!(libc::mmap(buffer, BYTES, rights, flags, -1, 0), buffer);
+        let own = libc::syscall(libc::SYS_userfaultfd, UFFD_USER_MODE_ONLY) as i32;
+        assert_eq!(libc::ioctl(own, UFFDIO_API as _, &mut [0xaa_u64, 0, 0]), 0);
+        let mut range = [buffer.addr(), BYTES, 2, 0];
+        assert_eq!(libc::ioctl(own, UFFDIO_REGISTER as _, &mut range), 0);
+    }
+    assert!((0..10 * USES).all(|_| rig.key(buffer).is_none()));
 }
 
 #[test]

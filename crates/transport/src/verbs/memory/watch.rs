@@ -53,7 +53,7 @@ impl Watch {
         let descriptor = Errno::result(unsafe { libc::syscall(libc::SYS_userfaultfd, flags) })
             .map_err(|errno| {
                 format!(
-                    "userfaultfd is refused ({}): it needs Linux 5.13, and a seccomp profile that allows it",
+                    "userfaultfd is refused ({}): it needs Linux 5.19, and a seccomp profile that allows it",
                     errno.desc()
                 )
             })?;
@@ -65,7 +65,9 @@ impl Watch {
             log: [const { [const { AtomicUsize::new(0) }; 2] }; LOG_LENGTH],
             logged: AtomicUsize::new(0),
         });
+        // The second feature stands for Linux 5.19. Before that, a store after `mprotect` could replace a pinned page.
         let features = UFFD_FEATURE_PAGEFAULT_FLAG_WP
+            | UFFD_FEATURE_WP_HUGETLBFS_SHMEM
             | UFFD_FEATURE_EVENT_UNMAP
             | UFFD_FEATURE_EVENT_REMOVE
             | UFFD_FEATURE_EVENT_REMAP;
@@ -79,7 +81,10 @@ impl Watch {
         if watch.request(UFFDIO_API, api).is_err()
             || watch.ask(&(own_page..own_page + page)) != Err(Errno::ENOENT)
         {
-            return Err("this kernel's userfaultfd cannot watch anonymous memory".into());
+            return Err(
+                "this kernel's userfaultfd cannot watch anonymous memory: it needs Linux 5.19"
+                    .into(),
+            );
         }
         let watch: &Self = Box::leak(watch);
         spawn_without_signals("rmpi-unmaps", || watch.read_events())
@@ -191,7 +196,8 @@ impl Watch {
         false
     }
 
-    /// Watches `mapping`, which must be a whole one: watching a part would split it, and make `mremap` fail.
+    /// Watches `mapping`, which must be a whole one unless it is watched already: watching a part would split it, and
+    /// make `mremap` fail. It fails if another descriptor has the mapping.
     pub fn add(&self, mapping: &Range<usize>) -> nix::Result<()> {
         let request = uffdio_register {
             range: kernel_range(mapping),

@@ -138,7 +138,7 @@ impl Cluster {
                 secret,
                 mode,
                 rc_limit,
-                has_cache: false,
+                cache_veto: Some("the test has none"),
                 port: "sim0:1".into(),
             };
             Rank {

@@ -34,7 +34,7 @@ pub fn inject_datagrams<'a>(datagrams: impl Iterator<Item = &'a [u8]>) {
         secret,
         mode: VerbsMode::Ud,
         rc_limit: 0,
-        has_cache: false,
+        cache_veto: Some("the test has none"),
         port: "sim0:1".into(),
     };
     let timed = fabric.clone();

@@ -69,7 +69,7 @@ pub fn open(bootstrap: &mut Bootstrap, settings: &Settings) -> Result<Option<Ope
         secret,
         mode,
         rc_limit: settings.rc_limit,
-        has_cache: settings.has_registration_cache,
+        cache_veto: (!settings.has_registration_cache).then_some("RMPI_REG_CACHE is 0"),
         port: "sim0:1".into(),
     };
     let epoch = Instant::now();

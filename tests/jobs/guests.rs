@@ -232,9 +232,13 @@ fn a_job_rides_out_a_flap() {
         let line = format!("rmpirun -H node1,node2 --transport {transport} scenario busy");
         let mut job = rig.start(&line);
         job.ready(2);
-        // The last pause outlasts the grace that a port gets.
-        rig.run("ssh root@node2 'ip link set eth1 down; sleep 1; ip link set eth1 up'; sleep 5")
+        let cable = |state: &str| format!("$ROOT/tests/rig/guests cable 2 {state}");
+        let pulled = rig.with(&cable("off"), &cable("on"));
+        rig.run("ssh node2 'until grep -q DOWN /sys/class/infiniband/rxe0/ports/1/state; do sleep 0.1; done'")
             .succeeded();
+        drop(pulled);
+        // This outlasts the grace that a port gets.
+        std::thread::sleep(std::time::Duration::from_secs(5));
         job.finish().succeeded();
     }
 }

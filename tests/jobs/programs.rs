@@ -199,23 +199,15 @@ pub fn readme_command(words: &str) -> String {
         .into()
 }
 
-/// Builds a project of its own from the README's program and manifest lines, as a user would.
+/// Builds a project of its own from the README's program, as a user would.
 #[test]
-#[ignore = "builds for a minute, and needs the verbs libraries; tests/run runs it"]
+#[ignore = "builds for a minute; tests/run runs it"]
 fn the_readme_works_in_a_new_project() {
     let project = tempfile::tempdir().unwrap();
-    let by_path = |line: &str| match line.split_once(" = { git = \"URL\"") {
-        Some((name, rest)) => format!(
-            "{name} = {{ path = \"{}/crates/{name}\"{rest}\n",
-            ROOT.display()
-        ),
-        None => format!("{line}\n"),
-    };
-    let manifest: String = readme_blocks("toml")
-        .concat()
-        .lines()
-        .map(by_path)
-        .collect();
+    let manifest = format!(
+        "[dependencies]\nrmpi = {{ path = \"{}/crates/rmpi\" }}",
+        ROOT.display()
+    );
     std::fs::write(
         project.path().join("Cargo.toml"),
         format!("[package]\nname = \"app\"\nedition = \"2024\"\n{manifest}"),

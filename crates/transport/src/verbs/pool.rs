@@ -60,14 +60,20 @@ impl Sizes {
             connections: 0,
             window: 0,
         };
-        let room = share.clamp(LOCKED_BYTES, MAX_ENDPOINT_BYTES) - none.locked_bytes();
+        let room = |least: usize| {
+            let bytes = share.clamp(least, MAX_ENDPOINT_BYTES);
+            bytes.saturating_sub(none.locked_bytes())
+        };
         let slot_bytes = RC_SLOT_BYTES + RECEIVE_BYTES;
-        let most = room / (CONNECTION_BYTES + RC_WINDOWS.start() * slot_bytes);
+        let most = room(LOCKED_BYTES) / (CONNECTION_BYTES + RC_WINDOWS.start() * slot_bytes);
         let connections = wanted.min(most).max(needed);
-        let window = (room / connections.max(1)).saturating_sub(CONNECTION_BYTES) / slot_bytes;
+        let window =
+            |room: usize| (room / connections.max(1)).saturating_sub(CONNECTION_BYTES) / slot_bytes;
+        // Under a very low limit, only the least useful window may take more than half.
+        let least = window(room(LOCKED_BYTES)).clamp(LEAST_WINDOW, *RC_WINDOWS.start());
         Self {
             connections,
-            window: window.clamp(LEAST_WINDOW, *RC_WINDOWS.end()),
+            window: window(room(0)).clamp(least, *RC_WINDOWS.end()),
         }
     }
 
@@ -164,6 +170,7 @@ mod tests {
             )
         };
         assert_eq!(sizes(Some(8), 1, 0), (1, 96, 4));
+        assert_eq!(sizes(Some(4), 1, 0), (1, 8, 3));
         assert_eq!(sizes(Some(8), 64, 0), (22, 8, 4));
         assert_eq!(sizes(None, 64, 0), (64, 32, 20));
         assert_eq!(sizes(Some(8), 100, 100), (100, 2, 6));

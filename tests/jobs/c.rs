@@ -343,7 +343,7 @@ fn the_comparison_fills_every_cell_and_ends_when_a_job_fails() {
     };
     // With three ranks no sample is dropped for the distance between the cores.
     let table = compare(
-        "-n 3 --sizes 8 40000 --offset 16 --plot p.svg rmpi=$P again=$P && grep -q again p.svg",
+        "-n 3 --sizes 8 40000 --all-times --plot p.svg rmpi=$P again=$P && grep -q again p.svg",
     );
     let table = table.succeeded().out;
     let rows: Vec<&str> = table
@@ -352,7 +352,7 @@ fn the_comparison_fills_every_cell_and_ends_when_a_job_fails() {
         .collect();
     assert_eq!(
         (rows[0], rows.len()),
-        ("| Test | Bytes | rmpi | again | Ratio |", 14),
+        ("| Test | Bytes | rmpi | again | Ratio |", 50),
         "{table}"
     );
     let is_positive = |cell: &str| {

@@ -1,4 +1,4 @@
-/* The predefined reductions on types that Rust lacks: long double, complex numbers, and value and index pairs. They
+/* The predefined reductions on types that Rust lacks: long double, alone or with an index, and complex numbers. They
  * have the form of a user's operation, and are run like one. */
 #include <complex.h>
 #include <mpi.h>
@@ -25,11 +25,6 @@ ELEMENTWISE(wide_max, long double, a > b || a != a ? a : b)
 ARITHMETIC(float_complex, float complex)
 ARITHMETIC(double_complex, double complex)
 ARITHMETIC(wide_complex, long double complex)
-LOCATING(float_int, float)
-LOCATING(double_int, double)
-LOCATING(long_int, long)
-LOCATING(int_int, int)
-LOCATING(short_int, short)
 LOCATING(wide_int, long double)
 
 MPI_User_function *rmpi_native_reduction(MPI_Op op, MPI_Datatype type) {
@@ -39,11 +34,6 @@ MPI_User_function *rmpi_native_reduction(MPI_Op op, MPI_Datatype type) {
     if (type == MPI_C_FLOAT_COMPLEX || type == MPI_CXX_FLOAT_COMPLEX) return SUMS(float_complex);
     if (type == MPI_C_DOUBLE_COMPLEX || type == MPI_CXX_DOUBLE_COMPLEX) return SUMS(double_complex);
     if (type == MPI_C_LONG_DOUBLE_COMPLEX || type == MPI_CXX_LONG_DOUBLE_COMPLEX) return SUMS(wide_complex);
-    if (type == MPI_FLOAT_INT) return LOCATES(float_int);
-    if (type == MPI_DOUBLE_INT) return LOCATES(double_int);
-    if (type == MPI_LONG_INT) return LOCATES(long_int);
-    if (type == MPI_2INT) return LOCATES(int_int);
-    if (type == MPI_SHORT_INT) return LOCATES(short_int);
     if (type == MPI_LONG_DOUBLE_INT) return LOCATES(wide_int);
     return NULL;
 }

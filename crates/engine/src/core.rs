@@ -10,7 +10,7 @@ use rmpi_control::settings::Settings;
 use rmpi_transport::{Fault, Router};
 use slab::Slab;
 
-use crate::coll::Schedule;
+use crate::coll::{Schedule, Workspace};
 use crate::diagnose::Trace;
 use crate::error::{Error, ErrorKind, Result};
 use crate::matching::Pattern;
@@ -25,6 +25,7 @@ pub struct Core {
     pub p2p: P2p,
     /// Non-blocking collectives.
     pub schedules: Slab<Schedule>,
+    pub spare_workspace: Workspace,
     /// What a user's reduction has panicked with.
     pub panic: Option<Box<dyn Any + Send>>,
     last_multicast: NonZeroU64,
@@ -36,6 +37,7 @@ impl Core {
             p2p: P2p::new(router.topology(), settings, trace),
             router,
             schedules: Slab::new(),
+            spare_workspace: Workspace::default(),
             panic: None,
             last_multicast: NonZeroU64::MIN,
         }
@@ -147,7 +149,7 @@ impl Core {
             Request::Done => {}
             Request::Send(id) => self.p2p.end_send(id),
             Request::Receive(id) => return self.p2p.end_receive(id),
-            Request::Collective(id) => drop(self.schedules.remove(id)),
+            Request::Collective(id) => self.end_schedule(id),
         }
         Ok(Status::default())
     }

@@ -1,6 +1,8 @@
 //! The arithmetic of reductions, compiled for each vector width and chosen at run time.
 
-use bytemuck::Pod;
+use std::hint::select_unpredictable;
+
+use bytemuck::{Pod, Zeroable};
 
 use crate::{Element, Span, SpanMut};
 
@@ -42,7 +44,7 @@ impl Operation {
     ];
 }
 
-/// A type with built-in operations, each of which gives the same bits with its operands swapped.
+/// A type with built-in operations.
 pub trait Number: Pod {
     /// One step. Floats have only the first four operations.
     fn apply(operation: Operation, left: Self, right: Self) -> Self;
@@ -107,7 +109,7 @@ pub struct Reducer {
 
 #[derive(Clone, Copy)]
 pub(crate) enum Function {
-    /// Commutes and cannot fail, so it may run on each piece as it arrives.
+    /// Cannot fail, so it may run on each fragment as it arrives, and on any thread.
     BuiltIn(Kernel),
     Lent(&'static Combine<'static>),
 }
@@ -129,6 +131,20 @@ impl Reducer {
             operation,
             element: Element::of::<T>(),
             element_bytes: size_of::<T>(),
+            function: Function::BuiltIn(kernel),
+        }
+    }
+
+    /// [`Operation::MinLoc`] or [`Operation::MaxLoc`], on elements of a `V` and then an `I` with nothing between or after.
+    pub fn locating<V: Pod + PartialOrd, I: Pod + Ord>(operation: Operation) -> Self {
+        let kernel: Kernel = match operation {
+            Operation::MinLoc => |out, left, right| locate::<V, I>(out, left, right, V::lt),
+            _ => |out, left, right| locate::<V, I>(out, left, right, V::gt),
+        };
+        Self {
+            operation,
+            element: Element::OPAQUE,
+            element_bytes: size_of::<Located<V, I>>(),
             function: Function::BuiltIn(kernel),
         }
     }
@@ -171,6 +187,32 @@ pub fn zip<T: Pod>(out: SpanMut, left: Span, right: Span, apply: impl Fn(T, T) -
         let offset = index * size_of::<T>();
         out.write(offset, apply(left.read(offset), right.read(offset)));
     }
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, packed)]
+struct Located<V, I> {
+    value: V,
+    index: I,
+}
+
+/// Keeps the value that `beats` the other, or of two equal ones that with the lower index. It does so without a branch,
+/// which such data would mispredict.
+#[inline(always)]
+fn locate<V: Pod + PartialOrd, I: Pod + Ord>(
+    out: SpanMut,
+    left: Span,
+    right: Span,
+    beats: impl Fn(&V, &V) -> bool,
+) {
+    vectorised(out, left, right, |a: Located<V, I>, b: Located<V, I>| {
+        let [first, second] = [a.value, b.value];
+        let is_first = beats(&first, &second) | (first == second) & ({ a.index } < { b.index });
+        Located {
+            value: select_unpredictable(is_first, first, second),
+            index: select_unpredictable(is_first, a.index, b.index),
+        }
+    });
 }
 
 /// Reading a whole block before writing it lets the compiler use vectors although the spans may be the same.

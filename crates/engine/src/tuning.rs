@@ -45,6 +45,14 @@ pub const PAIR_EXCHANGE_BYTES: usize = 128 << 10;
 pub const SMALL_BYTES: usize = 16 << 10;
 /// Below this for each rank, forwarding other ranks' data costs less than a message to each.
 pub const SMALL_PART_BYTES: usize = 256;
+/// Up to this for each pair of ranks, two more copies within a node cost less than a message between nodes.
+pub const NODE_PART_BYTES: usize = 1 << 10;
+/// The other nodes that one rank may then exchange with, before logarithmic steps are faster.
+pub const HANDLED_NODES: usize = 128;
+/// A longer part of an allgather takes about as long as a step of a ring adds.
+pub const RING_PART_BYTES: usize = 4 << 10;
+/// What crosses a link in the time that a step of a pipeline adds. A shorter broadcast is not cut into segments.
+pub const PIPELINE_BYTES: usize = 32 << 10;
 /// A long reduction goes in segments of this much for each rank, so that a rank's share stays in its level-2 cache
 /// between being reduced and being sent on. Ranks that share a core share that cache too.
 pub fn segment_bytes_per_rank(cache: Cache, is_oversubscribed: bool) -> usize {

@@ -120,7 +120,10 @@ impl Engine {
             if is_ready(self) {
                 return Ok(true);
             }
-            if !self.progress()? {
+            self.core.p2p.unattended += 1;
+            let has_moved = self.progress();
+            self.core.p2p.unattended -= 1;
+            if !has_moved? {
                 break;
             }
         }

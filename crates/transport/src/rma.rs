@@ -47,6 +47,8 @@ pub struct Claim {
     pub target: Option<RawSpanMut>,
     /// What the events of a deferred get name it by.
     pub token: usize,
+    /// Whether either rank is likely to compute before frames would all have passed, which takes both.
+    pub is_unattended: bool,
 }
 
 /// When a get has all its bytes.

@@ -3,7 +3,9 @@
 use std::ffi::{c_char, c_int};
 use std::rc::Rc;
 
-use rmpi_engine::Operation::{And, BitAnd, BitOr, BitXor, Max, Min, Or, Prod, Sum, Xor};
+use rmpi_engine::Operation::{
+    And, BitAnd, BitOr, BitXor, Max, MaxLoc, Min, MinLoc, Or, Prod, Sum, Xor,
+};
 use rmpi_engine::{Element, Layout, Number, Operation, Reducer};
 
 use super::definition::Type;
@@ -25,6 +27,7 @@ const _: () = {
         assert!(ALL[index] as usize == index);
         index += 1;
     }
+    assert!(MinLoc as usize == ALL.len() && MaxLoc as usize == ALL.len() + 1);
 };
 
 /// The predefined types, by the low byte of their handles.
@@ -51,11 +54,11 @@ pub fn predefined() -> Vec<Option<Rc<Type>>> {
         (0x20, "LONG_DOUBLE", opaque(16, 16)),
         (0x24, "C_LONG_DOUBLE_COMPLEX", opaque(32, 16)),
         (0x25, "CXX_LONG_DOUBLE_COMPLEX", opaque(32, 16)),
-        (0x28, "FLOAT_INT", pair(4)),
-        (0x29, "DOUBLE_INT", pair(8)),
-        (0x2a, "LONG_INT", pair(8)),
-        (0x2b, "2INT", pair(4)),
-        (0x2c, "SHORT_INT", pair(2)),
+        (0x28, "FLOAT_INT", located::<f32>()),
+        (0x29, "DOUBLE_INT", located::<f64>()),
+        (0x2a, "LONG_INT", located::<i64>()),
+        (0x2b, "2INT", located::<i32>()),
+        (0x2c, "SHORT_INT", located::<i16>()),
         (0x2d, "LONG_DOUBLE_INT", pair(16)),
         (0x38, "C_BOOL", number::<u8>(LOGICAL)),
         (0x39, "CXX_BOOL", number::<u8>(LOGICAL)),
@@ -107,6 +110,15 @@ fn number<T: Number>(allowed: &[Operation]) -> Type {
         element: Some(Element::of::<T>()),
         reducers: ALL.iter().map(reducer).collect(),
         ..opaque(size_of::<T>(), size_of::<T>())
+    }
+}
+
+/// A [`pair`] that the engine has arithmetic for.
+fn located<T: Number + PartialOrd>() -> Type {
+    let reducers = [MinLoc, MaxLoc].map(|it| Some(Reducer::locating::<T, c_int>(it)));
+    Type {
+        reducers: ALL.iter().map(|_| None).chain(reducers).collect(),
+        ..pair(size_of::<T>())
     }
 }
 

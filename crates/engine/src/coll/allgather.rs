@@ -1,8 +1,16 @@
-//! Allgather. Few ranks of one node send to each other, and read one copy. Among more, short parts use the doubling of
-//! Bruck et al., and long ones go round a ring (Thakur et al.), which leaves each node only once.
+//! Allgather.
+//!
+//! - `Flat` and `Sharing`: every rank sends to every other, and all read one copy, of long parts a piece at a time.
+//! - `Bruck`: each node's parts go up a tree to its leader. The leaders collect twice as many in each step (Bruck et al.),
+//!   and then broadcast them in their nodes.
+//! - `Ring`: the parts go round a ring (Thakur et al.), which leaves each node only once.
 
-use super::{Collective, Parts, Run, Signature, Steps, distances, sharing};
-use crate::tuning::SMALL_BYTES;
+use std::ops::Range;
+
+use super::{
+    Algorithm, Collective, Parts, Run, Signature, Steps, Subtree, Teams, algorithm, broadcast,
+    distances, sharing,
+};
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
 impl Engine {
@@ -15,9 +23,8 @@ impl Engine {
         all: RawSpanMut,
         parts: &Parts,
     ) -> Result<()> {
-        all.part(parts.of(comm.rank())).copy_from(mine);
         let (collective, run) = parts.call(Collective::Allgather, Collective::Allgatherv, element);
-        self.gather_all(comm, collective, run, all, parts)
+        self.gather_all(comm, collective, run, mine, all, parts)
     }
 
     pub(crate) fn gather_all(
@@ -25,6 +32,7 @@ impl Engine {
         comm: &Communicator,
         collective: Collective,
         run: Run,
+        mine: RawSpan,
         all: RawSpanMut,
         parts: &Parts,
     ) -> Result<()> {
@@ -34,45 +42,118 @@ impl Engine {
             0
         };
         self.run(comm, Signature::new(collective, digest, run), |steps| {
-            let (me, size) = steps.place();
-            let part = |rank: usize| all.part(parts.of(rank % size));
-            let total: usize = (0..size).map(|rank| part(rank).len()).sum();
-            let is_short = total <= size * SMALL_BYTES / 4;
-            if size <= 2 || is_short && steps.suits_flat() {
-                steps.multicast(steps.others(), part(me).span())?;
-                return steps
-                    .others()
-                    .rev()
-                    .try_for_each(|peer| steps.recv(peer, part(peer)));
-            } else if is_short {
-                return bruck(steps, total, &part);
-            } else if steps.suits_flat() {
-                return sharing::share(steps, steps.others(), &part);
-            }
-            for turn in 0..size - 1 {
-                steps.send((me + 1) % size, part(me + size - turn).span())?;
-                steps.recv((me + size - 1) % size, part(me + size - turn - 1))?;
-                steps.wait()?;
-            }
-            Ok(())
+            allgather(steps, mine, all, parts)
         })
     }
 }
 
-/// Each rank collects the parts from its own onwards, twice as many in each step.
-fn bruck(steps: &mut Steps, total: usize, part: &dyn Fn(usize) -> RawSpanMut) -> Result<()> {
+#[inline(always)]
+pub fn allgather(steps: &mut Steps, mine: RawSpan, all: RawSpanMut, parts: &Parts) -> Result<()> {
     let (me, size) = steps.place();
-    let collected = steps.scratch(total);
-    let order = Parts::packed((me..me + size).map(|rank| part(rank).len()));
-    let stretch = |first: usize, count: usize| {
-        collected.part(order.of(first).start..order.of(first + count - 1).end)
+    let part = |rank: usize| all.part(parts.of(rank));
+    let mean_bytes = match parts {
+        Parts::Even(bytes) => *bytes,
+        Parts::Varying(ranges) => ranges.iter().map(Range::len).sum::<usize>() / size,
     };
-    steps.copy(collected, part(me).span())?;
-    for distance in distances(size) {
-        let count = distance.min(size - distance);
-        steps.send((me + size - distance) % size, stretch(0, count).span())?;
-        steps.recv((me + distance) % size, stretch(distance, count))?;
+    let chosen = algorithm(steps, Collective::Allgather, mean_bytes);
+    match (chosen, size) {
+        (Algorithm::Flat, 2) => steps.send(1 - me, mine)?,
+        (Algorithm::Flat, _) => steps.multicast(steps.others(), mine)?,
+        _ => {}
+    }
+    steps.copy(part(me), mine)?;
+    match chosen {
+        Algorithm::Flat => steps
+            .others()
+            .rev()
+            .try_for_each(|peer| steps.recv(peer, part(peer))),
+        Algorithm::Sharing => sharing::share(steps, steps.others(), &part),
+        Algorithm::Bruck => by_node(steps, all, parts),
+        _ => ring(steps, &part),
+    }
+}
+
+fn ring(steps: &mut Steps, part: &dyn Fn(usize) -> RawSpanMut) -> Result<()> {
+    let nodes = Teams::nodes(steps.comm);
+    let before =
+        |distance: usize| nodes.rank((nodes.position + nodes.ranks - distance) % nodes.ranks);
+    for turn in 0..nodes.ranks - 1 {
+        steps.send(before(nodes.ranks - 1), part(before(turn)).span())?;
+        steps.recv(before(1), part(before(turn + 1)))?;
         steps.wait()?;
     }
-    (1..size).try_for_each(|index| steps.copy(part(me + index), stretch(index, 1).span()))
+    Ok(())
+}
+
+/// It needs the parts one after the other, node by node. If they do not lie like that in `all`, it works on a copy.
+fn by_node(steps: &mut Steps, all: RawSpanMut, parts: &Parts) -> Result<()> {
+    let (teams, _) = Teams::around(steps.comm, 0);
+    let part = |position: usize| parts.of(teams.rank(position));
+    let (line, is_in_place) = match *parts {
+        Parts::Even(bytes) => (Parts::Even(bytes), teams.is_in_order()),
+        Parts::Varying(_) => {
+            let line = Parts::packed((0..teams.ranks).map(|position| part(position).len()));
+            let is_in_place =
+                (0..teams.ranks).all(|it| part(it).is_empty() || part(it) == line.of(it));
+            (line, is_in_place)
+        }
+    };
+    let total = line.of(teams.ranks - 1).end;
+    let lined = if is_in_place {
+        all.part(0..total)
+    } else {
+        steps.scratch(total)
+    };
+    let stretch = |positions: Range<usize>| {
+        lined.part(line.of(positions.start).start..line.of(positions.end - 1).end)
+    };
+    let me = teams.position;
+    steps.copy(stretch(me..me + 1), all.span().part(part(me)))?;
+
+    let tree = Subtree::in_team(&teams);
+    for child in &tree.children {
+        steps.recv(
+            child.rank,
+            stretch(me + child.offsets.start..me + child.offsets.end),
+        )?;
+    }
+    steps.wait()?;
+    if let Some(parent) = tree.parent {
+        steps.send(parent, stretch(me..me + tree.len).span())?;
+        steps.wait()?;
+    }
+    among_leaders(steps, &teams, &|range| stretch(teams.positions(range)))?;
+    if steps.comm.nodes() > 1 {
+        broadcast::in_node(steps, teams.leader(teams.own), lined)?;
+    }
+    for position in (0..teams.ranks).filter(|_| !is_in_place) {
+        steps.copy(
+            all.part(part(position)),
+            stretch(position..position + 1).span(),
+        )?;
+    }
+    Ok(())
+}
+
+/// Gives each leader the data of all teams. `stretch` is where that of some consecutive teams lies.
+pub(super) fn among_leaders(
+    steps: &mut Steps,
+    teams: &Teams,
+    stretch: &dyn Fn(Range<usize>) -> RawSpanMut,
+) -> Result<()> {
+    let count = teams.count();
+    for distance in distances(count).filter(|_| teams.is_leader()) {
+        let moved = distance.min(count - distance);
+        for range in teams.round_from(teams.own, moved) {
+            steps.send(
+                teams.leader((teams.own + count - distance) % count),
+                stretch(range).span(),
+            )?;
+        }
+        for range in teams.round_from(teams.own + distance, moved) {
+            steps.recv(teams.leader((teams.own + distance) % count), stretch(range))?;
+        }
+        steps.wait()?;
+    }
+    Ok(())
 }

@@ -1,14 +1,19 @@
 //! Allreduce.
 //!
-//! - Short data among few ranks of one node: a flat exchange of all with all or, if they share cores, through rank 0.
-//! - Other short data: recursive doubling (Thakur et al.).
-//! - Long data: a reduce-scatter by recursive halving, and then an allgather (Rabenseifner).
+//! - `Flat`: every rank sends to every other, and evaluates the whole tree.
+//! - `ThroughFirst`: rank 0 does that for all.
+//! - `Doubling`: see [`doubling`].
+//! - `Halving`: a reduce-scatter by recursive halving, and then an allgather (Rabenseifner).
+//! - `ByNode`: the same, but the allgather is among the nodes' leaders, so that the result enters each node once.
 
 use std::rc::Rc;
 
-use super::halving::{self, Blocks};
-use super::{Collective, Run, Signature, Steps, distances, reach};
-use crate::tuning::{FLAT_RANKS, FLAT_REDUCE_BYTES, PAIR_EXCHANGE_BYTES, SMALL_BYTES};
+use super::halving::{self, Halving, Wish};
+use super::{
+    Algorithm, Collective, Run, Signature, Steps, Teams, algorithm, allgather, broadcast,
+    distances, doubling,
+};
+use crate::tuning::FLAT_RANKS;
 use crate::{
     Communicator, Element, Engine, Operation, RawSpan, RawSpanMut, Reducer, Request, Result,
 };
@@ -67,33 +72,70 @@ impl Engine {
 
 #[inline(always)]
 pub fn allreduce(steps: &mut Steps, input: RawSpan, out: RawSpanMut) -> Result<()> {
-    match steps.place() {
-        (me, 2) if out.len() <= PAIR_EXCHANGE_BYTES => steps.exchange_combined(1 - me, out, input),
-        _ => among_many(steps, input, out),
+    match (
+        algorithm(steps, Collective::Allreduce, out.len()),
+        steps.place(),
+    ) {
+        (Algorithm::Flat, (me, 2)) => steps.exchange_combined(1 - me, out, input),
+        (chosen, _) => among_many(steps, chosen, input, out),
     }
 }
 
 #[inline(never)]
-fn among_many(steps: &mut Steps, input: RawSpan, out: RawSpanMut) -> Result<()> {
-    let (me, size) = steps.place();
-    if size == 1 {
-        steps.copy(out, input)
-    } else if steps.suits_flat() && steps.is_oversubscribed() && out.len() <= SMALL_BYTES {
-        through_first(steps, input, out)
-    } else if steps.suits_flat() && out.len() * (size - 1) <= FLAT_REDUCE_BYTES {
-        steps.multicast(steps.others(), input)?;
-        reduce_from_all(steps, input, out)
-    } else if out.len() <= SMALL_BYTES {
-        doubling(steps, input, out)
-    } else {
-        halving::in_segments(steps, out.len(), |steps, segment| {
-            let input = input.part(segment.clone());
+fn among_many(steps: &mut Steps, chosen: Algorithm, input: RawSpan, out: RawSpanMut) -> Result<()> {
+    match chosen {
+        Algorithm::Flat => {
+            steps.multicast(steps.others(), input)?;
+            reduce_from_all(steps, input, out)
+        }
+        Algorithm::ThroughFirst => through_first(steps, input, out),
+        Algorithm::Doubling if steps.comm.nodes() > 1 => {
+            doubling::allreduce(steps, &Teams::runs(steps.comm), input, out)
+        }
+        Algorithm::Doubling => doubling::allreduce(steps, &teams_in_node(steps), input, out),
+        _ => halving::in_segments(steps, out.len(), |steps, segment| {
             let out = out.part(segment.clone());
-            let blocks = Blocks::new(steps, segment.len());
-            blocks.reduce(steps, input, out)?;
-            blocks.spread(steps, me, out)
-        })
+            let halving = Halving::new(steps, segment.len());
+            halving.reduce(steps, input.part(segment), out)?;
+            match chosen {
+                Algorithm::ByNode => spread_by_node(steps, &halving, out),
+                _ => halving.spread(steps, out),
+            }
+        }),
     }
+}
+
+/// Ranks that share cores work in teams, since then each message costs a context switch and a tree has fewer.
+pub(super) fn teams_in_node(steps: &Steps) -> Teams<'static> {
+    Teams::of_width(
+        steps.comm,
+        if steps.is_oversubscribed() {
+            FLAT_RANKS
+        } else {
+            1
+        },
+    )
+}
+
+fn spread_by_node(steps: &mut Steps, halving: &Halving, out: RawSpanMut) -> Result<()> {
+    let nodes = Teams::nodes(steps.comm);
+    let start = |node: usize| out.len() * node / nodes.count();
+    let shares = |nodes: std::ops::Range<usize>| start(nodes.start)..start(nodes.end);
+    let wish = |node: usize| Wish {
+        rank: nodes.leader(node),
+        bytes: shares(node..node + 1),
+    };
+    let wishes: Vec<Wish> = (0..nodes.count()).map(wish).collect();
+    let own = shares(nodes.own..nodes.own + usize::from(nodes.is_leader()));
+    halving.deliver(
+        steps,
+        (out.span(), 0),
+        &wishes,
+        (own.clone(), out.part(own)),
+    )?;
+    steps.wait()?;
+    allgather::among_leaders(steps, &nodes, &|nodes| out.part(shares(nodes)))?;
+    broadcast::in_node(steps, nodes.leader(nodes.own), out)
 }
 
 /// The fewest copies and context switches, which is what counts when ranks share cores.
@@ -137,72 +179,4 @@ fn reduce_from_all(steps: &mut Steps, mine: RawSpan, out: RawSpanMut) -> Result<
         }
     }
     Ok(())
-}
-
-/// Recursive doubling among the leaders of aligned blocks of ranks. A block lies on one node and is a whole subtree,
-/// so it can be reduced first, and only its leader uses the network.
-pub(super) fn doubling(steps: &mut Steps, mut mine: RawSpan, out: RawSpanMut) -> Result<()> {
-    let (me, size) = steps.place();
-    let block = if steps.is_oversubscribed() {
-        FLAT_RANKS
-    } else if steps.comm.is_on_one_node() {
-        1
-    } else {
-        steps.comm.group.local_block
-    };
-    let own_reach = reach(me % block, block);
-    let children = distances(own_reach)
-        .map(|distance| me + distance)
-        .filter(|&child| child < size);
-    for child in children.clone() {
-        steps.recv_combined(child, out, mine)?;
-        steps.wait()?;
-        mine = out.span();
-    }
-    if me % block == 0 {
-        among_leaders(steps, block, mine, out)?;
-    } else {
-        steps.send(me - own_reach, mine)?;
-        steps.wait()?;
-        steps.recv(me - own_reach, out)?;
-        steps.wait()?;
-    }
-    children
-        .rev()
-        .try_for_each(|child| steps.send(child, out.span()))
-}
-
-fn among_leaders(
-    steps: &mut Steps,
-    block: usize,
-    mut mine: RawSpan,
-    out: RawSpanMut,
-) -> Result<()> {
-    let me = steps.comm.rank() / block;
-    let leaders = steps.comm.size().div_ceil(block);
-    for distance in distances(leaders) {
-        let group = me & !(2 * distance - 1);
-        let offset = me % distance;
-        // The last group's right half may be short, or missing.
-        let paired = leaders.saturating_sub(group + distance).min(distance);
-        if paired == 0 {
-            continue;
-        }
-        if offset < paired {
-            steps.exchange_combined((me ^ distance) * block, out, mine)?;
-        }
-        // Leaders of the left half without a partner get the result from those with one, twice as many each time.
-        let mut informed = paired;
-        while informed < distance && me < group + distance {
-            if offset < informed && offset + informed < distance {
-                steps.send((me + informed) * block, out.span())?;
-            } else if (informed..2 * informed).contains(&offset) {
-                steps.recv((me - informed) * block, out)?;
-            }
-            steps.wait()?;
-            informed *= 2;
-        }
-        mine = out.span();
-    }
-    steps.copy(out, mine)
 }

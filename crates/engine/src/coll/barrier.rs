@@ -1,8 +1,8 @@
-//! Barrier. Few ranks of one node make a flat exchange of all with all. Others use recursive doubling with no data.
+//! Barrier. `Flat` is an exchange of all with all, and `Doubling` an allreduce of nothing.
 
 use std::rc::Rc;
 
-use super::{Collective, Run, Signature, Steps, allreduce};
+use super::{Algorithm, Collective, Run, Signature, Steps, Teams, algorithm, allreduce, doubling};
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Request, Result};
 
 impl Engine {
@@ -23,8 +23,12 @@ pub fn signature() -> Signature {
 
 #[inline(always)]
 pub fn barrier(steps: &mut Steps) -> Result<()> {
-    if !steps.suits_flat() {
-        return allreduce::doubling(steps, RawSpan::EMPTY, RawSpanMut::EMPTY);
+    if algorithm(steps, Collective::Barrier, 0) == Algorithm::Doubling {
+        let teams = match steps.comm.nodes() {
+            1 => allreduce::teams_in_node(steps),
+            _ => Teams::nodes(steps.comm),
+        };
+        return doubling::allreduce(steps, &teams, RawSpan::EMPTY, RawSpanMut::EMPTY);
     }
     for peer in steps.others() {
         steps.send(peer, RawSpan::EMPTY)?;

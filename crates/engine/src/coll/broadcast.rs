@@ -1,12 +1,16 @@
-//! Broadcast, first to one rank of each node and then within the nodes. Short data goes down a binomial tree. Long
-//! data is scattered among the nodes and then passed round a ring, so that no link carries it more than twice (van de
-//! Geijn's algorithm, in Thakur et al.). Within a node, all read one copy.
+//! Broadcast.
+//!
+//! - `Flat`: the root sends to every rank.
+//! - `Binomial`: down a tree to one rank of each node, and then within the nodes, where all read one copy of long data.
+//! - `TwoTrees`: a pipeline of segments, each half of which goes down a binary tree of its own. A node that has children
+//!   in one tree has none in the other, so no port sends more than the data once (Sanders et al.).
 
 use std::rc::Rc;
 
-use super::{Collective, Run, Signature, Steps, distances, reach, sharing};
-use crate::comm::Group;
-use crate::tuning::SMALL_BYTES;
+use super::{
+    Algorithm, Collective, Run, Signature, Steps, Teams, algorithm, distances, reach, sharing,
+};
+use crate::tuning::{PIPELINE_BYTES, SMALL_BYTES};
 use crate::{Communicator, Element, Engine, RawSpanMut, Request, Result};
 
 impl Engine {
@@ -45,110 +49,130 @@ impl Engine {
 #[inline(always)]
 pub fn broadcast(steps: &mut Steps, root: usize, data: RawSpanMut) -> Result<()> {
     let (me, size) = steps.place();
-    if !(size == 2 || steps.suits_flat() && data.len() <= SMALL_BYTES) {
-        by_node(steps, root, data)
-    } else if me != root {
-        steps.recv(root, data)
-    } else if size == 2 {
-        steps.send(1 - me, data.span())
-    } else {
-        steps.multicast(steps.others(), data.span())
+    match algorithm(steps, Collective::Broadcast, data.len()) {
+        Algorithm::Flat if me != root => steps.recv(root, data),
+        Algorithm::Flat if size == 2 => steps.send(1 - me, data.span()),
+        Algorithm::Flat => steps.multicast(steps.others(), data.span()),
+        chosen => by_node(steps, chosen, root, data),
     }
+}
+
+/// One rank of each node, counted from the root, which stands for its own.
+struct Leaders<'a> {
+    count: usize,
+    /// The index of this rank's node.
+    own: usize,
+    rank: &'a dyn Fn(usize) -> usize,
 }
 
 #[inline(never)]
-fn by_node(steps: &mut Steps, root: usize, data: RawSpanMut) -> Result<()> {
-    let comm = steps.comm;
-    let me = comm.rank();
-    let Group { nodes, node_of, .. } = &*comm.group;
-    // A rank's node, and its index there.
-    let locate = |rank: usize| {
-        let node = node_of[rank] as usize;
-        (node, nodes[node].partition_point(|&other| other < rank))
+fn by_node(steps: &mut Steps, chosen: Algorithm, root: usize, data: RawSpanMut) -> Result<()> {
+    let nodes = Teams::nodes(steps.comm);
+    let count = nodes.count();
+    let top = steps.comm.group.node_of[root] as usize;
+    let leaders = Leaders {
+        count,
+        own: (nodes.own + count - top) % count,
+        rank: &|index| match index {
+            0 => root,
+            _ => nodes.leader((top + index) % count),
+        },
     };
-    let (root_node, root_index) = locate(root);
-    let (my_node, my_index) = locate(me);
-    let leader_index = |node: usize| if node == root_node { root_index } else { 0 };
-    if my_index == leader_index(my_node) {
-        within(
-            steps,
-            nodes.len(),
-            root_node,
-            my_node,
-            &|node| nodes[node][leader_index(node)],
-            data,
-        )?;
+    if chosen == Algorithm::TwoTrees {
+        return two_trees(steps, &leaders, data);
     }
-    let team = &nodes[my_node];
-    let leader = leader_index(my_node);
-    if data.len() <= SMALL_BYTES || team.len() <= 2 {
-        return within(
+    let leader = (leaders.rank)(leaders.own);
+    if leader == steps.comm.rank() {
+        binomial(steps, count, leaders.own, leaders.rank, data)?;
+    }
+    in_node(steps, leader, data)
+}
+
+/// Broadcasts from `leader` to the other ranks of its node.
+pub(super) fn in_node(steps: &mut Steps, leader: usize, data: RawSpanMut) -> Result<()> {
+    let group = &*steps.comm.group;
+    let nodes = Teams::nodes(steps.comm);
+    let team = &group.by_node[nodes.members(nodes.own)];
+    let me = group.rank;
+    if data.len() > SMALL_BYTES && team.len() > 2 && steps.is_blocking() {
+        let part = |rank: usize| {
+            if rank == leader {
+                data
+            } else {
+                RawSpanMut::EMPTY
+            }
+        };
+        return sharing::share(
             steps,
-            team.len(),
-            leader,
-            my_index,
-            &|index| team[index],
-            data,
+            team.iter().copied().filter(|&rank| rank != me),
+            &part,
         );
     }
-    let part = |rank: usize| {
-        if rank == team[leader] {
-            data
-        } else {
-            RawSpanMut::EMPTY
-        }
-    };
-    sharing::share(
+    let [first, own] = [leader, me].map(|rank| team.partition_point(|&other| other < rank));
+    let rank = |index: usize| team[(first + index) % team.len()];
+    binomial(
         steps,
-        team.iter().copied().filter(|&rank| rank != me),
-        &part,
+        team.len(),
+        (own + team.len() - first) % team.len(),
+        &rank,
+        data,
     )
 }
 
-/// Broadcasts in a team of `size`, whose member of each index is `rank_of` that.
-fn within(
+/// Broadcasts from the first of `size` members, of which this rank is number `me`.
+fn binomial(
     steps: &mut Steps,
     size: usize,
-    root: usize,
     me: usize,
-    rank_of: &dyn Fn(usize) -> usize,
+    rank: &dyn Fn(usize) -> usize,
     data: RawSpanMut,
 ) -> Result<()> {
-    // From here on, members are counted from the root.
-    let me = (me + size - root) % size;
-    let rank_of = |member: usize| rank_of((member + root) % size);
-    let is_long = size > 2 && data.len() > SMALL_BYTES * size;
-    let share = data.len().div_ceil(size);
-    let shares = |first: usize, count: usize| match is_long {
-        true => data.part(data.len().min(first * share)..data.len().min((first + count) * share)),
-        false => data,
-    };
     let own_reach = reach(me, size);
     if me > 0 {
-        steps.recv(rank_of(me - own_reach), shares(me, own_reach))?;
+        steps.recv(rank(me - own_reach), data)?;
         steps.wait()?;
     }
-    for distance in distances(own_reach)
-        .rev()
-        .filter(|distance| me + distance < size)
-    {
-        steps.send(
-            rank_of(me + distance),
-            shares(me + distance, distance).span(),
-        )?;
-    }
-    for turn in (1..size).filter(|_| is_long) {
-        // The root has everything, and its memory may be read-only.
+    let mut children = distances(own_reach.min(size - me)).rev();
+    children.try_for_each(|distance| steps.send(rank(me + distance), data.span()))
+}
+
+/// In each round a segment moves one level down both trees, and the one that has passed all levels is shared in the nodes.
+fn two_trees(steps: &mut Steps, leaders: &Leaders, data: RawSpanMut) -> Result<()> {
+    // Each tree is a heap below the root, with the children of i at 2i and 2i + 1. The second has the nodes in reverse.
+    let turn = |tree: usize, index: usize| [index, (leaders.count - index) % leaders.count][tree];
+    let level = |index: usize| (usize::BITS - index.leading_zeros()) as usize;
+    let levels = level(leaders.count - 1);
+    // This length balances the cost of the rounds with that of filling the pipeline.
+    let length = (data.len() / levels).saturating_mul(PIPELINE_BYTES).isqrt();
+    let segments = data.len().div_ceil(length);
+    let segment = |round: usize, level: usize| {
+        let start = round.checked_sub(level).filter(|&it| it < segments)? * length;
+        Some(data.part(start..data.len().min(start + length)))
+    };
+    let leader = (leaders.rank)(leaders.own);
+    let trees = if leader == steps.comm.rank() {
+        0..2
+    } else {
+        0..0
+    };
+    for round in 0..segments + levels {
+        for tree in trees.clone() {
+            let me = turn(tree, leaders.own);
+            let rank = |index: usize| (leaders.rank)(turn(tree, index));
+            let half = |it: RawSpanMut| it.part(tree * it.len() / 2..(tree + 1) * it.len() / 2);
+            if let Some(passed) = segment(round, level(me)) {
+                for child in (2 * me).max(1)..leaders.count.min(2 * me + 2) {
+                    steps.send(rank(child), half(passed).span())?;
+                }
+            }
+            if let Some(next) = segment(round + 1, level(me)).filter(|_| me > 0) {
+                steps.recv(rank(me / 2), half(next))?;
+            }
+        }
+        if let Some(complete) = segment(round, levels) {
+            in_node(steps, leader, complete)?;
+        }
         steps.wait()?;
-        if me + 1 < size {
-            steps.send(
-                rank_of(me + 1),
-                shares((me + size + 1 - turn) % size, 1).span(),
-            )?;
-        }
-        if me > 0 {
-            steps.recv(rank_of(me - 1), shares((me + size - turn) % size, 1))?;
-        }
     }
-    if is_long { steps.wait() } else { Ok(()) }
+    Ok(())
 }

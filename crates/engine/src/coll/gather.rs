@@ -1,6 +1,6 @@
-//! Gather. Short, even parts go up a binomial tree. Others go straight to the root, which alone knows their lengths.
+//! Gather. `Flat` parts go straight to the root. `Binomial` ones go up a tree within each node, and then among the nodes.
 
-use super::{Collective, Parts, Signature, Steps, Subtree};
+use super::{Algorithm, Collective, Parts, Signature, Steps, Subtree, Teams, algorithm};
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
 impl Engine {
@@ -17,13 +17,14 @@ impl Engine {
     ) -> Result<()> {
         let (collective, run) = parts.call(Collective::Gather, Collective::Gatherv, element);
         self.run(comm, Signature::new(collective, root, run), |steps| {
-            if steps.should_forward(parts) {
+            if algorithm(steps, collective, run.bytes) == Algorithm::Binomial {
                 up_the_tree(steps, root, mine, all)
             } else if comm.rank() == root {
+                // The other parts are on their way meanwhile.
+                steps.copy(all.part(parts.of(root)), mine)?;
                 steps
                     .others()
-                    .try_for_each(|peer| steps.recv(peer, all.part(parts.of(peer))))?;
-                steps.copy(all.part(parts.of(root)), mine)
+                    .try_for_each(|peer| steps.recv(peer, all.part(parts.of(peer))))
             } else {
                 steps.send(root, mine)
             }
@@ -32,15 +33,27 @@ impl Engine {
 }
 
 fn up_the_tree(steps: &mut Steps, root: usize, mine: RawSpan, all: RawSpanMut) -> Result<()> {
-    let tree = Subtree::new(steps.place(), root);
+    let (teams, top) = Teams::around(steps.comm, root);
+    let tree = Subtree::new(&teams, top);
     let bytes = mine.len();
-    let held = steps.scratch(tree.held * bytes);
+    let mut held = steps.scratch(tree.len * bytes);
     steps.copy(held, mine)?;
-    tree.children(bytes)
-        .try_for_each(|(child, parts)| steps.recv(child, held.part(parts)))?;
-    steps.wait()?;
-    match tree.parent {
-        Some(parent) => steps.send(parent, held.span()),
-        None => steps.copy_rotated(all, held.span(), (tree.held - root) * bytes),
+    for child in &tree.children {
+        steps.recv(child.rank, held.part(child.parts(bytes)))?;
     }
+    steps.wait()?;
+    if steps.comm.rank() != root {
+        return steps.send(tree.parent.unwrap_or(root), held.span());
+    }
+    // The tree ends at the leader of the root's node.
+    if let Some(parent) = tree.parent {
+        steps.send(parent, held.span())?;
+        held = steps.scratch(teams.ranks * bytes);
+        steps.recv(teams.leader(top), held)?;
+        steps.wait()?;
+    }
+    for (ranks, positions) in teams.all_from(top, bytes) {
+        steps.copy(all.part(ranks), held.span().part(positions))?;
+    }
+    Ok(())
 }

@@ -1,7 +1,8 @@
-//! Reduce. Short data goes up a binomial tree. Long data uses recursive halving, and then a gather (Rabenseifner).
+//! Reduce. `Binomial` data goes up a tree, and `ByNode` data up that of [`doubling`]. `Halving` is recursive halving,
+//! and then a gather (Rabenseifner).
 
-use super::{Collective, Signature, Steps, distances, halving};
-use crate::tuning::SMALL_BYTES;
+use super::halving::{self, Wish};
+use super::{Algorithm, Collective, Signature, Steps, algorithm, distances, doubling};
 use crate::{Communicator, Engine, RawSpan, RawSpanMut, Reducer, Result};
 
 impl Engine {
@@ -17,9 +18,13 @@ impl Engine {
         self.run(
             comm,
             Signature::reducing(Collective::Reduce, root, input.len(), reducer),
-            |steps| match input.len() <= SMALL_BYTES || comm.size() <= 2 {
-                true => up_the_tree(steps, root, input, out),
-                false => halving::reduce_to(steps, input, out, &[(root, 0..input.len())]),
+            |steps| match algorithm(steps, Collective::Reduce, input.len()) {
+                Algorithm::Binomial => up_the_tree(steps, root, input, out),
+                Algorithm::ByNode => doubling::reduce(steps, root, input, out),
+                _ => {
+                    let bytes = 0..input.len();
+                    halving::reduce_to(steps, input, out, &[Wish { rank: root, bytes }])
+                }
             },
         )
     }

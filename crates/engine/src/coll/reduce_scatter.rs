@@ -1,8 +1,8 @@
-//! Reduce-scatter. Short data: an allreduce, of which each rank keeps its part. Long data: recursive halving
-//! (Thakur et al.), and then the pieces go to their owners.
+//! Reduce-scatter. `Flat`: two ranks exchange each other's parts. `Doubling`: an allreduce, of which each rank keeps its
+//! part. `Halving`: recursive halving (Thakur et al.), and then the pieces go to their owners.
 
-use super::{Collective, Parts, Signature, allreduce, halving};
-use crate::tuning::SMALL_BYTES;
+use super::halving::{self, Wish};
+use super::{Algorithm, Collective, Parts, Signature, algorithm, allreduce};
 use crate::{Communicator, Engine, RawSpan, RawSpanMut, Reducer, Result};
 
 impl Engine {
@@ -24,16 +24,27 @@ impl Engine {
                 reducer,
             ),
             |steps| {
-                if input.len() > SMALL_BYTES && comm.size() > 1 {
-                    let wishes: Vec<_> = (0..comm.size())
-                        .map(|rank| (rank, parts.of(rank)))
-                        .collect();
-                    return halving::reduce_to(steps, input, out, &wishes);
+                let me = comm.rank();
+                match algorithm(steps, Collective::ReduceScatter, input.len()) {
+                    Algorithm::Flat => {
+                        steps.send(1 - me, input.part(parts.of(1 - me)))?;
+                        steps.recv_combined(1 - me, out, input.part(parts.of(me)))
+                    }
+                    Algorithm::Doubling => {
+                        let all = steps.scratch(input.len());
+                        allreduce::allreduce(steps, input, all)?;
+                        steps.wait()?;
+                        steps.copy(out, all.span().part(parts.of(me)))
+                    }
+                    _ => {
+                        let wish = |rank| Wish {
+                            rank,
+                            bytes: parts.of(rank),
+                        };
+                        let wishes: Vec<Wish> = (0..comm.size()).map(wish).collect();
+                        halving::reduce_to(steps, input, out, &wishes)
+                    }
                 }
-                let all = steps.scratch(input.len());
-                allreduce::allreduce(steps, input, all)?;
-                steps.wait()?;
-                steps.copy(out, all.span().part(parts.of(comm.rank())))
             },
         )
     }

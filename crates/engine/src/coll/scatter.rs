@@ -1,6 +1,6 @@
-//! Scatter. Short, even parts go down a binomial tree. Others come straight from the root.
+//! Scatter. `Flat` parts come straight from the root. `Binomial` ones go down a tree among the nodes, and then within each.
 
-use super::{Collective, Parts, Signature, Steps, Subtree};
+use super::{Algorithm, Collective, Parts, Signature, Steps, Subtree, Teams, algorithm};
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
 impl Engine {
@@ -17,15 +17,13 @@ impl Engine {
     ) -> Result<()> {
         let (collective, run) = parts.call(Collective::Scatter, Collective::Scatterv, element);
         self.run(comm, Signature::new(collective, root, run), |steps| {
-            if comm.rank() == root {
-                steps.copy(mine, all.part(parts.of(root)))?;
-            }
-            if steps.should_forward(parts) {
+            if algorithm(steps, collective, run.bytes) == Algorithm::Binomial {
                 down_the_tree(steps, root, all, mine)
             } else if comm.rank() == root {
-                steps
-                    .others()
-                    .try_for_each(|peer| steps.send(peer, all.part(parts.of(peer))))
+                for peer in steps.others() {
+                    steps.send(peer, all.part(parts.of(peer)))?;
+                }
+                steps.copy(mine, all.part(parts.of(root)))
             } else {
                 steps.recv(root, mine)
             }
@@ -34,17 +32,35 @@ impl Engine {
 }
 
 fn down_the_tree(steps: &mut Steps, root: usize, all: RawSpan, mine: RawSpanMut) -> Result<()> {
-    let tree = Subtree::new(steps.place(), root);
+    let (teams, top) = Teams::around(steps.comm, root);
+    let tree = Subtree::new(&teams, top);
     let bytes = mine.len();
-    let held = steps.scratch(tree.held * bytes);
-    if let Some(parent) = tree.parent {
-        steps.recv(parent, held)?;
-        steps.wait()?;
-        steps.copy(mine, held.span().first(bytes))?;
-    } else {
-        steps.copy_rotated(held, all.first(held.len()), root * bytes)?;
+    let is_root = steps.comm.rank() == root;
+    let held = steps.scratch(tree.len * bytes);
+    if is_root {
+        // The tree starts at the leader of the root's node.
+        let ordered = tree
+            .parent
+            .map_or(held, |_| steps.scratch(teams.ranks * bytes));
+        for (ranks, positions) in teams.all_from(top, bytes) {
+            steps.copy(ordered.part(positions), all.part(ranks))?;
+        }
+        if tree.parent.is_some() {
+            steps.send(teams.leader(top), ordered.span())?;
+        }
+        // In place this is no copy, and the root's memory may be read-only.
+        steps.copy(mine, all.part(root * bytes..(root + 1) * bytes))?;
     }
-    tree.children(bytes)
-        .rev()
-        .try_for_each(|(child, parts)| steps.send(child, held.span().part(parts)))
+    if !is_root || tree.parent.is_some() {
+        steps.recv(tree.parent.unwrap_or(root), held)?;
+        steps.wait()?;
+    }
+    for child in tree.children.iter().rev() {
+        steps.send(child.rank, held.span().part(child.parts(bytes)))?;
+    }
+    if is_root {
+        Ok(())
+    } else {
+        steps.copy(mine, held.span().first(bytes))
+    }
 }

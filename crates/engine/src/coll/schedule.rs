@@ -41,7 +41,10 @@ impl Core {
         algorithm: impl FnOnce(&mut Steps) -> Result<()>,
     ) -> Result<Request> {
         let envelope = call.begin(comm);
-        let mut recording = Recording::default();
+        let mut recording = Recording {
+            steps: Vec::new(),
+            workspace: std::mem::take(&mut self.spare_workspace),
+        };
         let mut steps = Steps::new(
             Driver::Recording(self, &mut recording),
             comm,
@@ -57,8 +60,16 @@ impl Core {
             reducer: call.reducer,
             _comm: comm.clone(),
         });
+        self.p2p.unattended += 1;
         self.advance(id)?;
         Ok(Request::Collective(id))
+    }
+
+    /// Lets go of a schedule that is done. Its scratch memory is kept, since the next would fault its own in.
+    pub fn end_schedule(&mut self, id: usize) {
+        self.p2p.unattended -= 1;
+        self.spare_workspace = self.schedules.remove(id).workspace;
+        self.spare_workspace.reset();
     }
 
     /// Takes every step of a schedule that can be taken.
@@ -81,7 +92,7 @@ impl Core {
                     self.collect(request)?;
                 }
             } else {
-                let request = self.take_step(step, &envelope, &reducer)?;
+                let request = self.take_step(step, &envelope, &reducer, true)?;
                 self.schedules[id].workspace.pending.push(request);
             }
             self.schedules[id].steps.next();

@@ -32,6 +32,12 @@ pub enum Step {
         target: RawSpanMut,
         source: RawSpan,
     },
+    Transpose {
+        target: RawSpanMut,
+        source: RawSpan,
+        rows: usize,
+        cell_bytes: usize,
+    },
     Combine {
         out: RawSpanMut,
         left: RawSpan,
@@ -50,6 +56,7 @@ impl Core {
         step: Step,
         call: &Envelope,
         reducer: &Option<Reducer>,
+        is_overlapped: bool,
     ) -> Result<Request> {
         match step {
             Step::Send {
@@ -63,7 +70,7 @@ impl Core {
                     envelope,
                     data: data.into(),
                     mode: SendMode::Standard,
-                    is_overlapped: false,
+                    is_overlapped,
                     multicast,
                 };
                 return self.post_send(CALL, message);
@@ -85,6 +92,12 @@ impl Core {
                 target.copy_non_temporal(source);
             }
             Step::Copy { target, source } => target.copy_from(source),
+            Step::Transpose {
+                target,
+                source,
+                rows,
+                cell_bytes,
+            } => transpose(target, source, rows, cell_bytes),
             Step::Combine { out, left, right } => match reducer.map(|reducer| reducer.function) {
                 Some(Function::BuiltIn(kernel)) => kernel(out, left, right),
                 Some(Function::Lent(combine)) if !out.is_empty() => {
@@ -108,5 +121,17 @@ impl Core {
             self.panic = Some(payload);
             Error::new(ErrorKind::Aborted, "a reduction has panicked")
         })
+    }
+}
+
+#[inline(never)]
+fn transpose(target: RawSpanMut, source: RawSpan, rows: usize, cell_bytes: usize) {
+    let columns = source.len().checked_div(rows * cell_bytes).unwrap_or(0);
+    let cell = |index: usize| index * cell_bytes..(index + 1) * cell_bytes;
+    for column in 0..columns {
+        for row in 0..rows {
+            let value = source.part(cell(row * columns + column));
+            target.part(cell(column * rows + row)).copy_from(value);
+        }
     }
 }

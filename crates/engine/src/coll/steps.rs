@@ -1,9 +1,10 @@
 //! What algorithms are written in. A blocking call takes each step at once; a non-blocking one records them as a
 //! [`super::Schedule`]. No algorithm looks at data, so the same code serves both.
 
-use rmpi_transport::{Capabilities, Payload, RawSpan, RawSpanMut, Topology, Transport};
+use rmpi_transport::{
+    Capabilities, GRAIN_BYTES, Payload, RawSpan, RawSpanMut, Topology, Transport,
+};
 
-use super::signature::Parts;
 use super::step::Step;
 use super::workspace::Workspace;
 use crate::comm::Communicator;
@@ -16,14 +17,13 @@ use crate::p2p::state::SendState;
 use crate::p2p::{Combination, Destination, select};
 use crate::reduction::{Function, Reducer};
 use crate::request::Request;
-use crate::tuning::{FLAT_RANKS, SMALL_PART_BYTES};
+use crate::tuning::SMALL_PART_BYTES;
 
 pub enum Driver<'a> {
     Blocking(&'a mut Engine),
     Recording(&'a mut Core, &'a mut Recording),
 }
 
-#[derive(Default)]
 pub struct Recording {
     pub steps: Vec<Step>,
     pub workspace: Workspace,
@@ -96,22 +96,15 @@ impl<'a> Steps<'a> {
         (me + 1..me + size).map(move |rank| if rank < size { rank } else { rank - size })
     }
 
-    /// Whether each rank should talk to all, not along a tree: there are two, or they are few and on one node.
-    #[inline]
-    pub fn suits_flat(&self) -> bool {
-        self.comm.size() <= 2 || self.comm.is_on_one_node() && self.comm.size() <= FLAT_RANKS
+    #[inline(always)]
+    pub fn is_blocking(&self) -> bool {
+        matches!(self.driver, Driver::Blocking(_))
     }
 
     /// Whether the ranks are all on one node, and take turns on its cores.
     #[inline]
     pub fn is_oversubscribed(&self) -> bool {
-        self.comm.is_on_one_node() && self.topology().is_oversubscribed
-    }
-
-    /// Whether parts are so short, and ranks so many, that passing on others' parts beats a message to each rank.
-    #[inline]
-    pub fn should_forward(&self, parts: &Parts) -> bool {
-        self.comm.size() > FLAT_RANKS && matches!(parts, Parts::Even(..=SMALL_PART_BYTES))
+        self.comm.nodes() == 1 && self.topology().is_oversubscribed
     }
 
     pub fn element_bytes(&self) -> usize {
@@ -210,7 +203,8 @@ impl Steps<'_> {
         let capabilities = || self.capabilities(from, Payload::Contiguous(out.span()));
         match self.reducer.map(|reducer| reducer.function) {
             Some(Function::BuiltIn(kernel))
-                if select::combines_fragments(out.len(), capabilities) =>
+                if self.are_fragments_whole()
+                    && select::combines_fragments(out.len(), self.is_blocking(), capabilities) =>
             {
                 self.take(Step::Receive {
                     peer,
@@ -218,11 +212,19 @@ impl Steps<'_> {
                     combination: Some(Combination {
                         kernel,
                         operand: mine,
+                        is_operand_left: from > self.comm.rank(),
                     }),
                 })
             }
             _ => self.recv_then_combine(from, out, mine),
         }
+    }
+
+    /// Whether no fragment can end within an element.
+    #[inline(always)]
+    fn are_fragments_whole(&self) -> bool {
+        self.element_bytes() <= GRAIN_BYTES
+            && self.element_bytes() & (self.element_bytes() - 1) == 0
     }
 
     /// The same, but `out` is left alone until the wait.
@@ -302,6 +304,22 @@ impl Steps<'_> {
         )
     }
 
+    /// Copies a matrix of `rows` rows, whose cells have `cell_bytes` each, so that its columns become rows.
+    pub fn transpose(
+        &mut self,
+        target: RawSpanMut,
+        source: RawSpan,
+        rows: usize,
+        cell_bytes: usize,
+    ) -> Result<()> {
+        self.take(Step::Transpose {
+            target,
+            source,
+            rows,
+            cell_bytes,
+        })
+    }
+
     #[inline]
     pub fn combine(&mut self, out: RawSpanMut, left: RawSpan, right: RawSpan) -> Result<()> {
         self.take(Step::Combine { out, left, right })
@@ -348,7 +366,10 @@ impl Steps<'_> {
         {
             return Ok(());
         }
-        match engine.core.take_step(step, &self.envelope, &self.reducer) {
+        match engine
+            .core
+            .take_step(step, &self.envelope, &self.reducer, false)
+        {
             Ok(Request::Done) => {}
             Ok(request) => engine.workspace.pending.push(request),
             Err(error) => return Err(engine.give_up(error)),

@@ -1,34 +1,82 @@
-//! The arithmetic of binomial trees.
+//! Binomial trees: one within each team, and one among the teams' leaders.
 
 use std::ops::Range;
 
-/// One rank's place in a binomial tree, in which each subtree is a run of ranks that starts with its own root.
+use smallvec::SmallVec;
+
+use super::teams::Teams;
+
+/// One rank's part of a tree. It covers consecutive positions from the rank's own on, going round after the last.
 pub struct Subtree {
-    /// Absent at the root.
+    /// A rank. The root has none.
     pub parent: Option<usize>,
-    rank: usize,
-    /// The ranks in the whole tree, and in this subtree.
-    size: usize,
-    pub held: usize,
+    /// Nearest first.
+    pub children: SmallVec<[Child; 8]>,
+    /// How many positions it covers.
+    pub len: usize,
+}
+
+pub struct Child {
+    pub rank: usize,
+    /// The positions that it covers, counted from its parent's.
+    pub offsets: Range<usize>,
+}
+
+impl Child {
+    /// Where its parts lie among its parent's, if each has `bytes`.
+    pub fn parts(&self, bytes: usize) -> Range<usize> {
+        self.offsets.start * bytes..self.offsets.end * bytes
+    }
 }
 
 impl Subtree {
-    pub fn new((rank, size): (usize, usize), root: usize) -> Self {
-        let index = (rank + size - root) % size;
-        let parent = (index > 0).then(|| (rank + size - reach(index, size)) % size);
-        Self {
-            parent,
-            rank,
-            size,
-            held: reach(index, size).min(size - index),
+    /// In the tree of this rank's team. Subtrees are cut at multiples of their size, as those of a reduction are,
+    /// wherever the team starts.
+    #[inline]
+    pub fn in_team(teams: &Teams) -> Self {
+        let team = teams.members(teams.own);
+        let me = teams.position;
+        let end_of = |position: usize| team.end.min(position + reach(position, teams.ranks));
+        let (parent, end) = match teams.is_leader() {
+            true => (None, team.end),
+            false => (Some(team.start.max(me - reach(me, 0))), end_of(me)),
+        };
+        let mut tree = Self {
+            parent: parent.map(|position| teams.rank(position)),
+            children: SmallVec::new(),
+            len: 1,
+        };
+        while me + tree.len < end {
+            let child = me + tree.len;
+            tree.adopt(teams.rank(child), end_of(child) - child);
         }
+        tree
     }
 
-    /// Each child, nearest first, and where its subtree's parts lie among this one's, if each has `bytes`.
-    pub fn children(&self, bytes: usize) -> impl DoubleEndedIterator<Item = (usize, Range<usize>)> {
-        let parts = move |distance: usize| distance * bytes..self.held.min(2 * distance) * bytes;
-        distances(self.held)
-            .map(move |distance| ((self.rank + distance) % self.size, parts(distance)))
+    /// In the tree of all, whose root is the leader of the team `top`.
+    pub fn new(teams: &Teams, top: usize) -> Self {
+        let mut tree = Self::in_team(teams);
+        if !teams.is_leader() {
+            return tree;
+        }
+        let count = teams.count();
+        let index = (teams.own + count - top) % count;
+        let own_reach = reach(index, count);
+        tree.parent = (index > 0).then(|| teams.leader((teams.own + count - own_reach) % count));
+        for distance in distances(own_reach.min(count - index)) {
+            let child = (teams.own + distance) % count;
+            let covered = teams.round_from(child, distance.min(count - index - distance));
+            let len = covered.map(|it| teams.positions(it).len()).sum();
+            tree.adopt(teams.leader(child), len);
+        }
+        tree
+    }
+
+    #[inline]
+    fn adopt(&mut self, rank: usize, len: usize) {
+        let offsets = self.len..self.len + len;
+        self.len = offsets.end;
+        self.children.push(Child { rank, offsets });
     }
 }
 

@@ -4,14 +4,29 @@ use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 use super::group::Group;
+use crate::tuning::FLAT_RANKS;
+
+/// How a communicator's ranks lie, as far as the choice of an algorithm goes.
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Spread {
+    Alone,
+    /// Two ranks, anywhere.
+    Pair,
+    /// Up to [`FLAT_RANKS`] on one node.
+    Few,
+    /// More on one node.
+    Many,
+    Nodes,
+}
 
 /// A group of ranks, and a context in which their messages meet no others.
 pub struct Communicator {
     context: u64,
-    /// The next three repeat the group's, so that the fast path need not go through that.
+    /// The next four come from the group, so that the fast path need not go through that.
     members: Rc<[u32]>,
     rank: usize,
     nodes: usize,
+    spread: Spread,
     pub(crate) group: Rc<Group>,
     /// Collective calls begun on it.
     calls: Cell<u32>,
@@ -25,7 +40,14 @@ impl Communicator {
             context,
             members: group.members.clone(),
             rank: group.rank,
-            nodes: group.nodes.len(),
+            nodes: group.nodes(),
+            spread: match (group.members.len(), group.nodes()) {
+                (..=1, _) => Spread::Alone,
+                (2, _) => Spread::Pair,
+                (..=FLAT_RANKS, 1) => Spread::Few,
+                (_, 1) => Spread::Many,
+                _ => Spread::Nodes,
+            },
             group,
             calls: Cell::new(0),
             dropped,
@@ -56,8 +78,13 @@ impl Communicator {
     }
 
     #[inline(always)]
-    pub(crate) fn is_on_one_node(&self) -> bool {
-        self.nodes == 1
+    pub(crate) fn nodes(&self) -> usize {
+        self.nodes
+    }
+
+    #[inline(always)]
+    pub(crate) fn spread(&self) -> Spread {
+        self.spread
     }
 
     /// The number of a new collective call.

@@ -50,12 +50,14 @@ impl Engine {
         ];
         // SAFETY: the call is over, or fenced, before the vector is used again.
         let all = unsafe { RawSpanMut::of(&mut wishes) };
+        let parts = Parts::Even(size_of::<Wish>());
         self.gather_all(
             comm,
             Collective::Split,
             Run::new(Element::OPAQUE, 0),
+            all.span().part(parts.of(comm.rank())),
             all,
-            &Parts::Even(size_of::<Wish>()),
+            &parts,
         )?;
         let mut ranks: Vec<usize> = (0..comm.size())
             .filter(|&rank| wishes[rank].colour == colour)

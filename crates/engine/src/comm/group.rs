@@ -6,50 +6,75 @@ use rmpi_control::text;
 use rmpi_transport::Topology;
 use rustc_hash::FxHashMap;
 
+use super::keepers::Keepers;
+
 pub struct Group {
     /// The world rank of each.
     pub members: std::rc::Rc<[u32]>,
     /// This rank's number in it.
     pub rank: usize,
     pub lowest_member: u32,
-    /// Its ranks on each node that it spans, in rising order.
-    pub nodes: Vec<Vec<usize>>,
-    /// Which of those nodes each of its ranks is on.
+    /// Which of the nodes that it spans each of its ranks is on. They are numbered in the order of their first ranks.
     pub node_of: Vec<u32>,
-    /// The largest power of two such that each aligned block of that many ranks lies on one node.
-    pub local_block: usize,
+    /// Its ranks, node by node, and this rank's position among those.
+    pub by_node: Vec<usize>,
+    pub position: usize,
+    /// The position at which each node starts, and then the number of ranks.
+    pub node_starts: Vec<usize>,
+    /// The same for each run of consecutive ranks on one node. With placement by slot, each node has one run.
+    pub run_starts: Vec<usize>,
+    /// Whether each node holds exactly one subtree of a reduction, as it does with a power of two of ranks on each.
+    pub is_aligned: bool,
+    keepers: OnceCell<Keepers>,
     ranks_by_world_rank: OnceCell<FxHashMap<u32, usize>>,
+}
+
+/// Where in `nodes` each run of one node starts, and then their number.
+fn starts(nodes: impl Iterator<Item = u32>) -> Vec<usize> {
+    let nodes: Vec<u32> = nodes.collect();
+    let is_start = |&index: &usize| index == 0 || nodes.get(index) != nodes.get(index - 1);
+    (0..=nodes.len()).filter(is_start).collect()
 }
 
 impl Group {
     pub fn new(members: std::rc::Rc<[u32]>, topology: &Topology) -> Self {
-        let by_node = text::group(
-            members
-                .iter()
-                .map(|&member| topology.shm_group(member as usize))
-                .zip(0..),
-        );
-        let nodes: Vec<Vec<usize>> = by_node.into_iter().map(|(_, ranks)| ranks).collect();
+        let node_of_member = |&member: &u32| topology.shm_group(member as usize);
+        let nodes = text::group(members.iter().map(node_of_member).zip(0..));
         let mut node_of = vec![0; members.len()];
-        for (node, ranks) in nodes.iter().enumerate() {
+        for (node, (_, ranks)) in nodes.iter().enumerate() {
             for &rank in ranks {
                 node_of[rank] = node as u32;
             }
         }
-        let boundaries = (1..members.len()).filter(|&rank| node_of[rank] != node_of[rank - 1]);
-        let block_bits = boundaries.map(usize::trailing_zeros).min();
+        let by_node: Vec<usize> = nodes.into_iter().flat_map(|(_, ranks)| ranks).collect();
+        let node_starts = starts(by_node.iter().map(|&rank| node_of[rank]));
+        let block = node_starts.get(1).map_or(1, |end| end.next_power_of_two());
+        let is_me = |&member: &u32| member as usize == topology.rank;
+        let rank = members.iter().position(is_me).unwrap_or_default();
         Self {
-            rank: members
-                .iter()
-                .position(|&member| member as usize == topology.rank)
-                .unwrap_or_default(),
+            rank,
             lowest_member: members.iter().copied().min().unwrap_or(0),
-            local_block: block_bits.map_or(members.len().next_power_of_two(), |bits| 1 << bits),
+            position: by_node.iter().position(|&it| it == rank).unwrap_or(0),
+            run_starts: starts(node_of.iter().copied()),
+            is_aligned: (0..members.len()).all(|rank| node_of[rank] as usize == rank / block),
             members,
-            nodes,
             node_of,
+            by_node,
+            node_starts,
+            keepers: OnceCell::new(),
             ranks_by_world_rank: OnceCell::new(),
         }
+    }
+
+    pub fn nodes(&self) -> usize {
+        self.node_starts.len() - 1
+    }
+
+    pub fn keepers(&self) -> &Keepers {
+        self.keepers.get_or_init(|| match self.is_aligned {
+            true => Keepers::even(self.members.len()),
+            false => Keepers::new(&self.node_of, &self.node_starts),
+        })
     }
 
     /// The number in it of a world rank that belongs to it.

@@ -4,7 +4,10 @@ mod communicator;
 mod contexts;
 mod create;
 mod group;
+mod keepers;
 
-pub use self::communicator::Communicator;
+pub use self::communicator::{Communicator, Spread};
 pub use self::contexts::Contexts;
+#[cfg(test)]
 pub use self::group::Group;
+pub use self::keepers::{Keeper, Keepers};

@@ -25,6 +25,7 @@ pub struct Destination {
 pub struct Combination {
     pub kernel: Kernel,
     pub operand: RawSpan,
+    pub is_operand_left: bool,
 }
 
 impl Destination {
@@ -115,9 +116,14 @@ impl Destination {
     #[inline(always)]
     pub(super) fn store(&self, offset: usize, fragment: Span) {
         match (self.combination, self.buffer.contiguous()) {
-            (Some(Combination { kernel, operand }), Some(buffer)) => {
+            (Some(combination), Some(buffer)) => {
                 let range = offset..offset + fragment.len();
-                kernel(buffer.part(range.clone()), operand.part(range), fragment);
+                let operand = combination.operand.part(range.clone());
+                let (left, right) = match combination.is_operand_left {
+                    true => (operand, fragment),
+                    false => (fragment, operand),
+                };
+                (combination.kernel)(buffer.part(range), left, right);
             }
             _ => self.buffer.unpack(offset, fragment),
         }

@@ -55,6 +55,8 @@ pub struct P2p {
     /// Transfers that the transport is working on.
     puts: usize,
     gets: usize,
+    /// Non-blocking collectives, and one more during a call that does not block.
+    pub unattended: usize,
     /// How many requests have become done, and the non-blocking collectives that they belong to.
     completions: u64,
     woken: Vec<u32>,
@@ -84,6 +86,7 @@ impl P2p {
             backlogged: Vec::new(),
             puts: 0,
             gets: 0,
+            unattended: 0,
             completions: 0,
             woken: Vec::new(),
             budget: Budget::new(settings.unexpected_budget),

@@ -235,6 +235,7 @@ impl P2p {
             bytes,
             target: buffer.map(|buffer| buffer.part(0..bytes)),
             token: id,
+            is_unattended: self.unattended > 0,
         }
     }
 

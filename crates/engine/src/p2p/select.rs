@@ -41,8 +41,10 @@ pub fn protocol(
         _ if is_eager && is_overlapped && capabilities.has_zero_copy => Protocol::EagerZeroCopy,
         _ if is_eager => Protocol::Eager,
         // An immediate get is a copy by the receiver's core. It would take a reduction's data out of the sender's cache
-        // between two steps that both use it.
-        Some(Completion::Immediate) if message.is_reduction() => Protocol::Rendezvous,
+        // between two steps that both use it. But fragments would need the sender's core, which may be computing.
+        Some(Completion::Immediate) if message.is_reduction() && !is_overlapped => {
+            Protocol::Rendezvous
+        }
         Some(_) => Protocol::RendezvousWithGet,
         None => Protocol::Rendezvous,
     }
@@ -75,11 +77,15 @@ pub fn transfer(
 }
 
 /// Whether a message of a reduction should be combined a fragment at a time, straight from the transport's memory.
-/// Otherwise it is worth moving whole into scratch memory first.
+/// Otherwise it is worth moving whole into scratch memory first, which needs no further call by its sender.
 #[inline(always)]
-pub fn combines_fragments(bytes: usize, capabilities: impl FnOnce() -> Capabilities) -> bool {
+pub fn combines_fragments(
+    bytes: usize,
+    is_blocking: bool,
+    capabilities: impl FnOnce() -> Capabilities,
+) -> bool {
     bytes <= MIN_EAGER_BYTES || {
         let capabilities = capabilities();
-        bytes <= capabilities.eager_bytes || !capabilities.has_put
+        bytes <= capabilities.eager_bytes || is_blocking && !capabilities.has_put
     }
 }

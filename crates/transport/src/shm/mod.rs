@@ -507,9 +507,10 @@ impl Transport for Shm {
         _fin: &Header,
     ) -> Result<Option<Completion>, Fault> {
         let wake_peer = || self.peers[peer].wake(&self.socket, self.fences);
-        let is_read = claim
-            .target
-            .is_some_and(|target| self.cma.get(peer, source.address, target, wake_peer));
+        let is_read = claim.target.is_some_and(|target| {
+            self.cma
+                .get(peer, source.address, target, claim.is_unattended, wake_peer)
+        });
         Ok(is_read.then_some(Completion::Immediate))
     }
 

@@ -203,6 +203,7 @@ impl Wire {
             bytes,
             target,
             token,
+            ..
         } = claim;
         let arrived = &mut self.ranks[reader].arrived;
         if let Some(target) = target {

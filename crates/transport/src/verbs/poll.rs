@@ -381,6 +381,7 @@ impl<D: Device> Verbs<D> {
             bytes,
             target,
             token,
+            ..
         }) = claim
         else {
             return Ok(false);

@@ -140,12 +140,13 @@ impl Cma {
     }
 
     /// Fills `target` from an address of `peer`, unless that fails or is the slower method. Says whether it did.
-    /// `wake_peer` is called if the peer can help.
+    /// Speed does not count if the message [`is_unattended`](crate::Claim). `wake_peer` is called if the peer can help.
     pub fn get(
         &mut self,
         peer: usize,
         address: u64,
         target: RawSpanMut,
+        is_unattended: bool,
         wake_peer: impl FnOnce(),
     ) -> bool {
         let start = Instant::now();
@@ -159,6 +160,7 @@ impl Cma {
             is_exchange: self.sources > 0,
         };
         if self.setting.is_none()
+            && !is_unattended
             && self.costs.entry(class).or_default().choose() == Method::BounceBuffers
         {
             self.stopwatch.get_or_insert(Stopwatch {
@@ -323,6 +325,7 @@ mod tests {
                 1,
                 source.as_ptr().expose_provenance() as u64,
                 span,
+                false,
                 wake_peer,
             )
             .then_some(target)
@@ -376,7 +379,7 @@ mod tests {
         let [mut reader, _sender] = pair(|process| process);
         let mut target = [0u8; 8];
         // SAFETY: the span is not used after the get.
-        assert!(!reader.get(1, 8, unsafe { SpanMut::of(&mut target) }, || {}));
+        assert!(!reader.get(1, 8, unsafe { SpanMut::of(&mut target) }, false, || {}));
         assert!(get(&mut reader, || {}).is_some());
     }
 

@@ -75,6 +75,7 @@ impl Rank {
             bytes,
             target: (random.u8(..3) > 0).then_some(target),
             token: gets.insert((start, memory)),
+            is_unattended: false,
         }
     }
 

@@ -1,0 +1,81 @@
+//! The one table that chooses a collective's algorithm. Every rank of a call must come to the same row.
+
+use super::{Collective, Steps};
+use crate::comm::Spread;
+use crate::tuning::{
+    FLAT_RANKS, FLAT_REDUCE_BYTES, HANDLED_NODES, NODE_PART_BYTES, PAIR_EXCHANGE_BYTES,
+    PIPELINE_BYTES, RING_PART_BYTES, SMALL_BYTES, SMALL_PART_BYTES,
+};
+
+/// Each collective's file says what these mean for it.
+#[derive(Clone, Copy, PartialEq, Debug)]
+pub enum Algorithm {
+    /// Straight from each rank to each that needs its data.
+    Flat,
+    /// Within each node first, and then among one rank of each, with few messages between nodes.
+    ByNode,
+    Binomial,
+    Bruck,
+    Doubling,
+    Halving,
+    Ring,
+    Sharing,
+    ThroughFirst,
+    TwoTrees,
+}
+
+/// `bytes` are a reduction's or a broadcast's whole data, and otherwise one rank's part.
+#[inline(always)]
+pub fn algorithm(steps: &Steps, collective: Collective, bytes: usize) -> Algorithm {
+    use {Algorithm::*, Collective::*, Spread::*};
+    let comm = steps.comm;
+    let (ranks, nodes) = (comm.size(), comm.nodes());
+    // Pipelines take many steps, each of which would wait for a test of a non-blocking call.
+    let is_blocking = steps.is_blocking();
+    let is_short = bytes <= SMALL_BYTES;
+    // Unless each node holds one subtree, a message between nodes carries several partial results.
+    let are_partials_short =
+        || comm.group.is_aligned || bytes * nodes.ilog2() as usize <= 2 * SMALL_BYTES;
+    let has_tiny_parts = bytes <= SMALL_PART_BYTES && ranks > FLAT_RANKS;
+    let has_full_nodes = || ranks >= 2 * nodes && nodes * nodes <= HANDLED_NODES * ranks;
+    match (collective, comm.spread()) {
+        (Barrier, Alone | Pair | Few) => Flat,
+        (Barrier, _) => Doubling,
+
+        (Broadcast, Alone | Pair) => Flat,
+        (Broadcast, Few) if is_short => Flat,
+        (Broadcast, Nodes) if bytes > PIPELINE_BYTES && is_blocking => TwoTrees,
+        (Broadcast, _) => Binomial,
+
+        (Allreduce, Pair) if bytes <= PAIR_EXCHANGE_BYTES => Flat,
+        (Allreduce, Few) if is_short && steps.is_oversubscribed() => ThroughFirst,
+        (Allreduce, Few) if bytes * (ranks - 1) <= FLAT_REDUCE_BYTES => Flat,
+        (Allreduce, Alone) => Doubling,
+        (Allreduce, _) if is_short && are_partials_short() => Doubling,
+        (Allreduce, Nodes) if !comm.group.is_aligned => ByNode,
+        (Allreduce, _) => Halving,
+
+        (Reduce, Alone | Pair) => Binomial,
+        (Reduce, Few | Many) if is_short => Binomial,
+        (Reduce, Nodes) if is_short && are_partials_short() => ByNode,
+        (Reduce, _) => Halving,
+
+        (ReduceScatter, Pair) => Flat,
+        (ReduceScatter, _) if is_short || ranks == 1 => Doubling,
+        (ReduceScatter, _) => Halving,
+
+        (Gather | Scatter, _) if has_tiny_parts => Binomial,
+
+        (Allgather, Alone | Pair) => Flat,
+        (Allgather, Few) if bytes <= RING_PART_BYTES => Flat,
+        (Allgather, Few) => Sharing,
+        (Allgather, _) if bytes <= RING_PART_BYTES => Bruck,
+        (Allgather, _) => Ring,
+
+        (Alltoall, Nodes) if bytes <= NODE_PART_BYTES && has_full_nodes() => ByNode,
+        (Alltoall, _) if has_tiny_parts => Bruck,
+
+        // In the other `v` forms, no rank knows all the lengths.
+        _ => Flat,
+    }
+}

@@ -100,6 +100,9 @@ pub struct Args {
     /// Listen only on these TCP ports
     #[arg(long, value_name = "A-B", help_heading = "Networks")]
     pub port_range: Option<PortRange>,
+    /// What moves non-blocking operations along: only the program's calls, or a thread too [default: calls]
+    #[arg(long, value_name = "WHAT", value_parser = ["calls", "thread"], help_heading = "Networks")]
+    pub progress: Option<String>,
 
     /// Start each line of output with its rank
     #[arg(

@@ -80,6 +80,7 @@ pub fn for_ranks(args: &Args, scheduler: Option<Scheduler>) -> Result<Environmen
             args.data_net.as_ref().map(ToString::to_string),
         ),
         ("RMPI_PORT_RANGE", args.port_range.map(|it| it.to_string())),
+        ("RMPI_PROGRESS", args.progress.clone()),
     ];
     for (name, value) in options {
         if let Some(value) = value {

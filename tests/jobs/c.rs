@@ -233,6 +233,19 @@ fn a_long_array_of_requests_gives_each_of_them_once() {
 }
 
 #[test]
+fn a_long_iallreduce_needs_few_tests_or_only_the_thread() {
+    let job = |words: &str| with_program("overlap", &format!("rmpirun {words}")).number();
+    assert!(job("-n 2 ./t tests") <= 5);
+    assert!(job("-n 4 ./t tests") <= 10);
+    for transport in TRANSPORTS {
+        assert_eq!(
+            job(&format!("-n 3 {transport} --progress thread ./t thread")),
+            0
+        );
+    }
+}
+
+#[test]
 fn no_floating_point_flag_is_raised() {
     for test in ["flags", "traps"] {
         for job in on_each_transport("process", 2, test) {

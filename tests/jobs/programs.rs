@@ -20,6 +20,8 @@ fn conforms_over_shared_memory_and_tcp() {
         ("-n 7 -x RMPI_KERNEL_COPY=1", "shm"),
         ("-n 4 -x RMPI_CACHE_SIZE=1G", "shm"),
         ("-n 3 --transport tcp", "tcp"),
+        ("-n 3 --progress thread", "shm"),
+        ("-n 2 --progress thread --transport tcp", "tcp"),
         ("-n 6 -x RMPI_SYNC_SENDS=1", "shm"),
         ("-n 5 -x RMPI_UNMATCHED_BUDGET=1K", "shm"),
     ] {

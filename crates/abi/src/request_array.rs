@@ -60,18 +60,19 @@ impl RequestArray {
 
     /// Stores the index of every finished request, and says how many they are.
     pub fn list_done(self, indices: Pointer<c_int>) -> Outcome<usize> {
-        let engine = self.mpi.engine()?;
-        let mut count = 0;
-        for index in 0..self.len {
-            if self
-                .get(index)?
-                .is_some_and(|request| engine.is_done(request))
-            {
-                indices.at(count).set(index as c_int)?;
-                count += 1;
+        self.mpi.engine()?.look(|engine| {
+            let mut count = 0;
+            for index in 0..self.len {
+                if self
+                    .get(index)?
+                    .is_some_and(|request| engine.is_done(request))
+                {
+                    indices.at(count).set(index as c_int)?;
+                    count += 1;
+                }
             }
-        }
-        Ok(count)
+            Ok(count)
+        })
     }
 
     /// Makes progress without blocking, and says whether every request has finished.

@@ -40,6 +40,30 @@ pub struct Settings {
     pub is_oversubscribed: Option<bool>,
     /// `RMPI_CACHE_SIZE`: the bytes of a core's level-2 cache, in place of the kernel's figure.
     pub cache_bytes: Option<usize>,
+    /// `RMPI_PROGRESS`.
+    pub progress: Progress,
+}
+
+/// What moves non-blocking operations along.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Progress {
+    /// The program's calls of rmpi.
+    #[default]
+    Calls,
+    /// Between those, a thread too.
+    Thread,
+}
+
+impl FromStr for Progress {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "calls" => Ok(Self::Calls),
+            "thread" => Ok(Self::Thread),
+            _ => Err("give thread or calls".into()),
+        }
+    }
 }
 
 impl Default for Settings {
@@ -60,6 +84,7 @@ impl Default for Settings {
             cma: None,
             is_oversubscribed: None,
             cache_bytes: None,
+            progress: Progress::default(),
         }
     }
 }
@@ -99,6 +124,7 @@ impl Settings {
             cma: up_to("RMPI_KERNEL_COPY", 1)?.map(|value| value == 1),
             is_oversubscribed: up_to("RMPI_OVERSUBSCRIBED", 1)?.map(|value| value == 1),
             cache_bytes: parse(lookup, "RMPI_CACHE_SIZE", size)?,
+            progress: parse(lookup, "RMPI_PROGRESS", str::parse)?.unwrap_or_default(),
         })
     }
 }

@@ -28,6 +28,9 @@ pub struct Core {
     pub spare_workspace: Workspace,
     /// What a user's reduction has panicked with.
     pub panic: Option<Box<dyn Any + Send>>,
+    /// Whether the progress thread has it. A user's reduction is not run there, but waits in these schedules.
+    pub is_on_thread: bool,
+    pub held_schedules: Vec<usize>,
     last_multicast: NonZeroU64,
 }
 
@@ -39,6 +42,8 @@ impl Core {
             schedules: Slab::new(),
             spare_workspace: Workspace::default(),
             panic: None,
+            is_on_thread: false,
+            held_schedules: Vec::new(),
             last_multicast: NonZeroU64::MIN,
         }
     }
@@ -91,6 +96,11 @@ impl Core {
     pub fn new_multicast(&mut self) -> NonZeroU64 {
         self.last_multicast = self.last_multicast.saturating_add(1);
         self.last_multicast
+    }
+
+    /// Whether any operation is under way.
+    pub fn has_work(&self) -> bool {
+        self.p2p.has_work()
     }
 
     /// One round of everything. Says whether anything moved.

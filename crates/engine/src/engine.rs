@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rmpi_control::bootstrap::Bootstrap;
 use rmpi_control::message::{Failure, FromRank, RdmaSummary, Summary};
-use rmpi_control::settings::Settings;
+use rmpi_control::settings::{Progress, Settings};
 use rmpi_control::system::clock_ns;
 use rmpi_transport::{Fault, RawSpanMut, Route, Router, Topology, Transport};
 
@@ -15,19 +15,22 @@ use crate::coll::Workspace;
 use crate::core::Core;
 use crate::diagnose::{Awaited, Trace};
 use crate::error::{Error, ErrorKind, Result, panic_message};
+use crate::progress::ProgressThread;
 use crate::tuning::TRACE_EVENTS;
 
-/// The core, with what a blocking call needs around it. It has no lock and nothing thread-local.
+/// The core, with what a blocking call needs around it. It has nothing thread-local.
 pub struct Engine {
     /// First, so that no device touches memory that the other fields free.
     pub(crate) core: Core,
+    /// Between calls it may have the core. Whatever uses that outside [`Self::serve`] must take it back first.
+    thread: Option<ProgressThread>,
     pub(crate) bootstrap: Bootstrap,
     /// Scratch memory and requests of the blocking collective, kept from one to the next.
     pub(crate) workspace: Workspace,
     pub(crate) call: Call,
     /// Once set, every call fails with it.
     ended: Option<Error>,
-    /// Whether the job has ended or is traced, so that the fast path tests one flag.
+    /// Whether the job has ended, is traced or has a progress thread, so that the fast path tests one flag.
     pub(crate) is_unusual: bool,
     /// Polls since the last look at the bootstrap client, by a rank that never blocks.
     pub(crate) unchecked_polls: u32,
@@ -68,13 +71,18 @@ impl Engine {
         let is_traced = bootstrap.welcome().traced;
         let opened = settings.map_err(Fault::from).and_then(|settings| {
             let router = Router::open(&mut bootstrap, &settings)?;
-            Ok(Core::new(
-                router,
-                &settings,
-                is_traced.then(|| Trace::new(clock_ns)),
-            ))
+            let start_thread = || {
+                let empty = Router::without_transports(router.topology().clone());
+                ProgressThread::start(Core::new(empty, &settings, None))
+                    .map_err(|error| format!("cannot start the progress thread: {error}"))
+            };
+            let thread = (settings.progress == Progress::Thread)
+                .then(start_thread)
+                .transpose()?;
+            let trace = is_traced.then(|| Trace::new(clock_ns));
+            Ok((Core::new(router, &settings, trace), thread))
         });
-        let core = opened.map_err(|fault| {
+        let (core, thread) = opened.map_err(|fault| {
             bootstrap.give_up(Failure {
                 message: format!(": {}", fault.message()),
                 is_echo: false,
@@ -83,6 +91,8 @@ impl Engine {
         })?;
         Ok(Self {
             core,
+            is_unusual: is_traced || thread.is_some(),
+            thread,
             bootstrap,
             workspace: Workspace::default(),
             call: Call {
@@ -90,7 +100,6 @@ impl Engine {
                 site: None,
             },
             ended: None,
-            is_unusual: is_traced,
             unchecked_polls: 0,
             started: Instant::now(),
             waited: Duration::ZERO,
@@ -106,17 +115,53 @@ impl Engine {
         }
         let result = body(self);
         if self.is_unusual {
-            self.end_traced_call();
+            self.end_unusual_call();
         }
         result
     }
 
     #[cold]
     fn begin_unusual_call(&mut self) -> Result<()> {
+        self.take_core_back();
         if let Some(trace) = self.core.p2p.trace() {
             trace.begin_call();
         }
-        self.check_alive()
+        self.check_alive()?;
+        self.core
+            .resume_schedules()
+            .map_err(|error| self.give_up(error))
+    }
+
+    #[cold]
+    fn end_unusual_call(&mut self) {
+        self.end_traced_call();
+        self.lend_core();
+    }
+
+    fn lend_core(&mut self) {
+        if let Some(thread) = self.thread.as_mut().filter(|_| self.ended.is_none()) {
+            thread.lend(&mut self.core);
+        }
+    }
+
+    fn take_core_back(&mut self) {
+        let thread = self.thread.as_mut();
+        if let Some(error) = thread.and_then(|it| it.take_back(&mut self.core)) {
+            self.give_up(error);
+        }
+    }
+
+    /// Runs `body`, which must not block, outside a call: it is not traced, and the job may have ended.
+    #[inline]
+    pub fn look<R>(&mut self, body: impl FnOnce(&mut Self) -> R) -> R {
+        if self.is_unusual {
+            self.take_core_back();
+        }
+        let result = body(self);
+        if self.is_unusual {
+            self.lend_core();
+        }
+        result
     }
 
     #[cold]
@@ -192,7 +237,7 @@ impl Engine {
 
     /// Must come before kept memory is freed.
     pub fn forget_registered(&mut self, memory: RawSpanMut) {
-        self.core.router.unpin(memory);
+        self.look(|engine| engine.core.router.unpin(memory));
     }
 
     /// Passes the closing barrier, and only then takes the transports down: a peer may need them until that moment.
@@ -226,6 +271,7 @@ impl Engine {
     /// Ends the job because the program has failed. `message` reads on from "rank 3 on node7". When this returns,
     /// nothing touches the program's buffers any more.
     pub fn abort(&mut self, message: String, status: i32) {
+        self.take_core_back();
         if self.ended.is_none() {
             self.flush_trace(1);
             let error = Error::new(

@@ -18,7 +18,7 @@ pub const EAGER_KIND: u8 = (Header::OPENS_MESSAGE | Header::CARRIES_DATA) as u8;
 macro_rules! collectives {
     ($($variant:ident $name:literal $is_rooted:literal,)*) => {
         /// Which collective a message belongs to.
-        #[derive(Clone, Copy, PartialEq, Eq)]
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
         #[allow(missing_docs)]
         pub enum Collective { $($variant),* }
 

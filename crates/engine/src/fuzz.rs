@@ -34,7 +34,7 @@ pub fn inject_packets(input: &[u8]) -> bool {
         slots: 64,
         ..Model::random(seed.into())
     };
-    let (network, mut routers) = Simulation::new(seed.into(), model, 2, 1);
+    let (network, mut routers) = Simulation::new(seed.into(), model, &[0, 1]);
     let mut peer = Peer::new(routers.remove(1), memory.part(0..BUFFER_BYTES));
     let settings = Settings {
         unexpected_budget: 1000,

@@ -21,6 +21,7 @@ mod p2p;
 mod packet;
 mod point;
 mod pool;
+mod progress;
 mod reduction;
 mod request;
 #[cfg(test)]

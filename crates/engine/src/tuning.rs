@@ -24,6 +24,10 @@ pub const OVERSUBSCRIBED_YIELD: Duration = Duration::from_millis(2);
 /// Non-blocking calls between looks at the bootstrap client, which cost a system call.
 pub const POLLS_PER_CHECK: u32 = 4096;
 
+/// The pauses of `RMPI_PROGRESS=thread`. Each is twice the last, unless something has moved.
+pub const THREAD_PAUSES: std::ops::RangeInclusive<Duration> =
+    Duration::from_micros(20)..=Duration::from_millis(1);
+
 /// Rounds that a call which must not block spends on busy transports.
 pub const MAX_ROUNDS: usize = 1024;
 

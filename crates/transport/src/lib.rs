@@ -31,6 +31,7 @@ pub use cache::Cache;
 pub use fault::Fault;
 pub use frame::{Event, GRAIN_BYTES, Header, Payload, Peeked, WHOLE_BYTES};
 pub use peer_table::PeerTable;
+pub use progress::spawn_without_signals;
 pub use rma::{Attempt, Claim, Completion, Memory, Region};
 pub use router::Router;
 pub use span::{RawSpan, RawSpanMut, Span, SpanMut};

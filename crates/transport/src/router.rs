@@ -52,6 +52,11 @@ impl Router {
         }
     }
 
+    /// One that is fenced already.
+    pub fn without_transports(topology: Topology) -> Self {
+        Self::new(topology, None, None)
+    }
+
     /// Where the job's ranks are.
     #[inline(always)]
     pub fn topology(&self) -> &Topology {

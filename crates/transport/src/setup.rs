@@ -173,7 +173,7 @@ fn topology(rank: usize, records: &[NodeRecord], nodes: &[Vec<usize>], has_shm: 
             .filter_map(|record| record.is_oversubscribed)
             .max()
             .unwrap_or(outnumber_cores),
-        node_of,
+        node_of: node_of.into(),
         has_shm,
         hosts: nodes
             .iter()

@@ -1,15 +1,18 @@
 //! Where the ranks of a job are, and what lies between them.
 
+use std::sync::Arc;
+
 use crate::cache::Cache;
 
 /// What a rank knows of the job's nodes. It never changes.
+#[derive(Clone)]
 pub struct Topology {
     /// This rank.
     pub rank: usize,
     /// The index of each rank's node.
-    pub(crate) node_of: Vec<u32>,
+    pub(crate) node_of: Arc<[u32]>,
     /// The name of each node.
-    pub(crate) hosts: Vec<String>,
+    pub(crate) hosts: Arc<[String]>,
     /// Whether the ranks of a node talk through shared memory.
     pub(crate) has_shm: bool,
     /// Whether ranks outnumber cores on this node. All its ranks agree.

@@ -11,6 +11,7 @@ use super::{
     Algorithm, Collective, Parts, Run, Signature, Steps, Subtree, Teams, algorithm, broadcast,
     distances, sharing,
 };
+use crate::tuning::PIPELINE_BYTES;
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
 impl Engine {
@@ -122,10 +123,7 @@ fn by_node(steps: &mut Steps, all: RawSpanMut, parts: &Parts) -> Result<()> {
         steps.send(parent, stretch(me..me + tree.len).span())?;
         steps.wait()?;
     }
-    among_leaders(steps, &teams, &|range| stretch(teams.positions(range)))?;
-    if steps.comm.nodes() > 1 {
-        broadcast::in_node(steps, teams.leader(teams.own), lined)?;
-    }
+    among_teams(steps, &teams, &|range| stretch(teams.positions(range)))?;
     for position in (0..teams.ranks).filter(|_| !is_in_place) {
         steps.copy(
             all.part(part(position)),
@@ -135,25 +133,41 @@ fn by_node(steps: &mut Steps, all: RawSpanMut, parts: &Parts) -> Result<()> {
     Ok(())
 }
 
-/// Gives each leader the data of all teams. `stretch` is where that of some consecutive teams lies.
-pub(super) fn among_leaders(
+/// Gives every rank the data of all teams, of which each leader has its own. `stretch` is where that of some consecutive
+/// teams lies. While the leaders take a step, they broadcast what they had before it in their nodes, if that is long.
+pub(super) fn among_teams(
     steps: &mut Steps,
     teams: &Teams,
     stretch: &dyn Fn(Range<usize>) -> RawSpanMut,
 ) -> Result<()> {
     let count = teams.count();
-    for distance in distances(count).filter(|_| teams.is_leader()) {
+    let leader = |distance: usize| teams.leader((teams.own + distance) % count);
+    let ranges = |first: usize, end: usize| {
+        teams
+            .round_from(teams.own + first, end - first)
+            .map(stretch)
+    };
+    let has_members = teams.members(teams.own).len() > 1;
+    let mut shared = 0;
+    for distance in distances(count) {
         let moved = distance.min(count - distance);
-        for range in teams.round_from(teams.own, moved) {
-            steps.send(
-                teams.leader((teams.own + count - distance) % count),
-                stretch(range).span(),
-            )?;
+        if teams.is_leader() {
+            ranges(0, moved).try_for_each(|it| steps.send(leader(count - distance), it.span()))?;
+            ranges(distance, distance + moved)
+                .try_for_each(|it| steps.recv(leader(distance), it))?;
         }
-        for range in teams.round_from(teams.own + distance, moved) {
-            steps.recv(teams.leader((teams.own + distance) % count), stretch(range))?;
+        if has_members
+            && ranges(shared, distance).map(RawSpanMut::len).sum::<usize>() > PIPELINE_BYTES
+        {
+            ranges(shared, distance).try_for_each(|it| broadcast::in_node(steps, leader(0), it))?;
+            shared = distance;
         }
         steps.wait()?;
+    }
+    match shared {
+        _ if !has_members => {}
+        0 => broadcast::in_node(steps, leader(0), stretch(0..count))?,
+        _ => ranges(shared, count).try_for_each(|it| broadcast::in_node(steps, leader(0), it))?,
     }
     Ok(())
 }

@@ -10,8 +10,7 @@ use std::rc::Rc;
 
 use super::halving::{self, Halving, Wish};
 use super::{
-    Algorithm, Collective, Run, Signature, Steps, Teams, algorithm, allgather, broadcast,
-    distances, doubling,
+    Algorithm, Collective, Run, Signature, Steps, Teams, algorithm, allgather, distances, doubling,
 };
 use crate::tuning::FLAT_RANKS;
 use crate::{
@@ -134,8 +133,7 @@ fn spread_by_node(steps: &mut Steps, halving: &Halving, out: RawSpanMut) -> Resu
         (own.clone(), out.part(own)),
     )?;
     steps.wait()?;
-    allgather::among_leaders(steps, &nodes, &|nodes| out.part(shares(nodes)))?;
-    broadcast::in_node(steps, nodes.leader(nodes.own), out)
+    allgather::among_teams(steps, &nodes, &|nodes| out.part(shares(nodes)))
 }
 
 /// The fewest copies and context switches, which is what counts when ranks share cores.

@@ -94,7 +94,7 @@ pub(super) fn in_node(steps: &mut Steps, leader: usize, data: RawSpanMut) -> Res
     let nodes = Teams::nodes(steps.comm);
     let team = &group.by_node[nodes.members(nodes.own)];
     let me = group.rank;
-    if data.len() > SMALL_BYTES && team.len() > 2 && steps.is_blocking() {
+    if data.len() > SMALL_BYTES && team.len() > 2 && steps.is_blocking {
         let part = |rank: usize| {
             if rank == leader {
                 data
@@ -144,6 +144,7 @@ fn two_trees(steps: &mut Steps, leaders: &Leaders, data: RawSpanMut) -> Result<(
     let levels = level(leaders.count - 1);
     // This length balances the cost of the rounds with that of filling the pipeline.
     let length = (data.len() / levels).saturating_mul(PIPELINE_BYTES).isqrt();
+    let length = 1 << length.ilog2();
     let segments = data.len().div_ceil(length);
     let segment = |round: usize, level: usize| {
         let start = round.checked_sub(level).filter(|&it| it < segments)? * length;

@@ -17,18 +17,31 @@ impl Engine {
     ) -> Result<()> {
         let (collective, run) = parts.call(Collective::Gather, Collective::Gatherv, element);
         self.run(comm, Signature::new(collective, root, run), |steps| {
-            if algorithm(steps, collective, run.bytes) == Algorithm::Binomial {
-                up_the_tree(steps, root, mine, all)
-            } else if comm.rank() == root {
-                // The other parts are on their way meanwhile.
-                steps.copy(all.part(parts.of(root)), mine)?;
-                steps
-                    .others()
-                    .try_for_each(|peer| steps.recv(peer, all.part(parts.of(peer))))
-            } else {
-                steps.send(root, mine)
-            }
+            gather(steps, root, mine, all, parts)
         })
+    }
+}
+
+#[inline(always)]
+pub fn gather(
+    steps: &mut Steps,
+    root: usize,
+    mine: RawSpan,
+    all: RawSpanMut,
+    parts: &Parts,
+) -> Result<()> {
+    if let &Parts::Even(bytes) = parts
+        && algorithm(steps, Collective::Gather, bytes) == Algorithm::Binomial
+    {
+        up_the_tree(steps, root, mine, all)
+    } else if steps.comm.rank() == root {
+        // The other parts are on their way meanwhile.
+        steps.copy(all.part(parts.of(root)), mine)?;
+        steps
+            .others()
+            .try_for_each(|peer| steps.recv(peer, all.part(parts.of(peer))))
+    } else {
+        steps.send(root, mine)
     }
 }
 

@@ -18,7 +18,7 @@ pub fn in_segments(
     bytes: usize,
     mut each: impl FnMut(&mut Steps, Range<usize>) -> Result<()>,
 ) -> Result<()> {
-    let per_rank = if !steps.is_blocking() {
+    let per_rank = if !steps.is_blocking {
         // Each step waits for a test, so there must be few.
         MAX_SEGMENT_BYTES
     } else if steps.comm.nodes() == 1 {
@@ -165,7 +165,7 @@ impl<'a> Halving<'a> {
 
     /// Gives every rank all the pieces: at once among few ranks of one node, and otherwise by the same way back.
     pub fn spread(&self, steps: &mut Steps, work: RawSpanMut) -> Result<()> {
-        if steps.comm.spread() == Spread::Few && steps.is_blocking() {
+        if steps.comm.spread() == Spread::Few && steps.is_blocking {
             let held = |rank: usize| match rank < self.width {
                 true => work.part(self.bytes_of(rank, self.width)),
                 false => RawSpanMut::EMPTY,

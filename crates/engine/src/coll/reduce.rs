@@ -18,15 +18,20 @@ impl Engine {
         self.run(
             comm,
             Signature::reducing(Collective::Reduce, root, input.len(), reducer),
-            |steps| match algorithm(steps, Collective::Reduce, input.len()) {
-                Algorithm::Binomial => up_the_tree(steps, root, input, out),
-                Algorithm::ByNode => doubling::reduce(steps, root, input, out),
-                _ => {
-                    let bytes = 0..input.len();
-                    halving::reduce_to(steps, input, out, &[Wish { rank: root, bytes }])
-                }
-            },
+            |steps| reduce(steps, root, input, out),
         )
+    }
+}
+
+#[inline(always)]
+pub fn reduce(steps: &mut Steps, root: usize, input: RawSpan, out: RawSpanMut) -> Result<()> {
+    match algorithm(steps, Collective::Reduce, input.len()) {
+        Algorithm::Binomial => up_the_tree(steps, root, input, out),
+        Algorithm::ByNode => doubling::reduce(steps, root, input, out),
+        _ => {
+            let bytes = 0..input.len();
+            halving::reduce_to(steps, input, out, &[Wish { rank: root, bytes }])
+        }
     }
 }
 

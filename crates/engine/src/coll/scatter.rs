@@ -17,17 +17,30 @@ impl Engine {
     ) -> Result<()> {
         let (collective, run) = parts.call(Collective::Scatter, Collective::Scatterv, element);
         self.run(comm, Signature::new(collective, root, run), |steps| {
-            if algorithm(steps, collective, run.bytes) == Algorithm::Binomial {
-                down_the_tree(steps, root, all, mine)
-            } else if comm.rank() == root {
-                for peer in steps.others() {
-                    steps.send(peer, all.part(parts.of(peer)))?;
-                }
-                steps.copy(mine, all.part(parts.of(root)))
-            } else {
-                steps.recv(root, mine)
-            }
+            scatter(steps, root, all, parts, mine)
         })
+    }
+}
+
+#[inline(always)]
+pub fn scatter(
+    steps: &mut Steps,
+    root: usize,
+    all: RawSpan,
+    parts: &Parts,
+    mine: RawSpanMut,
+) -> Result<()> {
+    if let &Parts::Even(bytes) = parts
+        && algorithm(steps, Collective::Scatter, bytes) == Algorithm::Binomial
+    {
+        down_the_tree(steps, root, all, mine)
+    } else if steps.comm.rank() == root {
+        for peer in steps.others() {
+            steps.send(peer, all.part(parts.of(peer)))?;
+        }
+        steps.copy(mine, all.part(parts.of(root)))
+    } else {
+        steps.recv(root, mine)
     }
 }
 

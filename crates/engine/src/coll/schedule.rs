@@ -10,7 +10,7 @@ use crate::comm::Communicator;
 use crate::core::Core;
 use crate::envelope::Envelope;
 use crate::error::Result;
-use crate::reduction::Reducer;
+use crate::reduction::{Function, Reducer};
 use crate::request::Request;
 
 pub struct Schedule {
@@ -72,6 +72,14 @@ impl Core {
         self.spare_workspace.reset();
     }
 
+    /// Goes on with the schedules that the progress thread has left at a user's reduction.
+    pub fn resume_schedules(&mut self) -> Result<()> {
+        while let Some(id) = self.held_schedules.pop() {
+            self.advance(id)?;
+        }
+        Ok(())
+    }
+
     /// Takes every step of a schedule that can be taken.
     pub fn advance(&mut self, id: usize) -> Result<()> {
         // Two of its requests may have woken it, and the first may have finished it.
@@ -91,6 +99,12 @@ impl Core {
                     self.schedules[id].workspace.pending.pop();
                     self.collect(request)?;
                 }
+            } else if self.is_on_thread
+                && matches!(step, Step::Combine { .. })
+                && matches!(reducer.map(|it| it.function), Some(Function::Lent(_)))
+            {
+                self.held_schedules.push(id);
+                return Ok(());
             } else {
                 let request = self.take_step(step, &envelope, &reducer, true)?;
                 self.schedules[id].workspace.pending.push(request);

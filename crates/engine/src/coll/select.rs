@@ -31,7 +31,7 @@ pub fn algorithm(steps: &Steps, collective: Collective, bytes: usize) -> Algorit
     let comm = steps.comm;
     let (ranks, nodes) = (comm.size(), comm.nodes());
     // Pipelines take many steps, each of which would wait for a test of a non-blocking call.
-    let is_blocking = steps.is_blocking();
+    let is_blocking = steps.is_blocking;
     let is_short = bytes <= SMALL_BYTES;
     // Unless each node holds one subtree, a message between nodes carries several partial results.
     let are_partials_short =
@@ -75,7 +75,6 @@ pub fn algorithm(steps: &Steps, collective: Collective, bytes: usize) -> Algorit
         (Alltoall, Nodes) if bytes <= NODE_PART_BYTES && has_full_nodes() => ByNode,
         (Alltoall, _) if has_tiny_parts => Bruck,
 
-        // In the other `v` forms, no rank knows all the lengths.
         _ => Flat,
     }
 }

@@ -5,7 +5,7 @@ use rmpi_transport::{Payload, RawSpanMut};
 
 use super::Steps;
 use crate::error::Result;
-use crate::tuning::sharing_round_bytes;
+use crate::tuning::{FLAT_RANKS, sharing_round_bytes};
 
 /// Gives each rank's `part`, which may be empty, to all the others of a team. This rank's is only read.
 pub fn share(
@@ -23,8 +23,8 @@ pub fn share(
         return Ok(());
     };
     // A piece must be one fragment, for its copy to be shared. The short fragments of an ordinary message let receivers
-    // start early, which they cannot if they are all sending.
-    let like = if senders == 1 {
+    // start early, which they cannot if they are all sending. And among many, each piece costs its sender many frames.
+    let like = if senders == 1 && others.clone().nth(FLAT_RANKS).is_none() {
         Payload::Contiguous(longest)
     } else {
         Payload::Multicast {
@@ -55,7 +55,10 @@ pub fn share(
                 steps.recv(peer, theirs)?;
             }
         }
-        steps.wait()?;
+        // A lone sender's transfers with other nodes go on meanwhile.
+        if senders > 1 || part(me).is_empty() {
+            steps.wait()?;
+        }
     }
     Ok(())
 }

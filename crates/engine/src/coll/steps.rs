@@ -34,6 +34,8 @@ pub struct Steps<'a> {
     pub comm: &'a Communicator,
     envelope: Envelope,
     reducer: Option<Reducer>,
+    /// Whether the rank waits for each step, and so takes the next at once.
+    pub is_blocking: bool,
     /// See [`Self::note_call`].
     is_noted: bool,
 }
@@ -48,6 +50,7 @@ impl<'a> Steps<'a> {
         reducer: Option<Reducer>,
     ) -> Self {
         Self {
+            is_blocking: matches!(driver, Driver::Blocking(_)),
             driver,
             comm,
             envelope,
@@ -94,11 +97,6 @@ impl<'a> Steps<'a> {
     pub fn others(&self) -> impl DoubleEndedIterator<Item = usize> + Clone + use<> {
         let (me, size) = self.place();
         (me + 1..me + size).map(move |rank| if rank < size { rank } else { rank - size })
-    }
-
-    #[inline(always)]
-    pub fn is_blocking(&self) -> bool {
-        matches!(self.driver, Driver::Blocking(_))
     }
 
     /// Whether the ranks are all on one node, and take turns on its cores.
@@ -204,7 +202,7 @@ impl Steps<'_> {
         match self.reducer.map(|reducer| reducer.function) {
             Some(Function::BuiltIn(kernel))
                 if self.are_fragments_whole()
-                    && select::combines_fragments(out.len(), self.is_blocking(), capabilities) =>
+                    && select::combines_fragments(out.len(), self.is_blocking, capabilities) =>
             {
                 self.take(Step::Receive {
                     peer,

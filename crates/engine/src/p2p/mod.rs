@@ -246,6 +246,11 @@ impl P2p {
         &self.backlogged
     }
 
+    /// Whether any request has not been ended, or anything waits to be sent.
+    pub fn has_work(&self) -> bool {
+        !(self.sends.is_empty() && self.receives.is_empty() && self.backlogged.is_empty())
+    }
+
     /// How much work waits for a transport, and not for a rank.
     pub fn transport_work(&self) -> usize {
         self.backlogged.len() + self.puts + self.gets

@@ -1,5 +1,6 @@
 //! Runs the cores of several ranks on the simulated network, through random programs in virtual time.
 
+mod cluster;
 mod program;
 mod rank;
 
@@ -27,7 +28,11 @@ fn run(seed: u64) {
         "seed {seed}: {ranks} ranks, budget {}, {model:?}",
         settings.unexpected_budget
     );
-    let (network, routers) = Simulation::new(seed, model, ranks, random.usize(1..4));
+    let ranks_per_node = random.u32(1..4);
+    let node_of: Vec<u32> = (0..ranks as u32)
+        .map(|rank| rank / ranks_per_node)
+        .collect();
+    let (network, routers) = Simulation::new(seed, model, &node_of);
     let program = Program::random(random, ranks);
     let mut ranks: Vec<Rank> = routers
         .into_iter()

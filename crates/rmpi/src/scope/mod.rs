@@ -369,11 +369,9 @@ impl<'scope> Scope<'scope, '_> {
         let mut orphans = std::mem::take(&mut self.table.borrow_mut().orphans);
         orphans.retain(|&id| {
             let handle = self.table.borrow().handle(id);
-            let is_done = self
-                .comm
-                .engine
-                .try_borrow()
-                .is_ok_and(|engine| engine.check_alive().is_err() || engine.is_done(handle));
+            let is_done = self.comm.engine.try_borrow_mut().is_ok_and(|mut engine| {
+                engine.look(|it| it.check_alive().is_err() || it.is_done(handle))
+            });
             if is_done {
                 self.settle(id, "scope");
             }

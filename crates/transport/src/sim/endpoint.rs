@@ -11,6 +11,7 @@ use crate::fault::Fault;
 use crate::frame::{Event, GRAIN_BYTES, Header, Payload, WHOLE_BYTES};
 use crate::rma::{Attempt, Claim, Completion, Memory, Region};
 use crate::span::RawSpan;
+use crate::tuning::SHM_MAX_FRAGMENT_BYTES;
 use crate::{Capabilities, Sink, Transport};
 
 pub struct Endpoint {
@@ -34,7 +35,7 @@ fn offer(wire: &mut Wire, rank: usize, frame: ZeroCopy, sink: &mut Sink) -> Cont
         claim: &mut claim,
     });
     if let Some(claim) = claim {
-        wire.links.entry([from, rank]).or_default().slots_used -= 1;
+        wire.free_slot([from, rank]);
         wire.transmit(rank, from, Item::Claimed(frame, claim));
         return flow;
     }
@@ -47,7 +48,7 @@ fn offer(wire: &mut Wire, rank: usize, frame: ZeroCopy, sink: &mut Sink) -> Cont
         Arrived::Frame {
             from,
             header,
-            payload,
+            payload: payload.into(),
         }
     };
     wire.ranks[rank].arrived.push_front(again);
@@ -55,8 +56,13 @@ fn offer(wire: &mut Wire, rank: usize, frame: ZeroCopy, sink: &mut Sink) -> Cont
 }
 
 impl Transport for Endpoint {
-    fn capabilities(&self, _peer: usize, _message: Payload) -> Capabilities {
-        self.wire.borrow().model.capabilities
+    fn capabilities(&self, _peer: usize, message: Payload) -> Capabilities {
+        let model = self.wire.borrow().model;
+        let mut capabilities = model.capabilities;
+        if model.is_like_shm(message) {
+            capabilities.fragment_bytes = SHM_MAX_FRAGMENT_BYTES;
+        }
+        capabilities
     }
 
     fn send(
@@ -68,7 +74,7 @@ impl Transport for Endpoint {
         let wire = &mut *self.wire.borrow_mut();
         let is_refused = wire.refuses();
         let link = wire.links.entry([self.rank, peer]).or_default();
-        if is_refused || link.slots_used >= wire.model.slots {
+        if is_refused || link.slots_used >= wire.model.slots && !wire.model.is_like_shm(payload) {
             return Ok(None);
         }
         link.slots_used += 1;
@@ -76,9 +82,7 @@ impl Transport for Endpoint {
             payload =
                 payload.first(GRAIN_BYTES * wire.random.usize(1..=payload.len() / GRAIN_BYTES));
         }
-        let mut bytes = Vec::new();
-        payload.append_to(&mut bytes);
-        wire.transmit(self.rank, peer, Item::Frame(*header, bytes));
+        wire.transmit_frame([self.rank, peer], *header, payload);
         Ok(Some(payload.len()))
     }
 
@@ -126,7 +130,7 @@ impl Transport for Endpoint {
                     header,
                     payload,
                 } => {
-                    wire.links.entry([from, self.rank]).or_default().slots_used -= 1;
+                    wire.free_slot([from, self.rank]);
                     sink(Event::Frame {
                         peer: from,
                         header: &header,

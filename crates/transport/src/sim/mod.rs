@@ -3,13 +3,16 @@
 //! Everything that the contract leaves open comes from a seed: the capabilities, every delay, where a payload is cut,
 //! and which calls are refused. A breach of the contract, such as a transfer to a deregistered region, is a panic.
 
+mod cluster;
 mod endpoint;
 mod wire;
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
+pub use self::cluster::{ClusterCosts, LinkCosts, Traffic};
 use self::endpoint::Endpoint;
 pub use self::wire::Model;
 use self::wire::Wire;
@@ -21,24 +24,19 @@ use crate::topology::{Route, Topology};
 pub struct Simulation(Rc<RefCell<Wire>>);
 
 impl Simulation {
-    /// A network, and the router of each of its `ranks`.
-    pub fn new(
-        seed: u64,
-        model: Model,
-        ranks: usize,
-        ranks_per_node: usize,
-    ) -> (Self, Vec<Router>) {
-        let wire = Rc::new(RefCell::new(Wire::new(seed, model, ranks)));
+    /// A network, and the router of each rank. `node_of` has their nodes, counted from 0.
+    pub fn new(seed: u64, model: Model, node_of: &[u32]) -> (Self, Vec<Router>) {
+        let ranks = node_of.len();
+        let wire = Rc::new(RefCell::new(Wire::new(seed, model, node_of)));
+        let nodes = node_of.iter().max().map_or(0, |last| last + 1);
+        let hosts: Arc<[String]> = (0..nodes).map(|node| format!("node{node}")).collect();
+        let node_of: Arc<[u32]> = node_of.into();
         let router = |rank: usize| {
             let topology = Topology {
                 has_shm: true,
                 rank,
-                node_of: (0..ranks)
-                    .map(|rank| (rank / ranks_per_node) as u32)
-                    .collect(),
-                hosts: (0..ranks.div_ceil(ranks_per_node))
-                    .map(|node| format!("node{node}"))
-                    .collect(),
+                node_of: node_of.clone(),
+                hosts: hosts.clone(),
                 is_oversubscribed: false,
                 cache: Cache::new(Cache::USUAL_BYTES, None),
             };
@@ -65,6 +63,20 @@ impl Simulation {
     /// Lets time pass, and the wire deliver what is due.
     pub fn advance(&self, time: Duration) {
         self.0.borrow_mut().advance(time);
+    }
+
+    /// Lets time pass until a rank has something new to poll, and gives that rank. It needs a timed model.
+    pub fn next_with_news(&self) -> Option<usize> {
+        self.0.borrow_mut().next_with_news()
+    }
+
+    /// What has crossed between the nodes of a timed model since the last call.
+    pub fn take_traffic(&self) -> Traffic {
+        let cluster = &mut self.0.borrow_mut().cluster;
+        cluster
+            .as_mut()
+            .map(|it| std::mem::take(&mut it.traffic))
+            .unwrap_or_default()
     }
 
     /// The time since the start.

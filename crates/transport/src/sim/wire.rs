@@ -1,12 +1,14 @@
 //! The simulated links, and what is on them.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
 use std::time::Duration;
 
 use fastrand::Rng;
 use slab::Slab;
 
-use crate::frame::{GRAIN_BYTES, Header, WHOLE_BYTES};
+use super::cluster::{Cluster, ClusterCosts};
+use crate::frame::{GRAIN_BYTES, Header, Payload, WHOLE_BYTES};
 use crate::rma::{Claim, Completion, Memory, Region};
 use crate::span::RawSpan;
 use crate::{Capabilities, MIN_EAGER_BYTES};
@@ -26,9 +28,36 @@ pub struct Model {
     pub max_region_bytes: usize,
     /// How often a call is refused or cut short for no reason.
     pub refusal_percent: u8,
+    /// These take the place of random delays.
+    pub costs: Option<ClusterCosts>,
 }
 
 impl Model {
+    /// A network that refuses nothing, and takes the time of `costs`. It moves all data as frames.
+    pub fn timed(costs: ClusterCosts) -> Self {
+        Self {
+            capabilities: Capabilities {
+                eager_bytes: 128 << 10,
+                fragment_bytes: 16 << 10,
+                get: None,
+                has_put: false,
+                has_zero_copy: false,
+                shares_multicast: false,
+            },
+            max_delay: Duration::ZERO,
+            slots: 8,
+            regions: 0,
+            max_region_bytes: 0,
+            refusal_percent: 0,
+            costs: Some(costs),
+        }
+    }
+
+    /// A timed model takes a multicast as shared memory does from a blocking call: in long frames that share one copy.
+    pub(super) fn is_like_shm(&self, payload: Payload) -> bool {
+        self.costs.is_some() && matches!(payload, Payload::Multicast { .. })
+    }
+
     /// A network that may be anything that the contract allows.
     pub fn random(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
@@ -50,6 +79,7 @@ impl Model {
             regions: random.usize(1..4),
             max_region_bytes: 4096 << random.u8(..6),
             refusal_percent: [0, 5, 30][random.usize(..3)],
+            costs: None,
         }
     }
 }
@@ -65,7 +95,9 @@ pub struct ZeroCopy {
 
 /// Something on its way from one rank to another.
 pub enum Item {
-    Frame(Header, Vec<u8>),
+    Frame(Header, Rc<Vec<u8>>),
+    /// A frame that has yet to pass its receiver's port and core.
+    Approaching(Header, Rc<Vec<u8>>),
     Put {
         data: RawSpan,
         target: Region,
@@ -86,7 +118,7 @@ pub enum Arrived {
     Frame {
         from: usize,
         header: Header,
-        payload: Vec<u8>,
+        payload: Rc<Vec<u8>>,
     },
     ZeroCopy(ZeroCopy),
     GetData {
@@ -113,6 +145,9 @@ pub struct Rank {
     pub regions: Slab<(usize, Memory)>,
     /// How many of those are targets.
     pub targets: usize,
+    /// The id and the start of the last frame that it has sent, if that was of a multicast, and its copy.
+    multicast: Option<(u64, *const u8)>,
+    copy: Rc<Vec<u8>>,
 }
 
 pub struct Wire {
@@ -125,18 +160,23 @@ pub struct Wire {
     /// By when they arrive, and then in the order in which they were sent.
     items: BTreeMap<(Duration, u64), ([usize; 2], Item)>,
     items_sent: u64,
+    /// Only with a timed model, as are the ranks that have a new frame or a free slot.
+    pub cluster: Option<Cluster>,
+    with_news: VecDeque<usize>,
 }
 
 impl Wire {
-    pub fn new(seed: u64, model: Model, ranks: usize) -> Self {
+    pub fn new(seed: u64, model: Model, node_of: &[u32]) -> Self {
         Self {
             now: Duration::ZERO,
             model,
             random: Rng::with_seed(seed),
-            ranks: (0..ranks).map(|_| Rank::default()).collect(),
+            ranks: node_of.iter().map(|_| Rank::default()).collect(),
             links: BTreeMap::new(),
             items: BTreeMap::new(),
             items_sent: 0,
+            cluster: model.costs.map(|costs| Cluster::new(costs, node_of)),
+            with_news: VecDeque::new(),
         }
     }
 
@@ -150,9 +190,50 @@ impl Wire {
             Duration::from_nanos(self.random.u64(..=self.model.max_delay.as_nanos() as u64));
         let link = self.links.entry([from, to]).or_default();
         link.last_arrival = link.last_arrival.max(self.now + delay);
+        let arrival = link.last_arrival;
+        self.insert(arrival, [from, to], item);
+    }
+
+    fn insert(&mut self, due: Duration, ends: [usize; 2], item: Item) {
         self.items_sent += 1;
-        self.items
-            .insert((link.last_arrival, self.items_sent), ([from, to], item));
+        self.items.insert((due, self.items_sent), (ends, item));
+    }
+
+    pub fn transmit_frame(&mut self, ends: [usize; 2], header: Header, payload: Payload) {
+        let multicast = match payload {
+            Payload::Multicast { bytes, id } => Some((id, bytes.as_ptr())),
+            _ => None,
+        };
+        let sender = &mut self.ranks[ends[0]];
+        let last = std::mem::replace(&mut sender.multicast, multicast);
+        let is_shared = last.is_some() && last == multicast && sender.copy.len() == payload.len();
+        if !is_shared {
+            let mut bytes = Vec::new();
+            payload.append_to(&mut bytes);
+            sender.copy = bytes.into();
+        }
+        let bytes = sender.copy.clone();
+        let Some(cluster) = &mut self.cluster else {
+            return self.transmit(ends[0], ends[1], Item::Frame(header, bytes));
+        };
+        let due = cluster.depart(self.now, ends, bytes.len(), is_shared);
+        self.insert(due, ends, Item::Approaching(header, bytes));
+    }
+
+    /// Frees the slot of a frame that has been polled.
+    pub fn free_slot(&mut self, ends: [usize; 2]) {
+        let link = self.links.entry(ends).or_default();
+        if link.slots_used >= self.model.slots && self.cluster.is_some() {
+            self.with_news.push_back(ends[0]);
+        }
+        link.slots_used -= 1;
+    }
+
+    pub fn next_with_news(&mut self) -> Option<usize> {
+        while self.with_news.is_empty() {
+            self.advance(self.items.first_key_value()?.0.0 - self.now);
+        }
+        self.with_news.pop_front()
     }
 
     pub fn advance(&mut self, time: Duration) {
@@ -164,11 +245,19 @@ impl Wire {
         {
             let ([from, to], item) = entry.remove();
             match item {
-                Item::Frame(header, payload) => self.ranks[to].arrived.push_back(Arrived::Frame {
-                    from,
-                    header,
-                    payload,
-                }),
+                Item::Frame(header, payload) => {
+                    self.with_news.extend(self.cluster.is_some().then_some(to));
+                    self.ranks[to].arrived.push_back(Arrived::Frame {
+                        from,
+                        header,
+                        payload,
+                    });
+                }
+                Item::Approaching(header, payload) => {
+                    let cluster = self.cluster.as_mut().expect("the model is timed");
+                    let due = cluster.arrive(self.now, [from, to], payload.len());
+                    self.insert(due, [from, to], Item::Frame(header, payload));
+                }
                 Item::Put {
                     data,
                     target,
@@ -186,7 +275,7 @@ impl Wire {
                 Item::Get { source, claim, fin } => {
                     self.complete_get(from, self.source(to, from, source), claim);
                     self.links.entry([from, to]).or_default().slots_used += 1;
-                    self.transmit(from, to, Item::Frame(fin, Vec::new()));
+                    self.transmit(from, to, Item::Frame(fin, Rc::default()));
                 }
                 Item::Claimed(frame, claim) => {
                     self.complete_get(from, frame.data, claim);

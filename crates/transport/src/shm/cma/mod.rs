@@ -303,8 +303,8 @@ mod tests {
             let topology = Topology {
                 has_shm: true,
                 rank,
-                node_of: vec![0; 2],
-                hosts: Vec::new(),
+                node_of: [0; 2].into(),
+                hosts: [].into(),
                 is_oversubscribed: false,
                 cache,
             };

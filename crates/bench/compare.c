@@ -38,8 +38,7 @@ static void sample(const struct kind *kind, long bytes, long steps) {
 }
 
 static void check(const struct kind *kind, long parts, int block) {
-    int is_last = rank == size - 1;
-    if (kind->result == LAST ? !is_last : kind->result == BOTH_ENDS && !is_last && rank > 0) return;
+    if (kind->result == SECOND ? !is_second() : kind->result == PAIRED && rank == peer()) return;
     int factor = kind->result == SUM ? size : kind->result == PREFIX ? rank + 1 : 1;
     for (long i = 0; i < (block ? count / block * block : count * parts); i += kind->result == VALUES ? 2 : 1) {
         long place = block ? i / block * 2 * block + i % block : i;

@@ -17,8 +17,10 @@ static double *source, *target;
 static MPI_Datatype vector;
 static MPI_Op user_sum;
 
-/* The kinds between two ranks use the first and the last. */
+/* The kinds between two ranks pair each of the first half with one of the second. One in the middle sits out. */
 static int peer(void) { return size - 1 - rank; }
+static int is_first(void) { return rank < peer(); }
+static int is_second(void) { return rank > peer(); }
 
 static void send(void) {
     if (piece_bytes) ring_send(rank, (char *)source, 8L * count);
@@ -31,9 +33,9 @@ static void receive(void) {
 }
 
 static void round_trip(void (*send_one)(void), void (*receive_one)(void)) {
-    if (rank == 0) send_one();
-    if (rank == 0 || peer() == 0) receive_one();
-    if (peer() == 0) send_one();
+    if (is_first()) send_one();
+    if (rank != peer()) receive_one();
+    if (is_second()) send_one();
 }
 
 static void pingpong(long step) { round_trip(send, receive); }
@@ -82,33 +84,33 @@ static void receive_polled(void) {
 
 static void polled(long step) { round_trip(send, receive_polled); }
 
-static void signal_from(int sender) {
-    if (rank == sender) MPI_Send(NULL, 0, MPI_BYTE, peer(), WINDOW, WORLD);
+static void pass_signal(int is_sender) {
+    if (is_sender) MPI_Send(NULL, 0, MPI_BYTE, peer(), WINDOW, WORLD);
     else MPI_Recv(NULL, 0, MPI_BYTE, peer(), WINDOW, WORLD, MPI_STATUS_IGNORE);
 }
 
 static void stream(long step) {
     MPI_Request requests[WINDOW];
-    if (rank > 0 && peer() > 0) return;
+    if (rank == peer()) return;
     for (long i = 0; i < WINDOW; i++) {
-        if (rank == 0) MPI_Isend(source, count, MPI_DOUBLE, peer(), 0, WORLD, requests + i);
-        else MPI_Irecv(target + i * count, count, MPI_DOUBLE, 0, 0, WORLD, requests + i);
+        if (is_first()) MPI_Isend(source, count, MPI_DOUBLE, peer(), 0, WORLD, requests + i);
+        else MPI_Irecv(target + i * count, count, MPI_DOUBLE, peer(), 0, WORLD, requests + i);
     }
     MPI_Waitall(WINDOW, requests, MPI_STATUSES_IGNORE);
-    signal_from(size - 1);
+    pass_signal(is_second());
 }
 
 /* A window of messages arrives before its receives, which take it in reverse. */
 static void unexpected(long step) {
     MPI_Request requests[WINDOW];
-    if (rank > 0 && peer() > 0) return;
-    for (int tag = 0; rank == 0 && tag < WINDOW; tag++)
+    if (rank == peer()) return;
+    for (int tag = 0; is_first() && tag < WINDOW; tag++)
         MPI_Isend(source, count, MPI_DOUBLE, peer(), tag, WORLD, requests + tag);
-    signal_from(0);
-    for (long tag = WINDOW - 1; rank > 0 && tag >= 0; tag--)
-        MPI_Recv(target + tag * count, count, MPI_DOUBLE, 0, tag, WORLD, MPI_STATUS_IGNORE);
-    if (rank == 0) MPI_Waitall(WINDOW, requests, MPI_STATUSES_IGNORE);
-    signal_from(size - 1);
+    pass_signal(is_first());
+    for (long tag = WINDOW - 1; is_second() && tag >= 0; tag--)
+        MPI_Recv(target + tag * count, count, MPI_DOUBLE, peer(), tag, WORLD, MPI_STATUS_IGNORE);
+    if (is_first()) MPI_Waitall(WINDOW, requests, MPI_STATUSES_IGNORE);
+    pass_signal(is_second());
 }
 
 static void halo(long step) {
@@ -157,7 +159,7 @@ static void add(void *in, void *inout, int *length, MPI_Datatype *type) {
 }
 
 /* Which ranks end with data, and how many times the source it is. */
-enum result { BOTH_ENDS, LAST, COPY, SUM, PREFIX, VALUES };
+enum result { PAIRED, SECOND, COPY, SUM, PREFIX, VALUES };
 /* For `parts`: as many as there are ranks. */
 enum { RANKS = -1 };
 
@@ -170,16 +172,16 @@ static const struct kind {
     /* The doubles in each block of `vector`. */
     int block;
 } KINDS[] = {
-    {"pingpong", pingpong, BOTH_ENDS, 1, 2},
-    {"fresh", fresh, BOTH_ENDS, 1, 2},
-    {"vector1", strided, BOTH_ENDS, 1, 2, 1},
-    {"vector7", strided, BOTH_ENDS, 1, 2, 7},
-    {"vector64", strided, BOTH_ENDS, 1, 2, 64},
-    {"wildcard", wildcard, BOTH_ENDS, 1, 2},
-    {"probe", probe, BOTH_ENDS, 1, 2},
-    {"polled", polled, BOTH_ENDS, 1, 2},
-    {"stream", stream, LAST, WINDOW, WINDOW},
-    {"unexpected", unexpected, LAST, WINDOW, WINDOW},
+    {"pingpong", pingpong, PAIRED, 1, 2},
+    {"fresh", fresh, PAIRED, 1, 2},
+    {"vector1", strided, PAIRED, 1, 2, 1},
+    {"vector7", strided, PAIRED, 1, 2, 7},
+    {"vector64", strided, PAIRED, 1, 2, 64},
+    {"wildcard", wildcard, PAIRED, 1, 2},
+    {"probe", probe, PAIRED, 1, 2},
+    {"polled", polled, PAIRED, 1, 2},
+    {"stream", stream, SECOND, WINDOW, WINDOW},
+    {"unexpected", unexpected, SECOND, WINDOW, WINDOW},
     {"halo", halo, COPY, NEIGHBOURS, 1},
     {"sendrecv", sendrecv, COPY, 1, 1},
     {"barrier", barrier, COPY, 1, 1},

@@ -8,6 +8,8 @@ use crate::datatype::Type;
 use crate::failure::Outcome;
 use crate::scratch::{self, Scratch};
 
+const BLOCK_BYTES: usize = 8 << 10;
+
 /// `MPI_User_function`: sets the second array to the first combined with the second.
 pub type UserFunction = unsafe extern "C" fn(*mut u8, *mut u8, *mut c_int, *mut usize);
 
@@ -48,18 +50,44 @@ pub fn apply(
 ) -> Outcome {
     let count = out.len().checked_div(datatype.size()).unwrap_or(0);
     // SAFETY: both hold `count` elements of the datatype, as the standard promises such a function.
-    let mut call = |left: *mut u8, right: *mut u8| unsafe {
-        function(left, right, &mut (count as c_int), &mut type_handle)
+    let mut call = |left: *const u8, right: *mut u8, count: usize| unsafe {
+        function(
+            left.cast_mut(),
+            right,
+            &mut (count as c_int),
+            &mut type_handle,
+        )
     };
-    if datatype.is_dense() && left.as_ptr() != out.span().as_ptr() {
-        out.copy_from(right);
-        call(left.as_ptr().cast_mut(), out.as_ptr());
+    if !datatype.is_dense() || count == 0 {
+        let left = Operand::new(datatype, count, left)?;
+        let right = Operand::new(datatype, count, right)?;
+        call(left.base, right.base, count);
+        right.elements.readable().pack(0, out);
         return Ok(());
     }
-    let left = Operand::new(datatype, count, left)?;
-    let right = Operand::new(datatype, count, right)?;
-    call(left.base, right.base);
-    right.elements.readable().pack(0, out);
+    // A block at a time, so that the function finds each copy in the level-1 cache.
+    let block_bytes = BLOCK_BYTES.next_multiple_of(datatype.size());
+    let needs_copy = left.as_ptr() == out.span().as_ptr()
+        || !left
+            .as_ptr()
+            .addr()
+            .is_multiple_of(datatype.alignment.max(1));
+    let spare = Scratch::new(if needs_copy {
+        block_bytes.min(out.len())
+    } else {
+        0
+    })?;
+    for start in (0..out.len()).step_by(block_bytes) {
+        let block = start..out.len().min(start + block_bytes);
+        let mut left = left.part(block.clone());
+        if needs_copy {
+            spare.bytes.copy_from(left);
+            left = spare.bytes.span();
+        }
+        let out = out.part(block.clone());
+        out.copy_from(right.part(block));
+        call(left.as_ptr(), out.as_ptr(), out.len() / datatype.size());
+    }
     Ok(())
 }
 

@@ -90,9 +90,10 @@ impl Engine {
         destination: Destination,
     ) -> Result<Status> {
         let pattern = self.pattern(comm, from)?;
-        if let Some(source) = from.source
-            && let Some(status) = self.receive_at_once(pattern, &destination.within(comm.context()))
-        {
+        if let Some(status) = self.receive_at_once(pattern, &destination.within(comm.context())) {
+            let source = from
+                .source
+                .unwrap_or_else(|| comm.rank_of(status.source as u32));
             return Ok(Status { source, ..status });
         }
         self.post_and_wait(comm, from, destination)

@@ -112,6 +112,19 @@ pub(crate) enum Function {
     /// Cannot fail, so it may run on each fragment as it arrives, and on any thread.
     BuiltIn(Kernel),
     Lent(&'static Combine<'static>),
+    /// Lent too, but it never unwinds.
+    Foreign(&'static Combine<'static>),
+}
+
+impl Function {
+    /// See [`Combine`].
+    #[inline(always)]
+    pub fn call(self, out: SpanMut, left: Span, right: Span) {
+        match self {
+            Self::BuiltIn(kernel) => kernel(out, left, right),
+            Self::Lent(combine) | Self::Foreign(combine) => combine(out, left, right),
+        }
+    }
 }
 
 impl Reducer {
@@ -170,13 +183,19 @@ impl Reducer {
         }
     }
 
+    /// Says that a lent function never unwinds, as none in C does. A blocking call can then run it on each fragment.
+    #[must_use]
+    pub fn foreign(mut self) -> Self {
+        if let Function::Lent(combine) = self.function {
+            self.function = Function::Foreign(combine);
+        }
+        self
+    }
+
     /// See [`Combine`].
     #[inline]
     pub fn combine(&self, out: SpanMut, left: Span, right: Span) {
-        match self.function {
-            Function::BuiltIn(kernel) => kernel(out, left, right),
-            Function::Lent(combine) => combine(out, left, right),
-        }
+        self.function.call(out, left, right);
     }
 }
 

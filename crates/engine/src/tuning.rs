@@ -35,6 +35,8 @@ pub const MAX_ROUNDS: usize = 1024;
 pub const MATCH_SCAN: usize = 16;
 /// An unexpected queue that has held more messages than this frees its memory when it is empty.
 pub const KEPT_UNEXPECTED: usize = 16 << 10;
+/// Unexpected messages' memory is kept for the next ones, up to this part of their budget.
+pub const SPARE_SHARE: usize = 8;
 /// What a rank may send to a peer without polling, and so without noticing that its credit is withdrawn.
 pub const UNHEARD_BYTES: usize = 512 << 10;
 

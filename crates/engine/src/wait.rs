@@ -11,7 +11,7 @@ use crate::diagnose::Awaited;
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
 use crate::matching::Pattern;
-use crate::p2p::Destination;
+use crate::p2p::{Destination, ShortCut};
 use crate::request::Request;
 use crate::status::Status;
 use crate::tuning::{
@@ -68,18 +68,22 @@ impl Engine {
         self.core.cancel(request)
     }
 
-    /// The fast path of a blocking receive: takes a small message straight from its sender's queue, with no request. It
-    /// gives up, having done nothing, unless that message is the next to come and comes soon. The status has no source.
+    /// The fast path of a blocking receive: takes a message with no request, if it is here already, or is small and the
+    /// next to come from its sender, and comes soon. Otherwise it does nothing. The status has a world rank.
     #[inline(always)]
     pub(crate) fn receive_at_once(
         &mut self,
         pattern: Pattern,
         destination: &Destination,
     ) -> Option<Status> {
-        let peer = pattern.source? as usize;
-        if self.is_unusual || !self.core.p2p.may_receive_at_once(pattern) {
+        if self.is_unusual {
             return None;
         }
+        let peer = match self.core.p2p.short_cut(pattern) {
+            ShortCut::Peek => pattern.source? as usize,
+            ShortCut::Unexpected(id) => return self.core.p2p.take_unexpected(id, *destination),
+            ShortCut::None => return None,
+        };
         let is_oversubscribed = self.topology().is_oversubscribed;
         if is_oversubscribed {
             self.yield_to(peer);
@@ -89,7 +93,10 @@ impl Engine {
         } else {
             FAST_PATH_POLLS
         };
-        let mut status = Status::default();
+        let mut status = Status {
+            source: peer,
+            ..Status::default()
+        };
         let Core { p2p, router, .. } = &mut self.core;
         let peeked =
             p2p.receive_at_once(router, peer, retries, pattern.tag, destination, &mut status);

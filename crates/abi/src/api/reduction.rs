@@ -59,7 +59,7 @@ impl Reduction {
         // SAFETY: the function stays beside the reducer, and goes with it into any request.
         let reducer = unsafe { Reducer::lent(operation::of_handle(op), element, size, &*combine) };
         Ok(Self {
-            reducer,
+            reducer: reducer.foreign(),
             combine: Some(combine),
         })
     }

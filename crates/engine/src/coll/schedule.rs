@@ -101,7 +101,10 @@ impl Core {
                 }
             } else if self.is_on_thread
                 && matches!(step, Step::Combine { .. })
-                && matches!(reducer.map(|it| it.function), Some(Function::Lent(_)))
+                && !matches!(
+                    reducer.map(|it| it.function),
+                    None | Some(Function::BuiltIn(_))
+                )
             {
                 self.held_schedules.push(id);
                 return Ok(());

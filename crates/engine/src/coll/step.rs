@@ -100,8 +100,8 @@ impl Core {
             } => transpose(target, source, rows, cell_bytes),
             Step::Combine { out, left, right } => match reducer.map(|reducer| reducer.function) {
                 Some(Function::BuiltIn(kernel)) => kernel(out, left, right),
-                Some(Function::Lent(combine)) if !out.is_empty() => {
-                    self.run_users_code(|| combine(out, left, right))?
+                Some(users) if !out.is_empty() => {
+                    self.run_users_code(|| users.call(out, left, right))?
                 }
                 _ => {}
             },

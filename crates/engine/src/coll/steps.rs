@@ -200,15 +200,15 @@ impl Steps<'_> {
         let peer = self.peer(from);
         let capabilities = || self.capabilities(from, Payload::Contiguous(out.span()));
         match self.reducer.map(|reducer| reducer.function) {
-            Some(Function::BuiltIn(kernel))
-                if self.are_fragments_whole()
+            Some(function)
+                if self.may_combine_in_poll(function)
                     && select::combines_fragments(out.len(), self.is_blocking, capabilities) =>
             {
                 self.take(Step::Receive {
                     peer,
                     buffer: out,
                     combination: Some(Combination {
-                        kernel,
+                        function,
                         operand: mine,
                         is_operand_left: from > self.comm.rank(),
                     }),
@@ -218,11 +218,15 @@ impl Steps<'_> {
         }
     }
 
-    /// Whether no fragment can end within an element.
+    /// A poll cannot stop for a panic, the progress thread runs no user's code, and no fragment may end within an element.
     #[inline(always)]
-    fn are_fragments_whole(&self) -> bool {
-        self.element_bytes() <= GRAIN_BYTES
-            && self.element_bytes() & (self.element_bytes() - 1) == 0
+    fn may_combine_in_poll(&self, function: Function) -> bool {
+        let may_run = match function {
+            Function::BuiltIn(_) => true,
+            Function::Foreign(_) => self.is_blocking,
+            Function::Lent(_) => false,
+        };
+        may_run && self.element_bytes() <= GRAIN_BYTES && self.element_bytes().is_power_of_two()
     }
 
     /// The same, but `out` is left alone until the wait.

@@ -92,6 +92,8 @@ struct Index {
     shape: usize,
     oldest: HashTable<u32>,
     lists: Lists,
+    /// Whether it has saved a long search since the queue was last empty.
+    is_used: bool,
 }
 
 impl Index {
@@ -203,9 +205,10 @@ impl<T> UnexpectedQueue<T> {
     pub fn find(&mut self, wanted: &Pattern) -> Option<usize> {
         if let Some(index) = self
             .indexes
-            .iter()
+            .iter_mut()
             .find(|index| index.shape == wanted.shape())
         {
+            index.is_used |= self.messages.len() > MATCH_SCAN;
             return index.find(&self.keys, wanted).map(|id| id as usize);
         }
         let is_accepted = |&id: &u32| wanted.accepts(&self.keys[id as usize].pattern());
@@ -226,6 +229,7 @@ impl<T> UnexpectedQueue<T> {
             shape: wanted.shape(),
             oldest: HashTable::new(),
             lists: Lists::default(),
+            is_used: true,
         };
         for id in self.arrivals.iter(self.oldest) {
             index.insert(&self.keys, id);
@@ -256,8 +260,9 @@ impl<T> UnexpectedQueue<T> {
             .oldest
             .and_then(|oldest| self.arrivals.remove(oldest, id as u32));
         if self.is_empty() {
-            // The next messages may never need an index, and the memory of a flood goes back.
-            self.indexes.clear();
+            // The next messages are likely to need the indexes that these did. The memory of a flood goes back.
+            self.indexes
+                .retain_mut(|index| std::mem::take(&mut index.is_used));
             if self.keys.len() > KEPT_UNEXPECTED {
                 *self = Self::default();
             }

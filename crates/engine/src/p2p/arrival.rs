@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use crate::element::Element;
 use crate::envelope::Envelope;
 use crate::matching::{Pattern, UnexpectedQueue};
-use crate::packet::Source;
+use crate::packet::{MAX_EAGER_BYTES, Source};
 
 #[derive(Clone, Copy)]
 pub struct Arrival {
@@ -40,6 +40,7 @@ impl Arrival {
 }
 
 const TINY_BYTES: usize = 16;
+const INLINE_BYTES: usize = 64;
 
 /// The record of an unexpected message. A flood is made of tiny messages and then of bare RTSs, so those two keep only
 /// what their place in the queue does not say.
@@ -63,7 +64,7 @@ pub enum Unexpected {
 pub struct Other {
     arrival: Arrival,
     /// What has arrived of an eager message.
-    data: SmallVec<[u8; 64]>,
+    data: SmallVec<[u8; INLINE_BYTES]>,
 }
 
 const _: () = assert!(
@@ -81,10 +82,49 @@ const _: () = assert!(
 pub const MAX_OVERHEAD_BYTES: usize =
     UnexpectedQueue::<Unexpected>::MAX_ENTRY_BYTES + size_of::<Other>() + 2 * ALLOCATION_BYTES;
 
+/// Records whose messages have been received. The allocator would give their pages back to the kernel after each burst,
+/// and the next would have to fault them in again.
+#[derive(Default)]
+pub struct Spares {
+    /// By the logarithm of their capacity.
+    #[expect(clippy::vec_box, reason = "the allocation is what is kept")]
+    classes: [Vec<Box<Other>>; MAX_EAGER_BYTES.ilog2() as usize + 1],
+    bytes: usize,
+}
+
+impl Spares {
+    #[inline]
+    fn take(&mut self, arrival: Arrival) -> Box<Other> {
+        let bytes = arrival.eager_bytes();
+        if let Some(mut other) = self.classes[bytes.max(INLINE_BYTES).ilog2() as usize].pop() {
+            self.bytes -= size_of::<Other>() + other.data.capacity();
+            if other.data.capacity() >= bytes {
+                other.arrival = arrival;
+                other.data.clear();
+                return other;
+            }
+        }
+        let data = SmallVec::with_capacity(bytes);
+        Box::new(Other { arrival, data })
+    }
+
+    /// Keeps `record`, if all then take at most `room`.
+    #[inline]
+    pub fn keep(&mut self, record: Unexpected, room: usize) {
+        if let Unexpected::Other(other) = record
+            && let bytes = self.bytes + size_of::<Other>() + other.data.capacity()
+            && bytes <= room
+        {
+            self.bytes = bytes;
+            self.classes[other.data.capacity().ilog2() as usize].push(other);
+        }
+    }
+}
+
 impl Unexpected {
     /// The record of a message, of which `fragment` has come so far.
     #[inline]
-    pub fn new(arrival: Arrival, fragment: Span) -> Self {
+    pub fn new(arrival: Arrival, fragment: Span, spares: &mut Spares) -> Self {
         let element = arrival.envelope.element().0 as u8;
         let bytes = arrival.envelope.bytes();
         let is_plain = !arrival.envelope.is_collective() && arrival.ordinal == 0;
@@ -110,10 +150,7 @@ impl Unexpected {
                 bytes,
             },
             _ => {
-                let mut record = Self::Other(Box::new(Other {
-                    arrival,
-                    data: SmallVec::with_capacity(arrival.eager_bytes()),
-                }));
+                let mut record = Self::Other(spares.take(arrival));
                 record.append(fragment);
                 record
             }
@@ -178,6 +215,13 @@ impl Unexpected {
             kind,
             ordinal: 0,
         }
+    }
+
+    /// Its envelope and what has come of its data, if it is eager and its sender waits for no answer.
+    #[inline(always)]
+    pub fn plain_eager(&self, pattern: Pattern) -> Option<(Envelope, &[u8])> {
+        let arrival = self.arrival(pattern);
+        matches!(arrival.kind, Kind::Eager { send: None }).then(|| (arrival.envelope, self.data()))
     }
 
     /// What has arrived of its data.

@@ -7,7 +7,7 @@ use crate::envelope::Envelope;
 use crate::error::{Error, ErrorKind};
 use crate::layout::RecvBuffer;
 use crate::packet;
-use crate::reduction::Kernel;
+use crate::reduction::Function;
 use crate::status::{Selector, Status};
 
 /// Where a message is to go, and what it must be.
@@ -23,7 +23,7 @@ pub struct Destination {
 /// Makes a receive store each fragment combined with the same part of `operand`.
 #[derive(Clone, Copy)]
 pub struct Combination {
-    pub kernel: Kernel,
+    pub(crate) function: Function,
     pub operand: RawSpan,
     pub is_operand_left: bool,
 }
@@ -116,6 +116,7 @@ impl Destination {
     #[inline(always)]
     pub(super) fn store(&self, offset: usize, fragment: Span) {
         match (self.combination, self.buffer.contiguous()) {
+            (Some(_), _) if fragment.is_empty() => {}
             (Some(combination), Some(buffer)) => {
                 let range = offset..offset + fragment.len();
                 let operand = combination.operand.part(range.clone());
@@ -123,7 +124,7 @@ impl Destination {
                     true => (operand, fragment),
                     false => (fragment, operand),
                 };
-                (combination.kernel)(buffer.part(range), left, right);
+                combination.function.call(buffer.part(range), left, right);
             }
             _ => self.buffer.unpack(offset, fragment),
         }

@@ -13,6 +13,15 @@ use crate::matching::Pattern;
 use crate::request::Request;
 use crate::status::Status;
 
+/// See [`P2p::short_cut`].
+pub enum ShortCut {
+    /// Its message has come, and has this id.
+    Unexpected(usize),
+    /// It may watch its sender's queue: nothing else needs progress, or has a claim to its message.
+    Peek,
+    None,
+}
+
 impl P2p {
     /// Starts a send. A small one needs no record, if nothing is queued before it and the transport has room.
     #[inline(always)]
@@ -88,26 +97,35 @@ impl P2p {
         is_taken
     }
 
-    /// Whether a blocking receive may do without a record: nothing else needs progress, or has a claim to its message.
+    /// What a blocking receive can do without a record.
     #[inline(always)]
-    pub fn may_receive_at_once(&mut self, pattern: Pattern) -> bool {
-        self.receives.is_empty()
-            && self.sends.is_empty()
-            && self.backlogged.is_empty()
-            && (self.unexpected.is_empty()
-                || !self.has_unexpected(pattern.context, pattern.source, pattern.tag))
+    pub fn short_cut(&mut self, pattern: Pattern) -> ShortCut {
+        let is_idle =
+            self.receives.is_empty() && self.sends.is_empty() && self.backlogged.is_empty();
+        if !self.unexpected.is_empty()
+            && let Some(id) = self.find_unexpected(pattern.context, pattern.source, pattern.tag)
+        {
+            ShortCut::Unexpected(id)
+        } else if is_idle {
+            ShortCut::Peek
+        } else {
+            ShortCut::None
+        }
     }
 
     /// It takes the parts of a pattern, which then stay in the caller's registers.
     #[inline(never)]
-    fn has_unexpected(&mut self, context: u64, source: Option<u32>, tag: Option<u32>) -> bool {
-        self.unexpected
-            .find(&Pattern {
-                context,
-                source,
-                tag,
-            })
-            .is_some()
+    fn find_unexpected(
+        &mut self,
+        context: u64,
+        source: Option<u32>,
+        tag: Option<u32>,
+    ) -> Option<usize> {
+        self.unexpected.find(&Pattern {
+            context,
+            source,
+            tag,
+        })
     }
 
     /// One try of such a receive, at the head of its sender's queue. If that is taken, `status` gets its tag and length.

@@ -7,16 +7,17 @@
 use rmpi_transport::Span;
 
 use super::P2p;
-use super::arrival::{Arrival, MAX_OVERHEAD_BYTES, Unexpected};
+use super::arrival::{Arrival, MAX_OVERHEAD_BYTES, Spares, Unexpected};
+use super::destination::Destination;
 use super::peer::Fragments;
-
 use super::state::SendState;
 use crate::envelope::Envelope;
 use crate::error::Error;
 use crate::matching::Pattern;
 use crate::packet::Packet;
 use crate::request::Request;
-use crate::tuning::UNHEARD_BYTES;
+use crate::status::Status;
+use crate::tuning::{SPARE_SHARE, UNHEARD_BYTES};
 
 pub struct Budget {
     /// `RMPI_UNMATCHED_BUDGET`.
@@ -27,6 +28,7 @@ pub struct Budget {
     of_collectives: usize,
     /// The senders that have no credit.
     refused: Vec<usize>,
+    spares: Spares,
 }
 
 impl Budget {
@@ -36,7 +38,13 @@ impl Budget {
             allocated_bytes: 0,
             of_collectives: 0,
             refused: Vec::new(),
+            spares: Spares::default(),
         }
+    }
+
+    #[inline]
+    fn recycle(&mut self, record: Unexpected) {
+        self.spares.keep(record, self.limit / SPARE_SHARE);
     }
 }
 
@@ -81,7 +89,7 @@ impl P2p {
         if self.contexts.is_dead(envelope.context()) {
             return self.drop_stray(&arrival, missing);
         }
-        let record = Unexpected::new(arrival, fragment);
+        let record = Unexpected::new(arrival, fragment, &mut self.budget.spares);
         self.budget.allocated_bytes += record.allocated_bytes();
         self.budget.of_collectives += usize::from(envelope.is_collective());
         let id = self.unexpected.push(envelope.pattern(peer), record);
@@ -129,7 +137,30 @@ impl P2p {
         };
         let (arrival, record) = self.remove_unexpected(id);
         self.on_match(receive, &arrival, record.data().into());
+        self.budget.recycle(record);
         true
+    }
+
+    /// Stores an unexpected message, if it is whole, suits `destination`, and leaves nothing to answer. The status has a
+    /// world rank.
+    #[inline(never)]
+    pub fn take_unexpected(&mut self, id: usize, destination: Destination) -> Option<Status> {
+        let (pattern, record) = self.unexpected.get(id);
+        let (envelope, data) = record.plain_eager(pattern)?;
+        if !self.budget.refused.is_empty()
+            || !destination.take_whole(None, &envelope.0, data.into())
+        {
+            return None;
+        }
+        let status = Status {
+            source: pattern.source? as usize,
+            tag: envelope.tag(),
+            bytes: data.len(),
+        };
+        self.budget.allocated_bytes -= record.allocated_bytes();
+        self.budget.of_collectives -= usize::from(envelope.is_collective());
+        self.budget.recycle(self.unexpected.remove(id).1);
+        Some(status)
     }
 
     /// The message that a receive of `pattern` would get, if it has come.

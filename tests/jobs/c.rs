@@ -54,7 +54,7 @@ fn the_header_the_library_and_the_tests_have_the_same_functions() {
 #[test]
 fn the_c_tests_pass() {
     for name in PROGRAMS {
-        with_prefix(&format!("$P/bin/rmpicc -Wall -Wextra -Werror $C/{name}.c -o t && for n in 4 11; do $P/bin/mpiexec -n $n ./t || exit; done")).succeeded();
+        with_prefix(&format!("$P/bin/rmpicc -Wall -Wextra -Werror $C/{name}.c -o t && for n in 4 11 '3 --progress thread'; do $P/bin/mpiexec -n $n ./t || exit; done")).succeeded();
     }
 }
 

@@ -39,6 +39,14 @@ fn conforms_in_any_placement() {
             ""
         );
     }
+    // More than eight ranks, so that short parts go up and down trees.
+    for options in [
+        "-H n1:5,n2:7,head:3",
+        "-H n1:5,n2:5,head:5 --map-by node -x RMPI_SYNC_SENDS=1",
+    ] {
+        rig.run(&format!("rmpirun {options} conformance 6 1000000"))
+            .printed(&["15 ranks conform over tcp with seed 6"]);
+    }
     rig.run("rmpirun -H n1,n2 --transport shm hello")
         .failed(1, &["cannot join n1, n2"]);
     rig.run("rmpirun -H n1,n2 --transport shm,verbs hello")

@@ -69,7 +69,7 @@ pub struct Send {
     pub(super) owner: Option<u32>,
     /// How much has gone eagerly, or has been cleared.
     pub(super) offset: usize,
-    /// The region that its RTS offers.
+    /// The region that its RTS names.
     pub(super) source_region: Option<Region>,
     /// Its entries in the backlog, its puts and its zero-copy frame. It is not done while it has any.
     pub(super) holds: usize,

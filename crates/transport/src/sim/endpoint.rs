@@ -20,7 +20,12 @@ pub struct Endpoint {
 }
 
 /// A frame that is not claimed comes again, in either form.
-fn offer(wire: &mut Wire, rank: usize, frame: ZeroCopy, sink: &mut Sink) -> ControlFlow<()> {
+fn let_rank_claim(
+    wire: &mut Wire,
+    rank: usize,
+    frame: ZeroCopy,
+    sink: &mut Sink,
+) -> ControlFlow<()> {
     let ZeroCopy {
         from,
         header,
@@ -148,7 +153,7 @@ impl Transport for Endpoint {
                     offset,
                     bytes: bytes[..].into(),
                 }),
-                Arrived::ZeroCopy(frame) => offer(wire, self.rank, frame, sink),
+                Arrived::ZeroCopy(frame) => let_rank_claim(wire, self.rank, frame, sink),
             };
             // A request to stop is heeded only sometimes, as by real transports.
             if flow.is_break() && wire.random.bool() {

@@ -176,7 +176,7 @@ impl<D: Device> Verbs<D> {
             };
             let device = &mut self.endpoint.device;
             self.gets[id].landing = match self.registry.lasting_among(device, target, &checked) {
-                Some(lease) => Landing::Lasting(lease),
+                Some(reference) => Landing::Lasting(reference),
                 None => match self.registry.chunk_bytes(self.gets[id].bytes) {
                     Some(bytes) => Landing::Chunks {
                         bytes,
@@ -209,8 +209,8 @@ impl<D: Device> Verbs<D> {
                 .target
                 .map(|target| target.span().part(read.offset..end));
             let (memory, local_key, place) = match (&mut get.landing, target) {
-                (Landing::Lasting(lease), Some(target)) => {
-                    (target, lease.keys.local_key, Place::Lasting)
+                (Landing::Lasting(reference), Some(target)) => {
+                    (target, reference.keys.local_key, Place::Lasting)
                 }
                 (
                     Landing::Chunks {
@@ -222,12 +222,12 @@ impl<D: Device> Verbs<D> {
                 (Landing::Chunks { bytes, under_way }, Some(target)) => {
                     let chunk = target.first(*bytes);
                     let device = &mut self.endpoint.device;
-                    let Some(lease) = self.registry.once(device, chunk, Access::Target) else {
+                    let Some(reference) = self.registry.once(device, chunk, Access::Target) else {
                         get.landing = Landing::Bounce;
                         continue;
                     };
                     *under_way += 1;
-                    (chunk, lease.keys.local_key, Place::Chunk(lease))
+                    (chunk, reference.keys.local_key, Place::Chunk(reference))
                 }
                 // Only the rank frees the buffers of a get without a target, and other gets must not wait while it computes.
                 (_, None) if self.endpoint.free_bounce_buffers.len() <= BOUNCE_RESERVE => break,
@@ -290,8 +290,8 @@ impl<D: Device> Verbs<D> {
                 let buffer = self.endpoint.pool.bounce_buffer(index).span().first(bytes);
                 return self.store(id, offset, buffer, Holder::BounceBuffer(index));
             }
-            Place::Chunk(lease) => {
-                self.registry.release(&mut self.endpoint.device, lease);
+            Place::Chunk(reference) => {
+                self.registry.release(&mut self.endpoint.device, reference);
                 if let Landing::Chunks { under_way, .. } = &mut self.gets[id].landing {
                     *under_way -= 1;
                 }
@@ -346,8 +346,8 @@ impl<D: Device> Verbs<D> {
             return;
         };
         let Get { rank, landing, .. } = self.gets.remove(id);
-        if let Landing::Lasting(lease) = landing {
-            self.registry.release(&mut self.endpoint.device, lease);
+        if let Landing::Lasting(reference) = landing {
+            self.registry.release(&mut self.endpoint.device, reference);
         }
         if let Some(fin) = fin {
             self.busy(rank).outbox.fins.push_back(fin);

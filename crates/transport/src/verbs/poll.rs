@@ -313,7 +313,7 @@ impl<D: Device> Verbs<D> {
                     });
                     arrival
                 }
-                Ready::ZeroCopy(arrival) if self.offer(arrival, sink)? => arrival,
+                Ready::ZeroCopy(arrival) if self.let_rank_claim(arrival, sink)? => arrival,
                 // The rank may post the receive once it has seen the earlier news.
                 Ready::ZeroCopy(_) if has_news => break,
                 Ready::ZeroCopy(_) => {
@@ -368,7 +368,7 @@ impl<D: Device> Verbs<D> {
     }
 
     /// Lets the rank say where the payload of a zero-copy frame goes, and says whether it has.
-    fn offer(&mut self, arrival: Arrival, sink: &mut Sink) -> Result<bool, Fault> {
+    fn let_rank_claim(&mut self, arrival: Arrival, sink: &mut Sink) -> Result<bool, Fault> {
         let (header, payload) = self.zero_copy_frame(arrival)?;
         let mut claim = None;
         let _ = sink(Event::ZeroCopyFrame {

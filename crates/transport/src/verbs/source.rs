@@ -5,7 +5,7 @@
 //! thread answers too, so a long message moves while its sender computes, whatever its size and the lock limit.
 
 use super::device::{Access, Device, Doorbell};
-use super::memory::Lease;
+use super::memory::Reference;
 use super::message::{Answer, Done, Kind, Pull, broken, require, split};
 use super::state::{Notice, Verbs};
 use super::transfer::{Exposed, Serving, Source};
@@ -18,11 +18,11 @@ use crate::tuning::{CHUNKS_UNDER_WAY, ZERO_COPY_PAUSE};
 /// The address of a region that the adapter cannot read, and that must be pulled.
 pub const UNREGISTERED: u64 = 0;
 
-fn region(data: RawSpan, lease: Option<&Lease>, id: usize) -> Region {
+fn region(data: RawSpan, reference: Option<&Reference>, id: usize) -> Region {
     Region {
-        address: lease.map_or(UNREGISTERED, |_| data.as_ptr().expose_provenance() as u64),
+        address: reference.map_or(UNREGISTERED, |_| data.as_ptr().expose_provenance() as u64),
         bytes: data.len() as u64,
-        key: lease.map_or(0, |lease| lease.keys.remote_key),
+        key: reference.map_or(0, |reference| reference.keys.remote_key),
         id: id as u32,
     }
 }
@@ -30,17 +30,21 @@ fn region(data: RawSpan, lease: Option<&Lease>, id: usize) -> Region {
 impl<D: Device> Verbs<D> {
     pub(super) fn add_source(&mut self, rank: usize, data: RawSpan) -> Region {
         let may_be_read = self.connection(rank).is_some_and(|it| it.has_reads);
-        let lease = may_be_read
+        let reference = may_be_read
             .then(|| self.registry.lasting(&mut self.endpoint.device, data))
             .flatten();
-        let region = region(data, lease.as_ref(), self.sources.vacant_key());
-        self.sources.insert(Source { rank, data, lease });
+        let region = region(data, reference.as_ref(), self.sources.vacant_key());
+        self.sources.insert(Source {
+            rank,
+            data,
+            reference,
+        });
         region
     }
 
     pub(super) fn remove_source(&mut self, id: usize) {
-        if let Some(lease) = self.sources.try_remove(id).and_then(|it| it.lease) {
-            self.registry.release(&mut self.endpoint.device, lease);
+        if let Some(reference) = self.sources.try_remove(id).and_then(|it| it.reference) {
+            self.registry.release(&mut self.endpoint.device, reference);
         }
     }
 
@@ -66,12 +70,12 @@ impl<D: Device> Verbs<D> {
             *pause -= 1;
             return Ok(Attempt::Unavailable);
         }
-        let Some(lease) = self.registry.lasting(&mut self.endpoint.device, data) else {
+        let Some(reference) = self.registry.lasting(&mut self.endpoint.device, data) else {
             return Ok(Attempt::Unavailable);
         };
         let exposed = Exposed {
             rank,
-            lease,
+            reference,
             token: Some(token),
         };
         self.expose(exposed, Kind::ZeroCopy, bytemuck::bytes_of(header), data)?;
@@ -88,7 +92,7 @@ impl<D: Device> Verbs<D> {
         data: RawSpan,
     ) -> Result<(), Fault> {
         let rank = exposed.rank;
-        let region = region(data, Some(&exposed.lease), self.exposed.vacant_key());
+        let region = region(data, Some(&exposed.reference), self.exposed.vacant_key());
         self.exposed.insert(exposed);
         let body = bytemuck::bytes_of(&region);
         let sent = self.try_send(rank, kind, head, body.into(), Doorbell::Now)?;
@@ -103,8 +107,10 @@ impl<D: Device> Verbs<D> {
             let id = done.region as usize;
             let is_theirs = self.exposed.get(id).is_some_and(|it| it.rank == rank);
             require(is_theirs, rank, "`Done` names a region that it was given")?;
-            let Exposed { lease, token, .. } = self.exposed.remove(id);
-            self.registry.release(&mut self.endpoint.device, lease);
+            let Exposed {
+                reference, token, ..
+            } = self.exposed.remove(id);
+            self.registry.release(&mut self.endpoint.device, reference);
             match token {
                 Some(token) => self.notices.push_back(Notice::PutDone(token)),
                 None => self.peers[rank].chunks -= 1,
@@ -162,11 +168,11 @@ impl<D: Device> Verbs<D> {
         while serving.offset < data.len() {
             let rest = data.part(serving.offset..data.len());
             let has_room = self.may_expose(rank, Kind::Chunk)?;
-            let lasting = &self.sources[serving.pull.region as usize].lease;
-            let (chunk, lease) = match (has_room, lasting, serving.chunk_bytes) {
+            let lasting = &self.sources[serving.pull.region as usize].reference;
+            let (chunk, reference) = match (has_room, lasting, serving.chunk_bytes) {
                 (None, ..) | (_, None, None) => return Ok(false),
                 (Some(false), ..) => break,
-                (_, Some(lease), _) => (rest, Some(self.registry.share(lease))),
+                (_, Some(reference), _) => (rest, Some(self.registry.share(reference))),
                 _ if self.peers[rank].chunks >= CHUNKS_UNDER_WAY => break,
                 (_, None, Some(bytes)) => {
                     let chunk = rest.first(bytes);
@@ -174,13 +180,13 @@ impl<D: Device> Verbs<D> {
                     (chunk, self.registry.once(device, chunk, Access::Source))
                 }
             };
-            let Some(lease) = lease else {
+            let Some(reference) = reference else {
                 serving.chunk_bytes = None;
                 return Ok(false);
             };
             let exposed = Exposed {
                 rank,
-                lease,
+                reference,
                 token: None,
             };
             let answer = serving.answer();

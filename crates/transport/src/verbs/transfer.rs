@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::memory::Lease;
+use super::memory::Reference;
 use super::message::{Done, Pull};
 use crate::frame::Header;
 use crate::rma::Region;
@@ -27,7 +27,7 @@ pub enum Landing {
     /// Until its first read is posted.
     Undecided,
     /// In the target, which is pinned or cached.
-    Lasting(Lease),
+    Lasting(Reference),
     /// In the target, which is registered a chunk at a time.
     Chunks {
         bytes: usize,
@@ -67,7 +67,7 @@ pub struct ReadRequest {
 /// What one read holds of its get's [`Landing`].
 pub enum Place {
     Lasting,
-    Chunk(Lease),
+    Chunk(Reference),
     BounceBuffer(usize),
 }
 
@@ -76,13 +76,13 @@ pub struct Source {
     pub rank: usize,
     pub data: RawSpan,
     /// Present if it is pinned or cached.
-    pub lease: Option<Lease>,
+    pub reference: Option<Reference>,
 }
 
 /// Registered memory that a peer has been told to read, and will answer for with a [`Done`].
 pub struct Exposed {
     pub rank: usize,
-    pub lease: Lease,
+    pub reference: Reference,
     /// The token of a zero-copy frame. A chunk has none.
     pub token: Option<usize>,
 }

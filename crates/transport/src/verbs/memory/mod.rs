@@ -29,7 +29,7 @@ use crate::tuning::{CACHE_ENTRIES, CHUNKS_UNDER_WAY, SAMPLES};
 
 /// One use of a registration, which must be given to [`Registry::release`].
 #[must_use]
-pub struct Lease {
+pub struct Reference {
     id: usize,
     /// Whether it is for all the registration's pages.
     is_whole: bool,
@@ -39,10 +39,10 @@ pub struct Lease {
 struct Registration {
     keys: MemoryRegion,
     pages: Range<usize>,
-    /// Its leases, and one more while it is cached or pinned.
+    /// Its references, and one more while it is cached or pinned.
     holders: usize,
-    /// The leases for all its pages. While there is one, the program may not unmap any of them.
-    whole_leases: usize,
+    /// The references for all its pages. While there is one, the program may not unmap any of them.
+    whole_references: usize,
 }
 
 pub struct Registry {
@@ -111,7 +111,7 @@ impl Registry {
         device: &mut impl Device,
         pages: Range<usize>,
         access: Access,
-    ) -> io::Result<Lease> {
+    ) -> io::Result<Reference> {
         let keys = device
             .register(pages.clone(), access)
             .inspect_err(|_| self.counts.failed_registrations += 1)?;
@@ -121,34 +121,34 @@ impl Registry {
             keys,
             pages,
             holders: 1,
-            whole_leases: 0,
+            whole_references: 0,
         });
-        Ok(Lease {
+        Ok(Reference {
             id,
             is_whole: false,
             keys,
         })
     }
 
-    fn lease(&mut self, id: usize, is_whole: bool) -> Lease {
+    fn refer(&mut self, id: usize, is_whole: bool) -> Reference {
         let registration = &mut self.registrations[id];
         registration.holders += 1;
-        registration.whole_leases += usize::from(is_whole);
-        Lease {
+        registration.whole_references += usize::from(is_whole);
+        Reference {
             id,
             is_whole,
             keys: registration.keys,
         }
     }
 
-    /// Another lease of the same registration.
-    pub fn share(&mut self, lease: &Lease) -> Lease {
-        self.lease(lease.id, false)
+    /// Another reference to the same registration.
+    pub fn share(&mut self, reference: &Reference) -> Reference {
+        self.refer(reference.id, false)
     }
 
-    pub fn release(&mut self, device: &mut impl Device, lease: Lease) {
-        self.registrations[lease.id].whole_leases -= usize::from(lease.is_whole);
-        self.let_go(device, lease.id);
+    pub fn release(&mut self, device: &mut impl Device, reference: Reference) {
+        self.registrations[reference.id].whole_references -= usize::from(reference.is_whole);
+        self.let_go(device, reference.id);
     }
 
     fn let_go(&mut self, device: &mut impl Device, id: usize) {
@@ -161,7 +161,7 @@ impl Registry {
     }
 
     /// A registration of all of `memory` that outlasts this use, if it is pinned or cached, or is due to be cached.
-    pub fn lasting(&mut self, device: &mut impl Device, memory: RawSpan) -> Option<Lease> {
+    pub fn lasting(&mut self, device: &mut impl Device, memory: RawSpan) -> Option<Reference> {
         self.lasting_among(device, memory, &Checked::default())
     }
 
@@ -183,7 +183,7 @@ impl Registry {
         device: &mut impl Device,
         memory: RawSpan,
         checked: &Checked,
-    ) -> Option<Lease> {
+    ) -> Option<Reference> {
         let pages = self.pages(memory);
         let start = memory.as_ptr().addr();
         let pinned = self.pinned.range(..=start).next_back();
@@ -192,13 +192,13 @@ impl Registry {
             // The program may not unmap a buffer while rmpi has it. So the kernel need not be asked again if it has been
             // since this buffer was handed over, or for a transfer of the same pages that is still under way.
             _ => self.cache.as_mut().ok()?.find(&pages, |id| {
-                checked.covers(&pages) || self.registrations[id].whole_leases > 0
+                checked.covers(&pages) || self.registrations[id].whole_references > 0
             }),
         };
-        let lease = match found {
+        let reference = match found {
             Some(id) => {
                 self.counts.cache_hits += 1;
-                Some(self.lease(id, self.registrations[id].pages == pages))
+                Some(self.refer(id, self.registrations[id].pages == pages))
             }
             None => {
                 self.counts.cache_misses += 1;
@@ -206,20 +206,20 @@ impl Registry {
             }
         };
         self.release_dropped(device);
-        lease
+        reference
     }
 
     /// Counts a use of `pages`, and caches them if they have had enough.
-    fn admit(&mut self, device: &mut impl Device, pages: Range<usize>) -> Option<Lease> {
+    fn admit(&mut self, device: &mut impl Device, pages: Range<usize>) -> Option<Reference> {
         let uses = self.costs.uses_to_cache(pages.len());
         if !self.cache.as_mut().ok()?.is_due(&pages, uses) {
             return None;
         }
-        let lease = self.cache_pages(device, pages.clone(), uses);
-        if lease.is_none() {
+        let reference = self.cache_pages(device, pages.clone(), uses);
+        if reference.is_none() {
             self.cache.as_mut().ok()?.back_off(&pages);
         }
-        lease
+        reference
     }
 
     fn cache_pages(
@@ -227,7 +227,7 @@ impl Registry {
         device: &mut impl Device,
         pages: Range<usize>,
         uses: u32,
-    ) -> Option<Lease> {
+    ) -> Option<Reference> {
         if pages.len() > self.budget() {
             self.counts.failed_registrations += 1;
             return None;
@@ -239,12 +239,12 @@ impl Registry {
         }
         // Always for writing: a page that is pinned for reading may be the shared zero page, or copy-on-write, and so be
         // replaced at the program's next store.
-        let lease = self.register(device, pages.clone(), Access::Lasting).ok()?;
+        let reference = self.register(device, pages.clone(), Access::Lasting).ok()?;
         self.cache
             .as_mut()
             .ok()?
-            .insert(pages, parts, lease.id, uses);
-        Some(self.share(&lease))
+            .insert(pages, parts, reference.id, uses);
+        Some(self.share(&reference))
     }
 
     /// Evicts from the cache until `bytes` more fit, and says whether they do.
@@ -294,7 +294,7 @@ impl Registry {
         device: &mut impl Device,
         memory: RawSpan,
         access: Access,
-    ) -> Option<Lease> {
+    ) -> Option<Reference> {
         let pages = self.pages(memory);
         if self.registered_bytes + pages.len() > self.budget() {
             self.counts.failed_registrations += 1;
@@ -308,11 +308,12 @@ impl Registry {
         // Even without room the kernel decides, since root has no limit.
         self.make_room(device, pages.len());
         let needed = self.endpoint_bytes + self.registered_bytes + pages.len();
-        let lease = self
+        let reference = self
             .register(device, pages, Access::Lasting)
             .map_err(|error| lock_failure(needed, self.lock_limit, error))?;
         let start = memory.as_ptr().addr();
-        self.pinned.insert(start, (start + memory.len(), lease.id));
+        self.pinned
+            .insert(start, (start + memory.len(), reference.id));
         Ok(())
     }
 
@@ -322,9 +323,9 @@ impl Registry {
         }
     }
 
-    /// How many leases have not been released.
+    /// How many references have not been released.
     #[cfg(test)]
-    pub fn leases(&self) -> usize {
+    pub fn references(&self) -> usize {
         let holders: usize = self.registrations.iter().map(|(_, it)| it.holders).sum();
         holders - self.pinned.len() - self.cache.as_ref().map_or(0, Cache::len)
     }

@@ -43,9 +43,9 @@ impl Rig {
     fn key(&mut self, start: *mut c_void) -> Option<u32> {
         // SAFETY: the span is never read.
         let memory = unsafe { RawSpan::new(start.cast(), BYTES) };
-        let lease = self.registry.lasting(&mut self.device, memory)?;
-        let key = lease.keys.remote_key;
-        self.registry.release(&mut self.device, lease);
+        let reference = self.registry.lasting(&mut self.device, memory)?;
+        let key = reference.keys.remote_key;
+        self.registry.release(&mut self.device, reference);
         Some(key)
     }
 

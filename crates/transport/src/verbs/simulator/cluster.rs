@@ -289,7 +289,7 @@ impl Cluster {
             it.has_arrived() && it.ranks.iter().all(|rank| rank.open_sends == 0)
         });
         for rank in &self.ranks {
-            assert_eq!(rank.verbs.registry.leases(), 0);
+            assert_eq!(rank.verbs.registry.references(), 0);
         }
         assert_eq!(
             self.most(|node| node.not_ready),

@@ -67,11 +67,10 @@ pub fn apply(
     }
     // A block at a time, so that the function finds each copy in the level-1 cache.
     let block_bytes = BLOCK_BYTES.next_multiple_of(datatype.size());
-    let needs_copy = left.as_ptr() == out.span().as_ptr()
-        || !left
-            .as_ptr()
-            .addr()
-            .is_multiple_of(datatype.alignment.max(1));
+    // A type made of MPI_BYTE may stand for any struct of its size.
+    let alignment = scratch::ALIGNMENT.min(1 << datatype.size().trailing_zeros());
+    let needs_copy =
+        left.as_ptr() == out.span().as_ptr() || !left.as_ptr().addr().is_multiple_of(alignment);
     let spare = Scratch::new(if needs_copy {
         block_bytes.min(out.len())
     } else {

@@ -153,7 +153,7 @@ impl Engine {
 
     /// Runs `body`, which must not block, outside a call: it is not traced, and the job may have ended.
     #[inline]
-    pub fn look<R>(&mut self, body: impl FnOnce(&mut Self) -> R) -> R {
+    pub fn between_calls<R>(&mut self, body: impl FnOnce(&mut Self) -> R) -> R {
         if self.is_unusual {
             self.take_core_back();
         }
@@ -237,7 +237,7 @@ impl Engine {
 
     /// Must come before kept memory is freed.
     pub fn forget_registered(&mut self, memory: RawSpanMut) {
-        self.look(|engine| engine.core.router.unpin(memory));
+        self.between_calls(|engine| engine.core.router.unpin(memory));
     }
 
     /// Passes the closing barrier, and only then takes the transports down: a peer may need them until that moment.

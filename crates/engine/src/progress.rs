@@ -3,7 +3,9 @@
 //! Between calls, a core with work under way is lent to the thread, and the engine holds an empty one in its place. So
 //! the two never share it, and a program without the thread takes no lock.
 
+use std::ffi::c_int;
 use std::io;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
@@ -11,13 +13,28 @@ use std::thread::{self, JoinHandle};
 use rmpi_transport::spawn_without_signals;
 
 use crate::core::Core;
-use crate::error::Error;
+use crate::error::{Error, ErrorKind};
 use crate::tuning::THREAD_PAUSES;
+
+/// C's `fenv_t`, with room for that of any processor. A sum must have the same bits on either thread, and so needs the
+/// program's rounding mode there too.
+#[derive(Default)]
+#[repr(C)]
+struct FloatMode([u64; 8]);
+
+unsafe extern "C" {
+    safe fn fegetenv(mode: &mut FloatMode) -> c_int;
+    fn fesetenv(mode: &FloatMode) -> c_int;
+    /// Stores the mode, and turns traps off.
+    safe fn feholdexcept(mode: &mut FloatMode) -> c_int;
+}
 
 struct Shared {
     /// The rank's core while that `is_lent`, and otherwise the empty one.
     core: Core,
     is_lent: bool,
+    /// The rank's, as it lent the core.
+    float_mode: FloatMode,
     /// What has ended the job, for the rank's next call.
     error: Option<Error>,
     /// Whether the thread sleeps until it is woken.
@@ -48,8 +65,21 @@ impl Desk {
                 return;
             }
             pause = (*THREAD_PAUSES.end()).min(2 * pause);
+            if shared.is_lent {
+                // SAFETY: `lend` has filled it.
+                unsafe { fesetenv(&shared.float_mode) };
+                // This thread blocks the signal of a trap, which would then kill the process.
+                feholdexcept(&mut FloatMode::default());
+            }
             while shared.is_lent && shared.error.is_none() && !self.is_wanted.load(Relaxed) {
-                match shared.core.progress() {
+                let progress = panic::catch_unwind(AssertUnwindSafe(|| shared.core.progress()));
+                let panicked = |_| {
+                    Err(Error::new(
+                        ErrorKind::Aborted,
+                        "rmpi's progress thread has panicked",
+                    ))
+                };
+                match progress.unwrap_or_else(panicked) {
                     Ok(true) => pause = *THREAD_PAUSES.start(),
                     Ok(false) => break,
                     Err(error) => shared.error = Some(error),
@@ -82,6 +112,7 @@ impl ProgressThread {
             shared: Mutex::new(Shared {
                 core: empty,
                 is_lent: false,
+                float_mode: FloatMode::default(),
                 error: None,
                 is_parked: false,
                 must_stop: false,
@@ -106,6 +137,7 @@ impl ProgressThread {
         let mut shared = self.desk.lock();
         std::mem::swap(&mut shared.core, core);
         shared.is_lent = true;
+        fegetenv(&mut shared.float_mode);
         self.is_lent = true;
         let is_parked = std::mem::take(&mut shared.is_parked);
         drop(shared);

@@ -111,8 +111,9 @@ pub struct Reducer {
 pub(crate) enum Function {
     /// Cannot fail, so it may run on each fragment as it arrives, and on any thread.
     BuiltIn(Kernel),
-    Lent(&'static Combine<'static>),
-    /// Lent too, but it never unwinds.
+    /// A user's, which may panic.
+    Closure(&'static Combine<'static>),
+    /// A user's, which never unwinds.
     Foreign(&'static Combine<'static>),
 }
 
@@ -122,7 +123,7 @@ impl Function {
     pub fn call(self, out: SpanMut, left: Span, right: Span) {
         match self {
             Self::BuiltIn(kernel) => kernel(out, left, right),
-            Self::Lent(combine) | Self::Foreign(combine) => combine(out, left, right),
+            Self::Closure(combine) | Self::Foreign(combine) => combine(out, left, right),
         }
     }
 }
@@ -179,14 +180,14 @@ impl Reducer {
             operation,
             element,
             element_bytes: element_bytes.max(1),
-            function: Function::Lent(combine),
+            function: Function::Closure(combine),
         }
     }
 
     /// Says that a lent function never unwinds, as none in C does. A blocking call can then run it on each fragment.
     #[must_use]
     pub fn foreign(mut self) -> Self {
-        if let Function::Lent(combine) = self.function {
+        if let Function::Closure(combine) = self.function {
             self.function = Function::Foreign(combine);
         }
         self

@@ -57,6 +57,8 @@ pub const NODE_PART_BYTES: usize = 1 << 10;
 pub const HANDLED_NODES: usize = 128;
 /// A longer part of an allgather takes about as long as a step of a ring adds.
 pub const RING_PART_BYTES: usize = 4 << 10;
+/// With a part of more than this many times the mean, a ring is slower than logarithmic steps.
+pub const RING_SKEW: usize = 3;
 /// What crosses a link in the time that a step of a pipeline adds. A shorter broadcast is not cut into segments.
 pub const PIPELINE_BYTES: usize = 32 << 10;
 /// A long reduction goes in segments of this much for each rank, so that a rank's share stays in its level-2 cache

@@ -14,7 +14,7 @@ pub struct Type {
     pub element: Option<Element>,
     /// The vectorised reductions that the standard allows on a predefined type, by operation.
     pub reducers: Vec<Option<Reducer>>,
-    pub alignment: usize,
+    pub(super) alignment: usize,
     /// Whether its bounds were set, and so override those of the data in any type made from it.
     pub(super) is_resized: bool,
     pub is_committed: Cell<bool>,

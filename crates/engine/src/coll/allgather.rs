@@ -11,7 +11,7 @@ use super::{
     Algorithm, Collective, Parts, Run, Signature, Steps, Subtree, Teams, algorithm, broadcast,
     distances, sharing,
 };
-use crate::tuning::PIPELINE_BYTES;
+use crate::tuning::{PIPELINE_BYTES, RING_SKEW};
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
 impl Engine {
@@ -52,11 +52,16 @@ impl Engine {
 pub fn allgather(steps: &mut Steps, mine: RawSpan, all: RawSpanMut, parts: &Parts) -> Result<()> {
     let (me, size) = steps.place();
     let part = |rank: usize| all.part(parts.of(rank));
-    let mean_bytes = match parts {
-        Parts::Even(bytes) => *bytes,
-        Parts::Varying(ranges) => ranges.iter().map(Range::len).sum::<usize>() / size,
+    let chosen = match parts {
+        Parts::Even(bytes) => algorithm(steps, Collective::Allgather, *bytes),
+        Parts::Varying(ranges) => {
+            let mean = ranges.iter().map(Range::len).sum::<usize>() / size;
+            match ranges.iter().any(|range| range.len() > RING_SKEW * mean) {
+                true => algorithm(steps, Collective::Allgatherv, mean),
+                false => algorithm(steps, Collective::Allgather, mean),
+            }
+        }
     };
-    let chosen = algorithm(steps, Collective::Allgather, mean_bytes);
     match (chosen, size) {
         (Algorithm::Flat, 2) => steps.send(1 - me, mine)?,
         (Algorithm::Flat, _) => steps.multicast(steps.others(), mine)?,

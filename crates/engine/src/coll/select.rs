@@ -24,7 +24,8 @@ pub enum Algorithm {
     TwoTrees,
 }
 
-/// `bytes` are a reduction's or a broadcast's whole data, and otherwise one rank's part.
+/// `bytes` are a reduction's or a broadcast's whole data, and otherwise one rank's part. `Allgatherv` stands for one
+/// whose parts are very uneven: each step of a ring would take as long as the longest.
 #[inline(always)]
 pub fn algorithm(steps: &Steps, collective: Collective, bytes: usize) -> Algorithm {
     use {Algorithm::*, Collective::*, Spread::*};
@@ -37,7 +38,13 @@ pub fn algorithm(steps: &Steps, collective: Collective, bytes: usize) -> Algorit
     let are_partials_short =
         || comm.group.is_aligned || bytes * nodes.ilog2() as usize <= 2 * SMALL_BYTES;
     let has_tiny_parts = bytes <= SMALL_PART_BYTES && ranks > FLAT_RANKS;
-    let has_full_nodes = || ranks >= 2 * nodes && nodes * nodes <= HANDLED_NODES * ranks;
+    // A node's ranks deal out the other nodes. With many of those each has too many messages, and with few, too much to copy.
+    let may_deal_out_nodes = || {
+        let ranks_per_handler = (ranks / (nodes * nodes)).max(1);
+        ranks >= 2 * nodes
+            && nodes * nodes <= HANDLED_NODES * ranks
+            && bytes * ranks_per_handler <= NODE_PART_BYTES
+    };
     match (collective, comm.spread()) {
         (Barrier, Alone | Pair | Few) => Flat,
         (Barrier, _) => Doubling,
@@ -66,13 +73,14 @@ pub fn algorithm(steps: &Steps, collective: Collective, bytes: usize) -> Algorit
 
         (Gather | Scatter, _) if has_tiny_parts => Binomial,
 
-        (Allgather, Alone | Pair) => Flat,
-        (Allgather, Few) if bytes <= RING_PART_BYTES => Flat,
-        (Allgather, Few) => Sharing,
+        (Allgather | Allgatherv, Alone | Pair) => Flat,
+        (Allgather | Allgatherv, Few) if bytes <= RING_PART_BYTES => Flat,
+        (Allgather | Allgatherv, Few) => Sharing,
         (Allgather, _) if bytes <= RING_PART_BYTES => Bruck,
         (Allgather, _) => Ring,
+        (Allgatherv, _) => Bruck,
 
-        (Alltoall, Nodes) if bytes <= NODE_PART_BYTES && has_full_nodes() => ByNode,
+        (Alltoall, Nodes) if may_deal_out_nodes() => ByNode,
         (Alltoall, _) if has_tiny_parts => Bruck,
 
         _ => Flat,

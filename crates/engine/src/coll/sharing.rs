@@ -24,7 +24,7 @@ pub fn share(
     };
     // A piece must be one fragment, for its copy to be shared. The short fragments of an ordinary message let receivers
     // start early, which they cannot if they are all sending. And among many, each piece costs its sender many frames.
-    let like = if senders == 1 && others.clone().nth(FLAT_RANKS).is_none() {
+    let sample = if senders == 1 && others.clone().nth(FLAT_RANKS).is_none() {
         Payload::Contiguous(longest)
     } else {
         Payload::Multicast {
@@ -32,7 +32,7 @@ pub fn share(
             id: 0,
         }
     };
-    let piece_bytes = steps.capabilities(neighbour, like).fragment_bytes;
+    let piece_bytes = steps.capabilities(neighbour, sample).fragment_bytes;
     let round_bytes = sharing_round_bytes(steps.topology().cache);
     for round in (0..longest.len()).step_by(round_bytes) {
         let end = longest.len().min(round + round_bytes);
@@ -55,7 +55,7 @@ pub fn share(
                 steps.recv(peer, theirs)?;
             }
         }
-        // A lone sender's transfers with other nodes go on meanwhile.
+        // A lone sender leaves the wait to its caller, whose transfers with other nodes go on meanwhile.
         if senders > 1 || part(me).is_empty() {
             steps.wait()?;
         }

@@ -224,7 +224,7 @@ impl Steps<'_> {
         let may_run = match function {
             Function::BuiltIn(_) => true,
             Function::Foreign(_) => self.is_blocking,
-            Function::Lent(_) => false,
+            Function::Closure(_) => false,
         };
         may_run && self.element_bytes() <= GRAIN_BYTES && self.element_bytes().is_power_of_two()
     }

@@ -41,11 +41,13 @@ impl Keepers {
             let width = leaves >> index.ilog2();
             let is_whole = |index: usize| (index + 1) * width - leaves <= ranks;
             let halves = |index: usize| [homes[2 * index], homes[2 * index + 1]];
+            // The home that a subtree has without any choice: both its halves have the same, or the left keeps all.
             let natural_home = |index: usize| {
                 let [left, right] = halves(index);
                 left.filter(|_| left == right || !is_whole(index))
             };
-            // A node that kept much more than its own ranks' share would have to send that much more later.
+            // This subtree and its sibling may have half as many ranks again as the node that keeps them. A node that kept
+            // more would have that much more to send later.
             let has_room =
                 |&node: &usize| 4 * width <= 3 * (node_starts[node + 1] - node_starts[node]);
             let siblings_home = Some(index ^ 1)

@@ -8,6 +8,6 @@ mod keepers;
 
 pub use self::communicator::{Communicator, Spread};
 pub use self::contexts::Contexts;
-#[cfg(test)]
+#[cfg(any(test, feature = "simulator"))]
 pub use self::group::Group;
 pub use self::keepers::{Keeper, Keepers};

@@ -370,7 +370,7 @@ impl<'scope> Scope<'scope, '_> {
         orphans.retain(|&id| {
             let handle = self.table.borrow().handle(id);
             let is_done = self.comm.engine.try_borrow_mut().is_ok_and(|mut engine| {
-                engine.look(|it| it.check_alive().is_err() || it.is_done(handle))
+                engine.between_calls(|it| it.check_alive().is_err() || it.is_done(handle))
             });
             if is_done {
                 self.settle(id, "scope");

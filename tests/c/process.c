@@ -6,7 +6,10 @@
 
 #include "require.h"
 
-/* Messages of every protocol, often enough for rmpi to tune itself, and a collective. */
+/* Enough for rmpi to tune itself. A second argument lowers it, for a slow fabric. */
+static int usual_rounds = 50;
+
+/* Messages of every protocol, and a collective. */
 static void communicate(int rounds) {
     static char data[4 << 20];
     int rank = world_rank();
@@ -30,7 +33,7 @@ static void communicate(int rounds) {
 static void use_mpi(void) {
     MPI_Init(NULL, NULL);
     double start = MPI_Wtime();
-    communicate(50);
+    communicate(usual_rounds);
     REQUIRE(MPI_Wtime() > start && MPI_Wtick() > 0);
     MPI_Finalize();
 }
@@ -64,7 +67,8 @@ static void signals(void) {
 }
 
 int main(int argc, char **argv) {
-    REQUIRE(argc == 2);
+    REQUIRE(argc >= 2);
+    if (argc > 2) usual_rounds = atoi(argv[2]);
     if (strcmp(argv[1], "flags") == 0) {
         flags();
     } else if (strcmp(argv[1], "traps") == 0) {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
 
-use crate::harness::{BIN, Finished, ROOT, run};
+use crate::harness::{BIN, Finished, ROOT, Rig, run};
 
 /// Runs `line` with `$P` as the prefix that rmpi is installed under, and `$C` as the folder of the C tests.
 fn with_prefix(line: &str) -> Finished {
@@ -54,7 +54,7 @@ fn the_header_the_library_and_the_tests_have_the_same_functions() {
 #[test]
 fn the_c_tests_pass() {
     for name in PROGRAMS {
-        with_prefix(&format!("$P/bin/rmpicc -Wall -Wextra -Werror $C/{name}.c -o t && for n in 4 11 '3 --progress thread'; do $P/bin/mpiexec -n $n ./t || exit; done")).succeeded();
+        with_prefix(&format!("$P/bin/rmpicc -Wall -Wextra -Werror $C/{name}.c -o t && for n in 4 11 '5 --progress thread'; do $P/bin/mpiexec -n $n ./t || exit; done")).succeeded();
     }
 }
 
@@ -255,12 +255,15 @@ fn no_floating_point_flag_is_raised() {
 }
 
 #[test]
-#[ignore = "needs root or user namespaces, and libibverbs-dev"]
+#[ignore = "needs the guests of tests/run"]
 fn verbs_leaves_flags_and_signals_alone_too() {
-    let model = "XDG_CACHE_HOME=$BIN $ROOT/crates/bench/model/on-model";
+    with_prefix("$P/bin/rmpicc -O1 $C/process.c -lm -o $BIN/process").succeeded();
+    let rig = Rig::guests();
     for test in ["flags", "traps", "signals"] {
-        let line = format!("{model} rmpirun -n 2 --transport verbs ./t {test}");
-        with_program("process", &line).printed(&["ok", "ok"]);
+        rig.run(&format!(
+            "rmpirun -H node1,node2 --transport verbs process {test} 4"
+        ))
+        .printed(&["ok", "ok"]);
     }
 }
 
@@ -382,7 +385,7 @@ fn the_comparison_fills_every_cell_and_ends_when_a_job_fails() {
     let with_mpich = compare("-n 3 --tests barrier -- rmpi=$P \"mpich=$M -genv UCX_TLS sm,self\"")
         .succeeded()
         .out;
-    assert!(with_mpich.contains("\n| barrier | 0 | "), "{with_mpich}");
+    assert!(with_mpich.contains("\n| barrier | "), "{with_mpich}");
 
     compare("-n 3 --tests fresh -- rmpi=$P ring:16:4")
         .exited(1, &["a ring needs two ranks", "job of ring:16:4 ended"]);

@@ -30,7 +30,7 @@ fn conforms_on_1_to_17_ranks() {
 }
 
 #[track_caller]
-fn assert_error<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, words: &str) {
+pub fn assert_error<T: std::fmt::Debug>(result: Result<T>, kind: ErrorKind, words: &str) {
     let error = result.unwrap_err();
     assert!(
         error.kind() == kind && error.to_string().contains(words),

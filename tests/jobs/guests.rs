@@ -63,6 +63,18 @@ fn every_size_crosses_the_fabric_and_not_the_management_network() {
 
 #[test]
 #[ignore = "needs the guests of tests/run"]
+fn eight_threads_mix_calls_and_futures_over_verbs() {
+    let rig = Rig::guests();
+    for (seed, transport) in ["verbs", "rc", "ud"].iter().enumerate() {
+        rig.run(&format!(
+            "rmpirun -H node1,node2 --transport {transport} scenario threads {seed} 24 400000"
+        ))
+        .printed(&["mixed"]);
+    }
+}
+
+#[test]
+#[ignore = "needs the guests of tests/run"]
 fn the_readme_commands_check_the_hosts_and_use_rdma() {
     let rig = Rig::guests();
     let check = rig

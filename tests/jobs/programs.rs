@@ -133,6 +133,10 @@ fn the_examples_check_themselves() {
             ("cg", "converged"),
             ("sort", "sorted"),
             ("workers", "5133 primes"),
+            ("stencil", "as it should"),
+            ("gradients", "converged"),
+            ("service", "served"),
+            ("search", "99999 numbers"),
         ] {
             assert!(
                 run(&format!("rmpirun -n {ranks} {example}"))
@@ -233,6 +237,18 @@ fn the_readme_works_in_a_new_project() {
         "rank 2 of 4: the sum is 6",
         "rank 3 of 4: the sum is 6",
     ]);
+    let test = "#[test] fn size() { rmpi::run(|world| rmpi::Result::Ok(assert_eq!(world.size(), 3))).unwrap() }";
+    let wrong = "#[test] fn wrong() { rmpi::run(|world| world.allreduce(&mut [1.0], rmpi::op::BitOr)).unwrap() }";
+    let cargo = format!(
+        "cd '{}' && CARGO_TARGET_DIR=$BIN/../readme cargo rmpirun -n 3 -j1",
+        project.path().display()
+    );
+    std::fs::create_dir(project.path().join("tests")).unwrap();
+    std::fs::write(project.path().join("tests/size.rs"), test).unwrap();
+    std::fs::write(project.path().join("tests/wrong.rs"), wrong).unwrap();
+    let job = run(&format!("{cargo} --test size")).succeeded();
+    assert_eq!(job.out.matches("1 passed").count(), 3);
+    run(&format!("{cargo} --test wrong")).exited(101, &["pass a closure instead"]);
 }
 
 #[test]

@@ -8,6 +8,7 @@ pub mod lost_pages;
 mod point;
 pub mod random_program;
 pub mod rdma;
+pub mod threads;
 
 use fastrand::Rng;
 use rmpi::{Comm, Result};

@@ -3,6 +3,7 @@
 use std::cell::{Cell, OnceCell};
 use std::ffi::c_int;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use rmpi_engine::Communicator;
 
@@ -11,7 +12,7 @@ use crate::failure::{Class, Outcome};
 use crate::group::Group;
 
 pub struct Comm {
-    pub inner: Rc<Communicator>,
+    pub inner: Arc<Communicator>,
     /// Absent until the program sets one.
     pub chosen_handler: Cell<Option<usize>>,
     pub cart: Option<Cart>,
@@ -27,7 +28,7 @@ pub struct Cart {
 }
 
 impl Comm {
-    pub fn predefined(inner: Rc<Communicator>) -> Rc<Self> {
+    pub fn predefined(inner: Arc<Communicator>) -> Rc<Self> {
         Rc::new(Self {
             inner,
             chosen_handler: Cell::new(None),
@@ -37,7 +38,7 @@ impl Comm {
     }
 
     /// A communicator that was made from this one, and so inherits its error handler.
-    pub fn child(&self, inner: Rc<Communicator>, cart: Option<Cart>) -> Rc<Self> {
+    pub fn child(&self, inner: Arc<Communicator>, cart: Option<Cart>) -> Rc<Self> {
         Rc::new(Self {
             inner,
             chosen_handler: self.chosen_handler.clone(),

@@ -60,7 +60,7 @@ impl RequestArray {
 
     /// Stores the index of every finished request, and says how many they are.
     pub fn list_done(self, indices: Pointer<c_int>) -> Outcome<usize> {
-        self.mpi.engine()?.between_calls(|engine| {
+        let listed = self.mpi.engine()?.between_calls(|engine| {
             let mut count = 0;
             for index in 0..self.len {
                 if self
@@ -72,7 +72,8 @@ impl RequestArray {
                 }
             }
             Ok(count)
-        })
+        });
+        listed.unwrap_or(Ok(0))
     }
 
     /// Makes progress without blocking, and says whether every request has finished.

@@ -182,6 +182,18 @@ impl Bootstrap {
         Ok(client)
     }
 
+    /// A client with this one's place in the job, and no connection.
+    pub fn stand_in(&self) -> io::Result<Self> {
+        Self::new(Server::None, self.welcome.clone())
+    }
+
+    /// A function with which another thread ends a [`Self::sleep`]. There can be only one.
+    pub fn waker(&self) -> io::Result<Box<dyn Fn() + Send + Sync>> {
+        let waker = mio::Waker::new(self.poll.registry(), ANYTHING)?;
+        // Writing to an eventfd cannot fail.
+        Ok(Box::new(move || _ = waker.wake()))
+    }
+
     /// This rank's place in the job.
     pub fn welcome(&self) -> &Welcome {
         &self.welcome

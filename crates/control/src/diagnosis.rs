@@ -7,6 +7,10 @@ use crate::text;
 
 const MAX_ROWS: usize = 24;
 const MAX_HINTS: usize = 4;
+/// How a report starts, unless it has found an error behind the standstill.
+pub const DEADLOCK: &str = "deadlock: ";
+/// How a hint starts that carries such an error. It is a hint so that a launcher of any release shows it.
+pub const NOT_STARTED: &str = "An operation could not start: ";
 
 /// What is known of one rank. A slice of these is indexed by rank.
 pub struct RankState<'a> {
@@ -87,6 +91,7 @@ pub fn activities(ranks: &[RankState]) -> String {
     }
     let mut report = text::table(&rows, MAX_ROWS);
     let hints = waiting(ranks).flat_map(|(_, waiting)| &waiting.hints);
+    let hints = hints.filter(|hint| !hint.starts_with(NOT_STARTED));
     for hint in text::distinct(hints).take(MAX_HINTS) {
         report += &format!("\n  {hint}");
     }
@@ -127,10 +132,22 @@ fn waiting<'a>(ranks: &'a [RankState]) -> impl Iterator<Item = (usize, &'a Waiti
 
 /// The first cause of a deadlock, and who waits for whom.
 pub fn deadlock(ranks: &[RankState]) -> String {
+    if let Some(error) = failure_to_start(ranks) {
+        return format!("{error}\n{}", activities(ranks));
+    }
     let cause = mismatch(ranks)
         .or_else(|| finalized_too_early(ranks))
         .unwrap_or_else(|| "every rank is waiting".into());
-    format!("deadlock: {cause}\n{}", activities(ranks))
+    format!("{DEADLOCK}{cause}\n{}", activities(ranks))
+}
+
+/// Finds a rank that waits although an operation of its own could not start, which is then the real cause.
+fn failure_to_start(ranks: &[RankState]) -> Option<String> {
+    waiting(ranks).find_map(|(rank, waiting)| {
+        let mut hints = waiting.hints.iter();
+        let error = hints.find_map(|hint| hint.strip_prefix(NOT_STARTED))?;
+        Some(format!("rank {rank} could not start an operation: {error}"))
+    })
 }
 
 /// Finds two ranks that are in the same collective call with different arguments.

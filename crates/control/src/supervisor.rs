@@ -30,9 +30,16 @@ pub enum Ending {
     Deadlock(String),
 }
 
+/// So many take few enough descriptors for any limit, which then stays as the program has set it.
+const FEW_RANKS: usize = 16;
+
 impl Supervisor {
     /// A supervisor, and a bootstrap client for each of `size` ranks.
     pub fn new(size: usize) -> io::Result<(Self, Vec<Bootstrap>)> {
+        // The usual limit of 1,024 is too low for 200 ranks.
+        if size > FEW_RANKS {
+            system::raise_limit(nix::sys::resource::Resource::RLIMIT_NOFILE);
+        }
         let poll = Poll::new()?;
         let mut server = BootstrapServer::default();
         let secret = Secret::generate()?;

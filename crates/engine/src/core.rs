@@ -14,10 +14,13 @@ use crate::coll::{Schedule, Workspace};
 use crate::diagnose::Trace;
 use crate::error::{Error, ErrorKind, Result};
 use crate::matching::Pattern;
-use crate::p2p::{Destination, Origin, Outgoing, P2p};
+use crate::p2p::{Destination, LentVec, Origin, Outgoing, P2p};
 use crate::request::Request;
 use crate::status::Status;
 use crate::tuning::MAX_ROUNDS;
+
+/// A request's owner is a schedule or, from this number on, a watcher.
+const FIRST_WATCHER: usize = 1 << 31;
 
 pub struct Core {
     /// First, so that no device touches memory that the other fields free.
@@ -28,9 +31,11 @@ pub struct Core {
     pub spare_workspace: Workspace,
     /// What a user's reduction has panicked with.
     pub panic: Option<Box<dyn Any + Send>>,
-    /// Whether the progress thread has it. A user's reduction is not run there, but waits in these schedules.
-    pub is_on_thread: bool,
+    /// Whether the progress thread has it. A reduction in C is not run there, but waits in these schedules.
+    pub is_on_helper: bool,
     pub held_schedules: Vec<usize>,
+    /// See [`Self::notify_when_done`].
+    pub notified: Vec<usize>,
     last_multicast: NonZeroU64,
 }
 
@@ -42,7 +47,8 @@ impl Core {
             schedules: Slab::new(),
             spare_workspace: Workspace::default(),
             panic: None,
-            is_on_thread: false,
+            is_on_helper: false,
+            notified: Vec::new(),
             held_schedules: Vec::new(),
             last_multicast: NonZeroU64::MIN,
         }
@@ -84,7 +90,22 @@ impl Core {
         pattern: Pattern,
         destination: Destination,
     ) -> Result<Request> {
-        let (id, has_matched) = self.p2p.post_receive(call, origin, pattern, destination);
+        self.post_receive_into(call, origin, pattern, destination, None)
+    }
+
+    /// The same, but a `vector` takes the place of the destination's buffer, and is made as long as the message.
+    #[inline(always)]
+    pub fn post_receive_into(
+        &mut self,
+        call: &'static str,
+        origin: Origin,
+        pattern: Pattern,
+        destination: Destination,
+        vector: Option<LentVec>,
+    ) -> Result<Request> {
+        let (id, has_matched) = self
+            .p2p
+            .post_receive(call, origin, pattern, destination, vector);
         if has_matched {
             // The CTS should be on its way while the program computes.
             self.flush()?;
@@ -98,6 +119,14 @@ impl Core {
         self.last_multicast
     }
 
+    /// Puts `watcher` in [`Self::notified`] once `request`, which is not done, is.
+    pub fn notify_when_done(&mut self, request: Request, watcher: usize) {
+        match request {
+            Request::Collective(id) => self.schedules[id].watcher = Some(watcher),
+            _ => self.p2p.set_owner(request, FIRST_WATCHER + watcher),
+        }
+    }
+
     /// Whether any operation is under way.
     pub fn has_work(&self) -> bool {
         self.p2p.has_work()
@@ -108,7 +137,10 @@ impl Core {
     pub fn progress(&mut self) -> Result<bool> {
         let mut has_moved = self.poll()? | self.flush()?;
         while let Some(id) = self.p2p.next_woken() {
-            self.advance(id)?;
+            match id.checked_sub(FIRST_WATCHER) {
+                Some(watcher) => self.notified.push(watcher),
+                None => self.advance(id)?,
+            }
             has_moved = true;
         }
         Ok(has_moved)

@@ -7,42 +7,65 @@ use std::any::TypeId;
 #[derive(Clone, Copy, PartialEq, Eq, Debug)]
 pub struct Element(pub(crate) u64);
 
-macro_rules! primitives {
-    ($($code:literal $name:ident)*) => {
-        impl Element {
-            /// The element of a slice of `T`.
-            #[inline(always)]
-            pub fn of<T: 'static>() -> Self {
-                $(if TypeId::of::<T>() == TypeId::of::<$name>() {
-                    return Self($code);
-                })*
-                Self::OPAQUE
-            }
+/// The name and the size of each known type, by its code. A rank may lack the feature of a type that another sends.
+const KNOWN: [(&str, usize); 20] = [
+    ("a slice", 1),
+    ("a value", 1),
+    ("u8", 1),
+    ("i8", 1),
+    ("u16", 2),
+    ("i16", 2),
+    ("u32", 4),
+    ("i32", 4),
+    ("u64", 8),
+    ("i64", 8),
+    ("u128", 16),
+    ("i128", 16),
+    ("usize", 8),
+    ("isize", 8),
+    ("f32", 4),
+    ("f64", 8),
+    ("f16", 2),
+    ("bf16", 2),
+    ("Complex<f32>", 8),
+    ("Complex<f64>", 16),
+];
 
-            /// "4 f64", or "32 bytes" where the type is not known.
-            pub(crate) fn amount(self, bytes: usize) -> String {
-                match self.0 {
-                    $($code => format!("{} {}", bytes / size_of::<$name>(), stringify!($name)),)*
-                    _ if self == Self::VALUE => "a value".into(),
-                    _ => rmpi_control::text::counted(bytes, "byte"),
-                }
-            }
-
-            /// "f64".
-            pub(crate) fn name(self) -> &'static str {
-                match self.0 {
-                    $($code => stringify!($name),)*
-                    _ if self == Self::VALUE => "a value",
-                    _ => "a slice",
-                }
-            }
-        }
+macro_rules! find {
+    ($wanted:ty: $($code:literal $name:ty,)*) => {
+        $(if TypeId::of::<$wanted>() == TypeId::of::<$name>() {
+            return Self($code);
+        })*
     };
 }
 
-primitives!(2 u8 3 i8 4 u16 5 i16 6 u32 7 i32 8 u64 9 i64 10 u128 11 i128 12 usize 13 isize 14 f32 15 f64);
-
 impl Element {
+    /// The element of a slice of `T`.
+    #[inline(always)]
+    pub fn of<T: 'static>() -> Self {
+        find!(T: 2 u8, 3 i8, 4 u16, 5 i16, 6 u32, 7 i32, 8 u64, 9 i64, 10 u128, 11 i128,);
+        find!(T: 12 usize, 13 isize, 14 f32, 15 f64,);
+        #[cfg(feature = "half")]
+        find!(T: 16 half::f16, 17 half::bf16,);
+        #[cfg(feature = "num-complex")]
+        find!(T: 18 num_complex::Complex<f32>, 19 num_complex::Complex<f64>,);
+        Self::OPAQUE
+    }
+
+    /// "4 f64", or "32 bytes" where the type is not known.
+    pub(crate) fn amount(self, bytes: usize) -> String {
+        match KNOWN.get(self.0 as usize) {
+            _ if self == Self::VALUE => "a value".into(),
+            Some((name, size)) if self != Self::OPAQUE => format!("{} {name}", bytes / size),
+            _ => rmpi_control::text::counted(bytes, "byte"),
+        }
+    }
+
+    /// "f64".
+    pub(crate) fn name(self) -> &'static str {
+        KNOWN.get(self.0 as usize).unwrap_or(&KNOWN[0]).0
+    }
+
     /// A user's type, or anything else that is checked only by its length.
     pub const OPAQUE: Self = Self(0);
     /// A serde value.

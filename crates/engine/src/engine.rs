@@ -15,23 +15,30 @@ use crate::coll::Workspace;
 use crate::core::Core;
 use crate::diagnose::{Awaited, Trace};
 use crate::error::{Error, ErrorKind, Result, panic_message};
-use crate::progress::ProgressThread;
+use crate::threads::{Threads, Watchers};
 use crate::tuning::TRACE_EVENTS;
 
-/// The core, with what a blocking call needs around it. It has nothing thread-local.
+/// The core, with what a blocking call needs around it. It takes no lock unless other threads use it.
 pub struct Engine {
     /// First, so that no device touches memory that the other fields free.
     pub(crate) core: Core,
-    /// Between calls it may have the core. Whatever uses that outside [`Self::serve`] must take it back first.
-    thread: Option<ProgressThread>,
+    pub(crate) threads: Threads,
+    /// After the core, since they keep memory that it uses.
+    pub(crate) watchers: Watchers,
     pub(crate) bootstrap: Bootstrap,
     /// Scratch memory and requests of the blocking collective, kept from one to the next.
     pub(crate) workspace: Workspace,
     pub(crate) call: Call,
     /// Once set, every call fails with it.
     ended: Option<Error>,
-    /// Whether the job has ended, is traced or has a progress thread, so that the fast path tests one flag.
+    /// See [`Self::set_unreported`].
+    pub(crate) unreported: Option<String>,
+    /// When the current call stops waiting.
+    pub(crate) deadline: Option<Instant>,
+    /// See [`Self::update_unusual`].
     pub(crate) is_unusual: bool,
+    pub(crate) is_traced: bool,
+    is_alone: bool,
     /// Polls since the last look at the bootstrap client, by a rank that never blocks.
     pub(crate) unchecked_polls: u32,
     started: Instant,
@@ -71,28 +78,33 @@ impl Engine {
         let is_traced = bootstrap.welcome().traced;
         let opened = settings.map_err(Fault::from).and_then(|settings| {
             let router = Router::open(&mut bootstrap, &settings)?;
-            let start_thread = || {
-                let empty = Router::without_transports(router.topology().clone());
-                ProgressThread::start(Core::new(empty, &settings, None))
-                    .map_err(|error| format!("cannot start the progress thread: {error}"))
-            };
-            let thread = (settings.progress == Progress::Thread)
-                .then(start_thread)
-                .transpose()?;
             let trace = is_traced.then(|| Trace::new(clock_ns));
-            Ok((Core::new(router, &settings, trace), thread))
+            Ok((Core::new(router, &settings, trace), settings.progress))
         });
-        let (core, thread) = opened.map_err(|fault| {
+        let (core, progress) = opened.map_err(|fault| {
             bootstrap.give_up(Failure {
                 message: format!(": {}", fault.message()),
                 is_echo: false,
             });
             Error::new(ErrorKind::Startup, fault.message())
         })?;
-        Ok(Self {
+        let mut engine = Self::new(core, bootstrap);
+        if progress == Progress::Thread {
+            engine
+                .start_helper()
+                .map_err(|error| engine.give_up(error))?;
+            engine.swap_out();
+        }
+        Ok(engine)
+    }
+
+    fn new(core: Core, bootstrap: Bootstrap) -> Self {
+        let is_traced = bootstrap.welcome().traced;
+        Self {
             core,
-            is_unusual: is_traced || thread.is_some(),
-            thread,
+            threads: Threads::default(),
+            watchers: Watchers::default(),
+            is_alone: bootstrap.is_alone(),
             bootstrap,
             workspace: Workspace::default(),
             call: Call {
@@ -100,10 +112,42 @@ impl Engine {
                 site: None,
             },
             ended: None,
+            unreported: None,
+            deadline: None,
+            is_unusual: is_traced,
+            is_traced,
             unchecked_polls: 0,
             started: Instant::now(),
             waited: Duration::ZERO,
+        }
+    }
+
+    /// An engine that knows this one's place in the job, and can do nothing.
+    pub(crate) fn stand_in(&self) -> io::Result<Self> {
+        let router = Router::without_transports(self.topology().clone());
+        let core = Core::new(router, &Settings::default(), None);
+        Ok(Self {
+            is_alone: self.is_alone,
+            ..Self::new(core, self.bootstrap.stand_in()?)
         })
+    }
+
+    /// Notes why an operation could not start, while the program has not been told. A diagnosis then names that.
+    pub fn set_unreported(&mut self, error: Option<String>) {
+        self.unreported = error;
+    }
+
+    /// Notes whether a call has more to do than its own work, so that the fast path tests one flag.
+    pub(crate) fn update_unusual(&mut self) {
+        self.is_unusual = self.is_traced
+            || self.has_ended()
+            || self.threads.needs_swap()
+            || self.watchers.has_orphans();
+    }
+
+    #[inline]
+    pub(crate) fn has_ended(&self) -> bool {
+        self.ended.is_some()
     }
 
     /// Runs `body` as `call`. A face makes every call through here.
@@ -122,46 +166,44 @@ impl Engine {
 
     #[cold]
     fn begin_unusual_call(&mut self) -> Result<()> {
-        self.take_core_back();
+        if self.is_busy() {
+            return Err(self.invalid("a reduction may not call rmpi"));
+        }
+        self.swap_in();
         if let Some(trace) = self.core.p2p.trace() {
             trace.begin_call();
         }
-        self.check_alive()?;
-        self.core
-            .resume_schedules()
-            .map_err(|error| self.give_up(error))
+        let begun = self.check_alive().and_then(|()| {
+            self.core
+                .resume_schedules()
+                .map_err(|error| self.give_up(error))
+        });
+        begun.inspect_err(|_| self.end_unusual_call())
     }
 
     #[cold]
     fn end_unusual_call(&mut self) {
         self.end_traced_call();
-        self.lend_core();
+        self.settle_watchers();
+        self.swap_out();
     }
 
-    fn lend_core(&mut self) {
-        if let Some(thread) = self.thread.as_mut().filter(|_| self.ended.is_none()) {
-            thread.lend(&mut self.core);
-        }
-    }
-
-    fn take_core_back(&mut self) {
-        let thread = self.thread.as_mut();
-        if let Some(error) = thread.and_then(|it| it.take_back(&mut self.core)) {
-            self.give_up(error);
-        }
-    }
-
-    /// Runs `body`, which must not block, outside a call: it is not traced, and the job may have ended.
+    /// Runs `body`, which must not block, outside a call: it is not traced, and the job may have ended. Within a
+    /// reduction it does nothing.
     #[inline]
-    pub fn between_calls<R>(&mut self, body: impl FnOnce(&mut Self) -> R) -> R {
+    pub fn between_calls<R>(&mut self, body: impl FnOnce(&mut Self) -> R) -> Option<R> {
+        if self.is_busy() {
+            return None;
+        }
         if self.is_unusual {
-            self.take_core_back();
+            self.swap_in();
         }
         let result = body(self);
         if self.is_unusual {
-            self.lend_core();
+            self.settle_watchers();
+            self.swap_out();
         }
-        result
+        Some(result)
     }
 
     #[cold]
@@ -194,7 +236,7 @@ impl Engine {
 
     /// The panic that made the last call fail, for the face to resume.
     pub fn take_panic(&mut self) -> Option<Box<dyn Any + Send>> {
-        self.core.panic.take()
+        self.between_calls(|engine| engine.core.panic.take())?
     }
 
     #[inline(always)]
@@ -221,7 +263,7 @@ impl Engine {
 
     /// Whether there is no launcher to tell the user of a failure.
     pub fn is_alone(&self) -> bool {
-        self.bootstrap.is_alone()
+        self.is_alone
     }
 
     /// Keeps `memory` registered with the adapter, if there is one, until [`Self::forget_registered`].
@@ -235,9 +277,10 @@ impl Engine {
         })
     }
 
-    /// Must come before kept memory is freed.
-    pub fn forget_registered(&mut self, memory: RawSpanMut) {
-        self.between_calls(|engine| engine.core.router.unpin(memory));
+    /// Must succeed before kept memory is freed.
+    pub fn forget_registered(&mut self, memory: RawSpanMut) -> bool {
+        self.between_calls(|engine| engine.core.router.unpin(memory))
+            .is_some()
     }
 
     /// Passes the closing barrier, and only then takes the transports down: a peer may need them until that moment.
@@ -271,7 +314,10 @@ impl Engine {
     /// Ends the job because the program has failed. `message` reads on from "rank 3 on node7". When this returns,
     /// nothing touches the program's buffers any more.
     pub fn abort(&mut self, message: String, status: i32) {
-        self.take_core_back();
+        self.between_calls(|engine| engine.abort_now(message, status));
+    }
+
+    fn abort_now(&mut self, message: String, status: i32) {
         if self.ended.is_none() {
             self.flush_trace(1);
             let error = Error::new(
@@ -293,7 +339,7 @@ impl Engine {
     #[cold]
     pub(crate) fn give_up(&mut self, error: Error) -> Error {
         if let Some(payload) = &self.core.panic {
-            self.abort(
+            self.abort_now(
                 format!(" panicked in a reduction: {}", panic_message(&**payload)),
                 101,
             );

@@ -45,6 +45,7 @@ collectives! {
     Alltoallv "alltoallv" false,
     Split "split" false,
     Duplicate "duplicate" false,
+    SparseAlltoall "sparse alltoall" false,
 }
 
 impl Collective {
@@ -167,7 +168,9 @@ impl Envelope {
         let mut text = name.to_string();
         match self.0.fields[2] as usize {
             0 if self.element() == Element::OPAQUE => {}
-            _ if name.ends_with('v') => text += &format!(" of {}", self.element().name()),
+            _ if name.ends_with('v') || name.starts_with("sparse") => {
+                text += &format!(" of {}", self.element().name())
+            }
             bytes => text += &format!(" of {}", self.element().amount(bytes)),
         }
         let operation = (self.0.detail as usize >> 24).checked_sub(1);

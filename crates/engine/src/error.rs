@@ -59,6 +59,14 @@ impl Error {
         }))
     }
 
+    /// The error of a job in which every rank waits, from the report on that.
+    pub fn of_standstill(report: String) -> Self {
+        match report.starts_with(rmpi_control::diagnosis::DEADLOCK) {
+            true => Self::new(ErrorKind::Deadlock, report),
+            false => Self::new(ErrorKind::InvalidArgument, report),
+        }
+    }
+
     pub(crate) fn with_status(mut self, status: Status) -> Self {
         self.0.status = Some(status);
         self

@@ -17,27 +17,29 @@ pub mod fuzz;
 pub mod grid;
 mod layout;
 mod matching;
+#[cfg(feature = "half")]
+mod narrow;
 mod p2p;
 mod packet;
 mod point;
 mod pool;
-mod progress;
 mod reduction;
 mod request;
 #[cfg(test)]
 mod simulation;
 mod status;
+mod threads;
 mod tuning;
 mod wait;
 
-pub use coll::{Parts, Run};
+pub use coll::{Blocking, Mode, NonBlocking, Parts, Run};
 pub use comm::Communicator;
 pub use element::Element;
 pub use engine::{Call, Engine};
 pub use envelope::Collective;
 pub use error::{Error, ErrorKind, Result, panic_message};
 pub use layout::{Layout, RecvBuffer, SendBuffer};
-pub use p2p::{Destination, SendMode};
+pub use p2p::{Destination, LentVec, SendMode};
 pub use point::Message;
 pub use pool::Pool;
 pub use reduction::{Combine, Number, Operation, Reducer, zip};
@@ -46,3 +48,4 @@ pub use rmpi_control::bootstrap::{Bootstrap, exit_at_once};
 pub use rmpi_control::{codec, settings::Settings, supervisor, system};
 pub use rmpi_transport::{RawSpan, RawSpanMut, Route, Span, SpanMut};
 pub use status::{Selector, Status};
+pub use threads::{Sharer, Watch};

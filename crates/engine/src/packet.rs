@@ -158,10 +158,7 @@ impl Packet {
                 mut envelope,
                 send: Some(send),
             } => {
-                debug_assert!(
-                    !envelope.is_collective(),
-                    "a collective needs the third field"
-                );
+                debug_assert_eq!(envelope.0.fields[2], 0, "the send takes the third field");
                 envelope.0.fields[2] = send.into();
                 with_kind(envelope.0, kind::EAGER_SYNC)
             }
@@ -221,10 +218,6 @@ impl Packet {
                 send: None,
             },
             kind::EAGER_SYNC => {
-                require(
-                    !envelope.is_collective(),
-                    "a collective's eager message is never synchronous",
-                )?;
                 envelope.0.fields[2] = 0;
                 Self::Eager {
                     envelope,

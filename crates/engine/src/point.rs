@@ -1,8 +1,9 @@
 //! The point-to-point calls of the faces: they check the ranks, post to the core, and perhaps wait.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use rmpi_control::text;
+use rmpi_transport::RawSpanMut;
 
 use crate::comm::Communicator;
 use crate::diagnose::Awaited;
@@ -12,7 +13,7 @@ use crate::envelope::Envelope;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::SendBuffer;
 use crate::matching::Pattern;
-use crate::p2p::{Destination, Origin, Outgoing, SendMode};
+use crate::p2p::{Destination, LentVec, Origin, Outgoing, SendMode};
 use crate::request::Request;
 use crate::status::{Selector, Status};
 
@@ -85,7 +86,7 @@ impl Engine {
     #[inline(always)]
     pub fn recv(
         &mut self,
-        comm: &Rc<Communicator>,
+        comm: &Arc<Communicator>,
         from: Selector,
         destination: Destination,
     ) -> Result<Status> {
@@ -102,7 +103,7 @@ impl Engine {
     #[inline(never)]
     fn post_and_wait(
         &mut self,
-        comm: &Rc<Communicator>,
+        comm: &Arc<Communicator>,
         from: Selector,
         destination: Destination,
     ) -> Result<Status> {
@@ -114,7 +115,7 @@ impl Engine {
     #[inline(always)]
     pub fn irecv(
         &mut self,
-        comm: &Rc<Communicator>,
+        comm: &Arc<Communicator>,
         from: Selector,
         destination: Destination,
     ) -> Result<Request> {
@@ -129,17 +130,39 @@ impl Engine {
         posted.map_err(|error| self.give_up(error))
     }
 
+    /// Posts a receive of bytes that `vector` is made long enough for.
+    pub fn irecv_vec(
+        &mut self,
+        comm: &Arc<Communicator>,
+        from: Selector,
+        element: Element,
+        vector: LentVec,
+    ) -> Result<Request> {
+        let pattern = self.pattern(comm, from)?;
+        let origin = Origin::new(comm, from.source);
+        let destination = Destination::new(RawSpanMut::EMPTY, element, 1).within(comm.context());
+        let posted =
+            self.core
+                .post_receive_into(self.call.name, origin, pattern, destination, Some(vector));
+        posted.map_err(|error| self.give_up(error))
+    }
+
+    /// Fails unless `from` names a rank of `comm`, or none.
+    pub fn check_source(&self, comm: &Communicator, from: Selector) -> Result<()> {
+        self.pattern(comm, from).map(drop)
+    }
+
     /// Sends and receives at once, so that two ranks can do it to each other.
     #[inline]
     pub fn sendrecv(
         &mut self,
-        comm: &Rc<Communicator>,
+        comm: &Arc<Communicator>,
         message: Message,
         from: Selector,
         destination: Destination,
     ) -> Result<Status> {
         // A wrong source must be found before anything is sent.
-        self.pattern(comm, from)?;
+        self.check_source(comm, from)?;
         let send = self.post_send(comm, message, SendMode::Standard, false)?;
         let received = self.recv(comm, from, destination);
         // Even after a receive that failed, the send must be over before its data goes back to the program.
@@ -192,7 +215,7 @@ impl Engine {
     }
 
     #[cold]
-    fn no_such_rank(
+    pub(crate) fn no_such_rank(
         &self,
         comm: &Communicator,
         direction: &str,

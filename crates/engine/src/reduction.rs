@@ -48,6 +48,12 @@ impl Operation {
 pub trait Number: Pod {
     /// One step. Floats have only the first four operations.
     fn apply(operation: Operation, left: Self, right: Self) -> Self;
+
+    /// A kernel that is faster than the compiler could make from [`Self::apply`].
+    #[inline(always)]
+    fn special_kernel(_operation: Operation) -> Option<Kernel> {
+        None
+    }
 }
 
 macro_rules! integers {
@@ -94,9 +100,26 @@ macro_rules! floats {
 integers!(u8 i8 u16 i16 u32 i32 u64 i64 u128 i128 usize isize);
 floats!(f32 f64);
 
+/// Complex numbers have only the first two operations.
+#[cfg(feature = "num-complex")]
+impl<T: Number + std::ops::Sub<Output = T>> Number for num_complex::Complex<T> {
+    #[inline(always)]
+    fn apply(operation: Operation, left: Self, right: Self) -> Self {
+        let sum = |a, b| T::apply(Operation::Sum, a, b);
+        let product = |a, b| T::apply(Operation::Prod, a, b);
+        match operation {
+            Operation::Sum => Self::new(sum(left.re, right.re), sum(left.im, right.im)),
+            _ => Self::new(
+                product(left.re, right.re) - product(left.im, right.im),
+                sum(product(left.re, right.im), product(left.im, right.re)),
+            ),
+        }
+    }
+}
+
 /// Sets the first span to the second combined with the third. All have one length; the first may be one of the others.
 pub type Combine<'a> = dyn Fn(SpanMut, Span, Span) + 'a;
-pub(crate) type Kernel = fn(SpanMut, Span, Span);
+pub type Kernel = fn(SpanMut, Span, Span);
 
 /// How to reduce a run of bytes.
 #[derive(Clone, Copy)]
@@ -145,7 +168,7 @@ impl Reducer {
             operation,
             element: Element::of::<T>(),
             element_bytes: size_of::<T>(),
-            function: Function::BuiltIn(kernel),
+            function: Function::BuiltIn(T::special_kernel(operation).unwrap_or(kernel)),
         }
     }
 

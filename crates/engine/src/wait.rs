@@ -1,6 +1,6 @@
 //! Waiting politely for the core: spin, then yield, then sleep. All that blocks or reads a clock for a call is here.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rmpi_control::diagnosis::{self, RankState};
 use rmpi_control::message::{FromRank, Waiting};
@@ -9,7 +9,7 @@ use rmpi_transport::{Peeked, Transport};
 use crate::core::Core;
 use crate::diagnose::Awaited;
 use crate::engine::Engine;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::matching::Pattern;
 use crate::p2p::{Destination, ShortCut};
 use crate::request::Request;
@@ -48,6 +48,19 @@ impl Engine {
         })
     }
 
+    /// Waits until `request` is done or `time` has passed, and says whether it is done.
+    pub fn wait_for(&mut self, request: Request, time: Duration) -> Result<bool> {
+        if self.poll_until(|engine| engine.is_done(request))? {
+            return Ok(true);
+        }
+        self.deadline = Instant::now().checked_add(time);
+        let waited = self.block_until(Awaited::Requests(&[request]), |engine| {
+            engine.is_done(request) || engine.time_left() == Some(Duration::ZERO)
+        });
+        self.deadline = None;
+        waited.map(|()| self.is_done(request))
+    }
+
     /// Waits until one of `requests` is done, and gives its index. There must be at least one.
     pub fn wait_any(&mut self, requests: &[Request]) -> Result<usize> {
         let mut found = None;
@@ -76,7 +89,7 @@ impl Engine {
         pattern: Pattern,
         destination: &Destination,
     ) -> Option<Status> {
-        if self.is_unusual {
+        if self.is_traced {
             return None;
         }
         let peer = match self.core.p2p.short_cut(pattern) {
@@ -157,13 +170,20 @@ impl Engine {
         while !is_ready(self) {
             if !self.progress()? {
                 self.idle(awaited)?;
+            } else if self.threads.has_hub() {
+                self.give_way(false)?;
             }
         }
         Ok(())
     }
 
-    /// Returns when something has moved.
+    /// Returns when something has moved, another thread wants the engine, or the deadline has passed.
     fn idle(&mut self, awaited: Awaited) -> Result<()> {
+        // The release is no news that another thread would pass on, so the one that waits for it must keep polling.
+        let may_stand_back = !matches!(awaited, Awaited::Release);
+        if self.threads.has_hub() && self.give_way(may_stand_back)? {
+            return Ok(());
+        }
         let has_own_core = !self.topology().is_oversubscribed;
         if has_own_core && self.spin()? {
             return Ok(());
@@ -175,7 +195,7 @@ impl Engine {
             OVERSUBSCRIBED_YIELD
         };
         let mut has_moved = false;
-        while !has_moved {
+        while !has_moved && !self.threads.is_wanted() && self.time_left() != Some(Duration::ZERO) {
             let waited = since.elapsed();
             has_moved = if waited >= patience || matches!(awaited, Awaited::Release) {
                 self.sleep(awaited)?
@@ -190,7 +210,11 @@ impl Engine {
         Ok(())
     }
 
-    fn spin(&mut self) -> Result<bool> {
+    fn time_left(&self) -> Option<Duration> {
+        Some(self.deadline?.saturating_duration_since(Instant::now()))
+    }
+
+    pub(crate) fn spin(&mut self) -> Result<bool> {
         let has_network = self.core.router.has_network();
         for _ in 0..if has_network {
             NETWORK_POLLS_PER_CLOCK
@@ -210,14 +234,23 @@ impl Engine {
 
     /// Sleeps once, unless a last look finds work.
     #[cold]
-    fn sleep(&mut self, awaited: Awaited) -> Result<bool> {
+    pub(crate) fn sleep(&mut self, awaited: Awaited) -> Result<bool> {
         // If the job hangs here, its timeline should lead up to this point.
         self.flush_trace(1);
         self.bootstrap
             .check()
             .map_err(|error| self.stopped(error))?;
-        if let Some(query) = self.bootstrap.take_query() {
+        let may_go_on =
+            self.deadline.is_some() || self.core.is_on_helper || self.threads.is_shared();
+        let is_stuck = !may_go_on || matches!(awaited, Awaited::Release);
+        if !self.core.is_on_helper
+            && let Some(query) = self.bootstrap.take_query()
+        {
             let mut waiting = self.describe(awaited);
+            // A verdict needs two equal waves. A rank that may go on without a message never gives the same tally twice.
+            if !is_stuck {
+                waiting.tally.pending += 1 + query.number;
+            }
             if query.traffic {
                 waiting.traffic = self.core.router.traffic(self.core.p2p.backlogged());
             }
@@ -230,13 +263,14 @@ impl Engine {
         let armed = self.core.router.arm(self.core.p2p.backlogged());
         armed.map_err(|fault| self.give_up(self.core.error(fault)))?;
         let has_moved = self.progress()? || self.bootstrap.is_released();
-        if !has_moved && self.bootstrap.is_alone() {
+        if !has_moved && is_stuck && self.bootstrap.is_alone() {
             return Err(self.deadlock_alone(awaited));
         }
-        let slept = if has_moved {
+        let slept = if has_moved || !self.threads.may_sleep() {
             Ok(())
         } else {
-            self.bootstrap.sleep(self.core.router.timeout())
+            let timeouts = [self.core.router.timeout(), self.time_left()];
+            self.bootstrap.sleep(timeouts.into_iter().flatten().min())
         };
         self.core.router.disarm();
         slept.map_err(|error| self.stopped(error))?;
@@ -244,10 +278,11 @@ impl Engine {
     }
 
     fn describe(&self, awaited: Awaited) -> Waiting {
-        Waiting {
-            site: self.call.place().unwrap_or_default(),
-            ..self.core.describe(self.call.name, awaited)
-        }
+        let mut waiting = self.core.describe(self.call.name, awaited);
+        waiting.site = self.call.place().unwrap_or_default();
+        let hint = |error| format!("{}{error}", diagnosis::NOT_STARTED);
+        waiting.hints.extend(self.unreported.as_ref().map(hint));
+        waiting
     }
 
     fn deadlock_alone(&mut self, awaited: Awaited) -> Error {
@@ -257,6 +292,6 @@ impl Engine {
             state: Ok(&waiting),
         }]);
         let message = format!("{report}\n  This is the only rank. Start more with `rmpirun -n`.");
-        self.give_up(Error::new(ErrorKind::Deadlock, message))
+        self.give_up(Error::of_standstill(message))
     }
 }

@@ -1,13 +1,12 @@
 //! Memory that stays registered with the RDMA adapter.
 
-use std::cell::RefCell;
+use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
-use std::{fmt, rc::Rc};
 
-use rmpi_engine::{Engine, RawSpanMut};
+use rmpi_engine::RawSpanMut;
 
-use crate::{Comm, Error, ErrorKind, Pod, Result};
+use crate::{Access, Comm, Error, ErrorKind, Pod, Result};
 
 /// A slice that stays registered with the RDMA adapter for as long as it lives.
 ///
@@ -16,10 +15,11 @@ use crate::{Comm, Error, ErrorKind, Pod, Result};
 pub struct Buffer<T: Pod> {
     /// From a box.
     items: NonNull<[T]>,
-    engine: Rc<RefCell<Engine>>,
+    /// Takes the registration back, and says whether it could. Absent once it has.
+    unpin: Option<Box<dyn Fn(RawSpanMut) -> bool>>,
 }
 
-impl Comm {
+impl<A: Access> Comm<A> {
     /// A [`Buffer`] of `len` zeros, which any communicator of this rank can use.
     ///
     /// ```
@@ -40,9 +40,11 @@ impl Comm {
                 format!("buffer: no memory for {len} elements"),
             )
         })?;
-        let mut buffer = Buffer {
+        let access = self.access.again();
+        let unpin = move |span| access.enter(|engine| engine.forget_registered(span)) == Some(true);
+        let buffer = Buffer {
             items: NonNull::from(Box::leak(items)),
-            engine: self.engine.clone(),
+            unpin: Some(Box::new(unpin)),
         };
         self.call("buffer", |engine, _| engine.keep_registered(buffer.span()))
             .map(|()| buffer)
@@ -50,9 +52,21 @@ impl Comm {
 }
 
 impl<T: Pod> Buffer<T> {
-    fn span(&mut self) -> RawSpanMut {
-        // SAFETY: the span only names the memory to the adapter, and `drop` takes that back before freeing it.
-        unsafe { RawSpanMut::of(self) }
+    fn span(&self) -> RawSpanMut {
+        // SAFETY: the span only names the memory to the adapter, and that is taken back before the memory is freed.
+        unsafe {
+            RawSpanMut::new(
+                self.items.as_ptr().cast(),
+                self.items.len() * size_of::<T>(),
+            )
+        }
+    }
+
+    /// Makes it ordinary memory, unless this is within a reduction. A transfer that uses it keeps its own registration.
+    pub(crate) fn unpin(&mut self) -> bool {
+        let span = self.span();
+        self.unpin.take_if(|unpin| unpin(span));
+        self.unpin.is_none()
     }
 }
 
@@ -74,10 +88,8 @@ impl<T: Pod> DerefMut for Buffer<T> {
 
 impl<T: Pod> Drop for Buffer<T> {
     fn drop(&mut self) {
-        let span = self.span();
         // Inside a reduction the registration cannot be taken back, so the memory must stay too.
-        if let Ok(mut engine) = self.engine.try_borrow_mut() {
-            engine.forget_registered(span);
+        if self.unpin() {
             // SAFETY: it came from a box, and nothing else refers to it now.
             drop(unsafe { Box::from_raw(self.items.as_ptr()) });
         }

@@ -1,26 +1,53 @@
 //! Communicators, and the one way into the engine.
 
-use std::cell::{Cell, RefCell};
+use std::fmt;
 use std::panic::Location;
-use std::{fmt, rc::Rc};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use rmpi_engine::{Call, Communicator, Engine};
+use rmpi_engine::{Call, Communicator, Engine, Request as Handle};
 
-use crate::scope::RequestTable;
-use crate::{Error, ErrorKind, Result};
+use crate::{Access, AnyThread, Error, ErrorKind, OneThread, Result};
 
 /// A group of ranks, and a space in which their messages meet no others.
 ///
-/// It is neither `Send` nor `Sync`, so no call takes a lock; other threads may compute. Dropping one involves no other
-/// rank. One that outlives [`run`](crate::run) returns errors.
+/// It is neither `Send` nor `Sync`, so no call takes a lock; other threads may compute, or use a [`SharedComm`].
+/// Dropping one involves no other rank. One that outlives [`run`](crate::run) returns errors.
 ///
 /// Every rank of a communicator must make the same collective calls on it, in the same order and with the same root,
 /// length, element type and operation. If not, the job ends and says who passed what. A call that fails with
 /// [`ErrorKind::InvalidArgument`] has not taken part, and must be made again.
-pub struct Comm {
-    pub(crate) engine: Rc<RefCell<Engine>>,
-    pub(crate) inner: Rc<Communicator>,
-    pub(crate) spare_table: Cell<RequestTable>,
+pub struct Comm<A = OneThread> {
+    pub(crate) access: A,
+    pub(crate) inner: Arc<Communicator>,
+}
+
+/// A communicator that any thread of its rank may use, with all the calls of a [`Comm`]. [`Comm::share`] makes one.
+///
+/// Its clones are the same communicator. Threads take turns with the rank's engine, and one that blocks holds no other
+/// up. Only one at a time may be in a collective call on it, and only one of the rank in making a communicator. While any is alive,
+/// rmpi cannot prove that its rank is deadlocked.
+///
+/// ```
+/// # use rmpi::Tag;
+/// rmpi::local(2, |world| {
+///     let (shared, peer) = (world.share()?, 1 - world.rank());
+///     std::thread::scope(|threads| {
+///         let receiver = threads.spawn(|| shared.recv_vec::<u8>(peer, Tag(0)));
+///         shared.send(peer, Tag(0), b"hello")?;
+///         assert_eq!(receiver.join().unwrap()?.0, b"hello");
+///         Ok(())
+///     })
+/// })?;
+/// # Ok::<(), rmpi::Error>(())
+/// ```
+pub type SharedComm = Comm<AnyThread>;
+
+impl Clone for SharedComm {
+    fn clone(&self) -> Self {
+        self.again()
+    }
 }
 
 /// What messages to a rank travel over.
@@ -39,14 +66,16 @@ pub struct Route {
 
 impl Comm {
     pub(crate) fn world(mut engine: Engine) -> Self {
-        let inner = engine.predefined(0..engine.place().1);
+        let size = engine.place().1;
+        let inner = engine.between_calls(|engine| engine.predefined(0..size));
         Self {
-            engine: Rc::new(engine.into()),
-            inner,
-            spare_table: Cell::default(),
+            inner: inner.expect("a new engine is not busy"),
+            access: OneThread::new(engine),
         }
     }
+}
 
+impl<A: Access> Comm<A> {
     /// This rank's number, from 0.
     #[inline]
     pub fn rank(&self) -> usize {
@@ -70,8 +99,8 @@ impl Comm {
     /// # Ok::<(), rmpi::Error>(())
     /// ```
     #[track_caller]
-    pub fn split(&self, color: u32, key: usize) -> Result<Comm> {
-        self.call("split", |engine, comm| {
+    pub fn split(&self, color: u32, key: usize) -> Result<Self> {
+        self.collective_call("split", |engine, comm| {
             engine.split(comm, color.into(), key as u64)
         })
         .map(|inner| self.with(inner))
@@ -79,8 +108,8 @@ impl Comm {
 
     /// Gives each rank a communicator of the ranks on its node. Collective.
     #[track_caller]
-    pub fn split_by_node(&self) -> Result<Comm> {
-        self.call("split_by_node", |engine, comm| {
+    pub fn split_by_node(&self) -> Result<Self> {
+        self.collective_call("split_by_node", |engine, comm| {
             engine.split(comm, engine.node(), 0)
         })
         .map(|inner| self.with(inner))
@@ -88,9 +117,19 @@ impl Comm {
 
     /// The same ranks in a space of their own, as a library wants. Collective.
     #[track_caller]
-    pub fn duplicate(&self) -> Result<Comm> {
-        self.call("duplicate", |engine, comm| engine.duplicate(comm))
+    pub fn duplicate(&self) -> Result<Self> {
+        self.collective_call("duplicate", |engine, comm| engine.duplicate(comm))
             .map(|inner| self.with(inner))
+    }
+
+    /// A [`duplicate`](Self::duplicate) for threads and futures. From now on every call of this rank takes a lock.
+    #[track_caller]
+    pub fn share(&self) -> Result<SharedComm> {
+        let sharer = self.call("share", |engine, _| engine.share())?;
+        Ok(Comm {
+            inner: self.collective_call("share", |engine, comm| engine.duplicate(comm))?,
+            access: AnyThread::new(sharer),
+        })
     }
 
     /// Where `rank` is, and what messages to it really travel over.
@@ -111,12 +150,58 @@ impl Comm {
         })
     }
 
-    fn with(&self, inner: Rc<Communicator>) -> Self {
+    fn with(&self, inner: Arc<Communicator>) -> Self {
+        let access = self.access.child();
+        Self { access, inner }
+    }
+
+    /// Another handle of this communicator.
+    pub(crate) fn again(&self) -> Self {
         Self {
-            engine: self.engine.clone(),
-            inner,
-            spare_table: Cell::default(),
+            access: self.access.again(),
+            inner: self.inner.clone(),
         }
+    }
+
+    /// Keeps other threads out of this communicator's collectives, until the result is dropped.
+    #[inline(always)]
+    pub(crate) fn take_turn(&self, name: &str) -> Result<Turn<'_>> {
+        let flag = self.access.collective_flag();
+        // Relaxed: the flag guards no memory. The engine's lock orders the calls.
+        if flag.is_some_and(|flag| flag.swap(true, Relaxed)) {
+            return Err(Error::new(
+                ErrorKind::InvalidArgument,
+                format!(
+                    "{name}: another thread is in a collective call on this communicator; give each thread a duplicate"
+                ),
+            ));
+        }
+        Ok(Turn(flag))
+    }
+
+    /// A [`Self::call`] that is all of a collective.
+    #[track_caller]
+    #[inline(always)]
+    pub(crate) fn collective_call<R>(
+        &self,
+        name: &'static str,
+        body: impl FnOnce(&mut Engine, &Arc<Communicator>) -> rmpi_engine::Result<R>,
+    ) -> Result<R> {
+        let _turn = self.take_turn(name)?;
+        self.call(name, body)
+    }
+
+    #[track_caller]
+    pub(crate) fn is_done(&self, handle: Handle) -> bool {
+        self.call("is_done", |engine, _| {
+            engine.poll_until(|engine| engine.is_done(handle))
+        })
+        .unwrap_or(true)
+    }
+
+    /// See [`Engine::between_calls`].
+    pub(crate) fn between_calls<R>(&self, body: impl FnOnce(&mut Engine) -> R) -> Option<R> {
+        self.access.enter(|engine| engine.between_calls(body))?
     }
 
     /// Runs `body` as the public call `name`, made where the program called that.
@@ -125,7 +210,7 @@ impl Comm {
     pub(crate) fn call<R>(
         &self,
         name: &'static str,
-        body: impl FnOnce(&mut Engine, &Rc<Communicator>) -> rmpi_engine::Result<R>,
+        body: impl FnOnce(&mut Engine, &Arc<Communicator>) -> rmpi_engine::Result<R>,
     ) -> Result<R> {
         self.serve(
             Call {
@@ -141,26 +226,39 @@ impl Comm {
     pub(crate) fn serve<R>(
         &self,
         call: Call,
-        body: impl FnOnce(&mut Engine, &Rc<Communicator>) -> rmpi_engine::Result<R>,
+        body: impl FnOnce(&mut Engine, &Arc<Communicator>) -> rmpi_engine::Result<R>,
     ) -> Result<R> {
-        let Ok(mut engine) = self.engine.try_borrow_mut() else {
-            return Err(reentered(call.name));
-        };
-        let guard = FenceOnUnwind(&mut engine);
-        let result = guard.0.serve(
-            call,
+        let served = self.access.enter(
             #[inline(always)]
-            |engine| body(engine, &self.inner),
+            |engine| {
+                let guard = FenceOnUnwind(engine);
+                let result = guard.0.serve(
+                    call,
+                    #[inline(always)]
+                    |engine| body(engine, &self.inner),
+                );
+                std::mem::forget(guard);
+                result.map_err(|error| failed(engine, error))
+            },
         );
-        std::mem::forget(guard);
-        result.map_err(|error| failed(&mut engine, error))
+        served.unwrap_or_else(|| Err(reentered(call.name)))
     }
 
     /// Ends the job. `message` read on from "rank 3 on node7".
     pub(crate) fn abort(&self, message: String, status: i32) {
         // If the engine is busy this is inside a reduction, where nothing can have been started.
-        if let Ok(mut engine) = self.engine.try_borrow_mut() {
-            engine.abort(message, status);
+        self.access.enter(|engine| engine.abort(message, status));
+    }
+}
+
+/// See [`Comm::take_turn`].
+pub(crate) struct Turn<'a>(Option<&'a AtomicBool>);
+
+impl Drop for Turn<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if let Some(flag) = self.0 {
+            flag.store(false, Relaxed);
         }
     }
 }
@@ -190,7 +288,7 @@ fn failed(engine: &mut Engine, error: rmpi_engine::Error) -> Error {
     }
 }
 
-impl fmt::Debug for Comm {
+impl<A: Access> fmt::Debug for Comm<A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Comm")
             .field("rank", &self.rank())

@@ -10,7 +10,6 @@ use rmpi_engine::{Bootstrap, Call, Engine, Settings, panic_message};
 
 use crate::{Comm, Error, ErrorKind, Result};
 
-/// Each rank is a thread with four descriptors.
 const MAX_LOCAL_RANKS: usize = 4096;
 /// What a program's main thread usually has.
 const STACK_BYTES: usize = 8 << 20;
@@ -54,7 +53,7 @@ fn as_rank<R, E: From<Error> + Display>(
             )
             .map(|()| value)?),
         Ok(Err(error)) => {
-            world.abort(format!(" returned an error: {error}"), 1);
+            world.abort(format!(" returned an error: {error:#}"), 1);
             Err(error)
         }
         Err(payload) => {
@@ -76,16 +75,28 @@ fn as_rank<R, E: From<Error> + Display>(
 /// ```
 #[track_caller]
 pub fn local<R: Send>(ranks: usize, body: impl Fn(&Comm) -> Result<R> + Sync) -> Result<Vec<R>> {
+    try_local(ranks, body)
+}
+
+/// A [`local`] whose body has an error type of its own, such as `anyhow::Error`.
+#[track_caller]
+pub fn try_local<R: Send, E: From<Error> + Display + Send>(
+    ranks: usize,
+    body: impl Fn(&Comm) -> Result<R, E> + Sync,
+) -> Result<Vec<R>, E> {
     if !(1..=MAX_LOCAL_RANKS).contains(&ranks) {
         return Err(Error::new(
             ErrorKind::InvalidArgument,
             format!("local: ask for 1 to {MAX_LOCAL_RANKS} ranks, not {ranks}"),
-        ));
+        )
+        .into());
     }
     let failed = |error: std::io::Error| {
         Error::new(
             ErrorKind::Startup,
-            format!("local: cannot run {ranks} ranks: {error}"),
+            format!(
+                "local: cannot run {ranks} ranks: {error}\n  Each takes a thread and five descriptors: see `ulimit -Hn` and `ulimit -u`."
+            ),
         )
     };
     let site = Location::caller();
@@ -123,7 +134,9 @@ pub fn local<R: Send>(ranks: usize, body: impl Fn(&Comm) -> Result<R> + Sync) ->
                 drop(writeln!(std::io::stderr(), "rmpi: warning: {warning}"))
             }
             Ending::Failed(first) => outcomes.swap(0, first),
-            Ending::Deadlock(report) => return Err(Error::new(ErrorKind::Deadlock, report)),
+            Ending::Deadlock(report) => {
+                return Err(Error::from_engine(rmpi_engine::Error::of_standstill(report)).into());
+            }
         }
         outcomes
             .into_iter()

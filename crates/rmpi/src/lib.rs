@@ -18,6 +18,7 @@
 //!
 //! Slices hold any [`Pod`] type and are sent as they lie in memory. Values are anything that serde can encode.
 
+mod access;
 mod buffer;
 mod collective;
 mod comm;
@@ -25,20 +26,29 @@ mod error;
 mod grid;
 mod job;
 pub mod op;
+mod pending;
 mod point;
 mod rdma;
 mod scope;
+mod transfer;
 mod value;
+mod view;
 
+pub use access::{Access, AnyThread, OneThread};
 pub use buffer::Buffer;
 #[doc(no_inline)]
 pub use bytemuck::Pod;
-pub use comm::{Comm, Route};
+pub use comm::{Comm, Route, SharedComm};
 pub use error::{Error, Result};
 pub use grid::Grid;
-pub use job::{local, run};
+pub use job::{local, run, try_local};
+pub use op::Located;
+pub use pending::{Pending, wait_any};
 pub use point::{Any, Source, Status, Tag, TagFilter};
 pub use rdma::RdmaStatistics;
 #[doc(inline)]
 pub use rmpi_engine::ErrorKind;
-pub use scope::{Pending, Request, Scope};
+pub use scope::{Request, Scope};
+pub use transfer::{Owned, OwnedMut, SharedTransfer, Transfer};
+pub use value::SelfDescribing;
+pub use view::{View, ViewMut};

@@ -2,7 +2,7 @@
 
 use rmpi_engine::{Destination, Element, Message, RawSpan, RawSpanMut, Selector, SendMode};
 
-use crate::{Comm, Error, ErrorKind, Pod, Result};
+use crate::{Access, Comm, ErrorKind, Pod, Result};
 
 /// Tells a rank's messages apart. Any number will do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -118,7 +118,7 @@ impl Status {
 /// Messages from one sender never overtake each other, and receives match in the order they were posted.
 ///
 /// A message of one primitive number type cannot be received as another. `u8` and users' own types match by length.
-impl Comm {
+impl<A: Access> Comm<A> {
     /// Sends `data`, and returns when it may be changed. That can be at once, or only when the receive is posted.
     #[track_caller]
     #[inline]
@@ -190,22 +190,24 @@ impl Comm {
         from: Selector,
         element: Element,
     ) -> Result<(Vec<T>, Status)> {
-        let found = Status::new(self.call(name, |engine, comm| engine.probe(comm, from))?);
-        let from = selector(found.source, found.tag);
-        let mut items = bytemuck::try_zeroed_vec(found.count::<T>()).map_err(|()| {
-            Error::new(
-                ErrorKind::Other,
-                format!("{name} from {from}: no memory for {} bytes", found.bytes),
+        let mut items = Vec::new();
+        // One call, so that no other thread can take the message between the probe and the receive.
+        let status = self.call(name, |engine, comm| {
+            let found = Status::new(engine.probe(comm, from)?);
+            let from = selector(found.source, found.tag);
+            items = bytemuck::try_zeroed_vec(found.count::<T>()).map_err(|()| {
+                let message = format!("{name} from {from}: no memory for {} bytes", found.bytes);
+                rmpi_engine::Error::new(ErrorKind::Other, message)
+            })?;
+            // SAFETY: the vector outlasts the call.
+            let buffer = unsafe { RawSpanMut::of(&mut items) };
+            engine.recv(
+                comm,
+                from,
+                Destination::new(buffer, element, size_of::<T>()),
             )
         })?;
-        // SAFETY: the vector outlasts the call.
-        let buffer = Destination::new(
-            unsafe { RawSpanMut::of(&mut items) },
-            element,
-            size_of::<T>(),
-        );
-        self.call(name, |engine, comm| engine.recv(comm, from, buffer))
-            .map(|_| (items, found))
+        Ok((items, Status::new(status)))
     }
 
     /// Sends and receives at once, so that ranks can do it to each other without a deadlock.

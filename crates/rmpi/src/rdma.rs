@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Comm, Result};
+use crate::{Access, Comm, Result};
 
 /// How this rank's long messages have gone over verbs so far. `rmpirun --report` prints the sums for a job.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,7 +30,7 @@ pub struct RdmaStatistics {
     pub lock_limit: Option<u64>,
 }
 
-impl Comm {
+impl<A: Access> Comm<A> {
     /// The counts of this rank, on all its communicators, or `None` if the job does not use verbs.
     ///
     /// ```

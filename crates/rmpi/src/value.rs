@@ -1,16 +1,71 @@
 //! Messages of anything that serde can encode. Encoding and decoding happen outside the engine.
 
-use rmpi_engine::{Element, Message, RawSpanMut, SendMode, codec};
-use serde::{Serialize, de::DeserializeOwned};
+use rmpi_engine::{Element, LentVec, Message, SendMode, codec};
+use serde::de::{self, DeserializeOwned};
+use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
 
+use crate::collective::calls;
 use crate::point::{message, selector};
-use crate::{Comm, Error, ErrorKind, Result, Source, Status, Tag, TagFilter};
+use crate::{Access, Comm, Error, ErrorKind, Result, Source, Status, Tag, TagFilter, Transfer};
+
+/// Makes a value carry the names and the types of its fields, at some cost in size and time.
+///
+/// A type needs this if it has serde's `tag`, `untagged`, `flatten` or `skip_serializing_if`, or holds any JSON.
+///
+/// ```
+/// use rmpi::SelfDescribing;
+///
+/// #[derive(serde::Serialize, serde::Deserialize, PartialEq, Debug)]
+/// #[serde(tag = "kind")]
+/// enum Solver { Direct, Iterative { steps: u32 } }
+///
+/// rmpi::local(2, |world| {
+///     let mut solver = SelfDescribing(if world.rank() == 0 { Solver::Iterative { steps: 9 } } else { Solver::Direct });
+///     world.broadcast_value(0, &mut solver)?;
+///     assert_eq!(solver.0, Solver::Iterative { steps: 9 });
+///     Ok(())
+/// })?;
+/// # Ok::<(), rmpi::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SelfDescribing<V>(pub V);
+
+/// It is the bytes of the value in CBOR.
+impl<V: Serialize> Serialize for SelfDescribing<V> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut bytes = Vec::new();
+        ciborium::into_writer(&self.0, &mut bytes).map_err(ser::Error::custom)?;
+        bytes.serialize(serializer)
+    }
+}
+
+impl<'de, V: DeserializeOwned> Deserialize<'de> for SelfDescribing<V> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let bytes = Vec::<u8>::deserialize(deserializer)?;
+        ciborium::from_reader(&bytes[..])
+            .map(Self)
+            .map_err(de::Error::custom)
+    }
+}
+
+const ADVICE: &str = "If the type has serde's `tag`, `untagged`, `flatten` or `skip_serializing_if`, or holds any JSON, \
+                      wrap it in rmpi::SelfDescribing on every rank.";
+
+/// # Safety
+/// As for [`message`].
+unsafe fn value_message(to: usize, tag: Tag, bytes: &[u8]) -> Message {
+    Message {
+        element: Element::VALUE,
+        // SAFETY: the caller's.
+        ..unsafe { message(to, tag, bytes) }
+    }
+}
 
 fn encode<V: Serialize + ?Sized>(value: &V, call: std::fmt::Arguments) -> Result<Vec<u8>> {
     codec::encode(value).map_err(|reason| {
         Error::new(
             ErrorKind::InvalidArgument,
-            format!("{call}: cannot encode the value: {reason}"),
+            format!("{call}: cannot encode the value: {reason}\n  {ADVICE}"),
         )
     })
 }
@@ -20,7 +75,7 @@ fn decode<V: DeserializeOwned>(bytes: &[u8], call: std::fmt::Arguments) -> Resul
     codec::decode(bytes).map_err(|reason| {
         Error::new(
             ErrorKind::Decode,
-            format!("{call}: the value is no {name}: {reason}"),
+            format!("{call}: the value is no {name}: {reason}\n  {ADVICE}"),
         )
     })
 }
@@ -40,8 +95,8 @@ fn decode_each<V: DeserializeOwned>(
 }
 
 /// A value can be received only as a value. Its type is not checked, but bytes that do not fit it exactly are
-/// [`ErrorKind::Decode`]. The encoding does not describe itself, so `untagged` and `flatten` do not work.
-impl Comm {
+/// [`ErrorKind::Decode`]. The encoding is compact, and some types need [`SelfDescribing`].
+impl<A: Access> Comm<A> {
     /// Sends one value.
     ///
     /// ```
@@ -62,10 +117,7 @@ impl Comm {
             format_args!("send_value to rank {to}, tag {}", tag.0),
         )?;
         // SAFETY: the vector outlasts the call.
-        let message = Message {
-            element: Element::VALUE,
-            ..unsafe { message(to, tag, &bytes) }
-        };
+        let message = unsafe { value_message(to, tag, &bytes) };
         self.call("send_value", |engine, comm| {
             engine.send(comm, message, SendMode::Standard)
         })
@@ -88,6 +140,88 @@ impl Comm {
         ))
     }
 
+    /// Starts a [`send_value`](Self::send_value). The value is encoded at once.
+    #[track_caller]
+    pub fn start_send_value<V: Serialize + ?Sized>(
+        &self,
+        to: usize,
+        tag: Tag,
+        value: &V,
+    ) -> Result<Transfer<(), A>> {
+        self.start_value("start_send_value", to, tag, value)
+    }
+
+    #[track_caller]
+    fn start_value<V: Serialize + ?Sized>(
+        &self,
+        name: &'static str,
+        to: usize,
+        tag: Tag,
+        value: &V,
+    ) -> Result<Transfer<(), A>> {
+        let bytes = encode(value, format_args!("{name} to rank {to}, tag {}", tag.0))?;
+        self.start(
+            name,
+            bytes,
+            None,
+            |engine, comm, bytes| {
+                // SAFETY: the transfer keeps the bytes.
+                engine.isend(
+                    comm,
+                    unsafe { value_message(to, tag, bytes) },
+                    SendMode::Standard,
+                )
+            },
+            |_, _| Ok(()),
+        )
+    }
+
+    /// Starts a [`recv_value`](Self::recv_value). The value is decoded by whoever waits for it.
+    #[track_caller]
+    pub fn start_recv_value<V: DeserializeOwned + 'static>(
+        &self,
+        from: impl Source,
+        tag: impl TagFilter,
+    ) -> Result<Transfer<(V, Status), A>> {
+        self.start(
+            "start_recv_value",
+            Vec::new(),
+            None,
+            |engine, comm, bytes| {
+                // SAFETY: the transfer keeps the vector.
+                engine.irecv_vec(comm, selector(from, tag), Element::VALUE, unsafe {
+                    LentVec::new(bytes)
+                })
+            },
+            |bytes, status| {
+                let from = selector(status.source, status.tag);
+                Ok((
+                    decode(&bytes, format_args!("start_recv_value from {from}"))?,
+                    status,
+                ))
+            },
+        )
+    }
+
+    /// Sends one value and receives another, so that ranks can do it to each other without a deadlock.
+    #[track_caller]
+    pub fn sendrecv_value<V: Serialize + ?Sized, W: DeserializeOwned>(
+        &self,
+        to: usize,
+        value: &V,
+        from: impl Source,
+        tag: Tag,
+    ) -> Result<(W, Status)> {
+        const NAME: &str = "sendrecv_value";
+        let from = selector(from, tag);
+        self.call(NAME, |engine, comm| engine.check_source(comm, from))?;
+        let send = self.start_value(NAME, to, tag, value)?;
+        let (bytes, status) = self.recv_sized(NAME, from, Element::VALUE)?;
+        send.wait()?;
+        let from = selector(status.source, status.tag);
+        Ok((decode(&bytes, format_args!("{NAME} from {from}"))?, status))
+    }
+
     /// Replaces every other rank's `value` with the root's. Collective.
     #[track_caller]
     pub fn broadcast_value<V: Serialize + DeserializeOwned>(
@@ -101,18 +235,11 @@ impl Comm {
         } else {
             Vec::new()
         };
+        let _turn = self.take_turn(NAME)?;
         let mut length = [bytes.len()];
-        // SAFETY: the array outlasts the call.
-        let span = unsafe { RawSpanMut::of(&mut length) };
-        self.call(NAME, |engine, comm| {
-            engine.broadcast(comm, root, Element::VALUE, span)
-        })?;
+        self.step_of_values(NAME, None, &mut length, calls::broadcast(root))?;
         bytes.resize(length[0], 0);
-        // SAFETY: the vector outlasts the call.
-        let span = unsafe { RawSpanMut::of(&mut bytes) };
-        self.call(NAME, |engine, comm| {
-            engine.broadcast(comm, root, Element::VALUE, span)
-        })?;
+        self.step_of_values(NAME, None, &mut bytes, calls::broadcast(root))?;
         if self.rank() != root {
             *value = decode(&bytes, format_args!("{NAME} from rank {root}"))?;
         }
@@ -129,16 +256,20 @@ impl Comm {
         const NAME: &str = "gather_value";
         let mine = encode(value, format_args!("{NAME}"))?;
         let mut lengths = vec![0; if self.rank() == root { self.size() } else { 0 }];
-        self.gather_as(
+        let _turn = self.take_turn(NAME)?;
+        self.step_of_values(
             NAME,
-            Element::VALUE,
-            root,
-            &[mine.len()],
+            Some(&[mine.len()]),
             &mut lengths,
-            None,
+            calls::gather(root, None),
         )?;
         let mut all = vec![0; lengths.iter().sum()];
-        self.gather_as(NAME, Element::VALUE, root, &mine, &mut all, Some(&lengths))?;
+        self.step_of_values(
+            NAME,
+            Some(&mine),
+            &mut all,
+            calls::gather(root, Some(&lengths)),
+        )?;
         (self.rank() == root)
             .then(|| decode_each(&all, &lengths, NAME))
             .transpose()
@@ -150,9 +281,60 @@ impl Comm {
         const NAME: &str = "allgather_value";
         let mine = encode(value, format_args!("{NAME}"))?;
         let mut lengths = vec![0; self.size()];
-        self.allgather_as(NAME, Element::VALUE, &[mine.len()], &mut lengths, None)?;
+        let _turn = self.take_turn(NAME)?;
+        self.step_of_values(
+            NAME,
+            Some(&[mine.len()]),
+            &mut lengths,
+            calls::allgather(None),
+        )?;
         let mut all = vec![0; lengths.iter().sum()];
-        self.allgather_as(NAME, Element::VALUE, &mine, &mut all, Some(&lengths))?;
+        self.step_of_values(
+            NAME,
+            Some(&mine),
+            &mut all,
+            calls::allgather(Some(&lengths)),
+        )?;
         decode_each(&all, &lengths, NAME)
+    }
+
+    /// Gives each rank its own of the root's `values`, which has one for each. Elsewhere they are not looked at. Collective.
+    #[track_caller]
+    pub fn scatter_value<V: Serialize + DeserializeOwned>(
+        &self,
+        root: usize,
+        values: Option<Vec<V>>,
+    ) -> Result<V> {
+        const NAME: &str = "scatter_value";
+        let values = values.filter(|_| self.rank() == root).unwrap_or_default();
+        if self.rank() == root && values.len() != self.size() {
+            let message = format!(
+                "{NAME}: the root has {} values, but must have {}",
+                values.len(),
+                self.size()
+            );
+            return Err(Error::new(ErrorKind::InvalidArgument, message));
+        }
+        let parts = values
+            .iter()
+            .map(|value| encode(value, format_args!("{NAME}")));
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        let lengths: Vec<usize> = parts.iter().map(Vec::len).collect();
+        let _turn = self.take_turn(NAME)?;
+        let mut length = [0];
+        self.step_of_values(
+            NAME,
+            Some(&lengths),
+            &mut length,
+            calls::scatter(root, None),
+        )?;
+        let mut mine = vec![0; length[0]];
+        self.step_of_values(
+            NAME,
+            Some(&parts.concat()),
+            &mut mine,
+            calls::scatter(root, Some(&lengths)),
+        )?;
+        decode(&mine, format_args!("{NAME} from rank {root}"))
     }
 }

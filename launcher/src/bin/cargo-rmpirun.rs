@@ -16,8 +16,11 @@ These options go to `cargo run`, and all others to rmpirun (see `rmpirun --help`
   --release  --profile NAME  --bin NAME  --example NAME  -p/--package NAME  -F/--features LIST  --all-features
   --no-default-features  --manifest-path FILE  --target TRIPLE  --target-dir DIR  --locked  --offline  -q  -v  -j N
 
-Example:
-  cargo rmpirun -n 4 --release --example heat -- 1000";
+With --test NAME, they go to `cargo test` instead, and that integration test is the program.
+
+Examples:
+  cargo rmpirun -n 4 --release --example heat -- 1000
+  cargo rmpirun -n 4 --test halo";
 
 /// Cargo's options that take no value.
 const FLAGS: &[&str] = &[
@@ -40,6 +43,7 @@ const WITH_VALUE: &[&str] = &[
     "--profile",
     "--bin",
     "--example",
+    "--test",
     "-p",
     "--package",
     "-F",
@@ -48,6 +52,12 @@ const WITH_VALUE: &[&str] = &[
     "--target",
     "--target-dir",
 ];
+
+/// As in `-j1`.
+fn is_job_count(word: &str) -> bool {
+    word.strip_prefix("-j")
+        .is_some_and(|count| count.parse::<i32>().is_ok())
+}
 
 /// Whether the next word can be the value of one of rmpirun's options. If not, rmpirun would take it for the program.
 fn expects_value(words: &[OsString]) -> bool {
@@ -87,10 +97,13 @@ fn target_keys(cargo: &Command) -> BTreeSet<String> {
 }
 
 fn main() -> ExitCode {
-    let mut arguments = std::env::args_os().skip(1).peekable();
+    let arguments: Vec<OsString> = std::env::args_os().skip(1).collect();
+    let mut arguments = arguments.into_iter().peekable();
     arguments.next_if(|first| first == "rmpirun");
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
-    cargo.arg("run");
+    let mut options = arguments.clone().take_while(|argument| argument != "--");
+    let is_test = options.any(|it| it.to_string_lossy().split('=').next() == Some("--test"));
+    cargo.arg(if is_test { "test" } else { "run" });
     let beside = std::env::current_exe()
         .map(|own| own.with_file_name("rmpirun"))
         .ok()
@@ -106,7 +119,7 @@ fn main() -> ExitCode {
             name if WITH_VALUE.contains(&name) && argument == name => {
                 cargo.arg(&argument).args(arguments.next());
             }
-            name if WITH_VALUE.contains(&name) || FLAGS.contains(&name) => {
+            name if WITH_VALUE.contains(&name) || FLAGS.contains(&name) || is_job_count(name) => {
                 cargo.arg(&argument);
             }
             name if !name.starts_with('-') && !expects_value(&runner) => {

@@ -7,6 +7,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::reprint::Reprint;
 use crate::args::Args;
 use crate::file_error;
 use crate::protocol::Stream;
@@ -21,6 +22,7 @@ pub struct LineWriter {
     is_tagged: bool,
     /// The start of a line that waits for its newline.
     unfinished: BTreeMap<Stream, Vec<u8>>,
+    pub reprint: Option<Reprint>,
 }
 
 /// The launcher's standard output or standard error.
@@ -80,6 +82,7 @@ impl LineWriter {
             output_dir: args.output_dir.clone(),
             is_tagged: args.tag_output,
             unfinished: BTreeMap::new(),
+            reprint: None,
         })
     }
 
@@ -136,9 +139,13 @@ impl LineWriter {
 
     fn show(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
         let is_tagged = self.is_tagged;
+        let mut reprint = self.reprint.take();
         let sink = self.sink(stream);
         let mut text = Vec::new();
         for line in bytes.split_inclusive(|&byte| byte == b'\n') {
+            if reprint.as_mut().is_some_and(|it| it.repeats(stream, line)) {
+                continue;
+            }
             if sink.open_line != Some(stream.rank) {
                 // End another rank's open line, so that no line mixes two ranks.
                 if sink.open_line.is_some() {
@@ -151,7 +158,9 @@ impl LineWriter {
             text.extend_from_slice(line);
             sink.open_line = (!line.ends_with(b"\n")).then_some(stream.rank);
         }
-        sink.write_all(&text)
+        let written = sink.write_all(&text);
+        self.reprint = reprint;
+        written
     }
 
     /// Writes a message of the launcher's own to standard error, on a new line.

@@ -5,6 +5,7 @@ use rmpi_control::termination::Verdict;
 
 use super::Job;
 use super::report::RingInterface;
+use super::reprint::Reprint;
 use super::states::Reason;
 use crate::protocol::FromAgent;
 
@@ -61,7 +62,13 @@ impl Job<'_> {
         let host = self.host_of_rank(rank);
         match message {
             FromRank::Join => self.outcome.on_join(),
-            FromRank::Failed(failure) => self.outcome.on_rank_failure(rank, host, failure),
+            FromRank::Failed(failure) => {
+                if self.outcome.would_blame(&failure) {
+                    self.output
+                        .leave_out(Reprint::new(rank, failure.message.clone()));
+                }
+                self.outcome.on_rank_failure(rank, host, failure);
+            }
             FromRank::Finished(summary) => self.ranks[rank].summary = Some(summary),
             FromRank::Rdma(summary) => self.ranks[rank].rdma = Some(summary),
             FromRank::Warning(warning) => self.warn(None, warning),

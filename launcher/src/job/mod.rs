@@ -9,6 +9,7 @@ mod node;
 mod outcome;
 mod output;
 mod report;
+mod reprint;
 mod states;
 mod timeline;
 

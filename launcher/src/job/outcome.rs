@@ -57,6 +57,11 @@ impl Outcome {
         }
     }
 
+    /// Whether `failure` would be named as the job's cause.
+    pub fn would_blame(&self, failure: &Failure) -> bool {
+        self.cause.is_none() && !failure.is_echo
+    }
+
     pub fn on_rank_failure(&mut self, rank: usize, host: &str, failure: Failure) {
         self.on_failure(&format!("rank {rank} on {host}"), Some(rank), failure);
     }

@@ -11,6 +11,7 @@ use std::time::Duration;
 use mio::Waker;
 
 use super::lines::LineWriter;
+use super::reprint::Reprint;
 use crate::args::Args;
 use crate::protocol::{CHUNK_BYTES, Stream};
 
@@ -31,6 +32,7 @@ enum Task {
         bytes: Vec<u8>,
     },
     Say(String),
+    LeaveOut(Reprint),
     FlushUnfinishedLines,
 }
 
@@ -98,6 +100,11 @@ impl Output {
         self.submit(Task::Say(message));
     }
 
+    /// Leaves `reprint` out of the output to come.
+    pub fn leave_out(&mut self, reprint: Reprint) {
+        self.submit(Task::LeaveOut(reprint));
+    }
+
     /// Writes the lines that still lack their newline.
     pub fn flush_unfinished_lines(&mut self) {
         self.submit(Task::FlushUnfinishedLines);
@@ -149,6 +156,10 @@ fn serve_one(writer: &mut LineWriter, tasks: &mpsc::Receiver<Task>) -> Option<Re
             writer.write(stream, &bytes)
         }
         Task::Say(message) => writer.say(&message),
+        Task::LeaveOut(reprint) => {
+            writer.reprint = Some(reprint);
+            Ok(())
+        }
         Task::FlushUnfinishedLines => writer.flush_unfinished_lines(),
     };
     Some(Report::TaskDone(Written { credit, result }))

@@ -7,13 +7,18 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, raise};
 use rmpi::op::{Max, Sum};
 use rmpi::{Any, Comm, Error, Result, Tag};
-use rmpi_tests::{long_messages, lost_pages, numbers, random_program, rdma};
+use rmpi_tests::{long_messages, lost_pages, numbers, random_program, rdma, threads};
 
-fn main() -> Result<()> {
+fn main() -> anyhow::Result<()> {
     let mut arguments = std::env::args().skip(1);
     let name = arguments.next().unwrap_or_default();
     let numbers: Vec<usize> = arguments.map(|text| text.parse().unwrap()).collect();
-    rmpi::run(|world| mistake(world, &name).unwrap_or_else(|| behaviour(world, &name, &numbers)))
+    rmpi::run(|world| {
+        if name == "causes" && world.rank() == world.size() - 1 {
+            return Err(anyhow::anyhow!("out of cheese").context("no lunch"));
+        }
+        Ok(mistake(world, &name).unwrap_or_else(|| behaviour(world, &name, &numbers))?)
+    })
 }
 
 /// The last rank is the odd one out.
@@ -24,6 +29,10 @@ fn mistake(world: &Comm, name: &str) -> Option<Result<()>> {
     let next = (me + 1) % world.size();
     Some(match name {
         "receive-first" => world.recv(next, Tag(7), &mut [0u8]).map(drop),
+        "receive-shared" => world
+            .share()
+            .and_then(|it| it.recv(next, Tag(7), &mut [0u8]))
+            .map(drop),
         "send-first" => world
             .send(next, Tag(7), &[0u8])
             .and_then(|()| world.recv(Any, Tag(7), &mut [0u8]).map(drop)),
@@ -55,9 +64,8 @@ fn mistake(world: &Comm, name: &str) -> Option<Result<()>> {
             });
             world.barrier()
         }
-        "wrong-tag" | "wrong-call" | "panic" | "error" | "crash" | "exit" | "abandon" => {
-            world.barrier()
-        }
+        "wrong-tag" | "wrong-call" | "panic" | "error" | "causes" | "crash" | "exit"
+        | "abandon" => world.barrier(),
         _ => return None,
     })
 }
@@ -101,6 +109,25 @@ fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
             });
             world.barrier()?;
             say(&(cpu_microseconds() - before));
+        }
+        // The same, with a future.
+        "await" => {
+            let (shared, before) = (world.share()?, cpu_microseconds());
+            if me == last {
+                sleep(milliseconds(0));
+            }
+            pollster::block_on(shared.start_barrier()?)?;
+            say(&(cpu_microseconds() - before));
+        }
+        "threads" => {
+            // Other threads would wait for one that has panicked.
+            let seed = given[0] as u64;
+            std::panic::set_hook(Box::new(move |panic| {
+                eprintln!("seed {seed}: {panic}");
+                std::process::exit(101)
+            }));
+            threads::mix(world, seed, given[1], given[2])?;
+            say(&"mixed");
         }
         // Reduces until rank 0's standard input ends.
         "busy" => {

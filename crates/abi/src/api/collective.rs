@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use rmpi_engine::{Element, Parts, RawSpanMut};
+use rmpi_engine::{Blocking, Element, NonBlocking, Parts, RawSpanMut};
 
 use crate::buffer::{Address, Elements};
 use crate::communicator::Comm;
@@ -183,8 +183,10 @@ fn gather(mpi: Mpi, own: Elements, all: PerRank, root: Option<c_int>, comm: usiz
     } = Sides::open(mpi, &comm, Direction::Gather, root, all, own)?;
     let own_bytes = own.bytes.span();
     mpi.call(|engine| match root {
-        Some(root) => engine.gather(&comm.inner, root, element, own_bytes, all.bytes, &parts),
-        None => engine.allgather(&comm.inner, element, own_bytes, all.bytes, &parts),
+        Some(root) => {
+            engine.gather::<Blocking>(&comm.inner, root, element, own_bytes, all.bytes, &parts)
+        }
+        None => engine.allgather::<Blocking>(&comm.inner, element, own_bytes, all.bytes, &parts),
     })?;
     all.unpack();
     Ok(())
@@ -200,7 +202,9 @@ fn scatter(mpi: Mpi, all: PerRank, own: Elements, root: c_int, comm: usize) -> O
         element,
     } = Sides::open(mpi, &comm, Direction::Scatter, Some(root), all, own)?;
     let all_bytes = all.bytes.span();
-    mpi.call(|engine| engine.scatter(&comm.inner, root, element, all_bytes, &parts, own.bytes))?;
+    mpi.call(|engine| {
+        engine.scatter::<Blocking>(&comm.inner, root, element, all_bytes, &parts, own.bytes)
+    })?;
     own.unpack();
     Ok(())
 }
@@ -220,7 +224,9 @@ fn alltoall(mpi: Mpi, input: PerRank, out: PerRank, comm: usize) -> Outcome {
         Parts::Varying(_) => Element::OPAQUE,
     };
     let exchange = |input| {
-        mpi.call(|engine| engine.alltoall(&comm.inner, element, input, (out.bytes, &received)))?;
+        mpi.call(|engine| {
+            engine.alltoall::<Blocking>(&comm.inner, element, input, (out.bytes, &received))
+        })?;
         out.unpack();
         Ok(())
     };
@@ -266,14 +272,14 @@ functions!(
     #[errors_to(comm)]
     fn MPI_Barrier(mpi: Mpi, comm: usize) -> Outcome {
         let comm = mpi.comm(comm)?;
-        mpi.call(|engine| engine.barrier(&comm.inner))
+        mpi.call(|engine| engine.barrier::<Blocking>(&comm.inner))
     }
 
     #[errors_to(comm)]
     fn MPI_Ibarrier(mpi: Mpi, comm: usize, request: Pointer<usize>) -> Outcome {
         let comm = mpi.comm(comm)?;
         mpi.issue(request, || {
-            let started = mpi.call(|engine| engine.ibarrier(&comm.inner))?;
+            let started = mpi.call(|engine| engine.barrier::<NonBlocking>(&comm.inner))?;
             Ok(Pending::new(started, Role::Collective, &comm, None))
         })
     }
@@ -291,7 +297,9 @@ functions!(
         let access = broadcast_access(&comm, root);
         let data = mpi.packed(data.elements(count, datatype), access)?;
         let root = comm.checked_root(root)?;
-        mpi.call(|engine| engine.broadcast(&comm.inner, root, data.element, data.bytes))?;
+        mpi.call(|engine| {
+            engine.broadcast::<Blocking>(&comm.inner, root, data.element, data.bytes)
+        })?;
         if access == Access::Overwrite {
             data.unpack();
         }
@@ -313,8 +321,9 @@ functions!(
         let data = mpi.packed(data.elements(count, datatype), access)?;
         let root = comm.checked_root(root)?;
         mpi.issue(request, || {
-            let started =
-                mpi.call(|engine| engine.ibroadcast(&comm.inner, root, data.element, data.bytes))?;
+            let started = mpi.call(|engine| {
+                engine.broadcast::<NonBlocking>(&comm.inner, root, data.element, data.bytes)
+            })?;
             let kept = match access {
                 Access::Read => Kept::input(data),
                 Access::Overwrite => Kept::output(data),

@@ -2,8 +2,12 @@
 
 use std::ffi::c_int;
 use std::rc::Rc;
+use std::sync::Arc;
 
-use rmpi_engine::{Combine, Communicator, Element, Engine, Parts, RawSpan, RawSpanMut, Reducer};
+use rmpi_engine::{
+    Blocking, Combine, Communicator, Element, Engine, NonBlocking, Parts, RawSpan, RawSpanMut,
+    Reducer,
+};
 
 use crate::buffer::{Address, Elements};
 use crate::constants::OP_NULL;
@@ -101,7 +105,7 @@ fn reduce_all(
     comm: usize,
     algorithm: impl FnOnce(
         &mut Engine,
-        &Communicator,
+        &Arc<Communicator>,
         RawSpan,
         RawSpanMut,
         Reducer,
@@ -148,7 +152,9 @@ fn reduce_scatter(
     let input = copy.as_ref().map_or(all.bytes, |copy| copy.bytes).span();
     let out = mpi.packed_large(out, counts[comm.rank()], datatype, Access::Overwrite)?;
     let parts = Parts::packed(counts.iter().map(|count| count * element_bytes));
-    mpi.call(|engine| engine.reduce_scatter(comm, input, &parts, out.bytes, reduction.reducer))?;
+    mpi.call(|engine| {
+        engine.reduce_scatter::<Blocking>(comm, input, &parts, out.bytes, reduction.reducer)
+    })?;
     out.unpack();
     Ok(())
 }
@@ -165,7 +171,7 @@ functions!(
         comm: usize,
     ) -> Outcome {
         let input = input.elements(count, datatype);
-        reduce_all(mpi, input, out, op, comm, Engine::allreduce)
+        reduce_all(mpi, input, out, op, comm, Engine::allreduce::<Blocking>)
     }
 
     #[errors_to(comm)]
@@ -179,7 +185,7 @@ functions!(
         comm: usize,
     ) -> Outcome {
         let input = input.elements(count, datatype);
-        reduce_all(mpi, input, out, op, comm, Engine::scan)
+        reduce_all(mpi, input, out, op, comm, Engine::scan::<Blocking>)
     }
 
     #[errors_to(comm)]
@@ -203,7 +209,12 @@ functions!(
         };
         let Operands { input, out } = Operands::new(mpi, input.elements(count, datatype), out)?;
         mpi.call(|engine| {
-            engine.exclusive_scan(comm, input.bytes.span(), out.bytes, reduction.reducer)
+            engine.exclusive_scan::<Blocking>(
+                comm,
+                input.bytes.span(),
+                out.bytes,
+                reduction.reducer,
+            )
         })?;
         if has_result {
             out.unpack();
@@ -227,7 +238,7 @@ functions!(
         let Operands { input, out } = Operands::new(mpi, input.elements(count, datatype), out)?;
         mpi.issue(request, || {
             let started = mpi.call(|engine| {
-                engine.iallreduce(&comm.inner, input.bytes.span(), out.bytes, reducer)
+                engine.allreduce::<NonBlocking>(&comm.inner, input.bytes.span(), out.bytes, reducer)
             })?;
             let kept = Box::new(Kept::Output {
                 output: out,
@@ -263,7 +274,7 @@ functions!(
         };
         let input_bytes = input.bytes.span();
         mpi.call(|engine| {
-            engine.reduce(&comm.inner, root, input_bytes, out.bytes, reduction.reducer)
+            engine.reduce::<Blocking>(&comm.inner, root, input_bytes, out.bytes, reduction.reducer)
         })?;
         out.unpack();
         Ok(())

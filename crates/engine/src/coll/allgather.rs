@@ -6,43 +6,44 @@
 //! - `Ring`: the parts go round a ring (Thakur et al.), which leaves each node only once.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::{
-    Algorithm, Collective, Parts, Run, Signature, Steps, Subtree, Teams, algorithm, broadcast,
-    distances, sharing,
+    Algorithm, Collective, Mode, Parts, Run, Signature, Steps, Subtree, Teams, algorithm,
+    broadcast, distances, sharing,
 };
 use crate::tuning::{PIPELINE_BYTES, RING_SKEW};
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
 impl Engine {
     /// Puts each rank's `mine` in its part of every rank's `all`, where it may lie already.
-    pub fn allgather(
+    pub fn allgather<M: Mode>(
         &mut self,
-        comm: &Communicator,
+        comm: &Arc<Communicator>,
         element: Element,
         mine: RawSpan,
         all: RawSpanMut,
         parts: &Parts,
-    ) -> Result<()> {
+    ) -> Result<M::Output> {
         let (collective, run) = parts.call(Collective::Allgather, Collective::Allgatherv, element);
-        self.gather_all(comm, collective, run, mine, all, parts)
+        self.gather_all::<M>(comm, collective, run, mine, all, parts)
     }
 
-    pub(crate) fn gather_all(
+    pub(crate) fn gather_all<M: Mode>(
         &mut self,
-        comm: &Communicator,
+        comm: &Arc<Communicator>,
         collective: Collective,
         run: Run,
         mine: RawSpan,
         all: RawSpanMut,
         parts: &Parts,
-    ) -> Result<()> {
+    ) -> Result<M::Output> {
         let digest = if matches!(parts, Parts::Varying(_)) {
             parts.digest(comm.size())
         } else {
             0
         };
-        self.run(comm, Signature::new(collective, digest, run), |steps| {
+        self.run::<M>(comm, Signature::new(collective, digest, run), |steps| {
             allgather(steps, mine, all, parts)
         })
     }

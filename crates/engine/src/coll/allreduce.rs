@@ -6,28 +6,27 @@
 //! - `Halving`: a reduce-scatter by recursive halving, and then an allgather (Rabenseifner).
 //! - `ByNode`: the same, but the allgather is among the nodes' leaders, so that the result enters each node once.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::halving::{self, Halving, Wish};
 use super::{
-    Algorithm, Collective, Run, Signature, Steps, Teams, algorithm, allgather, distances, doubling,
+    Algorithm, Collective, Mode, Run, Signature, Steps, Teams, algorithm, allgather, distances,
+    doubling,
 };
 use crate::tuning::FLAT_RANKS;
-use crate::{
-    Communicator, Element, Engine, Operation, RawSpan, RawSpanMut, Reducer, Request, Result,
-};
+use crate::{Communicator, Element, Engine, Operation, RawSpan, RawSpanMut, Reducer, Result};
 
 impl Engine {
     /// Leaves the reduction of every rank's `input` in `out`, which has the same length and may be the same memory.
     #[inline]
-    pub fn allreduce(
+    pub fn allreduce<M: Mode>(
         &mut self,
-        comm: &Communicator,
+        comm: &Arc<Communicator>,
         input: RawSpan,
         out: RawSpanMut,
         reducer: Reducer,
-    ) -> Result<()> {
-        self.run(
+    ) -> Result<M::Output> {
+        self.run::<M>(
             comm,
             Signature::reducing(Collective::Allreduce, 0, out.len(), reducer),
             #[inline(always)]
@@ -38,7 +37,7 @@ impl Engine {
     /// The highest of every rank's `number`, as a part of the engine's own `call`.
     pub(crate) fn highest(
         &mut self,
-        comm: &Communicator,
+        comm: &Arc<Communicator>,
         call: Collective,
         mut number: u64,
     ) -> Result<u64> {
@@ -46,26 +45,11 @@ impl Engine {
         let span = unsafe { RawSpanMut::of(std::slice::from_mut(&mut number)) };
         // The signature stays bare, since the program has passed no number and no operation.
         let signature = Signature::new(call, 0, Run::new(Element::OPAQUE, 0));
-        self.run(comm, signature, |steps| {
+        self.run::<super::Blocking>(comm, signature, |steps| {
             steps.reduce_with(Reducer::built_in::<u64>(Operation::Max));
             allreduce(steps, span.span(), span)
         })?;
         Ok(number)
-    }
-
-    /// Starts an [`Self::allreduce`].
-    pub fn iallreduce(
-        &mut self,
-        comm: &Rc<Communicator>,
-        input: RawSpan,
-        out: RawSpanMut,
-        reducer: Reducer,
-    ) -> Result<Request> {
-        self.start_schedule(
-            comm,
-            Signature::reducing(Collective::Allreduce, 0, out.len(), reducer),
-            |steps| allreduce(steps, input, out),
-        )
     }
 }
 

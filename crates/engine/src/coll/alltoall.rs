@@ -6,22 +6,23 @@
 //!   each handles all that goes to its nodes and comes from them.
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use super::{Algorithm, Collective, Parts, Signature, Steps, Teams, algorithm, distances};
+use super::{Algorithm, Collective, Mode, Parts, Signature, Steps, Teams, algorithm, distances};
 use crate::tuning::EXCHANGE_PEERS;
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
 impl Engine {
     /// Sends each rank its part of `input`, and puts what each sends in its part of `out`, which is other memory.
-    pub fn alltoall(
+    pub fn alltoall<M: Mode>(
         &mut self,
-        comm: &Communicator,
+        comm: &Arc<Communicator>,
         element: Element,
         (input, sent): (RawSpan, &Parts),
         (out, received): (RawSpanMut, &Parts),
-    ) -> Result<()> {
+    ) -> Result<M::Output> {
         let (collective, run) = sent.call(Collective::Alltoall, Collective::Alltoallv, element);
-        self.run(comm, Signature::new(collective, 0, run), |steps| {
+        self.run::<M>(comm, Signature::new(collective, 0, run), |steps| {
             alltoall(steps, (input, sent), (out, received))
         })
     }

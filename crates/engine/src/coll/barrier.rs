@@ -1,19 +1,16 @@
 //! Barrier. `Flat` is an exchange of all with all, and `Doubling` an allreduce of nothing.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
-use super::{Algorithm, Collective, Run, Signature, Steps, Teams, algorithm, allreduce, doubling};
-use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Request, Result};
+use super::{
+    Algorithm, Collective, Mode, Run, Signature, Steps, Teams, algorithm, allreduce, doubling,
+};
+use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
 impl Engine {
-    /// Returns when every rank has called it.
-    pub fn barrier(&mut self, comm: &Communicator) -> Result<()> {
-        self.run(comm, signature(), barrier)
-    }
-
-    /// Starts a [`Self::barrier`].
-    pub fn ibarrier(&mut self, comm: &Rc<Communicator>) -> Result<Request> {
-        self.start_schedule(comm, signature(), barrier)
+    /// Ends when every rank has called it.
+    pub fn barrier<M: Mode>(&mut self, comm: &Arc<Communicator>) -> Result<M::Output> {
+        self.run::<M>(comm, signature(), barrier)
     }
 }
 

@@ -5,42 +5,27 @@
 //! - `TwoTrees`: a pipeline of segments, each half of which goes down a binary tree of its own. A node that has children
 //!   in one tree has none in the other, so no port sends more than the data once (Sanders et al.).
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::{
-    Algorithm, Collective, Run, Signature, Steps, Teams, algorithm, distances, reach, sharing,
+    Algorithm, Collective, Mode, Run, Signature, Steps, Teams, algorithm, distances, reach, sharing,
 };
 use crate::tuning::{PIPELINE_BYTES, SMALL_BYTES};
-use crate::{Communicator, Element, Engine, RawSpanMut, Request, Result};
+use crate::{Communicator, Element, Engine, RawSpanMut, Result};
 
 impl Engine {
     /// Copies the root's `data` to every rank's. The root's is only read.
-    pub fn broadcast(
+    pub fn broadcast<M: Mode>(
         &mut self,
-        comm: &Communicator,
+        comm: &Arc<Communicator>,
         root: usize,
         element: Element,
         data: RawSpanMut,
-    ) -> Result<()> {
-        self.run(
+    ) -> Result<M::Output> {
+        self.run::<M>(
             comm,
             Signature::new(Collective::Broadcast, root, Run::new(element, data.len())),
             #[inline(always)]
-            |steps| broadcast(steps, root, data),
-        )
-    }
-
-    /// Starts a [`Self::broadcast`].
-    pub fn ibroadcast(
-        &mut self,
-        comm: &Rc<Communicator>,
-        root: usize,
-        element: Element,
-        data: RawSpanMut,
-    ) -> Result<Request> {
-        self.start_schedule(
-            comm,
-            Signature::new(Collective::Broadcast, root, Run::new(element, data.len())),
             |steps| broadcast(steps, root, data),
         )
     }

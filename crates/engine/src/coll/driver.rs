@@ -1,6 +1,6 @@
-//! How a face's collective call starts: the blocking driver, and the way into the non-blocking one.
+//! The two ways in which a face can make any collective call.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use rmpi_control::text;
 
@@ -10,6 +10,62 @@ use crate::comm::Communicator;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::request::Request;
+
+/// [`Blocking`] or [`NonBlocking`].
+pub trait Mode {
+    /// What a call gives.
+    type Output;
+
+    /// Makes a call whose root has been checked.
+    fn drive(
+        engine: &mut Engine,
+        comm: &Arc<Communicator>,
+        call: Signature,
+        algorithm: impl FnOnce(&mut Steps) -> Result<()>,
+    ) -> Result<Self::Output>;
+}
+
+/// A call takes its algorithm's steps as that names them.
+pub struct Blocking;
+/// A call records its algorithm's steps, and later calls move them along.
+pub struct NonBlocking;
+
+impl Mode for Blocking {
+    type Output = ();
+
+    #[inline(always)]
+    fn drive(
+        engine: &mut Engine,
+        comm: &Arc<Communicator>,
+        call: Signature,
+        algorithm: impl FnOnce(&mut Steps) -> Result<()>,
+    ) -> Result<()> {
+        let mut steps = Steps::new(
+            Driver::Blocking(engine),
+            comm,
+            call.begin(comm),
+            call.reducer,
+        );
+        algorithm(&mut steps)?;
+        steps.wait()?;
+        engine.workspace.reset();
+        Ok(())
+    }
+}
+
+impl Mode for NonBlocking {
+    type Output = Request;
+
+    fn drive(
+        engine: &mut Engine,
+        comm: &Arc<Communicator>,
+        call: Signature,
+        algorithm: impl FnOnce(&mut Steps) -> Result<()>,
+    ) -> Result<Request> {
+        let started = engine.core.schedule(comm, call, algorithm);
+        started.map_err(|error| engine.give_up(error))
+    }
+}
 
 impl Engine {
     /// Fails unless `root` is a rank of `comm`.
@@ -24,36 +80,16 @@ impl Engine {
         )))
     }
 
-    /// Takes an algorithm's steps as it names them.
     #[inline(always)]
-    pub(super) fn run(
+    pub(super) fn run<M: Mode>(
         &mut self,
-        comm: &Communicator,
+        comm: &Arc<Communicator>,
         call: Signature,
         algorithm: impl FnOnce(&mut Steps) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<M::Output> {
         if call.collective.is_rooted() {
             self.check_root(comm, call.root)?;
         }
-        let mut steps = Steps::new(Driver::Blocking(self), comm, call.begin(comm), call.reducer);
-        algorithm(&mut steps)?;
-        steps.wait()?;
-        self.workspace.reset();
-        Ok(())
-    }
-
-    /// Starts an algorithm, which later calls move along.
-    pub(super) fn start_schedule(
-        &mut self,
-        comm: &Rc<Communicator>,
-        call: Signature,
-        algorithm: impl FnOnce(&mut Steps) -> Result<()>,
-    ) -> Result<Request> {
-        if call.collective.is_rooted() {
-            self.check_root(comm, call.root)?;
-        }
-        self.core
-            .schedule(comm, call, algorithm)
-            .map_err(|error| self.give_up(error))
+        M::drive(self, comm, call, algorithm)
     }
 }

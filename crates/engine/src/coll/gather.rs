@@ -1,22 +1,24 @@
 //! Gather. `Flat` parts go straight to the root. `Binomial` ones go up a tree within each node, and then among the nodes.
 
-use super::{Algorithm, Collective, Parts, Signature, Steps, Subtree, Teams, algorithm};
+use std::sync::Arc;
+
+use super::{Algorithm, Collective, Mode, Parts, Signature, Steps, Subtree, Teams, algorithm};
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
 impl Engine {
     /// Puts each rank's `mine` in its part of the root's `all`, where the root's own may lie already. Elsewhere `all`
     /// and any varying parts are not looked at.
-    pub fn gather(
+    pub fn gather<M: Mode>(
         &mut self,
-        comm: &Communicator,
+        comm: &Arc<Communicator>,
         root: usize,
         element: Element,
         mine: RawSpan,
         all: RawSpanMut,
         parts: &Parts,
-    ) -> Result<()> {
+    ) -> Result<M::Output> {
         let (collective, run) = parts.call(Collective::Gather, Collective::Gatherv, element);
-        self.run(comm, Signature::new(collective, root, run), |steps| {
+        self.run::<M>(comm, Signature::new(collective, root, run), |steps| {
             gather(steps, root, mine, all, parts)
         })
     }

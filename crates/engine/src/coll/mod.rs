@@ -30,12 +30,14 @@ mod schedule;
 mod select;
 mod sharing;
 mod signature;
+mod sparse;
 mod step;
 mod steps;
 mod teams;
 mod tree;
 mod workspace;
 
+pub use self::driver::{Blocking, Mode, NonBlocking};
 pub use self::schedule::Schedule;
 use self::select::{Algorithm, algorithm};
 pub use self::signature::{Parts, Run, Signature};

@@ -1,21 +1,23 @@
 //! Reduce. `Binomial` data goes up a tree, and `ByNode` data up that of [`doubling`]. `Halving` is recursive halving,
 //! and then a gather (Rabenseifner).
 
+use std::sync::Arc;
+
 use super::halving::{self, Wish};
-use super::{Algorithm, Collective, Signature, Steps, algorithm, distances, doubling};
+use super::{Algorithm, Collective, Mode, Signature, Steps, algorithm, distances, doubling};
 use crate::{Communicator, Engine, RawSpan, RawSpanMut, Reducer, Result};
 
 impl Engine {
     /// Leaves the reduction of every rank's `input` in the root's `out`, which may be the same memory.
-    pub fn reduce(
+    pub fn reduce<M: Mode>(
         &mut self,
-        comm: &Communicator,
+        comm: &Arc<Communicator>,
         root: usize,
         input: RawSpan,
         out: RawSpanMut,
         reducer: Reducer,
-    ) -> Result<()> {
-        self.run(
+    ) -> Result<M::Output> {
+        self.run::<M>(
             comm,
             Signature::reducing(Collective::Reduce, root, input.len(), reducer),
             |steps| reduce(steps, root, input, out),

@@ -1,21 +1,23 @@
 //! Reduce-scatter. `Flat`: two ranks exchange each other's parts. `Doubling`: an allreduce, of which each rank keeps its
 //! part. `Halving`: recursive halving (Thakur et al.), and then the pieces go to their owners.
 
+use std::sync::Arc;
+
 use super::halving::{self, Wish};
-use super::{Algorithm, Collective, Parts, Signature, algorithm, allreduce};
+use super::{Algorithm, Collective, Mode, Parts, Signature, algorithm, allreduce};
 use crate::{Communicator, Engine, RawSpan, RawSpanMut, Reducer, Result};
 
 impl Engine {
     /// Reduces every rank's `input`, and leaves each rank's part of the result in its `out`, which is other memory.
-    pub fn reduce_scatter(
+    pub fn reduce_scatter<M: Mode>(
         &mut self,
-        comm: &Communicator,
+        comm: &Arc<Communicator>,
         input: RawSpan,
         parts: &Parts,
         out: RawSpanMut,
         reducer: Reducer,
-    ) -> Result<()> {
-        self.run(
+    ) -> Result<M::Output> {
+        self.run::<M>(
             comm,
             Signature::reducing(
                 Collective::ReduceScatter,

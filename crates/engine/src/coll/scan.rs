@@ -4,19 +4,21 @@
 //! Counting ranks from 1, rank i first sums the block of as many ranks as its lowest set bit, ending at itself. Then
 //! it puts the prefix of the rank before that block on the left. The order is the same for every length.
 
-use super::{Collective, Signature, Steps, distances, halving};
+use std::sync::Arc;
+
+use super::{Collective, Mode, Signature, Steps, distances, halving};
 use crate::{Communicator, Engine, RawSpan, RawSpanMut, Reducer, Result};
 
 impl Engine {
     /// Leaves in `out` the reduction of the inputs of the ranks up to this one. The two may be the same memory.
-    pub fn scan(
+    pub fn scan<M: Mode>(
         &mut self,
-        comm: &Communicator,
+        comm: &Arc<Communicator>,
         input: RawSpan,
         out: RawSpanMut,
         reducer: Reducer,
-    ) -> Result<()> {
-        self.run(
+    ) -> Result<M::Output> {
+        self.run::<M>(
             comm,
             Signature::reducing(Collective::Scan, 0, input.len(), reducer),
             |steps| {
@@ -28,16 +30,16 @@ impl Engine {
     }
 
     /// The same without this rank's own input. Rank 0's `out` is left alone.
-    pub fn exclusive_scan(
+    pub fn exclusive_scan<M: Mode>(
         &mut self,
-        comm: &Communicator,
+        comm: &Arc<Communicator>,
         input: RawSpan,
         out: RawSpanMut,
         reducer: Reducer,
-    ) -> Result<()> {
+    ) -> Result<M::Output> {
         let me = comm.rank();
         let size = comm.size();
-        self.run(
+        self.run::<M>(
             comm,
             Signature::reducing(Collective::ExclusiveScan, 0, input.len(), reducer),
             |steps| {

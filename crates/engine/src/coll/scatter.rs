@@ -1,22 +1,24 @@
 //! Scatter. `Flat` parts come straight from the root. `Binomial` ones go down a tree among the nodes, and then within each.
 
-use super::{Algorithm, Collective, Parts, Signature, Steps, Subtree, Teams, algorithm};
+use std::sync::Arc;
+
+use super::{Algorithm, Collective, Mode, Parts, Signature, Steps, Subtree, Teams, algorithm};
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
 impl Engine {
     /// Puts each rank's part of the root's `all` in its `mine`, which at the root may be that very part. Elsewhere
     /// `all` and any varying parts are not looked at.
-    pub fn scatter(
+    pub fn scatter<M: Mode>(
         &mut self,
-        comm: &Communicator,
+        comm: &Arc<Communicator>,
         root: usize,
         element: Element,
         all: RawSpan,
         parts: &Parts,
         mine: RawSpanMut,
-    ) -> Result<()> {
+    ) -> Result<M::Output> {
         let (collective, run) = parts.call(Collective::Scatter, Collective::Scatterv, element);
-        self.run(comm, Signature::new(collective, root, run), |steps| {
+        self.run::<M>(comm, Signature::new(collective, root, run), |steps| {
             scatter(steps, root, all, parts, mine)
         })
     }

@@ -1,6 +1,6 @@
 //! The non-blocking driver: recorded steps, which go on whenever one of their requests completes.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::signature::Signature;
 use super::step::Step;
@@ -18,8 +18,10 @@ pub struct Schedule {
     workspace: Workspace,
     envelope: Envelope,
     reducer: Option<Reducer>,
+    /// See [`Core::notify_when_done`].
+    pub watcher: Option<usize>,
     /// Keeps its context alive.
-    _comm: Rc<Communicator>,
+    _comm: Arc<Communicator>,
 }
 
 impl Schedule {
@@ -36,7 +38,7 @@ impl Core {
     /// Records an algorithm's steps, and takes the first of them.
     pub fn schedule(
         &mut self,
-        comm: &Rc<Communicator>,
+        comm: &Arc<Communicator>,
         call: Signature,
         algorithm: impl FnOnce(&mut Steps) -> Result<()>,
     ) -> Result<Request> {
@@ -58,6 +60,7 @@ impl Core {
             workspace: recording.workspace,
             envelope,
             reducer: call.reducer,
+            watcher: None,
             _comm: comm.clone(),
         });
         self.p2p.unattended += 1;
@@ -72,7 +75,7 @@ impl Core {
         self.spare_workspace.reset();
     }
 
-    /// Goes on with the schedules that the progress thread has left at a user's reduction.
+    /// Goes on with the schedules that the progress thread has left at a reduction in C.
     pub fn resume_schedules(&mut self) -> Result<()> {
         while let Some(id) = self.held_schedules.pop() {
             self.advance(id)?;
@@ -99,12 +102,9 @@ impl Core {
                     self.schedules[id].workspace.pending.pop();
                     self.collect(request)?;
                 }
-            } else if self.is_on_thread
+            } else if self.is_on_helper
                 && matches!(step, Step::Combine { .. })
-                && !matches!(
-                    reducer.map(|it| it.function),
-                    None | Some(Function::BuiltIn(_))
-                )
+                && matches!(reducer.map(|it| it.function), Some(Function::Foreign(_)))
             {
                 self.held_schedules.push(id);
                 return Ok(());
@@ -114,6 +114,7 @@ impl Core {
             }
             self.schedules[id].steps.next();
         }
+        self.notified.extend(self.schedules[id].watcher.take());
         Ok(())
     }
 }

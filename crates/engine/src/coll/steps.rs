@@ -218,7 +218,7 @@ impl Steps<'_> {
         }
     }
 
-    /// A poll cannot stop for a panic, the progress thread runs no user's code, and no fragment may end within an element.
+    /// A poll cannot stop for a panic, the progress thread runs no C, and no fragment may end within an element.
     #[inline(always)]
     fn may_combine_in_poll(&self, function: Function) -> bool {
         let may_run = match function {

@@ -1,7 +1,7 @@
 //! One rank's view of a communicator.
 
-use std::cell::{Cell, RefCell};
-use std::rc::Rc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use super::group::Group;
 use crate::tuning::FLAT_RANKS;
@@ -23,19 +23,19 @@ pub enum Spread {
 pub struct Communicator {
     context: u64,
     /// The next four come from the group, so that the fast path need not go through that.
-    members: Rc<[u32]>,
+    members: Arc<[u32]>,
     rank: usize,
     nodes: usize,
     spread: Spread,
-    pub(crate) group: Rc<Group>,
-    /// Collective calls begun on it.
-    calls: Cell<u32>,
+    pub(crate) group: Arc<Group>,
+    /// Collective calls begun on it. Relaxed is enough, since only the thread that has the engine uses it.
+    calls: AtomicU32,
     /// Dropping needs no engine, which may be busy: it only leaves the context here.
-    dropped: Rc<RefCell<Vec<u64>>>,
+    dropped: Arc<Mutex<Vec<u64>>>,
 }
 
 impl Communicator {
-    pub(super) fn new(context: u64, group: Rc<Group>, dropped: Rc<RefCell<Vec<u64>>>) -> Self {
+    pub(super) fn new(context: u64, group: Arc<Group>, dropped: Arc<Mutex<Vec<u64>>>) -> Self {
         Self {
             context,
             members: group.members.clone(),
@@ -49,7 +49,7 @@ impl Communicator {
                 _ => Spread::Nodes,
             },
             group,
-            calls: Cell::new(0),
+            calls: AtomicU32::new(0),
             dropped,
         }
     }
@@ -72,6 +72,11 @@ impl Communicator {
         &self.members
     }
 
+    /// Whether both belong to one engine.
+    pub fn is_beside(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.dropped, &other.dropped)
+    }
+
     #[inline(always)]
     pub(crate) fn context(&self) -> u64 {
         self.context
@@ -90,7 +95,9 @@ impl Communicator {
     /// The number of a new collective call.
     #[inline(always)]
     pub(crate) fn next_call(&self) -> u32 {
-        self.calls.replace(self.calls.get().wrapping_add(1))
+        let number = self.calls.load(Relaxed);
+        self.calls.store(number.wrapping_add(1), Relaxed);
+        number
     }
 
     /// The number in it of a world rank that belongs to it.
@@ -105,6 +112,7 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        self.dropped.borrow_mut().push(self.context);
+        let mut dropped = self.dropped.lock().unwrap_or_else(PoisonError::into_inner);
+        dropped.push(self.context);
     }
 }

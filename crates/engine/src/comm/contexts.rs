@@ -1,7 +1,6 @@
 //! The contexts that a rank has used. None is ever used again, so a late message cannot reach a new communicator.
 
-use std::cell::RefCell;
-use std::rc::Rc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use rustc_hash::FxHashMap;
 
@@ -11,10 +10,12 @@ use super::group::Group;
 #[derive(Default)]
 pub struct Contexts {
     next: u64,
+    /// Whether some thread is agreeing on a context with other ranks.
+    pub is_agreeing: bool,
     /// With the lowest world rank of each, which tells apart the communicators of one split.
     live: FxHashMap<u64, u32>,
     /// Those of `live` whose communicators have been dropped.
-    dropped: Rc<RefCell<Vec<u64>>>,
+    dropped: Arc<Mutex<Vec<u64>>>,
 }
 
 impl Contexts {
@@ -24,10 +25,10 @@ impl Contexts {
     }
 
     /// Makes a communicator in `context`, which is no lower than [`Self::next`].
-    pub fn open(&mut self, context: u64, group: Rc<Group>) -> Rc<Communicator> {
+    pub fn open(&mut self, context: u64, group: Arc<Group>) -> Arc<Communicator> {
         self.next = context + 2;
         self.live.insert(context, group.lowest_member);
-        Rc::new(Communicator::new(context, group, self.dropped.clone()))
+        Arc::new(Communicator::new(context, group, self.dropped.clone()))
     }
 
     /// Whether no receive can ever be posted in `context` again.
@@ -43,7 +44,11 @@ impl Contexts {
 
     /// A context whose communicator has been dropped. It is dead from now on.
     pub fn next_dropped(&mut self) -> Option<u64> {
-        let context = self.dropped.borrow_mut().pop()?;
+        let context = self
+            .dropped
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .pop()?;
         self.live.remove(&context);
         Some(context)
     }

@@ -1,6 +1,6 @@
 //! An ordered set of ranks, and which of them share a node. Duplicates of a communicator share one.
 
-use std::cell::OnceCell;
+use std::sync::{Arc, OnceLock};
 
 use rmpi_control::text;
 use rmpi_transport::Topology;
@@ -10,7 +10,7 @@ use super::keepers::Keepers;
 
 pub struct Group {
     /// The world rank of each.
-    pub members: std::rc::Rc<[u32]>,
+    pub members: Arc<[u32]>,
     /// This rank's number in it.
     pub rank: usize,
     pub lowest_member: u32,
@@ -25,8 +25,8 @@ pub struct Group {
     pub run_starts: Vec<usize>,
     /// Whether each node holds exactly one subtree of a reduction, as it does with a power of two of ranks on each.
     pub is_aligned: bool,
-    keepers: OnceCell<Keepers>,
-    ranks_by_world_rank: OnceCell<FxHashMap<u32, usize>>,
+    keepers: OnceLock<Keepers>,
+    ranks_by_world_rank: OnceLock<FxHashMap<u32, usize>>,
 }
 
 /// Where in `nodes` each run of one node starts, and then their number.
@@ -37,7 +37,7 @@ fn starts(nodes: impl Iterator<Item = u32>) -> Vec<usize> {
 }
 
 impl Group {
-    pub fn new(members: std::rc::Rc<[u32]>, topology: &Topology) -> Self {
+    pub fn new(members: Arc<[u32]>, topology: &Topology) -> Self {
         let node_of_member = |&member: &u32| topology.shm_group(member as usize);
         let nodes = text::group(members.iter().map(node_of_member).zip(0..));
         let mut node_of = vec![0; members.len()];
@@ -61,8 +61,8 @@ impl Group {
             node_of,
             by_node,
             node_starts,
-            keepers: OnceCell::new(),
-            ranks_by_world_rank: OnceCell::new(),
+            keepers: OnceLock::new(),
+            ranks_by_world_rank: OnceLock::new(),
         }
     }
 

@@ -1,5 +1,7 @@
 //! The buffer of a receive, and the checks that a message must pass to get there.
 
+use std::ptr::NonNull;
+
 use rmpi_transport::{Header, RawSpan, RawSpanMut, Span};
 
 use crate::element::Element;
@@ -28,7 +30,34 @@ pub struct Combination {
     pub is_operand_left: bool,
 }
 
+/// An empty vector that a receive may fill.
+#[derive(Clone, Copy)]
+pub struct LentVec(NonNull<Vec<u8>>);
+
+impl LentVec {
+    /// # Safety
+    /// The vector must stay where it is, and be left alone, until its receive has ended or the job has.
+    pub unsafe fn new(vector: &mut Vec<u8>) -> Self {
+        Self(vector.into())
+    }
+}
+
 impl Destination {
+    /// Makes `vector` as long as a message that suits, and uses it as the buffer. Without the memory, the message is too
+    /// long.
+    #[cold]
+    pub(super) fn allocate(&mut self, LentVec(mut vector): LentVec, message: &Envelope) {
+        if self.suits(message)
+            && let Ok(bytes) = bytemuck::try_zeroed_vec(message.bytes())
+        {
+            // SAFETY: the vector's lender has vouched for it, and so for its contents.
+            self.buffer = unsafe {
+                *vector.as_mut() = bytes;
+                RawSpanMut::of(vector.as_mut()).into()
+            };
+        }
+    }
+
     /// `buffer`, for a whole number of elements of `element_bytes` each.
     #[inline(always)]
     pub fn new(buffer: impl Into<RecvBuffer>, element: Element, element_bytes: usize) -> Self {

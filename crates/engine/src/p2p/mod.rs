@@ -32,7 +32,7 @@ use rmpi_transport::{Event, Header, PeerTable, Span, Topology};
 
 pub use self::arrival::Arrival;
 use self::arrival::{Kind, Unexpected};
-pub use self::destination::{Combination, Destination};
+pub use self::destination::{Combination, Destination, LentVec};
 pub use self::fast::ShortCut;
 use self::flow::Budget;
 use self::peer::{Fragments, Peer};

@@ -4,7 +4,7 @@ use rmpi_transport::{Fault, Router, Span};
 
 use super::P2p;
 use super::arrival::{Arrival, Kind};
-use super::destination::Destination;
+use super::destination::{Destination, LentVec};
 use super::request::{Inflow, Origin, Outgoing, Receive, Send};
 
 use super::state::{RecvState, SendState, State};
@@ -56,12 +56,14 @@ impl P2p {
         origin: Origin,
         pattern: Pattern,
         destination: Destination,
+        vector: Option<LentVec>,
     ) -> (usize, bool) {
         let id = self.receives.insert(Receive {
             call,
             origin,
             pattern,
             destination,
+            vector,
             state: RecvState::Posted,
             ticket: self.posted.next_ticket(),
             owner: None,
@@ -95,6 +97,9 @@ impl P2p {
             ..
         } = *arrival;
         let receive = &mut self.receives[id];
+        if let Some(vector) = receive.vector {
+            receive.destination.allocate(vector, &envelope);
+        }
         let destination = receive.destination;
         receive.status = Status {
             source: peer,

@@ -2,11 +2,11 @@
 
 use std::num::NonZeroU64;
 use std::ops::Range;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use rmpi_transport::{Payload, Region};
 
-use super::destination::Destination;
+use super::destination::{Destination, LentVec};
 
 use super::state::{RecvState, SendState};
 use crate::comm::Communicator;
@@ -81,6 +81,8 @@ pub struct Receive {
     pub origin: Origin,
     pub pattern: Pattern,
     pub destination: Destination,
+    /// Where its buffer is made when it has matched, if it has none yet.
+    pub(super) vector: Option<LentVec>,
     pub(super) state: RecvState,
     pub(super) ticket: Ticket,
     /// The non-blocking collective that it is a step of.
@@ -116,12 +118,12 @@ pub struct Rendezvous {
 /// How a receive comes by its sender's rank in the communicator.
 pub enum Origin {
     Named(usize),
-    AnyOf(Rc<Communicator>),
+    AnyOf(Arc<Communicator>),
 }
 
 impl Origin {
     #[inline(always)]
-    pub fn new(comm: &Rc<Communicator>, source: Option<usize>) -> Self {
+    pub fn new(comm: &Arc<Communicator>, source: Option<usize>) -> Self {
         source.map_or_else(|| Self::AnyOf(comm.clone()), Self::Named)
     }
 

@@ -1,6 +1,6 @@
 //! Runs one collective at a time on a simulated cluster of any shape: for its result, its traffic and its time.
 
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -34,7 +34,7 @@ const COSTS: ClusterCosts = ClusterCosts {
 
 struct Cluster {
     network: Simulation,
-    ranks: Vec<(Core, Rc<Communicator>)>,
+    ranks: Vec<(Core, Arc<Communicator>)>,
 }
 
 /// `bytes` are a reduction's or a broadcast's whole data, and otherwise one rank's part.
@@ -92,7 +92,7 @@ impl Cluster {
             sync_sends,
             ..Settings::default()
         };
-        let members: Rc<[u32]> = (0..node_of.len() as u32).collect();
+        let members: Arc<[u32]> = (0..node_of.len() as u32).collect();
         let rank = |router: rmpi_transport::Router| {
             let group = Group::new(members.clone(), router.topology());
             let mut core = Core::new(router, &settings, None);

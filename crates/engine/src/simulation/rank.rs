@@ -1,7 +1,7 @@
 //! One simulated rank: it posts its operations, computes now and then, and checks each result.
 
 use std::collections::VecDeque;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -79,7 +79,7 @@ fn numbers(count: usize, factor: usize) -> Vec<u8> {
 
 pub struct Rank {
     pub core: Core,
-    world: Rc<Communicator>,
+    world: Arc<Communicator>,
     to_post: VecDeque<Operation>,
     pending: Vec<(Request, Operation, Buffer)>,
     /// The buffers of finished operations, which nothing may touch any more.

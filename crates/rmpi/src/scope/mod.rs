@@ -2,22 +2,25 @@
 
 mod request;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::marker::PhantomData;
 use std::panic::{self, AssertUnwindSafe};
 use std::ptr::NonNull;
 use std::rc::Rc;
+use std::sync::Arc;
 
-use rmpi_engine::{
-    Combine, Communicator, Element, Engine, Pool, RawSpanMut, Request as Handle, SendMode,
-    panic_message,
+use rmpi_engine::{Communicator, Engine, Pool, Request as Handle, SendMode, panic_message};
+
+pub use self::request::Request;
+use crate::op::Kept;
+use crate::point::{destination, message, selector};
+use crate::{
+    Access, Comm, Error, ErrorKind, OneThread, Pending, Pod, Result, Source, Status, Tag,
+    TagFilter, View, ViewMut,
 };
 
-pub use self::request::{Pending, Request};
-use crate::op::{self, Op};
-use crate::point::{destination, message, selector};
-use crate::{Comm, Error, ErrorKind, Pod, Result, Source, Status, Tag, TagFilter};
+type Posted = rmpi_engine::Result<Handle>;
 
 /// Operations of dropped requests that may pile up before the finished ones are cleared away.
 const FIRST_SWEEP: usize = 1024;
@@ -28,15 +31,15 @@ const FINISHED: usize = usize::MAX;
 /// Starts non-blocking operations. See [`Comm::scope`].
 ///
 /// They move along inside any call that the rank makes. A mistake in the arguments shows when one is waited for.
-pub struct Scope<'scope, 'env: 'scope> {
-    comm: &'env Comm,
+pub struct Scope<'scope, 'env: 'scope, A: Access = OneThread> {
+    pub(crate) comm: &'env Comm<A>,
     table: RefCell<RequestTable>,
     /// Invariant, as in [`std::thread::Scope`].
     lifetimes: PhantomData<(&'scope mut &'scope (), &'env mut &'env ())>,
 }
 
 #[derive(Default)]
-pub(crate) struct RequestTable {
+pub struct RequestTable {
     operations: Pool<Operation>,
     posted: u64,
     /// Whether the body has ended. Dropping a user's reduction runs the user's code after that, and nothing would
@@ -54,11 +57,11 @@ struct Operation {
     /// Where it was started.
     site: &'static panic::Location<'static>,
     handle: Result<Handle>,
-    /// A user's reduction, which the engine may call until the operation ends. It really lives for `'scope`.
-    _combine: Option<Rc<Combine<'static>>>,
+    /// A user's reduction or a view's layout, which the engine uses until the operation ends. It really lives for `'scope`.
+    _kept: Option<Rc<dyn Kept>>,
 }
 
-impl Comm {
+impl<A: Access> Comm<A> {
     /// Runs `body`, in which operations can be started that borrow buffers from outside it. Then it waits for those
     /// that remain, and returns the first error that nobody collected.
     ///
@@ -106,11 +109,21 @@ impl Comm {
     /// ```
     pub fn scope<'env, R>(
         &'env self,
-        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> Result<R>,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env, A>) -> Result<R>,
     ) -> Result<R> {
+        self.try_scope(body)
+    }
+
+    /// A [`scope`](Self::scope) whose body has an error type of its own, such as `anyhow::Error`.
+    #[inline]
+    pub fn try_scope<'env, R, E: From<Error> + fmt::Display>(
+        &'env self,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env, A>) -> Result<R, E>,
+    ) -> Result<R, E> {
+        let spare_table = self.access.spare_table();
         let scope = Scope {
             comm: self,
-            table: self.spare_table.take().into(),
+            table: spare_table.map(Cell::take).unwrap_or_default().into(),
             lifetimes: PhantomData,
         };
         // Wherever a panic comes from, the operations must be dealt with before their buffers go.
@@ -118,11 +131,13 @@ impl Comm {
             body(&scope).map(|value| (value, scope.finish()))
         })) {
             Ok(Ok((value, finished))) => {
-                self.spare_table.set(scope.table.take().emptied());
-                finished.map(|()| value)
+                if let Some(spare_table) = spare_table {
+                    spare_table.set(scope.table.take().emptied());
+                }
+                Ok(finished.map(|()| value)?)
             }
             Ok(Err(error)) => {
-                scope.abandon(|| format!(" returned an error: {error}"), 1);
+                scope.abandon(|| format!(" returned an error: {error:#}"), 1);
                 Err(error)
             }
             Err(payload) => {
@@ -133,7 +148,7 @@ impl Comm {
     }
 }
 
-impl<'scope> Scope<'scope, '_> {
+impl<'scope, A: Access> Scope<'scope, '_, A> {
     /// Starts a [`Comm::send`].
     #[track_caller]
     #[inline]
@@ -142,13 +157,14 @@ impl<'scope> Scope<'scope, '_> {
         to: usize,
         tag: Tag,
         data: &'scope [T],
-    ) -> Request<'scope, ()> {
+    ) -> Request<'scope, (), A> {
         // SAFETY: the scope ends or fences the operation before `'scope` ends.
         let message = unsafe { message(to, tag, data) };
         self.post_plain(
             "isend",
+            Ok(()),
             #[inline(always)]
-            |engine, comm| engine.isend(comm, message, SendMode::Standard),
+            |engine, comm, ()| engine.isend(comm, message, SendMode::Standard),
         )
     }
 
@@ -159,10 +175,10 @@ impl<'scope> Scope<'scope, '_> {
         to: usize,
         tag: Tag,
         data: &'scope [T],
-    ) -> Request<'scope, ()> {
+    ) -> Request<'scope, (), A> {
         // SAFETY: the scope ends or fences the operation before `'scope` ends.
         let message = unsafe { message(to, tag, data) };
-        self.post_plain("issend", |engine, comm| {
+        self.post_plain("issend", Ok(()), |engine, comm, ()| {
             engine.isend(comm, message, SendMode::Synchronous)
         })
     }
@@ -175,7 +191,7 @@ impl<'scope> Scope<'scope, '_> {
         from: impl Source,
         tag: impl TagFilter,
         buffer: &'scope mut [T],
-    ) -> Request<'scope, (&'scope mut [T], Status)> {
+    ) -> Request<'scope, (&'scope mut [T], Status), A> {
         let buffer = erase(buffer);
         let from = selector(from, tag);
         // SAFETY: the scope ends or fences the operation before `'scope` ends, and only then is the buffer lent back.
@@ -183,8 +199,9 @@ impl<'scope> Scope<'scope, '_> {
         let id = self.post(
             "irecv",
             None,
+            Ok(()),
             #[inline(always)]
-            |engine, comm| engine.irecv(comm, from, destination),
+            |engine, comm, ()| engine.irecv(comm, from, destination),
         );
         self.request(id, buffer, |buffer, status| {
             // SAFETY: as above.
@@ -192,43 +209,44 @@ impl<'scope> Scope<'scope, '_> {
         })
     }
 
-    /// Starts a [`Comm::barrier`].
+    /// Starts a [`Comm::send_view`].
     #[track_caller]
-    pub fn ibarrier(&'scope self) -> Request<'scope, ()> {
-        self.post_plain("ibarrier", |engine, comm| engine.ibarrier(comm))
-    }
-
-    /// Starts a [`Comm::broadcast`].
-    #[track_caller]
-    pub fn ibroadcast<T: Pod>(
+    pub fn isend_view<T: Pod>(
         &'scope self,
-        root: usize,
-        data: &'scope mut [T],
-    ) -> Request<'scope, &'scope mut [T]> {
-        self.post_in_place("ibroadcast", data, None, |engine, comm, data| {
-            engine.ibroadcast(comm, root, Element::of::<T>(), data)
-        })
-    }
-
-    /// Starts a [`Comm::allreduce`]. `op` may run inside any later call of this rank.
-    #[track_caller]
-    pub fn iallreduce<T: Pod>(
-        &'scope self,
-        data: &'scope mut [T],
-        op: impl Op<T> + Send + 'scope,
-    ) -> Request<'scope, &'scope mut [T]> {
-        let (built_in, combine) = op::combiner(op);
-        let combine: Rc<Combine<'scope>> = Rc::new(combine);
-        // SAFETY: the request table keeps the function until the operation has ended, and is emptied before `'scope` ends.
-        let (reducer, combine) = unsafe {
-            (
-                op::reducer::<T>(built_in, &*combine),
-                std::mem::transmute::<Rc<Combine<'scope>>, Rc<Combine<'static>>>(combine),
+        to: usize,
+        tag: Tag,
+        view: View<'scope, T>,
+    ) -> Request<'scope, (), A> {
+        let layout = view.layout().map(Rc::new);
+        let kept = layout.as_ref().ok().map(|it| it.clone() as _);
+        let id = self.post("isend_view", kept, layout, |engine, comm, layout| {
+            // SAFETY: the scope keeps the layout, and ends or fences the operation before `'scope` ends.
+            engine.isend(
+                comm,
+                unsafe { view.message(to, tag, &layout) },
+                SendMode::Standard,
             )
-        };
-        self.post_in_place("iallreduce", data, Some(combine), |engine, comm, data| {
-            engine.iallreduce(comm, data.span(), data, reducer)
-        })
+        });
+        self.request(id, erase::<u8>(&mut []), |_, _| ())
+    }
+
+    /// Starts a [`Comm::recv_view`]. The slice stays borrowed until the scope ends.
+    #[track_caller]
+    pub fn irecv_view<T: Pod>(
+        &'scope self,
+        from: impl Source,
+        tag: impl TagFilter,
+        view: ViewMut<'scope, T>,
+    ) -> Request<'scope, Status, A> {
+        let layout = view.layout().map(Rc::new);
+        let kept = layout.as_ref().ok().map(|it| it.clone() as _);
+        let id = self.post("irecv_view", kept, layout, |engine, comm, layout| {
+            // SAFETY: the scope keeps the layout, and ends or fences the operation before `'scope` ends.
+            engine.irecv(comm, selector(from, tag), unsafe {
+                view.destination(&layout)
+            })
+        });
+        self.request(id, erase::<u8>(&mut []), |_, status| status)
     }
 
     /// Waits until one of `requests` is done, and gives its index. Waiting for that one then returns at once.
@@ -248,41 +266,38 @@ impl<'scope> Scope<'scope, '_> {
     /// ```
     #[track_caller]
     pub fn wait_any(&self, requests: &[&dyn Pending]) -> Result<usize> {
-        let handles: Option<Vec<Handle>> = requests
-            .iter()
-            .map(|request| request.handle_in(self.comm))
-            .collect();
-        let Some(handles) = handles.filter(|handles| !handles.is_empty()) else {
-            return Err(Error::new(
-                ErrorKind::InvalidArgument,
-                "wait_any: give one request or more, all of this rank",
-            ));
-        };
-        self.comm
-            .call("wait_any", |engine, _| engine.wait_any(&handles))
+        crate::wait_any(requests)
     }
 
+    /// Starts an operation with what has been `prepared` for it, unless that has failed.
     #[track_caller]
     #[inline(always)]
-    fn post(
+    fn post<P>(
         &self,
         name: &'static str,
-        combine: Option<Rc<Combine<'static>>>,
-        start: impl FnOnce(&mut Engine, &Rc<Communicator>) -> rmpi_engine::Result<Handle>,
+        kept: Option<Rc<dyn Kept + 'scope>>,
+        prepared: Result<P>,
+        start: impl FnOnce(&mut Engine, &Arc<Communicator>, P) -> Posted,
     ) -> usize {
         if self.table.borrow().is_cluttered() {
             self.sweep();
         }
-        let handle = if self.table.borrow().is_closed {
-            Err(too_late(name))
-        } else {
-            self.comm.call(name, start)
+        let handle = match prepared {
+            _ if self.table.borrow().is_closed => Err(too_late(name)),
+            Ok(prepared) => self.comm.call(
+                name,
+                #[inline(always)]
+                |engine, comm| start(engine, comm, prepared),
+            ),
+            Err(error) => Err(error),
         };
-        if matches!(handle, Ok(Handle::Done)) {
-            return FINISHED;
+        match &handle {
+            Ok(Handle::Done) => return FINISHED,
+            Ok(_) => {}
+            Err(error) => note_failure(self.comm, Some(error)),
         }
         // Dropping it runs the user's code, which must not be left until the request table itself goes.
-        let combine = combine.filter(|_| handle.is_ok());
+        let kept = kept.filter(|_| handle.is_ok());
         let mut table = self.table.borrow_mut();
         table.posted += 1;
         let number = table.posted;
@@ -290,36 +305,43 @@ impl<'scope> Scope<'scope, '_> {
             number,
             site: panic::Location::caller(),
             handle,
-            _combine: combine,
+            // SAFETY: the request table is emptied before `'scope` ends.
+            _kept: unsafe {
+                std::mem::transmute::<Option<Rc<dyn Kept + 'scope>>, Option<Rc<dyn Kept>>>(kept)
+            },
         })
     }
 
     #[track_caller]
     #[inline(always)]
-    fn post_plain(
+    pub(crate) fn post_plain<P>(
         &'scope self,
         name: &'static str,
-        start: impl FnOnce(&mut Engine, &Rc<Communicator>) -> rmpi_engine::Result<Handle>,
-    ) -> Request<'scope, ()> {
+        prepared: Result<P>,
+        start: impl FnOnce(&mut Engine, &Arc<Communicator>, P) -> Posted,
+    ) -> Request<'scope, (), A> {
         self.request(
-            self.post(name, None, start),
+            self.post(name, None, prepared, start),
             erase::<u8>(&mut []),
             |_, _| (),
         )
     }
 
+    /// `start` may lend the output to its operation.
     #[track_caller]
-    fn post_in_place<T: Pod>(
+    pub(crate) fn post_with_output<T: Pod, P>(
         &'scope self,
         name: &'static str,
-        data: &'scope mut [T],
-        combine: Option<Rc<Combine<'static>>>,
-        start: impl FnOnce(&mut Engine, &Rc<Communicator>, RawSpanMut) -> rmpi_engine::Result<Handle>,
-    ) -> Request<'scope, &'scope mut [T]> {
-        let buffer = erase(data);
-        // SAFETY: the scope ends or fences the operation before `'scope` ends, and only then is the buffer lent back.
-        let data = unsafe { RawSpanMut::of::<T>(restore(buffer)) };
-        let id = self.post(name, combine, |engine, comm| start(engine, comm, data));
+        output: &'scope mut [T],
+        kept: Option<Rc<dyn Kept + 'scope>>,
+        prepared: Result<P>,
+        start: impl FnOnce(&mut Engine, &Arc<Communicator>, &mut [T]) -> Posted,
+    ) -> Request<'scope, &'scope mut [T], A> {
+        let buffer = erase(output);
+        let id = self.post(name, kept, prepared, |engine, comm, _prepared| {
+            // SAFETY: the scope ends or fences the operation before `'scope` ends, and only then is the buffer lent back.
+            start(engine, comm, unsafe { restore(buffer) })
+        });
         // SAFETY: as above.
         self.request(id, buffer, |buffer, _| unsafe { restore(buffer) })
     }
@@ -330,7 +352,7 @@ impl<'scope> Scope<'scope, '_> {
         id: usize,
         buffer: NonNull<[u8]>,
         finish: unsafe fn(NonNull<[u8]>, Status) -> T,
-    ) -> Request<'scope, T> {
+    ) -> Request<'scope, T, A> {
         Request {
             comm: self.comm,
             table: &self.table,
@@ -369,9 +391,9 @@ impl<'scope> Scope<'scope, '_> {
         let mut orphans = std::mem::take(&mut self.table.borrow_mut().orphans);
         orphans.retain(|&id| {
             let handle = self.table.borrow().handle(id);
-            let is_done = self.comm.engine.try_borrow_mut().is_ok_and(|mut engine| {
-                engine.between_calls(|it| it.check_alive().is_err() || it.is_done(handle))
-            });
+            let is_over =
+                |engine: &mut Engine| engine.check_alive().is_err() || engine.is_done(handle);
+            let is_done = self.comm.between_calls(is_over) == Some(true);
             if is_done {
                 self.settle(id, "scope");
             }
@@ -410,6 +432,7 @@ impl<'scope> Scope<'scope, '_> {
                     }
             }))
         });
+        note_failure(self.comm, None);
         if matches!(is_clean, Ok(false)) {
             let message =
                 panic::catch_unwind(AssertUnwindSafe(cause)).unwrap_or_else(|_| " failed".into());
@@ -455,16 +478,23 @@ fn too_late(name: &str) -> Error {
     )
 }
 
+/// An operation that could not start, and whose request is dropped, may leave other ranks waiting before its scope ends.
+/// A diagnosis then names it.
+#[cold]
+fn note_failure(comm: &Comm<impl Access>, error: Option<&Error>) {
+    comm.between_calls(|engine| engine.set_unreported(error.map(Error::to_string)));
+}
+
 /// Ends an operation. If the engine cannot be entered, the operation stays with the scope.
 #[inline(always)]
 fn wait(
-    comm: &Comm,
+    comm: &Comm<impl Access>,
     table: &RefCell<RequestTable>,
     id: usize,
     call: rmpi_engine::Call,
 ) -> Result<Status> {
     let handle = table.borrow().handle(id);
-    let is_busy = comm.engine.try_borrow_mut().is_err();
+    let is_busy = comm.access.is_busy();
     let status = comm.serve(
         call,
         #[inline(always)]
@@ -472,7 +502,8 @@ fn wait(
     );
     if !is_busy || handle == Handle::Done {
         let operation = table.borrow_mut().operations.remove(id);
-        operation.map(|operation| operation.handle).transpose()?;
+        let posted = operation.map(|operation| operation.handle).transpose();
+        posted.inspect_err(|_| note_failure(comm, None))?;
     }
     status.map(Status::new)
 }
@@ -491,7 +522,7 @@ unsafe fn restore<'a, T>(buffer: NonNull<[u8]>) -> &'a mut [T] {
     unsafe { NonNull::slice_from_raw_parts(buffer.cast(), buffer.len()).as_mut() }
 }
 
-impl fmt::Debug for Scope<'_, '_> {
+impl<A: Access> fmt::Debug for Scope<'_, '_, A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Scope")
             .field("comm", self.comm)

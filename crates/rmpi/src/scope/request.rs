@@ -2,19 +2,19 @@
 
 use std::cell::RefCell;
 use std::ptr::NonNull;
-use std::rc::Rc;
 use std::{fmt, panic};
 
-use rmpi_engine::Request as Handle;
+use rmpi_engine::{Communicator, Request as Handle};
 
 use super::{FINISHED, RequestTable, wait};
-use crate::{Comm, Pod, Result, Status};
+use crate::pending::{HasHandle, Pending};
+use crate::{Access, Comm, OneThread, Pod, Result, Status};
 
 /// An operation under way. Waiting for it gives `T`, which lends its buffer back.
 ///
 /// Dropping or forgetting a request leaves the operation to its scope.
-pub struct Request<'scope, T> {
-    pub(super) comm: &'scope Comm,
+pub struct Request<'scope, T, A: Access = OneThread> {
+    pub(super) comm: &'scope Comm<A>,
     pub(super) table: &'scope RefCell<RequestTable>,
     pub(super) id: usize,
     pub(super) buffer: NonNull<[u8]>,
@@ -22,7 +22,7 @@ pub struct Request<'scope, T> {
     pub(super) finish: unsafe fn(NonNull<[u8]>, Status) -> T,
 }
 
-impl<T> Request<'_, T> {
+impl<T, A: Access> Request<'_, T, A> {
     /// Waits for the operation to end.
     #[track_caller]
     #[inline]
@@ -45,15 +45,11 @@ impl<T> Request<'_, T> {
     #[track_caller]
     pub fn is_done(&self) -> bool {
         let handle = self.table.borrow().handle(self.id);
-        self.comm
-            .call("is_done", |engine, _| {
-                engine.poll_until(|engine| engine.is_done(handle))
-            })
-            .unwrap_or(true)
+        self.comm.is_done(handle)
     }
 }
 
-impl<'scope, T: Pod> Request<'scope, (&'scope mut [T], Status)> {
+impl<'scope, T: Pod, A: Access> Request<'scope, (&'scope mut [T], Status), A> {
     /// Withdraws the receive, and gives its buffer back. If a message has matched it already, this waits for that
     /// instead, and gives its status too.
     #[track_caller]
@@ -70,7 +66,7 @@ impl<'scope, T: Pod> Request<'scope, (&'scope mut [T], Status)> {
     }
 }
 
-impl<T> Drop for Request<'_, T> {
+impl<T, A: Access> Drop for Request<'_, T, A> {
     #[inline(always)]
     fn drop(&mut self) {
         if self.id != FINISHED {
@@ -79,25 +75,22 @@ impl<T> Drop for Request<'_, T> {
     }
 }
 
-impl<T> fmt::Debug for Request<'_, T> {
+impl<T, A: Access> fmt::Debug for Request<'_, T, A> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Request").finish_non_exhaustive()
     }
 }
 
-mod sealed {
-    pub trait HasHandle {
-        fn handle_in(&self, comm: &super::Comm) -> Option<super::Handle>;
+impl<T, A: Access> Pending for Request<'_, T, A> {}
+
+impl<T, A: Access> HasHandle for Request<'_, T, A> {
+    fn handle(&self) -> (Handle, &Communicator) {
+        (self.table.borrow().handle(self.id), &self.comm.inner)
     }
-}
 
-/// A [`Request`] of any kind, for [`Scope::wait_any`](super::Scope::wait_any).
-pub trait Pending: sealed::HasHandle {}
-
-impl<T> Pending for Request<'_, T> {}
-
-impl<T> sealed::HasHandle for Request<'_, T> {
-    fn handle_in(&self, comm: &Comm) -> Option<Handle> {
-        Rc::ptr_eq(&self.comm.engine, &comm.engine).then(|| self.table.borrow().handle(self.id))
+    #[track_caller]
+    fn wait_any(&self, handles: &[Handle]) -> Result<usize> {
+        self.comm
+            .call("wait_any", |engine, _| engine.wait_any(handles))
     }
 }

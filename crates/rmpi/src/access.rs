@@ -1,0 +1,119 @@
+//! The two ways from a communicator to its rank's engine.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use rmpi_engine::{Engine, Sharer};
+
+use crate::scope::RequestTable;
+
+/// Which threads may use a communicator. A function with `&Comm<impl Access>` takes either kind.
+pub trait Access: Enter + 'static {}
+
+/// The [`Access`] of a [`Comm`](crate::Comm).
+pub struct OneThread {
+    engine: Rc<RefCell<Engine>>,
+    spare_table: Cell<RequestTable>,
+}
+
+/// The [`Access`] of a [`SharedComm`](crate::SharedComm).
+pub struct AnyThread(Arc<Shared>);
+
+struct Shared {
+    sharer: Sharer,
+    is_in_collective: AtomicBool,
+}
+
+impl Access for OneThread {}
+impl Access for AnyThread {}
+
+pub trait Enter: Sized {
+    /// Runs `body` with the engine, unless this thread is within that: in a user's reduction.
+    fn enter<R>(&self, body: impl FnOnce(&mut Engine) -> R) -> Option<R>;
+    /// Whether a call would be refused for that reason.
+    fn is_busy(&self) -> bool;
+    /// For another handle of the same communicator.
+    fn again(&self) -> Self;
+    /// For a new communicator.
+    fn child(&self) -> Self {
+        self.again()
+    }
+    /// Set while some thread is in a collective call, if several could be.
+    fn collective_flag(&self) -> Option<&AtomicBool> {
+        None
+    }
+    /// Where a scope leaves its memory for the next.
+    fn spare_table(&self) -> Option<&Cell<RequestTable>> {
+        None
+    }
+}
+
+impl OneThread {
+    pub(crate) fn new(engine: Engine) -> Self {
+        Self {
+            engine: Rc::new(engine.into()),
+            spare_table: Cell::default(),
+        }
+    }
+}
+
+impl Enter for OneThread {
+    #[inline(always)]
+    fn enter<R>(&self, body: impl FnOnce(&mut Engine) -> R) -> Option<R> {
+        let mut engine = self.engine.try_borrow_mut().ok()?;
+        Some(body(&mut engine))
+    }
+
+    #[inline(always)]
+    fn is_busy(&self) -> bool {
+        self.enter(|engine| engine.is_busy()).unwrap_or(true)
+    }
+
+    fn again(&self) -> Self {
+        Self {
+            engine: self.engine.clone(),
+            spare_table: Cell::default(),
+        }
+    }
+
+    #[inline(always)]
+    fn spare_table(&self) -> Option<&Cell<RequestTable>> {
+        Some(&self.spare_table)
+    }
+}
+
+impl AnyThread {
+    pub(crate) fn new(sharer: Sharer) -> Self {
+        Self(Arc::new(Shared {
+            sharer,
+            is_in_collective: AtomicBool::new(false),
+        }))
+    }
+}
+
+impl Enter for AnyThread {
+    #[inline(always)]
+    fn enter<R>(&self, body: impl FnOnce(&mut Engine) -> R) -> Option<R> {
+        self.0.sharer.enter(body)
+    }
+
+    #[inline]
+    fn is_busy(&self) -> bool {
+        self.0.sharer.is_busy()
+    }
+
+    fn again(&self) -> Self {
+        Self(self.0.clone())
+    }
+
+    fn child(&self) -> Self {
+        Self::new(self.0.sharer.clone())
+    }
+
+    #[inline]
+    fn collective_flag(&self) -> Option<&AtomicBool> {
+        Some(&self.0.is_in_collective)
+    }
+}

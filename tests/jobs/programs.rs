@@ -237,8 +237,8 @@ fn the_readme_works_in_a_new_project() {
         "rank 2 of 4: the sum is 6",
         "rank 3 of 4: the sum is 6",
     ]);
-    let test = "#[test] fn size() { rmpi::run(|world| rmpi::Result::Ok(assert_eq!(world.size(), 3))).unwrap() }";
-    let wrong = "#[test] fn wrong() { rmpi::run(|world| world.allreduce(&mut [1.0], rmpi::op::BitOr)).unwrap() }";
+    let test = "#[test] fn size() { assert_eq!(rmpi::run(|world| world.allreduce_one(1, rmpi::op::Sum)).unwrap(), 3) }";
+    let wrong = "#[test] fn wrong() { rmpi::run(|world| world.allreduce(&mut [1.0f64], rmpi::op::BitOr)).unwrap() }";
     let cargo = format!(
         "cd '{}' && CARGO_TARGET_DIR=$BIN/../readme cargo rmpirun -n 3 -j1",
         project.path().display()

@@ -115,9 +115,8 @@ pub fn abort(cause: Cause) -> ! {
         Cause::Program { status } if status as u8 != 0 => status,
         _ => 1,
     };
-    let mut engine = State::get()
-        .and_then(|state| state.engine.try_borrow_mut().ok())
-        .filter(|engine| engine.check_alive().is_ok());
+    let mut engine = State::get().and_then(|state| state.engine.try_borrow_mut().ok());
+    engine.take_if(|engine| engine.between_calls(|it| it.check_alive().is_ok()) != Some(true));
     if engine.as_ref().is_none_or(|engine| engine.is_alone()) {
         let _ = writeln!(std::io::stderr(), "{subject}{predicate}");
     }

@@ -67,9 +67,8 @@ pub struct Route {
 impl Comm {
     pub(crate) fn world(mut engine: Engine) -> Self {
         let size = engine.place().1;
-        let inner = engine.between_calls(|engine| engine.predefined(0..size));
         Self {
-            inner: inner.expect("a new engine is not busy"),
+            inner: engine.predefined(0..size),
             access: OneThread::new(engine),
         }
     }

@@ -29,8 +29,11 @@ impl Engine {
             members.map(|member| member as u32).collect(),
             self.topology(),
         );
-        let contexts = &mut self.core.p2p.contexts;
-        contexts.open(contexts.next(), group.into())
+        let opened = self.between_calls(|engine| {
+            let contexts = &mut engine.core.p2p.contexts;
+            contexts.open(contexts.next(), group.into())
+        });
+        opened.expect("no reduction runs at start-up")
     }
 
     /// Gives each rank a communicator of those with its colour, in order of key and then of rank.

@@ -161,3 +161,11 @@ fn an_isend_that_failed_at_once_is_no_deadlock() {
         );
     }
 }
+
+#[test]
+fn a_local_job_raises_its_descriptor_limit_or_names_it() {
+    run("ulimit -Sn 64; scenario local 40").succeeded();
+    for ranks in [16, 40] {
+        run(&format!("ulimit -n 64; scenario local {ranks}")).exited(1, &["`ulimit -n`"]);
+    }
+}

@@ -30,7 +30,7 @@ pub enum Ending {
     Deadlock(String),
 }
 
-/// So many take few enough descriptors for any limit, which then stays as the program has set it.
+/// So many take few enough descriptors for the usual limit, which then stays as the program has set it.
 const FEW_RANKS: usize = 16;
 
 impl Supervisor {

@@ -91,13 +91,19 @@ pub fn try_local<R: Send, E: From<Error> + Display + Send>(
         )
         .into());
     }
-    let failed = |error: std::io::Error| {
+    let failed_for = |error: &dyn Display| {
         Error::new(
             ErrorKind::Startup,
             format!(
-                "local: cannot run {ranks} ranks: {error}\n  Each takes a thread and five descriptors: see `ulimit -Hn` and `ulimit -u`."
+                "local: cannot run {ranks} ranks: {error}\n  Each takes a thread and five descriptors: see `ulimit -n` and `ulimit -u`."
             ),
         )
+    };
+    let failed = |error: std::io::Error| failed_for(&error);
+    // A rank opens descriptors of its own as it starts.
+    let failed_to_start = |error: rmpi_engine::Error| match error.message() {
+        message if message.contains("Too many open files") => failed_for(&message),
+        _ => Error::from_engine(error),
     };
     let site = Location::caller();
     let body = &body;
@@ -107,7 +113,7 @@ pub fn try_local<R: Send, E: From<Error> + Display + Send>(
             ..settings
         });
         as_rank(
-            Engine::start(bootstrap, settings).map_err(Error::from_engine)?,
+            Engine::start(bootstrap, settings).map_err(failed_to_start)?,
             site,
             body,
         )

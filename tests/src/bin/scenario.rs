@@ -110,7 +110,8 @@ fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
             world.barrier()?;
             say(&(cpu_microseconds() - before));
         }
-        // The same, with a future.
+        "local" => drop(rmpi::local(given[0], Comm::barrier)?),
+        // As "straggle", with a future.
         "await" => {
             let (shared, before) = (world.share()?, cpu_microseconds());
             if me == last {

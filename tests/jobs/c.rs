@@ -382,10 +382,11 @@ fn the_comparison_fills_every_cell_and_ends_when_a_job_fails() {
             .all(|row| row.split('|').skip(3).take(2).all(is_positive)),
         "{table}"
     );
-    let with_mpich = compare("-n 3 --tests barrier -- rmpi=$P \"mpich=$M -genv UCX_TLS sm,self\"")
-        .succeeded()
-        .out;
-    assert!(with_mpich.contains("\n| barrier | "), "{with_mpich}");
+    let with_mpich =
+        compare("-n 3 --all-times --tests barrier -- rmpi=$P \"mpich=$M -genv UCX_TLS sm,self\"")
+            .succeeded()
+            .out;
+    assert!(with_mpich.contains("\n| barrier | 0 | "), "{with_mpich}");
 
     compare("-n 3 --tests fresh -- rmpi=$P ring:16:4")
         .exited(1, &["a ring needs two ranks", "job of ring:16:4 ended"]);

@@ -80,6 +80,15 @@ fn decode<V: DeserializeOwned>(bytes: &[u8], call: std::fmt::Arguments) -> Resul
     })
 }
 
+fn decode_received<V: DeserializeOwned>(
+    call: &str,
+    bytes: &[u8],
+    status: Status,
+) -> Result<(V, Status)> {
+    let from = selector(status.source, status.tag);
+    Ok((decode(bytes, format_args!("{call} from {from}"))?, status))
+}
+
 fn decode_each<V: DeserializeOwned>(
     mut bytes: &[u8],
     lengths: &[usize],
@@ -131,13 +140,7 @@ impl<A: Access> Comm<A> {
         tag: impl TagFilter,
     ) -> Result<(V, Status)> {
         let (bytes, status) = self.recv_sized("recv_value", selector(from, tag), Element::VALUE)?;
-        Ok((
-            decode(
-                &bytes,
-                format_args!("recv_value from {}", selector(status.source, status.tag)),
-            )?,
-            status,
-        ))
+        decode_received("recv_value", &bytes, status)
     }
 
     /// Starts a [`send_value`](Self::send_value). The value is encoded at once.
@@ -193,13 +196,7 @@ impl<A: Access> Comm<A> {
                     LentVec::new(bytes)
                 })
             },
-            |bytes, status| {
-                let from = selector(status.source, status.tag);
-                Ok((
-                    decode(&bytes, format_args!("start_recv_value from {from}"))?,
-                    status,
-                ))
-            },
+            |bytes, status| decode_received("start_recv_value", &bytes, status),
         )
     }
 
@@ -218,8 +215,7 @@ impl<A: Access> Comm<A> {
         let send = self.start_value(NAME, to, tag, value)?;
         let (bytes, status) = self.recv_sized(NAME, from, Element::VALUE)?;
         send.wait()?;
-        let from = selector(status.source, status.tag);
-        Ok((decode(&bytes, format_args!("{NAME} from {from}"))?, status))
+        decode_received(NAME, &bytes, status)
     }
 
     /// Replaces every other rank's `value` with the root's. Collective.

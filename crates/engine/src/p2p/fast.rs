@@ -100,8 +100,7 @@ impl P2p {
     /// What a blocking receive can do without a record.
     #[inline(always)]
     pub fn short_cut(&mut self, pattern: Pattern) -> ShortCut {
-        let is_idle =
-            self.receives.is_empty() && self.sends.is_empty() && self.backlogged.is_empty();
+        let is_idle = !self.has_work();
         if !self.unexpected.is_empty()
             && let Some(id) = self.find_unexpected(pattern.context, pattern.source, pattern.tag)
         {

@@ -248,6 +248,7 @@ impl P2p {
     }
 
     /// Whether any request has not been ended, or anything waits to be sent.
+    #[inline(always)]
     pub fn has_work(&self) -> bool {
         !(self.sends.is_empty() && self.receives.is_empty() && self.backlogged.is_empty())
     }

@@ -59,10 +59,7 @@ impl<D: Device> Verbs<D> {
     fn evict_for(&mut self, successor: usize, since: u64) {
         let open = self.rc_peers.values().filter_map(|&rank| {
             let connection = self.peers[rank].connection.as_ref()?;
-            let is_open = matches!(
-                connection.state,
-                ConnectionState::Open | ConnectionState::Switching(_)
-            );
+            let is_open = connection.state.is_established();
             // A peer that has not had this side's `Connected` could not answer a `Last`.
             (is_open && self.peers[rank].sender.is_idle()).then_some((connection.last_used, rank))
         });

@@ -6,7 +6,7 @@
 use super::device::{Access, Action, Data, Device, Doorbell};
 use super::memory::Checked;
 use super::message::{Answer, Done, Pull, broken, require, split};
-use super::peer::{Arrival, ConnectionState};
+use super::peer::Arrival;
 use super::source::UNREGISTERED;
 use super::state::{Holder, Notice, Verbs};
 use super::transfer::{Ending, Get, Landing, Place, Read, ReadRequest};
@@ -50,13 +50,9 @@ impl<D: Device> Verbs<D> {
         ending: Ending,
     ) -> Result<(), Fault> {
         let get = self.add_get(rank, source.bytes as usize, target, ending);
-        let may_read = self.connection(rank).is_some_and(|it| {
-            it.has_reads
-                && matches!(
-                    it.state,
-                    ConnectionState::Open | ConnectionState::Switching(_)
-                )
-        });
+        let may_read = self
+            .connection(rank)
+            .is_some_and(|it| it.has_reads && it.state.is_established());
         if may_read && source.address != UNREGISTERED {
             return self.add_read(get, source, None);
         }

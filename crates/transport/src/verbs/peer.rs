@@ -94,6 +94,13 @@ pub enum ConnectionState {
     Closing(Closing),
 }
 
+impl ConnectionState {
+    /// Whether the handshake is over, and neither side has begun to close.
+    pub fn is_established(self) -> bool {
+        matches!(self, Self::Open | Self::Switching(_))
+    }
+}
+
 /// Which of the four messages that close a connection have passed.
 #[derive(Clone, Copy, PartialEq, Debug, Default)]
 pub struct Closing {

@@ -135,10 +135,7 @@ impl<D: Device> Transport for Verbs<D> {
             .extend([("ud".into(), self.ud_volume), ("rc".into(), self.rc_volume)]);
         for peer in self.peers.values() {
             let state = peer.connection.as_ref().map(|it| it.state);
-            summary.connections += u64::from(matches!(
-                state,
-                Some(ConnectionState::Open | ConnectionState::Switching(_))
-            ));
+            summary.connections += u64::from(state.is_some_and(ConnectionState::is_established));
             summary.resends += peer.sender.resends;
         }
         summary.rdma = Some(RdmaSummary {

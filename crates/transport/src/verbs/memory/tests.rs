@@ -10,7 +10,8 @@ use nix::libc;
 use super::costs::Timing;
 use super::*;
 use crate::tuning::CACHE_USES;
-use crate::verbs::simulator::adapter::{Adapter, Fabric};
+use crate::verbs::simulator::adapter::Adapter;
+use crate::verbs::simulator::fabric::Fabric;
 use crate::verbs::simulator::models::{Setup, model};
 
 const BYTES: usize = 1 << 20;

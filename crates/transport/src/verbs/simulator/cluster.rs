@@ -11,12 +11,13 @@ use rmpi_control::message::Summary;
 use rmpi_control::settings::VerbsMode;
 use slab::Slab;
 
-use super::adapter::{Adapter, Fabric, Model, Node};
+use super::adapter::Adapter;
+use super::fabric::{Fabric, Model, Node, to_vec};
 use super::models::verbs;
 use crate::frame::{Event, Header, Payload};
 use crate::progress::Network;
 use crate::rma::{Attempt, Claim, Memory, Region};
-use crate::span::{RawSpan, RawSpanMut, Span};
+use crate::span::{RawSpan, RawSpanMut};
 use crate::tuning::VERBS_EAGER_BYTES;
 use crate::verbs::state::{Job, Verbs};
 use crate::{MIN_EAGER_BYTES, Transport};
@@ -52,12 +53,6 @@ fn header(label: u32, field: usize) -> Header {
         fields: [field as u64, 0, 0],
         ..Header::default()
     }
-}
-
-fn bytes_of(span: Span) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    span.append_to(&mut bytes);
-    bytes
 }
 
 impl Rank {
@@ -228,7 +223,7 @@ impl Cluster {
                 } => match header.label {
                     FRAGMENT => {
                         let start = take(peer, header, payload.len());
-                        assert!(self.noise[start..].starts_with(&bytes_of(payload)));
+                        assert!(self.noise[start..].starts_with(&to_vec(payload)));
                     }
                     RTS => {
                         let region: Region = payload.read(0);

@@ -8,7 +8,7 @@ use rmpi_control::gate::Secret;
 use rmpi_control::rdma::Address;
 use rmpi_control::settings::VerbsMode;
 
-use super::adapter::Fabric;
+use super::fabric::Fabric;
 use super::models::{Setup, model, verbs};
 use crate::Transport;
 use crate::frame::Header;

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use rmpi_control::bootstrap::Bootstrap;
 use rmpi_control::settings::{self, Settings, VerbsMode};
 
-use super::adapter::Fabric;
+use super::fabric::Fabric;
 use super::models::{Setup, model, verbs};
 use crate::exchange::exchange;
 use crate::fault::Fault;

@@ -3,6 +3,7 @@
 pub mod adapter;
 #[cfg(test)]
 mod cluster;
+pub mod fabric;
 #[cfg(feature = "simulator")]
 pub mod fuzz;
 #[cfg(feature = "simulator")]

@@ -9,7 +9,8 @@ use rmpi_control::ports::{LOCKED_BYTES, Port};
 use rmpi_control::rdma::{Address, Probe};
 use rmpi_control::settings::Settings;
 
-use super::adapter::{Adapter, Fabric, Model};
+use super::adapter::Adapter;
+use super::fabric::{Fabric, Model};
 use crate::verbs::memory::costs::{Costs, Timing};
 use crate::verbs::path::Local;
 use crate::verbs::state::{Clock, Job, Verbs};

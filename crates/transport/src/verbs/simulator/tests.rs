@@ -7,8 +7,8 @@ use rmpi_control::message::RdmaSummary;
 use rmpi_control::ports::LOCKED_BYTES;
 use rmpi_control::settings::{self, Settings, VerbsMode};
 
-use super::adapter::Model;
 use super::cluster::Cluster;
+use super::fabric::Model;
 use super::models::{Setup, model};
 use crate::progress::Network;
 use crate::tuning::{EVICTION_DATAGRAMS, OUTAGE_GRACE, VERBS_EAGER_BYTES};

@@ -6,9 +6,31 @@
 #include <string.h>
 
 #define WORLD MPI_COMM_WORLD
-enum { LOG_BYTES = 1 << 15, MAX_RANKS = 16 };
+enum { LOG_BYTES = 1 << 16, MAX_RANKS = 16 };
 
-static int rank, size, logged;
+/* With LARGE, the harness renames each function to its large-count form. */
+#ifdef LARGE
+#include <large.h>
+typedef MPI_Count count_t, bytes_t;
+typedef MPI_Aint disp_t;
+#else
+typedef int count_t, disp_t;
+typedef MPI_Aint bytes_t;
+#endif
+
+/* Makes a collective call. With NONBLOCKING it makes the other, and waits. */
+#ifdef NONBLOCKING
+#define EITHER(blocking, starting, ...)                  \
+    do {                                                 \
+        MPI_Request request;                             \
+        starting(__VA_ARGS__, &request);                 \
+        MPI_Wait(&request, MPI_STATUS_IGNORE);           \
+    } while (0)
+#else
+#define EITHER(blocking, starting, ...) blocking(__VA_ARGS__)
+#endif
+
+static int rank, size, next, previous, logged;
 static char logs[MAX_RANKS][LOG_BYTES];
 
 /* Logs a value, and fails unless it is the expected one. */
@@ -22,9 +44,17 @@ static void expect(const char *words, double value, double expected, int line) {
     }
 }
 
+static inline int class_of(int code) {
+    MPI_Error_class(code, &code);
+    return code;
+}
+#define FAILS(call, class) expect(#call, class_of(call), class, __LINE__)
+
 static void begin(void) {
     MPI_Comm_rank(WORLD, &rank);
     MPI_Comm_size(WORLD, &size);
+    next = (rank + 1) % size;
+    previous = (rank + size - 1) % size;
 }
 
 static int end(void) {

@@ -1,12 +1,6 @@
 /* Bad arguments give the standard's error classes. */
 #include "check.h"
 
-static int class_of(int code) {
-    MPI_Error_class(code, &code);
-    return code;
-}
-#define FAILS(call, class) expect(#call, class_of(call), class, __LINE__)
-
 int main(void) {
     int data[2] = {0}, length;
     char text[MPI_MAX_ERROR_STRING];

@@ -1,8 +1,6 @@
 /* Point to point, round a ring. */
 #include "check.h"
 
-static int next, previous;
-
 static int count_of(MPI_Status *status, MPI_Datatype type) {
     int count;
     MPI_Get_count(status, type, &count);
@@ -91,7 +89,6 @@ static void giving_up(void) {
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
     begin();
-    next = (rank + 1) % size, previous = (rank + size - 1) % size;
     blocking();
     families();
     giving_up();

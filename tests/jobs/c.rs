@@ -18,44 +18,145 @@ fn with_prefix(line: &str) -> Finished {
     ))
 }
 
-fn functions(text: &str) -> BTreeSet<&str> {
-    let words = text
-        .split_inclusive(|c: char| !c.is_alphanumeric() && c != '_')
-        .filter_map(|word| word.strip_suffix('('));
-    words
-        .filter(|word| word.starts_with("MPI_") && *word != "MPI_User_function")
-        .collect()
+/// The programs that keep a log, each with the options of one of its forms.
+const PROGRAMS: [&str; 14] = [
+    "point.c",
+    "collectives.c",
+    "objects.c",
+    "errors.c",
+    "attributes.c",
+    "topologies.c",
+    "requests.c",
+    "requests.c -DLARGE",
+    "datatypes.c",
+    "datatypes.c -DLARGE",
+    "forms.c",
+    "forms.c -DLARGE",
+    "forms.c -DNONBLOCKING",
+    "forms.c -DLARGE -DNONBLOCKING",
+];
+
+/// Writes the header with which `-DLARGE` renames each function to its large-count form.
+const MAKE_LARGE_H: &str =
+    r"sed -n 's/^int \(MPI_\w*\)_c(.*/#define \1 \1_c/p' $P/include/mpi.h >large.h";
+
+/// The lines that `line` prints.
+fn names(line: &str) -> BTreeSet<String> {
+    let out = with_prefix(line).succeeded().out;
+    out.lines().map(String::from).collect()
 }
 
-const PROGRAMS: [&str; 4] = ["point", "collectives", "objects", "errors"];
+const EXPORTED: &str = "nm -D --defined-only --format=just-symbols";
+/// Prints the names of the functions that its input declares.
+const DECLARED: &str = r"sed -n 's/^\w* \(P\?MPI_\w*\)(.*/\1/p'";
 
 #[test]
-fn the_header_the_library_and_the_tests_have_the_same_functions() {
-    let read = |path: String| std::fs::read_to_string(ROOT.join(path)).unwrap();
-    let (header, tests) = (
-        read("crates/abi/include/mpi.h".into()),
-        PROGRAMS
-            .map(|name| read(format!("tests/c/{name}.c")))
-            .concat(),
-    );
-    let exported =
-        with_prefix("nm -D --defined-only $P/lib/libmpi_abi.so | awk '{print $3 \"(\"}'")
-            .succeeded()
-            .out;
-    assert_eq!(functions(&header), functions(&exported));
-    assert_eq!(exported.lines().count(), functions(&exported).len());
-    assert_eq!(
-        functions(&header),
-        functions(&(tests + &read("tests/c/mistakes.c".into()) + &read("tests/c/check.h".into())))
-    );
+fn the_header_the_library_and_the_manual_have_the_same_functions() {
+    let exported = names(&format!("{EXPORTED} $P/lib/libmpi_abi.so"));
+    assert_eq!(names(&format!("{DECLARED} $P/include/mpi.h")), exported);
+    let manual = std::fs::read_to_string(ROOT.join("docs/c.md")).unwrap();
+    let list = run("rmpi-header --manual").succeeded().out;
+    assert!(manual.contains(&list), "docs/c.md should have:\n{list}");
     with_prefix("readelf -d $P/lib/libmpi_abi.so | grep 'soname: .libmpi_abi.so.1'").succeeded();
 }
 
 #[test]
+fn the_tests_call_every_supported_function() {
+    let supported = names(&format!(
+        "grep -v RMPI_UNSUPPORTED $P/include/mpi.h | {DECLARED} | grep ^MPI_"
+    ));
+    let builds = PROGRAMS
+        .iter()
+        .chain(&["extras.c", "mistakes.c"])
+        .map(|program| {
+            format!("$P/bin/rmpicc -I. -c $C/{program} -o t.o && nm -u --format=just-symbols t.o")
+        });
+    let builds = builds.collect::<Vec<_>>().join(" && ");
+    let called = names(&format!("{MAKE_LARGE_H} && {builds}"));
+    let missing: Vec<_> = supported.difference(&called).collect();
+    assert!(missing.is_empty() && supported.len() > 300, "{missing:?}");
+}
+
+#[test]
 fn the_c_tests_pass() {
-    for name in PROGRAMS {
-        with_prefix(&format!("$P/bin/rmpicc -Wall -Wextra -Werror $C/{name}.c -o t && for n in 4 11 '5 --progress thread'; do $P/bin/mpiexec -n $n ./t || exit; done")).succeeded();
+    for program in PROGRAMS {
+        with_prefix(&format!("{MAKE_LARGE_H}; $P/bin/rmpicc -I. -Wall -Wextra -Werror $C/{program} -o t && for n in 4 11 '5 --progress thread' '4 --transport tcp --data-net lo'; do $P/bin/mpiexec -n $n ./t || exit; done")).succeeded();
     }
+}
+
+#[test]
+fn the_extras_and_the_extremes_work() {
+    let tests = "'fortran 0' 'external 0' 'long_vector 100000000' 'deep_type 300000'";
+    let line =
+        format!("for test in {tests}; do ./t $test || exit; done; rmpirun -n 2 ./t large_count 5");
+    with_program("extras", &line).succeeded();
+}
+
+#[test]
+fn threads_work_at_every_level() {
+    for level in ["single", "serialized", "multiple"] {
+        on_each_transport("threads", 3, &format!("{level} 100"));
+        with_program("threads", &format!("rmpirun -n 3 ./t abort-{level} 0"))
+            .failed(42, &["rank 1 called MPI_Abort with status 42"]);
+    }
+    with_program("threads", "rmpirun -n 2 --progress thread ./t multiple 100").succeeded();
+}
+
+#[test]
+fn an_unsupported_function_warns_and_then_fails() {
+    let message = "MPI_File_open: rmpi does not support MPI-IO";
+    with_program("unsupported", "rmpirun -n 2 ./t").failed(1, &["warning: call to", message]);
+    let returned = with_prefix("$P/bin/rmpicc -Werror -flto $C/unsupported.c && ./a.out return");
+    assert!(returned.succeeded().out.contains(message));
+}
+
+#[test]
+fn a_profiler_sees_the_programs_calls() {
+    let linked = "$P/bin/rmpicc $C/point.c $C/profiler.c -o t && rmpirun -n 4 ./t";
+    let preloaded =
+        "$P/bin/rmpicc -shared -fPIC $C/profiler.c -o p.so && $P/bin/rmpicc $C/point.c -o t &&
+        rmpirun -n 4 env LD_PRELOAD=$PWD/p.so ./t";
+    let [linked, preloaded] = [linked, preloaded].map(|line| with_prefix(line).succeeded().err);
+    assert!(
+        linked.starts_with("sends: ") && !linked.contains("sends: 0"),
+        "{linked}"
+    );
+    assert_eq!(linked.len(), preloaded.len());
+}
+
+#[test]
+fn a_rust_program_may_not_call_mpi_init_too() {
+    for launcher in ["", "rmpirun -n 2"] {
+        let line = format!("{launcher} scenario mpi-init $P/lib/libmpi_abi.so");
+        with_prefix(&line).exited(
+            1,
+            &["Rust API and MPI_Init in one process is not supported"],
+        );
+    }
+}
+
+#[test]
+fn the_wrappers_answer_build_systems() {
+    let asked = with_prefix(
+        "for words in mpicc\\ {-show,--showme,-compile-info,-link_info,--showme:compile,-showme:link,--showme:libs} \
+            'mpic++ -show -cxx=g++ -c a.cc'; do $P/bin/$words; done | sed \"s|$P|P|g\"",
+    );
+    let link = "-LP/lib -Wl,-rpath,P/lib -lmpi_abi";
+    let whole = format!("cc -IP/include {link}");
+    let compile = ["cc -IP/include", "-IP/include", "g++ -IP/include -c a.cc"];
+    asked.printed(&[&compile[..], &[&whole, &whole, &whole, link, "mpi_abi"]].concat());
+    with_prefix("RMPI_CC='env cc -DARGUMENT' $P/bin/mpicc $C/point.c").succeeded();
+    with_prefix("RMPI_CC=$P/bin/mpicc $P/bin/mpicc $C/point.c").exited(1, &["Set RMPI_CC"]);
+    let flags = "$(PKG_CONFIG_PATH=$P/lib/pkgconfig pkg-config --cflags --libs rmpi)";
+    with_prefix(&format!("cc $C/point.c {flags} && rmpirun -n 4 ./a.out")).succeeded();
+}
+
+#[test]
+#[ignore = "needs Python's venv, which tests/run installs"]
+fn the_wheel_fills_a_virtual_environment() {
+    run("wheel=$(RMPI_BUILD_DIR=$BIN $ROOT/crates/abi/packaging/wheel dist) && python3 -m venv v && . v/bin/activate &&
+        pip -q install --no-index $wheel && mpicc $ROOT/tests/c/point.c && mpiexec -n 4 ./a.out && ldd a.out | grep $PWD/v/lib")
+    .succeeded();
 }
 
 #[test]
@@ -78,6 +179,7 @@ fn c_programs_are_told_why_too() {
         &["allreduce of 1 i32 with Sum", "allreduce of 1 i32 with Max"],
     );
     mistake("type").failed(1, &["broadcast of 1 i32", "broadcast of 1 f32"]);
+    mistake("varying").failed(1, &["alltoallv of i32", "alltoallv of f32"]);
     mistake("rank").failed(1, &["rank 1 on ", "MPI_Send: there is no rank 2"]);
     mistake("abort").failed(42, &["rank 1 on ", "called MPI_Abort with status 42"]);
 }
@@ -277,9 +379,9 @@ fn a_blocked_signal_is_left_for_the_program() {
 #[test]
 #[ignore = "needs MPICH, which tests/run installs"]
 fn one_binary_prints_the_same_on_rmpi_and_on_mpich() {
-    for name in PROGRAMS {
+    for program in PROGRAMS {
         let build = format!(
-            "echo '#include <mpi_abi.h>' >mpi.h; cc -I. -I$M/include $C/{name}.c -L$P/lib -lmpi_abi -o t"
+            "{MAKE_LARGE_H}; echo '#include <mpi_abi.h>' >mpi.h; cc -I. -I$M/include $C/{program} -L$P/lib -lmpi_abi -o t"
         );
         let ours = with_prefix(&format!(
             "{build} && LD_LIBRARY_PATH=$P/lib rmpirun -n 4 ./t"
@@ -302,14 +404,13 @@ fn one_binary_prints_the_same_on_rmpi_and_on_mpich() {
 #[test]
 #[ignore = "needs MPICH, which tests/run installs"]
 fn the_header_agrees_with_mpichs() {
-    let header = std::fs::read_to_string(ROOT.join("crates/abi/include/mpi.h")).unwrap();
-    let names = header
-        .split(|c: char| !c.is_alphanumeric() && c != '_')
-        .filter(|word| word.starts_with("MPI_") && *word == word.to_uppercase());
+    let constants = r"grep -ow 'MPI_[A-Z0-9_]*' $M/include/mpi_abi.h | grep -vE '_ABI$|^MPI_T$'";
+    let constants = names(constants);
     let fields = ["MPI_SOURCE", "MPI_TAG", "MPI_ERROR"];
-    let mut values: Vec<String> = names
+    let mut values: Vec<String> = constants
+        .iter()
         .map(|name| {
-            if fields.contains(&name) {
+            if fields.contains(&name.as_str()) {
                 format!("offsetof(MPI_Status, {name})")
             } else {
                 name.into()
@@ -332,9 +433,13 @@ fn the_header_agrees_with_mpichs() {
             .succeeded()
             .out
     });
-    assert!(ours == theirs && values.len() > 100, "{ours}\n{theirs}");
+    assert!(ours == theirs && values.len() > 300, "{ours}\n{theirs}");
     // A declaration that differs from MPICH's does not compile after it.
-    with_prefix("sed -n '/^int MPI_Init(/,$p' $P/include/mpi.h | grep -v '^[#}]' | cc -fsyntax-only -include $M/include/mpi_abi.h -xc -").succeeded();
+    with_prefix(r"grep -E '^\w+ P?MPI_|^typedef \w+ MPI_\w+\(.*;' $P/include/mpi.h |
+        cc -fsyntax-only -DMPI_Fint=int '-DRMPI_UNSUPPORTED(area)=' -include $M/include/mpi_abi.h -xc -").succeeded();
+    let theirs = names(&format!("{DECLARED} $M/include/mpi_abi.h"));
+    let ours = names(&format!("{EXPORTED} $P/lib/libmpi_abi.so"));
+    assert!(theirs.len() > 1300 && theirs.is_subset(&ours));
 }
 
 #[test]

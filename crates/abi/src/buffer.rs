@@ -1,9 +1,8 @@
 //! The three arguments that describe a program's buffer, and their checks.
 
-use std::ffi::c_int;
 use std::rc::Rc;
 
-use rmpi_engine::{Element, RawSpanMut, RecvBuffer};
+use rmpi_engine::{Destination, Element, RawSpanMut, RecvBuffer};
 
 use crate::datatype::Type;
 use crate::failure::{Class, Failure, Outcome};
@@ -18,8 +17,27 @@ pub struct Address(*mut u8);
 #[derive(Clone, Copy)]
 pub struct Elements {
     pub address: Address,
-    pub count: c_int,
+    pub count: i64,
     pub datatype: usize,
+}
+
+impl<Count: Into<i64>> From<(Address, Count, usize)> for Elements {
+    #[inline(always)]
+    fn from((address, count, datatype): (Address, Count, usize)) -> Self {
+        Self {
+            address,
+            count: count.into(),
+            datatype,
+        }
+    }
+}
+
+impl Elements {
+    /// As many of the same type, elsewhere.
+    #[inline(always)]
+    pub fn at(self, address: Address) -> Self {
+        Self { address, ..self }
+    }
 }
 
 /// The checked buffer of a send or a receive. The engine packs and unpacks it where it lies.
@@ -32,18 +50,35 @@ pub struct Buffer {
 impl Buffer {
     pub fn new(address: Address, count: usize, datatype: Rc<Type>) -> Outcome<Self> {
         address.checked_size(&datatype, count)?;
-        // SAFETY: the type is kept beside the result, unless that is one block and needs no layout.
-        let data = unsafe { address.laid_out(&datatype, 0, count) }?;
+        // SAFETY: the C caller vouches for the memory. The type is kept beside the result, unless
+        // that is one block and needs no layout.
+        let data = unsafe { RecvBuffer::new(address.0, count, &datatype.layout) };
+        let data = data.ok_or_else(too_large)?;
         let datatype = data.contiguous().is_none().then_some(datatype);
         Ok(Self { data, datatype })
+    }
+
+    #[inline(always)]
+    pub fn of_bytes(bytes: RawSpanMut) -> Self {
+        Self {
+            data: bytes.into(),
+            datatype: None,
+        }
+    }
+
+    /// C messages are matched by length alone.
+    #[inline(always)]
+    pub fn destination(&self) -> Destination {
+        Destination::new(self.data, Element::OPAQUE, 1)
     }
 }
 
 /// What the fast path needs of a predefined type that has no gaps.
 #[derive(Clone, Copy)]
 pub struct DenseType {
-    /// Zero for a type that has gaps, and for a handle that is not in use.
-    pub size: usize,
+    /// Zero for a type that has gaps, and for a handle that is not in use. It is narrow, so that the
+    /// compiler knows that an int's worth of elements cannot overflow.
+    size: u32,
     pub element: Element,
 }
 
@@ -51,7 +86,7 @@ impl DenseType {
     pub fn of(datatype: Option<&Type>) -> Self {
         let dense = datatype.filter(|datatype| datatype.is_dense());
         Self {
-            size: dense.map_or(0, Type::size),
+            size: dense.map_or(0, |dense| dense.size() as u32),
             element: dense
                 .and_then(|dense| dense.element)
                 .unwrap_or(Element::OPAQUE),
@@ -62,27 +97,28 @@ impl DenseType {
     #[inline(always)]
     pub fn span(self, address: Address, count: usize) -> Option<RawSpanMut> {
         let is_plain = self.size > 0 && count > 0 && address.0.addr() > Address::IN_PLACE;
-        // A count is at most an int for each rank, so the product cannot overflow.
-        is_plain.then(|| address.span(0, self.size * count))
+        let len = count.checked_mul(self.size as usize)?;
+        (is_plain && isize::try_from(len).is_ok()).then(|| address.span(0, len))
     }
 }
 
 impl Address {
     /// `MPI_IN_PLACE`. The only lower address is `MPI_BOTTOM`.
     const IN_PLACE: usize = 1;
+    pub const NULL: Self = Self(std::ptr::null_mut());
 
     #[inline(always)]
     pub fn is_in_place(self) -> bool {
         self.0.addr() == Self::IN_PLACE
     }
 
+    pub fn as_ptr(self) -> *mut u8 {
+        self.0
+    }
+
     #[inline(always)]
-    pub fn elements(self, count: c_int, datatype: usize) -> Elements {
-        Elements {
-            address: self,
-            count,
-            datatype,
-        }
+    pub fn offset(self, bytes: isize) -> Self {
+        Self(self.0.wrapping_offset(bytes))
     }
 
     #[inline(always)]
@@ -102,25 +138,9 @@ impl Address {
         }
         Ok(size)
     }
-
-    /// `count` elements, from the one with index `first` on.
-    ///
-    /// # Safety
-    /// `datatype` must outlive every use of the result.
-    pub unsafe fn laid_out(
-        self,
-        datatype: &Type,
-        first: isize,
-        count: usize,
-    ) -> Outcome<RecvBuffer> {
-        let base = self
-            .0
-            .wrapping_offset(first.wrapping_mul(datatype.extent()));
-        // SAFETY: the C caller vouches for the memory, and this function's caller for the layout.
-        unsafe { RecvBuffer::new(base, count, &datatype.layout) }.ok_or_else(too_large)
-    }
 }
 
-fn too_large() -> Failure {
+#[cold]
+pub fn too_large() -> Failure {
     Class::Count.because("the buffer is larger than memory")
 }

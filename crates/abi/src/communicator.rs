@@ -5,56 +5,122 @@ use std::ffi::c_int;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use rmpi_engine::Communicator;
+use rmpi_engine::{Communicator, grid};
 
-use crate::constants::ERRORS_ARE_FATAL;
-use crate::failure::{Class, Outcome};
+use crate::constants::{COMM_NULL, PROC_NULL, UNDEFINED};
+use crate::failure::{Class, Outcome, Recipient};
 use crate::group::Group;
+use crate::identity::Identity;
 
 pub struct Comm {
     pub inner: Arc<Communicator>,
-    /// Absent until the program sets one.
-    pub chosen_handler: Cell<Option<usize>>,
-    pub cart: Option<Cart>,
+    pub handle: Cell<usize>,
+    pub identity: Arc<Identity>,
+    pub topology: Option<Rc<Topology>>,
     /// Made at the first use, and shared by every handle that `MPI_Comm_group` gives out.
     group: OnceCell<Rc<Group>>,
+    twin: OnceCell<Arc<Communicator>>,
 }
 
-/// A Cartesian topology.
-#[derive(Clone)]
+pub enum Topology {
+    Cart(Cart),
+    /// The neighbours of every rank.
+    Graph(Vec<Vec<c_int>>),
+    Distributed(DistributedGraph),
+}
+
 pub struct Cart {
     pub dimensions: Vec<usize>,
     pub periodic: Vec<bool>,
 }
 
+/// This rank's edges.
+pub struct DistributedGraph {
+    pub sources: Vec<Edge>,
+    pub destinations: Vec<Edge>,
+    pub is_weighted: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Edge {
+    pub rank: c_int,
+    pub weight: c_int,
+}
+
+impl Cart {
+    /// The rank that lies `distance` from `rank` along `dimension`, or `MPI_PROC_NULL`.
+    pub fn neighbor(&self, rank: usize, dimension: usize, distance: i128) -> c_int {
+        grid::neighbor(&self.dimensions, &self.periodic, rank, dimension, distance)
+            .map_or(PROC_NULL, |rank| rank as c_int)
+    }
+}
+
 impl Comm {
-    pub fn predefined(inner: Arc<Communicator>) -> Rc<Self> {
+    fn new(
+        inner: Arc<Communicator>,
+        identity: Arc<Identity>,
+        topology: Option<Rc<Topology>>,
+    ) -> Rc<Self> {
         Rc::new(Self {
             inner,
-            chosen_handler: Cell::new(None),
-            cart: None,
+            handle: Cell::new(COMM_NULL),
+            identity,
+            topology,
             group: OnceCell::new(),
+            twin: OnceCell::new(),
         })
+    }
+
+    pub fn predefined(handle: usize, inner: Arc<Communicator>) -> Rc<Self> {
+        let identity = Identity::new(inner.rank(), inner.size(), None);
+        let comm = Self::new(inner, identity, None);
+        comm.publish(handle);
+        comm
     }
 
     /// A communicator that was made from this one, and so inherits its error handler.
-    pub fn child(&self, inner: Arc<Communicator>, cart: Option<Cart>) -> Rc<Self> {
-        Rc::new(Self {
-            inner,
-            chosen_handler: self.chosen_handler.clone(),
-            cart,
-            group: OnceCell::new(),
-        })
+    pub fn child(&self, inner: Arc<Communicator>, topology: Option<Rc<Topology>>) -> Rc<Self> {
+        let identity = Identity::new(inner.rank(), inner.size(), self.identity.chosen_handler());
+        Self::new(inner, identity, topology)
+    }
+
+    /// The same communicator in another context.
+    pub fn moved_to(&self, inner: Arc<Communicator>) -> Rc<Self> {
+        let moved = Self::new(inner, self.identity.clone(), self.topology.clone());
+        moved.handle.set(self.handle.get());
+        moved
+    }
+
+    pub fn publish(&self, handle: usize) {
+        self.handle.set(handle);
+        self.identity.clone().publish(handle);
     }
 
     #[inline(always)]
-    pub fn handler(&self) -> usize {
-        self.chosen_handler.get().unwrap_or(ERRORS_ARE_FATAL)
+    pub fn recipient(&self) -> Recipient {
+        Recipient {
+            comm: self.handle.get(),
+            handler: self.identity.raw_handler(),
+        }
+    }
+
+    /// For the library's own messages. Neighbourhood collectives use the lower half of the tags,
+    /// and the rest is for `MPI_Comm_create_group`.
+    pub fn twin(&self) -> &Arc<Communicator> {
+        self.twin.get_or_init(|| self.inner.twin())
     }
 
     pub fn group(&self) -> &Rc<Group> {
         self.group
             .get_or_init(|| Rc::new(self.inner.members().iter().copied().collect()))
+    }
+
+    /// This rank's number in a topology of the first `ranks`, or `MPI_UNDEFINED`.
+    pub fn rank_among_first(&self, ranks: usize) -> c_int {
+        match self.inner.rank() {
+            rank if rank < ranks => rank as c_int,
+            _ => UNDEFINED,
+        }
     }
 
     #[inline(always)]

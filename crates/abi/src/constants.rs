@@ -1,4 +1,4 @@
-//! The values from `include/mpi.h` that several files need, without their `MPI_` prefix.
+//! The values from `mpi.h.in` that several files need, without their `MPI_` prefix.
 
 use std::ffi::c_int;
 
@@ -7,12 +7,18 @@ pub const ANY_TAG: c_int = -2;
 pub const PROC_NULL: c_int = -3;
 pub const UNDEFINED: c_int = -32766;
 
+pub const THREAD_SINGLE: c_int = 0;
+pub const THREAD_FUNNELED: c_int = 1024;
+pub const THREAD_SERIALIZED: c_int = 2048;
+pub const THREAD_MULTIPLE: c_int = 4096;
+
 pub const OP_NULL: usize = 0x20;
 pub const COMM_NULL: usize = 0x100;
 pub const COMM_WORLD: usize = 0x101;
 pub const COMM_SELF: usize = 0x102;
 pub const GROUP_NULL: usize = 0x108;
 pub const GROUP_EMPTY: usize = 0x109;
+pub const INFO_NULL: usize = 0x130;
 pub const ERRHANDLER_NULL: usize = 0x140;
 pub const ERRORS_ARE_FATAL: usize = 0x141;
 pub const ERRORS_RETURN: usize = 0x143;

@@ -3,55 +3,24 @@
 use std::ffi::c_int;
 use std::io::Write;
 
-use crate::constants::{COMM_SELF, COMM_WORLD, ERRORS_RETURN};
-use crate::failure::{Failure, Outcome};
-use crate::state::{Mpi, State};
+use rmpi_engine::Engine;
 
-/// Exports functions that need `MPI_Init`. The first parameter is the state, and C passes the rest.
-/// An error goes to the handler of the communicator that `#[errors_to]` names, if there is one.
-///
-/// Call it with parentheses, since rustfmt does not look inside braces.
-macro_rules! functions {
-    ($(
-        $(#[errors_to($comm:ident)])?
-        fn $name:ident($mpi:ident: $state:ty $(, $argument:ident: $kind:ty)* $(,)?) -> $outcome:ty
-        $body:block
-    )*) => {$(
-        #[unsafe(no_mangle)]
-        extern "C" fn $name($($argument: $kind),*) -> std::ffi::c_int {
-            let comm = [$($comm,)? $crate::constants::COMM_NULL][0];
-            $crate::entry::enter(
-                stringify!($name),
-                comm,
-                #[inline(always)]
-                |$mpi: $state| -> $outcome { $body },
-            )
-        }
-    )*};
-}
+use crate::api::error;
+use crate::call::Mpi;
+use crate::constants::{
+    COMM_SELF, COMM_WORLD, ERRORS_ARE_FATAL, ERRORS_RETURN, THREAD_FUNNELED, THREAD_MULTIPLE,
+};
+use crate::failure::{Class, Failure, Outcome, Recipient};
+use crate::identity::{Identity, PROCESS, Process};
 
-/// Exports functions that may be called before `MPI_Init`.
-macro_rules! stateless_functions {
-    ($(fn $name:ident($($argument:ident: $kind:ty),* $(,)?) -> $outcome:ty $body:block)*) => {$(
-        #[unsafe(no_mangle)]
-        extern "C" fn $name($($argument: $kind),*) -> std::ffi::c_int {
-            fn body($($argument: $kind),*) -> $outcome $body
-            let comm = $crate::constants::COMM_NULL;
-            $crate::entry::error_code(stringify!($name), comm, body($($argument),*))
-        }
-    )*};
-}
-
-pub(crate) use {functions, stateless_functions};
-
-/// Runs the body of `function`. An error goes to the handler of `comm`.
-#[inline(always)]
-pub fn enter(function: &'static str, comm: usize, body: impl FnOnce(Mpi) -> Outcome) -> c_int {
-    let outcome = match Mpi::new(function) {
-        Ok(mpi) => body(mpi),
-        Err(failure) => Err(failure),
-    };
-    error_code(function, comm, outcome)
+/// Runs the body of `function` if [`Mpi::unshared`] has given nothing. So each body is compiled twice, and a program
+/// without `MPI_THREAD_MULTIPLE` tests for no lock.
+#[cold]
+#[inline(never)]
+pub fn shared(function: &'static str, body: impl FnOnce(Mpi) -> Outcome) -> Outcome {
+    let mpi = Mpi::shared(function)?;
+    let _lock = mpi.lock();
+    body(mpi)
 }
 
 /// The return value of `function`, unless its error is fatal.
@@ -59,34 +28,51 @@ pub fn enter(function: &'static str, comm: usize, body: impl FnOnce(Mpi) -> Outc
 pub fn error_code(function: &'static str, comm: usize, outcome: Outcome) -> c_int {
     match outcome {
         Ok(()) => 0,
-        Err(failure) => handle(function, comm, failure),
+        Err(failure) => raise(function, comm, failure),
     }
 }
 
+/// The whole of a function of an unsupported `area`.
 #[cold]
-fn handle(function: &str, comm: usize, Failure(failure): Failure) -> c_int {
-    if failure.handler.or_else(|| handler_of(comm)) == Some(ERRORS_RETURN) {
-        return failure.class as c_int;
-    }
+pub fn unsupported(function: &str, comm: usize, area: &str) -> c_int {
+    let failure = Class::UnsupportedOperation.because(format_args!("rmpi does not support {area}"));
+    raise(function, comm, failure)
+}
+
+/// Gives an error to its handler, and returns its code. The thread must not hold the state's lock.
+#[cold]
+pub fn raise(function: &str, comm: usize, Failure(failure): Failure) -> c_int {
     // The engine's messages start with the function's name already.
-    if failure.message.starts_with("MPI_") {
-        abort(Cause::Error(failure.message))
+    let message = match failure.message {
+        message if message.starts_with("MPI_") && message.contains(": ") => message,
+        message => format!("{function}: {message}"),
+    };
+    let Recipient { mut comm, handler } = failure.recipient.unwrap_or_else(|| recipient(comm));
+    let function = error::user_handler(handler);
+    if function.is_none() && handler != ERRORS_RETURN {
+        abort(Cause::Error(message))
     }
-    abort(Cause::Error(format!("{function}: {}", failure.message)))
+    error::remember(failure.code, message);
+    if let Some(function) = function {
+        // SAFETY: the program gave it as an error handler, which takes these arguments.
+        unsafe { function(&mut comm, &mut { failure.code }) };
+    }
+    failure.code
 }
 
 /// An error without a valid communicator goes to the handler of `MPI_COMM_SELF`. Programs from
 /// before MPI 4 set only the world's, so that one decides if `MPI_COMM_SELF` was never given one.
-fn handler_of(comm: usize) -> Option<usize> {
-    let state = State::get()?;
-    [comm, COMM_SELF, COMM_WORLD]
-        .into_iter()
-        .find_map(|handle| {
-            let comm = state.comm(handle).ok()?;
-            match handle {
-                COMM_SELF => comm.chosen_handler.get(),
-                _ => Some(comm.handler()),
-            }
+fn recipient(comm: usize) -> Recipient {
+    let of = |comm: usize, handler: fn(&Identity) -> Option<usize>| {
+        let handler = Identity::read(comm, handler).ok()??;
+        Some(Recipient { comm, handler })
+    };
+    of(comm, |it| Some(it.handler()))
+        .or_else(|| of(COMM_SELF, Identity::chosen_handler))
+        .or_else(|| of(COMM_WORLD, Identity::chosen_handler))
+        .unwrap_or(Recipient {
+            comm,
+            handler: ERRORS_ARE_FATAL,
         })
 }
 
@@ -99,29 +85,42 @@ pub enum Cause {
     },
 }
 
-/// Ends the job and this process.
+/// Ends the job and this process, from any thread.
 pub fn abort(cause: Cause) -> ! {
     // The launcher prints the predicate after a subject such as "rank 3 on node7".
     let predicate = match &cause {
         Cause::Error(message) => format!(": {message}"),
         Cause::Program { status } => format!(" called MPI_Abort with status {status}"),
     };
-    let subject = match cause {
-        Cause::Error(_) => "rmpi",
-        Cause::Program { .. } => "rmpi: the program",
-    };
     let status = match cause {
         // Only the low byte is reported, and a zero there would hide the failure.
         Cause::Program { status } if status as u8 != 0 => status,
         _ => 1,
     };
-    let mut engine = State::get().and_then(|state| state.engine.try_borrow_mut().ok());
-    engine.take_if(|engine| engine.between_calls(|it| it.check_alive().is_ok()) != Some(true));
-    if engine.as_ref().is_none_or(|engine| engine.is_alone()) {
+    let process = PROCESS.get();
+    let tell_launcher = |engine: &mut Engine| {
+        let is_alive = engine.between_calls(|engine| engine.check_alive().is_ok()) == Some(true);
+        engine.abort(predicate.clone(), status);
+        is_alive && !engine.is_alone()
+    };
+    let has_told = process.is_some_and(|process| may_use_engine(process, &cause))
+        && Mpi::with_idle_engine(tell_launcher) == Some(true);
+    if !has_told {
+        let subject = match (process.filter(|it| it.world.size > 1), cause) {
+            (Some(process), _) => format!("rmpi: rank {}", process.world.rank),
+            (None, Cause::Error(_)) => "rmpi".into(),
+            (None, Cause::Program { .. }) => "rmpi: the program".into(),
+        };
         let _ = writeln!(std::io::stderr(), "{subject}{predicate}");
-    }
-    if let Some(engine) = &mut engine {
-        engine.abort(predicate, status);
+        process.inspect(|process| (process.aborter)(status));
     }
     rmpi_engine::exit_at_once(status)
+}
+
+/// Another thread may be in a call. `MPI_Abort` does not even wait for that one's turn to end, since a reduction may hang.
+fn may_use_engine(process: &Process, cause: &Cause) -> bool {
+    match process.thread_level {
+        THREAD_MULTIPLE => matches!(cause, Cause::Error(_)),
+        level => level <= THREAD_FUNNELED && process.is_on_main_thread(),
+    }
 }

@@ -1,4 +1,4 @@
-//! The standard's error classes. An error's code is its class.
+//! Errors. The code of one that the library raises is its class.
 
 use std::ffi::c_int;
 
@@ -22,11 +22,20 @@ pub enum Class {
     Truncate = 15,
     Other = 16,
     InStatus = 19,
+    Conversion = 25,
+    InfoKey = 31,
+    InfoNoKey = 32,
+    InfoValue = 33,
+    Info = 34,
     Keyval = 36,
     NoMem = 39,
+    UnsupportedDatarep = 54,
+    UnsupportedOperation = 55,
+    ValueTooLarge = 59,
+    Abi = 62,
 }
 
-/// What `MPI_Error_string` says.
+/// What one of the standard's classes means.
 pub fn describe(code: c_int) -> Option<&'static str> {
     const FIRST: [&str; 20] = [
         "no error",
@@ -50,34 +59,63 @@ pub fn describe(code: c_int) -> Option<&'static str> {
         "request pending",
         "the error is in a status",
     ];
-    match code {
-        0..20 => Some(FIRST[code as usize]),
-        36 => Some("invalid attribute key"),
-        39 => Some("out of memory"),
-        20..=62 => Some("an error class that rmpi never returns"),
-        _ => None,
-    }
+    Some(match code {
+        0..20 => FIRST[code as usize],
+        25 => "a value cannot be converted",
+        31 => "invalid info key",
+        32 => "no such info key",
+        33 => "invalid info value",
+        34 => "invalid info object",
+        36 => "invalid attribute key",
+        39 => "out of memory",
+        54 => "unsupported data representation",
+        55 => "unsupported operation",
+        59 => "a value is too large",
+        62 => "the ABI cannot be changed",
+        20..=62 | 1001..=1018 => "an error class that rmpi never returns",
+        _ => return None,
+    })
 }
 
 pub struct Failure(pub Box<Details>);
 
 pub struct Details {
-    pub class: Class,
+    pub code: c_int,
     pub message: String,
-    /// The error handler of a request's communicator, which is not among the function's arguments.
-    pub handler: Option<usize>,
+    /// That of a request, whose communicator is not among the function's arguments.
+    pub recipient: Option<Recipient>,
+}
+
+/// Where an error goes: a communicator, and the handler that it had when an operation began.
+#[derive(Clone, Copy)]
+pub struct Recipient {
+    pub comm: usize,
+    pub handler: usize,
 }
 
 pub type Outcome<T = ()> = Result<T, Failure>;
 
+impl Failure {
+    #[cold]
+    pub fn new(code: c_int, message: impl std::fmt::Display) -> Self {
+        Self(Box::new(Details {
+            code,
+            message: message.to_string(),
+            recipient: None,
+        }))
+    }
+
+    #[cold]
+    pub fn to(mut self, recipient: Recipient) -> Self {
+        self.0.recipient = Some(recipient);
+        self
+    }
+}
+
 impl Class {
     #[cold]
     pub fn because(self, message: impl std::fmt::Display) -> Failure {
-        Failure(Box::new(Details {
-            class: self,
-            message: message.to_string(),
-            handler: None,
-        }))
+        Failure::new(self as c_int, message)
     }
 }
 
@@ -94,8 +132,13 @@ impl From<rmpi_engine::Error> for Failure {
     }
 }
 
-/// A count, which must not be negative.
-#[inline(always)]
-pub fn count(count: c_int) -> Outcome<usize> {
-    usize::try_from(count).map_err(|_| Class::Count.because(format_args!("the count is {count}")))
+/// The outcome of a function of the program, which has returned `code`.
+pub fn of_callback(code: c_int, callback: &str) -> Outcome {
+    match code {
+        0 => Ok(()),
+        _ => Err(Failure::new(
+            code,
+            format_args!("{callback} has returned error {code}"),
+        )),
+    }
 }

@@ -1,24 +1,32 @@
 //! `libmpi_abi.so`: the MPI 5.0 standard ABI as a thin face on rmpi's engine. It checks arguments,
-//! keeps handles, and describes derived datatypes as layouts. `include/mpi.h` lists what is here.
+//! keeps handles, and describes derived datatypes as layouts.
 //!
-//! The exported functions are in `api/`, and come in through `entry.rs`. They find their
-//! objects in `state.rs`. The files that define those objects know nothing of the state.
+//! `functions.txt` lists every function, and `exports.rs` is made from it. A call comes in through
+//! `entry.rs` to its function in `api/`, which finds its objects in `state.rs`.
 #![allow(
-    non_snake_case,
     clippy::too_many_arguments,
-    reason = "the standard fixes names and signatures"
+    reason = "the standard fixes the signatures"
 )]
 
 mod api;
+mod attribute;
 mod buffer;
+mod call;
+mod callback;
 mod communicator;
+mod completion;
 mod constants;
+mod count;
 mod datatype;
+mod ending;
 mod entry;
+mod exports;
 mod failure;
 mod group;
+mod identity;
 mod operation;
 mod packed;
+mod per_rank;
 mod pointer;
 mod request;
 mod request_array;

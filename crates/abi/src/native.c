@@ -1,5 +1,5 @@
-/* The predefined reductions on types that Rust lacks: long double, alone or with an index, and complex numbers. They
- * have the form of a user's operation, and are run like one. */
+/* The predefined reductions on types that Rust lacks: long double, pairs that have one or have an index that is no int, and
+ * complex numbers. They have the form of a user's operation, and are run like one. */
 #include <complex.h>
 #include <mpi.h>
 #include <stddef.h>
@@ -14,8 +14,8 @@
         }                                                                    \
     }
 #define ARITHMETIC(name, T) ELEMENTWISE(name##_sum, T, a + b) ELEMENTWISE(name##_prod, T, a * b)
-#define LOCATING(name, T)                                                                                  \
-    typedef struct { T value; int index; } name;                                                           \
+#define LOCATING(name, T, I)                                                                               \
+    typedef struct { T value; I index; } name;                                                             \
     ELEMENTWISE(name##_min, name, (a.value < b.value || (a.value == b.value && a.index < b.index) ? a : b)) \
     ELEMENTWISE(name##_max, name, (a.value > b.value || (a.value == b.value && a.index < b.index) ? a : b))
 
@@ -25,7 +25,9 @@ ELEMENTWISE(wide_max, long double, a > b || a != a ? a : b)
 ARITHMETIC(float_complex, float complex)
 ARITHMETIC(double_complex, double complex)
 ARITHMETIC(wide_complex, long double complex)
-LOCATING(wide_int, long double)
+LOCATING(wide_int, long double, int)
+LOCATING(two_floats, float, float)
+LOCATING(two_doubles, double, double)
 
 MPI_User_function *rmpi_native_reduction(MPI_Op op, MPI_Datatype type) {
 #define SUMS(name) (op == MPI_SUM ? name##_sum : op == MPI_PROD ? name##_prod : NULL)
@@ -34,7 +36,11 @@ MPI_User_function *rmpi_native_reduction(MPI_Op op, MPI_Datatype type) {
     if (type == MPI_C_FLOAT_COMPLEX || type == MPI_CXX_FLOAT_COMPLEX) return SUMS(float_complex);
     if (type == MPI_C_DOUBLE_COMPLEX || type == MPI_CXX_DOUBLE_COMPLEX) return SUMS(double_complex);
     if (type == MPI_C_LONG_DOUBLE_COMPLEX || type == MPI_CXX_LONG_DOUBLE_COMPLEX) return SUMS(wide_complex);
+    if (type == MPI_COMPLEX || type == MPI_COMPLEX8) return SUMS(float_complex);
+    if (type == MPI_DOUBLE_COMPLEX || type == MPI_COMPLEX16) return SUMS(double_complex);
     if (type == MPI_LONG_DOUBLE_INT) return LOCATES(wide_int);
+    if (type == MPI_2REAL) return LOCATES(two_floats);
+    if (type == MPI_2DOUBLE_PRECISION) return LOCATES(two_doubles);
     return NULL;
 }
 

@@ -4,19 +4,41 @@ use std::ffi::c_int;
 
 use rmpi_engine::{Operation, RecvBuffer, Span, SpanMut};
 
+use crate::callback::Operator;
 use crate::datatype::Type;
 use crate::failure::Outcome;
 use crate::scratch::{self, Scratch};
 
 const BLOCK_BYTES: usize = 8 << 10;
 
-/// `MPI_User_function`: sets the second array to the first combined with the second.
-pub type UserFunction = unsafe extern "C" fn(*mut u8, *mut u8, *mut c_int, *mut usize);
+#[derive(Clone, Copy)]
+pub struct UserOperation {
+    pub function: UserFunction,
+    pub commutes: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum UserFunction {
+    Ordinary(Operator<c_int>),
+    Large(Operator<i64>),
+}
+
+impl From<Operator<c_int>> for UserFunction {
+    fn from(function: Operator<c_int>) -> Self {
+        Self::Ordinary(function)
+    }
+}
+
+impl From<Operator<i64>> for UserFunction {
+    fn from(function: Operator<i64>) -> Self {
+        Self::Large(function)
+    }
+}
 
 unsafe extern "C" {
     /// The function in `native.c` for a predefined operation on a type that Rust lacks.
     #[link_name = "rmpi_native_reduction"]
-    pub safe fn native(op: usize, datatype: usize) -> Option<UserFunction>;
+    pub safe fn native(op: usize, datatype: usize) -> Option<Operator<c_int>>;
 }
 
 #[inline(always)]
@@ -51,17 +73,27 @@ pub fn apply(
     let count = out.len().checked_div(datatype.size()).unwrap_or(0);
     // SAFETY: both hold `count` elements of the datatype, as the standard promises such a function.
     let mut call = |left: *const u8, right: *mut u8, count: usize| unsafe {
-        function(
-            left.cast_mut(),
-            right,
-            &mut (count as c_int),
-            &mut type_handle,
-        )
+        let left = left.cast_mut();
+        match function {
+            UserFunction::Ordinary(function) => {
+                function(left, right, &mut (count as c_int), &mut type_handle)
+            }
+            UserFunction::Large(function) => {
+                function(left, right, &mut (count as i64), &mut type_handle)
+            }
+        }
     };
     if !datatype.is_dense() || count == 0 {
         let left = Operand::new(datatype, count, left)?;
         let right = Operand::new(datatype, count, right)?;
-        call(left.base, right.base, count);
+        for first in (0..count).step_by(c_int::MAX as usize) {
+            let offset = first as isize * datatype.extent();
+            call(
+                left.base.wrapping_offset(offset),
+                right.base.wrapping_offset(offset),
+                (count - first).min(c_int::MAX as usize),
+            );
+        }
         right.elements.readable().pack(0, out);
         return Ok(());
     }

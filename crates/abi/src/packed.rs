@@ -2,12 +2,10 @@
 //! is used where it lies. Anything else goes through a copy.
 
 use std::ops::Range;
-use std::rc::Rc;
 
 use rmpi_engine::{Element, Parts, RawSpanMut, RecvBuffer};
 
-use crate::buffer::Address;
-use crate::datatype::Type;
+use crate::buffer::Buffer;
 use crate::failure::Outcome;
 use crate::scratch::Scratch;
 
@@ -20,13 +18,6 @@ pub enum Access {
     Overwrite,
 }
 
-/// Consecutive elements of a buffer.
-#[derive(Clone, Copy)]
-pub struct Run {
-    pub first: isize,
-    pub count: usize,
-}
-
 pub struct Packed {
     pub bytes: RawSpanMut,
     /// What ranks may compare about it.
@@ -36,10 +27,8 @@ pub struct Packed {
 
 struct PackedCopy {
     _memory: Scratch,
-    /// The runs point to its layout.
-    _datatype: Rc<Type>,
     /// The program's memory, in the order of the copy.
-    runs: Vec<RecvBuffer>,
+    runs: Vec<Buffer>,
 }
 
 impl Packed {
@@ -55,59 +44,38 @@ impl Packed {
         }
     }
 
-    /// `count` elements at `address`.
-    pub fn new(
-        address: Address,
-        count: usize,
-        datatype: Rc<Type>,
-        access: Access,
-    ) -> Outcome<Self> {
-        let size = address.checked_size(&datatype, count)?;
-        // SAFETY: the result is used only here, or goes into the copy together with the type.
-        let run = unsafe { address.laid_out(&datatype, 0, count) }?;
-        match run.contiguous() {
-            Some(bytes) => Ok(Self::uncopied(bytes, element(&datatype, size))),
-            None => Self::copied(datatype, vec![run], size, access),
+    pub fn new(buffer: Buffer, element: Element, access: Access) -> Outcome<Self> {
+        match buffer.data.contiguous() {
+            Some(bytes) => Ok(Self::uncopied(bytes, unless_empty(element, bytes))),
+            None => Self::copied(vec![buffer], element, access),
         }
     }
 
     /// A run for each rank, and where each lies in [`Self::bytes`].
-    pub fn of_runs(
-        address: Address,
-        runs: &[Run],
-        datatype: Rc<Type>,
-        access: Access,
-    ) -> Outcome<(Self, Parts)> {
-        let size = address.checked_size(&datatype, runs.iter().map(|run| run.count).sum())?;
-        if datatype.is_dense() {
-            let (bytes, parts) = covering_span(address, runs, datatype.size());
-            return Ok((Self::uncopied(bytes, element(&datatype, size)), parts));
+    pub fn of_runs(runs: Vec<Buffer>, element: Element, access: Access) -> Outcome<(Self, Parts)> {
+        if runs.iter().all(|run| run.datatype.is_none()) {
+            let (bytes, parts) = covering_span(&runs);
+            return Ok((Self::uncopied(bytes, unless_empty(element, bytes)), parts));
         }
-        // SAFETY: the results go into the copy together with the type.
-        let lay_out = |run: &Run| unsafe { address.laid_out(&datatype, run.first, run.count) };
-        let runs = runs.iter().map(lay_out).collect::<Outcome<Vec<_>>>()?;
-        let parts = Parts::packed(runs.iter().map(|run| run.len()));
-        Ok((Self::copied(datatype, runs, size, access)?, parts))
+        let lengths: Vec<usize> = runs.iter().map(|run| run.data.len()).collect();
+        let packed = Self::copied(runs, element, access)?;
+        Ok((packed, Parts::packed(lengths.into_iter())))
     }
 
-    fn copied(
-        datatype: Rc<Type>,
-        runs: Vec<RecvBuffer>,
-        size: usize,
-        access: Access,
-    ) -> Outcome<Self> {
-        let memory = Scratch::new(size)?;
+    /// A copy of `runs`, one after the other. A call in place sends from it what it is about to overwrite.
+    pub fn copied(runs: Vec<Buffer>, element: Element, access: Access) -> Outcome<Self> {
+        let lengths = runs.iter().map(|run| run.data.len());
+        let memory = Scratch::new(lengths.fold(0, usize::saturating_add))?;
         let packed = Self {
             bytes: memory.bytes,
-            element: element(&datatype, size),
+            element: unless_empty(element, memory.bytes),
             copy: Some(Box::new(PackedCopy {
                 _memory: memory,
-                _datatype: datatype,
                 runs,
             })),
         };
         if access == Access::Read {
-            packed.pack(0..size);
+            packed.pack(0..packed.bytes.len());
         }
         Ok(packed)
     }
@@ -149,7 +117,7 @@ impl PackedCopy {
         visit: impl Fn(RecvBuffer, usize, RawSpanMut),
     ) {
         let mut start = 0;
-        for &run in &self.runs {
+        for &Buffer { data: run, .. } in &self.runs {
             let end = start + run.len();
             let share = range.start.max(start)..range.end.min(end);
             if !share.is_empty() {
@@ -161,26 +129,28 @@ impl PackedCopy {
 }
 
 /// An empty buffer matches any type.
-fn element(datatype: &Type, size: usize) -> Element {
-    datatype
-        .element
-        .filter(|_| size > 0)
-        .unwrap_or(Element::OPAQUE)
+fn unless_empty(element: Element, bytes: RawSpanMut) -> Element {
+    if bytes.is_empty() {
+        Element::OPAQUE
+    } else {
+        element
+    }
 }
 
-/// The least span that covers `runs` of a type without gaps, and where each lies in it.
-fn covering_span(address: Address, runs: &[Run], element_bytes: usize) -> (RawSpanMut, Parts) {
-    let occupied = runs.iter().filter(|run| run.count > 0);
-    let lowest = occupied.map(|run| run.first).min().unwrap_or(0);
-    let range = |run: &Run| {
-        if run.count == 0 {
-            return 0..0;
-        }
-        let start = run.first.abs_diff(lowest) * element_bytes;
-        start..start + run.count * element_bytes
+/// The least span that covers `runs` without gaps, and where each lies in it.
+fn covering_span(runs: &[Buffer]) -> (RawSpanMut, Parts) {
+    let spans = runs
+        .iter()
+        .map(|run| run.data.contiguous().filter(|span| !span.is_empty()));
+    let starts = spans.clone().flatten().map(RawSpanMut::as_ptr);
+    let lowest = starts.min().unwrap_or(RawSpanMut::EMPTY.as_ptr());
+    let range = |span: RawSpanMut| {
+        let start = span.as_ptr().addr() - lowest.addr();
+        start..start + span.len()
     };
-    let ranges: Vec<_> = runs.iter().map(range).collect();
+    let ranges: Vec<_> = spans.map(|span| span.map_or(0..0, range)).collect();
     let len = ranges.iter().map(|range| range.end).max().unwrap_or(0);
-    let bytes = address.span(lowest * element_bytes as isize, len);
+    // SAFETY: the C caller vouches for the runs, and a collective touches nothing between its parts.
+    let bytes = unsafe { RawSpanMut::new(lowest, len) };
     (bytes, Parts::Varying(ranges))
 }

@@ -3,6 +3,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
+use crate::buffer::Address;
 use crate::failure::{Class, Outcome};
 
 #[derive(Clone, Copy)]
@@ -10,6 +11,13 @@ use crate::failure::{Class, Outcome};
 pub struct Pointer<T: Copy>(*mut T);
 
 impl<T: Copy> Pointer<T> {
+    pub const NULL: Self = Self(std::ptr::null_mut());
+
+    /// Shows `visit` a pointer to `value`, which it must not keep.
+    pub fn lend<R>(value: &mut T, visit: impl FnOnce(Self) -> R) -> R {
+        visit(Self(value))
+    }
+
     #[inline(always)]
     pub fn is_null(self) -> bool {
         self.0.is_null()
@@ -72,20 +80,24 @@ impl<T: Copy> Pointer<T> {
 }
 
 impl Pointer<c_char> {
-    pub fn get_text(self) -> Outcome<String> {
+    pub fn get_text(self) -> Outcome<Vec<u8>> {
         let pointer = self.checked()?;
         // SAFETY: it is not null, so the C caller vouches for a string that ends with a zero.
-        Ok(unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into())
+        Ok(unsafe { CStr::from_ptr(pointer) }.to_bytes().into())
     }
 
-    /// Stores as much of `text` as fits in `room` with its zero, and its length.
-    pub fn set_text(self, text: &str, room: usize, length: Pointer<c_int>) -> Outcome {
-        self.set_all(
-            text.bytes()
-                .take(room - 1)
-                .chain([0])
-                .map(|byte| byte as c_char),
-        )?;
-        length.set(text.len().min(room - 1) as c_int)
+    /// Stores as much of `text` as fits in `room` with its zero, and gives the length of that.
+    pub fn set_text(self, text: impl AsRef<[u8]>, room: usize) -> Outcome<c_int> {
+        let text = text.as_ref();
+        let kept = &text[..text.len().min(room - 1)];
+        self.set_all(kept.iter().chain(&[0]).map(|&byte| byte as c_char))?;
+        Ok(kept.len() as c_int)
+    }
+}
+
+/// For an argument that C declares as `void *`.
+impl<T: Copy> From<Address> for Pointer<T> {
+    fn from(address: Address) -> Self {
+        Self(address.as_ptr().cast())
     }
 }

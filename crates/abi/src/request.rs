@@ -1,15 +1,15 @@
-//! What lies behind a request handle, and how it is completed.
+//! What lies behind a request handle.
 
+use std::any::Any;
 use std::rc::Rc;
 
-use rmpi_engine::{Combine, Request};
+use rmpi_engine::{Engine, Request};
 
+use crate::api::generalized::Generalized;
+use crate::api::persistent::Transfer;
 use crate::buffer::Buffer;
-use crate::communicator::Comm;
 use crate::constants::PREDEFINED_HANDLES;
-use crate::datatype::Type;
-use crate::failure::{Failure, Outcome};
-use crate::packed::Packed;
+use crate::failure::{Failure, Outcome, Recipient};
 use crate::pointer::Pointer;
 use crate::status::Status;
 use crate::table::FIRST_HANDLE;
@@ -29,110 +29,131 @@ pub enum Role {
     ReceiveFromProcNull,
     Cancelled,
     Collective,
+    /// A persistent request between its completion and its next start.
+    Inactive,
 }
+
+/// How the engine has ended a request.
+pub type Ended = rmpi_engine::Result<rmpi_engine::Status>;
 
 pub struct Pending {
+    /// The one that gives the status.
     pub request: Request,
     pub role: Role,
-    /// The error handler that its communicator had.
-    handler: usize,
-    kept: Option<Box<Kept>>,
+    pub recipient: Recipient,
+    /// Absent in a plain send or receive.
+    pub extra: Option<Box<Extra>>,
 }
 
-/// What the engine uses until a request ends.
-pub enum Kept {
-    /// The type of a send or a receive, which the program may free in the meantime.
-    Datatype { _datatype: Rc<Type> },
-    /// The copy that the root of a broadcast sends.
-    Input { _input: Packed },
-    /// The buffers of a collective whose `output` is unpacked when the request ends.
-    Output {
-        output: Packed,
-        _input: Packed,
-        _combine: Option<Rc<Combine<'static>>>,
-    },
+#[derive(Default)]
+pub struct Extra {
+    /// Further requests that must end with it.
+    pub others: Vec<Request>,
+    /// What the engine uses until then, and the program may free in the meantime.
+    pub kept: Option<Rc<dyn Any>>,
+    /// What is left to do then, before the program has its result.
+    pub finish: Option<Box<dyn FnOnce() -> Outcome>>,
+    /// Set once the engine's requests are gone.
+    pub ended: Option<Ended>,
+    pub kind: Kind,
 }
 
-impl Kept {
-    #[inline(always)]
-    pub fn buffer(buffer: Buffer) -> Option<Box<Self>> {
-        buffer
-            .datatype
-            .map(|_datatype| Box::new(Self::Datatype { _datatype }))
-    }
-
-    pub fn input(input: Packed) -> Option<Box<Self>> {
-        input
-            .is_copy()
-            .then(|| Box::new(Self::Input { _input: input }))
-    }
-
-    pub fn output(output: Packed) -> Option<Box<Self>> {
-        output.is_copy().then(|| {
-            Box::new(Self::Output {
-                output,
-                _input: Packed::NONE,
-                _combine: None,
-            })
-        })
-    }
+#[derive(Clone, Default)]
+pub enum Kind {
+    #[default]
+    Ordinary,
+    Persistent(Rc<Transfer>),
+    Generalized(Rc<Generalized>),
 }
 
 impl Pending {
     #[inline(always)]
-    pub fn new(request: Request, role: Role, comm: &Comm, kept: Option<Box<Kept>>) -> Self {
+    pub fn new(request: Request, role: Role, recipient: Recipient) -> Self {
         Self {
             request,
             role,
-            handler: comm.handler(),
-            kept,
+            recipient,
+            extra: None,
         }
     }
 
+    pub fn extra(&mut self) -> &mut Extra {
+        self.extra.get_or_insert_default()
+    }
+
+    pub fn kind(&self) -> Kind {
+        let extra = self.extra.as_ref();
+        extra.map_or(Kind::Ordinary, |extra| extra.kind.clone())
+    }
+
+    pub fn keeping(mut self, kept: Rc<dyn Any>) -> Self {
+        self.extra().kept = Some(kept);
+        self
+    }
+
     #[inline(always)]
-    fn output(&self) -> Option<&Packed> {
-        match self.kept.as_deref() {
-            Some(Kept::Output { output, .. }) => Some(output),
-            _ => None,
+    pub fn using(self, buffer: Buffer) -> Self {
+        match buffer.datatype {
+            Some(datatype) => Self {
+                extra: keep(datatype),
+                ..self
+            },
+            None => self,
         }
     }
 
-    /// Whether the program gets the data only by completing the request.
-    pub fn must_be_completed(&self) -> bool {
-        self.output().is_some()
+    pub fn and(mut self, others: Vec<Request>) -> Self {
+        self.extra().others = others;
+        self
     }
 
-    /// Hands over the data and the status, given the `result` with which the engine ended it.
+    pub fn finishing(mut self, finish: impl FnOnce() -> Outcome + 'static) -> Self {
+        self.extra().finish = Some(Box::new(finish));
+        self
+    }
+
+    pub fn requests(&self) -> impl Iterator<Item = Request> {
+        let others = self.extra.iter().flat_map(|extra| &extra.others);
+        others.copied().chain([self.request])
+    }
+
+    /// One of its requests that the engine has not finished, or else [`Request::Done`].
     #[inline(always)]
-    pub fn complete(
-        self,
-        result: rmpi_engine::Result<rmpi_engine::Status>,
-        status: Pointer<Status>,
-    ) -> Outcome {
+    pub fn unfinished(&self, engine: &Engine) -> Request {
+        if !engine.is_done(self.request) {
+            return self.request;
+        }
+        let others = self.extra.as_ref().map_or(&[][..], |extra| &extra.others);
+        let unfinished = others.iter().find(|&&other| !engine.is_done(other));
+        unfinished.copied().unwrap_or(Request::Done)
+    }
+
+    /// Stores the status, given how the engine has `ended` it.
+    #[inline(always)]
+    pub fn report(&self, ended: Ended, status: Pointer<Status>) -> Outcome {
         let outcome = match self.role {
-            Role::Receive => deliver(result, status),
+            Role::Receive => deliver(ended, status),
             Role::ReceiveFromProcNull => Status::FROM_PROC_NULL.store(status),
             Role::Cancelled => Status::CANCELLED.store(status),
-            Role::Send | Role::Collective => result.map_err(Failure::from).and_then(|_| {
-                if let Some(output) = self.output() {
-                    output.unpack();
-                }
-                Status::EMPTY.store(status)
-            }),
+            Role::Send | Role::Collective | Role::Inactive => ended
+                .map_err(Failure::from)
+                .and_then(|_| Status::EMPTY.store(status)),
         };
-        outcome.map_err(|mut failure| {
-            failure.0.handler = Some(self.handler);
-            failure
-        })
+        outcome.map_err(|failure| failure.to(self.recipient))
     }
+}
+
+#[inline(never)]
+fn keep(kept: Rc<dyn Any>) -> Option<Box<Extra>> {
+    Some(Box::new(Extra {
+        kept: Some(kept),
+        ..Extra::default()
+    }))
 }
 
 /// Stores the status of a receive. A truncated one has a status too.
 #[inline(always)]
-pub fn deliver(
-    result: rmpi_engine::Result<rmpi_engine::Status>,
-    status: Pointer<Status>,
-) -> Outcome {
+pub fn deliver(result: Ended, status: Pointer<Status>) -> Outcome {
     let received = match &result {
         Ok(received) => Some(*received),
         Err(error) => error.status(),
@@ -144,17 +165,21 @@ pub fn deliver(
     Ok(())
 }
 
-/// Requests that the program freed. Each is kept until a sweep finds it finished.
+/// Requests that the program has no handle for. Each is kept until a sweep finds it finished.
 #[derive(Default)]
-pub struct Freed {
+pub struct Backlog {
     requests: Vec<Pending>,
     /// How many the last sweep left.
     survivors: usize,
 }
 
-impl Freed {
+impl Backlog {
     pub fn push(&mut self, pending: Pending) {
         self.requests.push(pending);
+    }
+
+    pub fn take(&mut self) -> Vec<Pending> {
+        std::mem::take(self).requests
     }
 
     /// A sweep waits until the list has doubled, so that it looks at two requests for each new one.
@@ -162,9 +187,18 @@ impl Freed {
         self.requests.len() > 2 * self.survivors
     }
 
-    /// Drops the requests that `try_end` ends.
-    pub fn sweep(&mut self, mut try_end: impl FnMut(Request) -> bool) {
-        self.requests.retain(|pending| !try_end(pending.request));
+    /// Ends the requests that have finished.
+    pub fn sweep(&mut self, engine: &mut Engine) {
+        self.requests.retain(|pending| {
+            let is_done = pending.unfinished(engine) == Request::Done;
+            if is_done {
+                // The program has given up its only way to hear of an error.
+                pending
+                    .requests()
+                    .for_each(|request| _ = engine.wait(request));
+            }
+            !is_done
+        });
         self.survivors = self.requests.len();
     }
 }

@@ -7,20 +7,15 @@ use std::ffi::c_int;
 
 use rmpi_engine::{Engine, Request};
 
-use crate::constants::REQUEST_NULL;
-use crate::failure::{self, Outcome};
+use crate::call::Mpi;
+use crate::completion::{self, Mode};
+use crate::count;
+use crate::failure::Outcome;
 use crate::pointer::Pointer;
-use crate::state::Mpi;
 
 /// An array of up to this many is always searched from its start, so that its lowest finished
 /// request is found first.
 const SHORT_ARRAY: usize = 64;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Mode {
-    Wait,
-    Test,
-}
 
 /// The result of a search for a finished request.
 #[derive(Clone, Copy)]
@@ -42,7 +37,7 @@ pub struct RequestArray {
 
 impl RequestArray {
     pub fn new(mpi: Mpi, count: c_int, handles: Pointer<usize>) -> Outcome<Self> {
-        let len = failure::count(count)?;
+        let len = count::checked(count)?;
         Ok(Self { mpi, handles, len })
     }
 
@@ -60,20 +55,17 @@ impl RequestArray {
 
     /// Stores the index of every finished request, and says how many they are.
     pub fn list_done(self, indices: Pointer<c_int>) -> Outcome<usize> {
-        let listed = self.mpi.engine()?.between_calls(|engine| {
+        self.mpi.between_calls(|engine| {
+            let _lock = self.mpi.lock();
             let mut count = 0;
             for index in 0..self.len {
-                if self
-                    .get(index)?
-                    .is_some_and(|request| engine.is_done(request))
-                {
+                if self.get(engine, index)? == Some(Request::Done) {
                     indices.at(count).set(index as c_int)?;
                     count += 1;
                 }
             }
             Ok(count)
-        });
-        listed.unwrap_or(Ok(0))
+        })?
     }
 
     /// Makes progress without blocking, and says whether every request has finished.
@@ -83,10 +75,11 @@ impl RequestArray {
         let mut failure = None;
         self.mpi.call(|engine| {
             engine.poll_until(|engine| {
+                let _lock = self.mpi.lock();
                 while let Some(&index) = indices.peek() {
-                    match self.get(index) {
-                        Ok(Some(request)) if !engine.is_done(request) => return false,
-                        Ok(_) => indices.next(),
+                    match self.get(engine, index) {
+                        Ok(None | Some(Request::Done)) => indices.next(),
+                        Ok(Some(_)) => return false,
                         Err(invalid) => {
                             failure = Some(invalid);
                             break;
@@ -119,39 +112,46 @@ impl RequestArray {
             // Requests mostly finish in order, so a poll for the next one often saves a full pass.
             engine.poll_until(|engine| engine.is_done(next))?;
             found = self.search(engine, start, self.len);
-            if mode == Mode::Test || !matches!(found, Ok(Found::Unfinished(_))) {
+            if mode != Mode::Wait {
                 return Ok(found);
             }
         }
-        match mode {
-            Mode::Test => {
-                engine.poll_until(|engine| {
-                    found = self.search(engine, start, self.len);
-                    !matches!(found, Ok(Found::Unfinished(_)))
-                })?;
-                Ok(found)
-            }
-            Mode::Wait => {
-                // The search has passed every handle, so none is invalid.
-                let active = (0..self.len).filter_map(|index| self.get(index).ok().flatten());
-                let mut awaited = self.mpi.awaited.borrow_mut();
-                awaited.clear();
-                awaited.extend(active);
-                engine.wait_any(&awaited)?;
-                Ok(self.search(engine, start, self.len))
-            }
+        if mode != Mode::Wait {
+            engine.poll_until(|engine| {
+                found = self.search(engine, start, self.len);
+                !matches!(found, Ok(Found::Unfinished(_)))
+            })?;
         }
+        // A request that has several parts may need a wait for each.
+        while mode == Mode::Wait && matches!(found, Ok(Found::Unfinished(_))) {
+            let awaited = self.awaited(engine);
+            engine.wait_any(&awaited)?;
+            found = self.search(engine, start, self.len);
+            let _lock = self.mpi.lock();
+            self.mpi.awaited.set(awaited);
+        }
+        Ok(found)
+    }
+
+    /// A search must have passed every handle, so that none is invalid.
+    fn awaited(self, engine: &Engine) -> Vec<Request> {
+        let _lock = self.mpi.lock();
+        let mut awaited = self.mpi.awaited.take();
+        awaited.clear();
+        awaited.extend((0..self.len).filter_map(|index| self.get(engine, index).ok().flatten()));
+        awaited
     }
 
     /// Looks for a finished request from `start` on, and gives up after `limit` unfinished ones.
     fn search(self, engine: &Engine, start: usize, limit: usize) -> Outcome<Found> {
+        let _lock = self.mpi.lock();
         let mut first_unfinished = None;
         let mut passed = 0;
         for index in self.indices_from(start) {
-            let Some(request) = self.get(index)? else {
+            let Some(request) = self.get(engine, index)? else {
                 continue;
             };
-            if engine.is_done(request) {
+            if request == Request::Done {
                 return Ok(Found::Done { index });
             }
             first_unfinished.get_or_insert(request);
@@ -164,11 +164,8 @@ impl RequestArray {
     }
 
     #[inline(always)]
-    fn get(self, index: usize) -> Outcome<Option<Request>> {
-        match self.handles.at(index).get()? {
-            REQUEST_NULL => Ok(None),
-            handle => self.mpi.request(handle).map(Some),
-        }
+    fn get(self, engine: &Engine, index: usize) -> Outcome<Option<Request>> {
+        completion::unfinished(self.mpi, engine, self.handles.at(index).get()?)
     }
 
     fn indices_from(self, start: usize) -> impl Iterator<Item = usize> {

@@ -1,88 +1,83 @@
 //! What the library keeps between calls, and the look-ups from handles to objects.
 
-use std::cell::{RefCell, RefMut};
-use std::collections::HashMap;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
 use std::rc::Rc;
-use std::sync::OnceLock;
 
-use rmpi_engine::{Call, Engine, Request};
+use rmpi_engine::{Engine, Request};
+use rustc_hash::FxHashMap;
 
+use crate::api::buffered::Attached;
+use crate::api::probe::Message;
+use crate::attribute::Attributes;
 use crate::buffer::{Address, Buffer, DenseType, Elements};
-use crate::communicator::{Cart, Comm};
-use crate::constants::{
-    COMM_NULL, COMM_SELF, COMM_WORLD, DATATYPE_NULL, GROUP_EMPTY, REQUEST_NULL,
-};
+use crate::communicator::Comm;
+use crate::constants::{COMM_SELF, COMM_WORLD, DATATYPE_NULL, GROUP_EMPTY, REQUEST_NULL};
+use crate::count;
 use crate::datatype::{self, PREDEFINED_TYPES, Type};
-use crate::failure::{self, Class, Failure, Outcome};
+use crate::failure::{Class, Failure, Outcome};
 use crate::group::Group;
-use crate::operation::UserFunction;
+use crate::identity::no_comm;
+use crate::operation::UserOperation;
 use crate::packed::{Access, Packed};
 use crate::pointer::Pointer;
-use crate::request::{Cursors, FINISHED_SEND, Freed, Pending};
-use crate::table::Table;
+use crate::request::{Backlog, Cursors, Pending};
+use crate::table::{Table, kind};
 
 pub struct State {
     pub engine: RefCell<Engine>,
     pub world: Rc<Comm>,
-    comm_self: Rc<Comm>,
+    pub comm_self: Rc<Comm>,
     /// By the low byte of their handles.
     predefined_types: Vec<Option<Rc<Type>>>,
     /// The same types, for the fast path.
     dense_types: [DenseType; PREDEFINED_TYPES],
-    pub thread_level: c_int,
-    pub comms: Table<Rc<Comm>, 1>,
-    pub groups: Table<Rc<Group>, 2>,
-    pub types: Table<Rc<Type>, 3>,
-    pub ops: Table<UserFunction, 4>,
-    pub requests: Table<Pending, 5>,
-    pub freed: RefCell<Freed>,
+    /// The handles that `MPI_Type_create_f90_real` and its like have given out, by their arguments.
+    pub fortran_types: RefCell<FxHashMap<Vec<c_int>, usize>>,
+    pub comms: Table<Rc<Comm>, { kind::COMM }>,
+    pub groups: Table<Rc<Group>, { kind::GROUP }>,
+    pub types: Table<Rc<Type>, { kind::TYPE }>,
+    pub ops: Table<UserOperation, { kind::OP }>,
+    pub requests: Table<Pending, { kind::REQUEST }>,
+    pub messages: Table<Message, { kind::MESSAGE }>,
+    pub attributes: RefCell<Attributes>,
+    /// The requests that the program has freed.
+    pub freed: RefCell<Backlog>,
+    /// The buffers for buffered sends, by communicator. That of the process is under `MPI_COMM_NULL`.
+    pub attached: RefCell<FxHashMap<usize, Attached>>,
     pub cursors: RefCell<Cursors>,
     /// The requests that a blocked `MPI_Waitany` waits for. It is kept only for its capacity.
-    pub awaited: RefCell<Vec<Request>>,
+    pub awaited: Cell<Vec<Request>>,
     /// The lengths of what `MPI_Alloc_mem` has handed out, by address.
-    pub allocations: RefCell<HashMap<usize, usize>>,
+    pub allocations: RefCell<FxHashMap<usize, usize>>,
 }
 
-struct Funneled(State);
-
-// SAFETY: the library grants at most MPI_THREAD_FUNNELED, so only one thread uses the state.
-unsafe impl Sync for Funneled {}
-// SAFETY: as above, and it is never dropped.
-unsafe impl Send for Funneled {}
-
-static STATE: OnceLock<Funneled> = OnceLock::new();
-
 impl State {
-    /// The state, from `MPI_Init` on.
-    #[inline(always)]
-    pub fn get() -> Option<&'static Self> {
-        STATE.get().map(|state| &state.0)
-    }
-
-    pub fn install(mut engine: Engine, thread_level: c_int) {
+    pub fn new(mut engine: Engine) -> Self {
         let (rank, size) = engine.place();
         let predefined_types = datatype::predefined();
-        let state = Self {
-            world: Comm::predefined(engine.predefined(0..size)),
-            comm_self: Comm::predefined(engine.predefined(rank..rank + 1)),
+        Self {
+            world: Comm::predefined(COMM_WORLD, engine.predefined(0..size)),
+            comm_self: Comm::predefined(COMM_SELF, engine.predefined(rank..rank + 1)),
             engine: engine.into(),
             dense_types: std::array::from_fn(|index| {
                 DenseType::of(predefined_types[index].as_deref())
             }),
             predefined_types,
-            thread_level,
+            fortran_types: RefCell::default(),
             comms: Table::default(),
             groups: Table::default(),
             types: Table::default(),
             ops: Table::default(),
             requests: Table::default(),
+            messages: Table::default(),
+            attributes: RefCell::default(),
             freed: RefCell::default(),
+            attached: RefCell::default(),
             cursors: RefCell::default(),
-            awaited: RefCell::default(),
+            awaited: Cell::default(),
             allocations: RefCell::default(),
-        };
-        STATE.get_or_init(|| Funneled(state));
+        }
     }
 
     #[inline(always)]
@@ -90,10 +85,7 @@ impl State {
         match handle {
             COMM_WORLD => Ok(self.world.clone()),
             COMM_SELF => Ok(self.comm_self.clone()),
-            _ => self
-                .comms
-                .get(handle)
-                .ok_or_else(|| Class::Comm.because(format_args!("{handle:#x} is no communicator"))),
+            _ => self.comms.get(handle).ok_or_else(|| no_comm(handle)),
         }
     }
 
@@ -116,6 +108,11 @@ impl State {
         self.predefined_types
             .get(handle.wrapping_sub(DATATYPE_NULL))?
             .as_ref()
+    }
+
+    /// The handle of the predefined type that is called `name` after its "MPI_".
+    pub fn named_type(&self, name: &str) -> Option<usize> {
+        datatype::named(&self.predefined_types, name)
     }
 
     pub fn datatype(&self, handle: usize) -> Outcome<Rc<Type>> {
@@ -148,14 +145,11 @@ impl State {
         elements: Elements,
         body: impl FnOnce(Buffer) -> Outcome<R>,
     ) -> Outcome<R> {
-        let count = failure::count(elements.count)?;
+        let count = count::checked(elements.count)?;
         if let Some(dense) = self.dense_type(elements.datatype)
             && let Some(bytes) = dense.span(elements.address, count)
         {
-            return body(Buffer {
-                data: bytes.into(),
-                datatype: None,
-            });
+            return body(Buffer::of_bytes(bytes));
         }
         body(self.buffer_slowly(elements.address, count, elements.datatype)?)
     }
@@ -174,25 +168,13 @@ impl State {
     /// The buffer of a collective.
     #[inline(always)]
     pub fn packed(&self, elements: Elements, access: Access) -> Outcome<Packed> {
-        let count = failure::count(elements.count)?;
-        self.packed_large(elements.address, count, elements.datatype, access)
-    }
-
-    /// [`Self::packed`], for a count that is the sum of an int for each rank.
-    #[inline(always)]
-    pub fn packed_large(
-        &self,
-        address: Address,
-        count: usize,
-        datatype: usize,
-        access: Access,
-    ) -> Outcome<Packed> {
-        if let Some(dense) = self.dense_type(datatype)
-            && let Some(bytes) = dense.span(address, count)
+        let count = count::checked(elements.count)?;
+        if let Some(dense) = self.dense_type(elements.datatype)
+            && let Some(bytes) = dense.span(elements.address, count)
         {
             return Ok(Packed::uncopied(bytes, dense.element));
         }
-        self.packed_slowly(address, count, datatype, access)
+        self.packed_slowly(elements.address, count, elements.datatype, access)
     }
 
     #[cold]
@@ -204,17 +186,16 @@ impl State {
         datatype: usize,
         access: Access,
     ) -> Outcome<Packed> {
-        Packed::new(address, count, self.committed(datatype)?, access)
+        let datatype = self.committed(datatype)?;
+        let element = datatype.checked_element();
+        Packed::new(Buffer::new(address, count, datatype)?, element, access)
     }
 
-    /// The engine's request behind a handle, which must not be `MPI_REQUEST_NULL`.
+    /// Shows a request to `visit`, which must not use the table of requests.
     #[inline(always)]
-    pub fn request(&self, handle: usize) -> Outcome<Request> {
-        if handle == FINISHED_SEND {
-            return Ok(Request::Done);
-        }
+    pub fn pending<R>(&self, handle: usize, visit: impl FnOnce(&mut Pending) -> R) -> Outcome<R> {
         self.requests
-            .with(handle, |pending| pending.request)
+            .with(handle, visit)
             .ok_or_else(|| no_request(handle))
     }
 
@@ -238,69 +219,7 @@ impl State {
     }
 }
 
+#[cold]
 fn no_request(handle: usize) -> Failure {
     Class::Request.because(format_args!("{handle:#x} is no request"))
-}
-
-/// The state, during the call of one function.
-#[derive(Clone, Copy)]
-pub struct Mpi {
-    state: &'static State,
-    function: &'static str,
-}
-
-impl std::ops::Deref for Mpi {
-    type Target = State;
-
-    #[inline(always)]
-    fn deref(&self) -> &State {
-        self.state
-    }
-}
-
-impl Mpi {
-    #[inline(always)]
-    pub fn new(function: &'static str) -> Outcome<Self> {
-        match State::get() {
-            Some(state) => Ok(Self { state, function }),
-            None => Err(Class::Other.because("MPI_Init has not been called")),
-        }
-    }
-
-    /// The engine, unless the caller is a user's reduction, which the engine is running.
-    #[inline(always)]
-    pub fn engine(self) -> Outcome<RefMut<'static, Engine>> {
-        self.state
-            .engine
-            .try_borrow_mut()
-            .map_err(|_| Class::Other.because("an operation may not communicate"))
-    }
-
-    /// Calls the engine.
-    #[inline(always)]
-    pub fn call<R>(self, body: impl FnOnce(&mut Engine) -> rmpi_engine::Result<R>) -> Outcome<R> {
-        let call = Call {
-            name: self.function,
-            site: None,
-        };
-        Ok(self.engine()?.serve(call, body)?)
-    }
-
-    /// Splits `parent`, and gives the new handle. A rank with no colour takes part, and gets null.
-    pub fn split(
-        self,
-        parent: &Comm,
-        colour: Option<u64>,
-        key: c_int,
-        cart: Option<Cart>,
-    ) -> Outcome<usize> {
-        // The engine's keys have no sign.
-        let key = key.abs_diff(c_int::MIN).into();
-        let inner =
-            self.call(|engine| engine.split(&parent.inner, colour.unwrap_or(u64::MAX), key))?;
-        Ok(match colour {
-            Some(_) => self.comms.add(parent.child(inner, cart)),
-            None => COMM_NULL,
-        })
-    }
 }

@@ -22,6 +22,14 @@ struct Envelope {
     tag: c_int,
 }
 
+/// The fields that a program can name.
+#[derive(Clone, Copy)]
+pub enum Field {
+    Source,
+    Tag,
+    Error,
+}
+
 /// The five ints that the standard leaves to the library.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -71,6 +79,23 @@ impl Status {
         self.private.cancelled != 0
     }
 
+    pub fn set_bytes(&mut self, bytes: usize) {
+        self.private.bytes_low = bytes as u32;
+        self.private.bytes_high = (bytes >> 32) as u32;
+    }
+
+    pub fn set_cancelled(&mut self, is_cancelled: bool) {
+        self.private.cancelled = is_cancelled.into();
+    }
+
+    pub fn field(status: Pointer<Self>, field: Field) -> Pointer<c_int> {
+        status.field(match field {
+            Field::Source => offset_of!(Self, envelope.source),
+            Field::Tag => offset_of!(Self, envelope.tag),
+            Field::Error => offset_of!(Self, error),
+        })
+    }
+
     /// Stores all but the error field, which only the calls on several requests may change.
     #[inline(always)]
     pub fn store(self, status: Pointer<Self>) -> Outcome {
@@ -87,6 +112,6 @@ impl Status {
         if status.is_null() {
             return Ok(());
         }
-        status.field(offset_of!(Self, error)).set(code)
+        Self::field(status, Field::Error).set(code)
     }
 }

@@ -8,12 +8,24 @@ use crate::constants::PREDEFINED_HANDLES;
 
 /// No table gives out a handle below this.
 pub const FIRST_HANDLE: usize = 0x1000;
-const KIND_BITS: u32 = 3;
+const KIND_BITS: u32 = 4;
 
 const _: () = assert!(FIRST_HANDLE >= PREDEFINED_HANDLES);
 const _: () = assert!(FIRST_HANDLE.is_multiple_of(1 << KIND_BITS));
 
-/// The objects of one kind. A handle has `KIND` in its low bits, so no other table accepts it.
+/// What a handle stands for. It is in the handle's low bits, so no other table accepts it.
+pub mod kind {
+    pub const COMM: usize = 1;
+    pub const GROUP: usize = 2;
+    pub const TYPE: usize = 3;
+    pub const OP: usize = 4;
+    pub const REQUEST: usize = 5;
+    pub const MESSAGE: usize = 6;
+    pub const INFO: usize = 7;
+    pub const ERRHANDLER: usize = 8;
+}
+
+/// The objects of one kind.
 pub struct Table<T, const KIND: usize>(RefCell<Pool<T>>);
 
 impl<T, const KIND: usize> Default for Table<T, KIND> {

@@ -78,6 +78,7 @@ impl Bootstrap {
                 "this process has already joined its job, and can do so only once",
             ));
         }
+        claim_process()?;
         system::start_logging().map_err(io::Error::other)?;
         let singleton = Welcome {
             rank: 0,
@@ -192,6 +193,16 @@ impl Bootstrap {
         let waker = mio::Waker::new(self.poll.registry(), ANYTHING)?;
         // Writing to an eventfd cannot fail.
         Ok(Box::new(move || _ = waker.wake()))
+    }
+
+    /// A function that any thread can call before it exits with a status, so that the other ranks end too. An agent sees
+    /// to that by itself.
+    pub fn aborter(&self) -> io::Result<Box<dyn Fn(i32) + Send + Sync>> {
+        let Server::Pmi(pmi) = &self.server else {
+            return Ok(Box::new(|_| ()));
+        };
+        let pmi = pmi.try_clone()?;
+        Ok(Box::new(move |status| _ = pmi.abort(status)))
     }
 
     /// This rank's place in the job.
@@ -379,6 +390,11 @@ impl Bootstrap {
     }
 }
 
+/// Which of the launcher's programs this is, counted from 0.
+pub fn application_number() -> i32 {
+    variable("RMPI_APPNUM").ok().flatten().unwrap_or(0)
+}
+
 /// Ends the process with its output flushed. Exit handlers do not run, since they might call rmpi again.
 pub fn exit_at_once(status: i32) -> ! {
     let _ = io::stdout().flush();
@@ -387,6 +403,19 @@ pub fn exit_at_once(status: i32) -> ! {
         libc::fflush(std::ptr::null_mut());
         libc::_exit(status)
     }
+}
+
+/// A Rust program and the C library each have a copy of this code, and of its statics. A lock tells one of the other.
+fn claim_process() -> io::Result<()> {
+    let process = std::fs::File::open("/proc/self")
+        .map_err(|error| io::Error::other(format!("cannot open /proc/self: {error}")))?;
+    if let Err(std::fs::TryLockError::WouldBlock) = process.try_lock() {
+        return Err(io::Error::other(
+            "using both rmpi's Rust API and MPI_Init in one process is not supported\n  Use one of the two.",
+        ));
+    }
+    std::mem::forget(process);
+    Ok(())
 }
 
 /// Takes over the socket that the launcher left open, and hides it from this process's children.

@@ -28,6 +28,7 @@ pub struct Core {
     pub p2p: P2p,
     /// Non-blocking collectives.
     pub schedules: Slab<Schedule>,
+    pub finished_schedules: u64,
     pub spare_workspace: Workspace,
     /// What a user's reduction has panicked with.
     pub panic: Option<Box<dyn Any + Send>>,
@@ -45,6 +46,7 @@ impl Core {
             p2p: P2p::new(router.topology(), settings, trace),
             router,
             schedules: Slab::new(),
+            finished_schedules: 0,
             spare_workspace: Workspace::default(),
             panic: None,
             is_on_helper: false,
@@ -127,6 +129,11 @@ impl Core {
         }
     }
 
+    /// Rises whenever a request becomes done.
+    pub fn completions(&self) -> u64 {
+        self.p2p.completions() + self.finished_schedules
+    }
+
     /// Whether any operation is under way.
     pub fn has_work(&self) -> bool {
         self.p2p.has_work()
@@ -198,7 +205,12 @@ impl Core {
 
     /// Ends a receive that has no message yet, and says whether `request` was one.
     pub fn cancel(&mut self, request: Request) -> bool {
-        matches!(request, Request::Receive(id) if self.p2p.cancel_receive(id))
+        self.withdraw(request) && self.collect(request).is_ok()
+    }
+
+    /// The same, but the receive only becomes done.
+    pub fn withdraw(&mut self, request: Request) -> bool {
+        matches!(request, Request::Receive(id) if self.p2p.withdraw_receive(id))
     }
 
     #[cold]

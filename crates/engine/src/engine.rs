@@ -317,6 +317,12 @@ impl Engine {
         self.between_calls(|engine| engine.abort_now(message, status));
     }
 
+    /// See [`Bootstrap::aborter`].
+    pub fn aborter(&self) -> Result<Box<dyn Fn(i32) + Send + Sync>> {
+        let aborter = self.bootstrap.aborter();
+        aborter.map_err(|error| Error::new(ErrorKind::Startup, error.to_string()))
+    }
+
     fn abort_now(&mut self, message: String, status: i32) {
         if self.ended.is_none() {
             self.flush_trace(1);

@@ -9,8 +9,10 @@ use crate::reduction::Operation;
 /// A rank and a context share 64 bits.
 pub const RANK_BITS: u32 = 20;
 const _: () = assert!(rmpi_control::MAX_RANKS <= 1 << RANK_BITS);
-/// Contexts are even. The odd one after each is for its communicator's collectives.
-pub const MAX_CONTEXT: u64 = (1 << (64 - RANK_BITS)) - 2;
+/// A communicator has this many contexts: its own, that of its collectives, and the same two for its twin.
+pub const CONTEXTS_EACH: u64 = 4;
+/// Where messages lie that a matched probe has set aside. Every communicator's contexts are lower.
+pub const PROBED_CONTEXT: u64 = (1 << (64 - RANK_BITS)) - CONTEXTS_EACH;
 
 /// The kind of packet whose header an envelope is, as it stands. See [`crate::packet`].
 pub const EAGER_KIND: u8 = (Header::OPENS_MESSAGE | Header::CARRIES_DATA) as u8;
@@ -46,6 +48,7 @@ collectives! {
     Split "split" false,
     Duplicate "duplicate" false,
     SparseAlltoall "sparse alltoall" false,
+    GatherAtMost "gatherv" true,
 }
 
 impl Collective {
@@ -151,12 +154,19 @@ impl Envelope {
         ]
     }
 
-    /// Whether two ranks passed the same to a collective. Bytes may stand for any type, except in a reduction.
     #[inline(always)]
-    pub fn is_same_call(&self, other: &Self) -> bool {
-        let elements_agree = self.element() == other.element()
-            || !self.is_reduction() && self.element().fits(other.element());
-        self.fingerprint() == other.fingerprint() && elements_agree
+    pub fn is_of(&self, collective: Collective) -> bool {
+        (self.0.detail >> 16) as u8 == collective as u8
+    }
+
+    /// Whether this message's sender passed the same to a collective as `call` says. Bytes may stand for any type, except
+    /// in a reduction. Two ranks that exchange nothing in an alltoallv may pass different types.
+    #[inline(always)]
+    pub fn is_same_call(&self, call: &Self) -> bool {
+        let elements_agree = self.element() == call.element()
+            || !self.is_reduction() && self.element().fits(call.element())
+            || self.is_of(Collective::Alltoallv) && self.bytes() == 0;
+        self.fingerprint() == call.fingerprint() && elements_agree
     }
 
     /// "allreduce of 4 f64 with Sum".

@@ -30,6 +30,13 @@ pub struct Message {
     pub data: SendBuffer,
 }
 
+/// A message that a matched probe has found, and that only [`Engine::irecv_probed`] can receive.
+#[derive(Clone, Copy)]
+pub struct Probed {
+    pattern: Pattern,
+    status: Status,
+}
+
 impl Engine {
     /// Sends, and returns when the data is free again.
     #[inline(always)]
@@ -153,7 +160,7 @@ impl Engine {
     }
 
     /// Sends and receives at once, so that two ranks can do it to each other.
-    #[inline]
+    #[inline(always)]
     pub fn sendrecv(
         &mut self,
         comm: &Arc<Communicator>,
@@ -187,6 +194,29 @@ impl Engine {
         let pattern = self.pattern(comm, from)?;
         self.poll_until(|engine| engine.find_unexpected(comm, &pattern).is_some())?;
         Ok(self.find_unexpected(comm, &pattern))
+    }
+
+    /// Sets aside the message that a probe has just found, with no progress since.
+    pub fn set_aside(&mut self, comm: &Communicator, status: Status) -> Probed {
+        let pattern = self.core.p2p.set_aside(&Pattern {
+            context: comm.context(),
+            source: Some(comm.members()[status.source]),
+            tag: Some(status.tag),
+        });
+        let pattern = pattern.expect("the probe has found it");
+        Probed { pattern, status }
+    }
+
+    /// Posts the receive of a message that was set aside.
+    pub fn irecv_probed(&mut self, probed: Probed, destination: Destination) -> Result<Request> {
+        let origin = Origin::Named(probed.status.source);
+        let posted = self
+            .core
+            .post_receive(self.call.name, origin, probed.pattern, destination);
+        if let Ok(Request::Receive(id)) = posted {
+            self.core.p2p.restore_tag(id, probed.status.tag);
+        }
+        posted.map_err(|error| self.give_up(error))
     }
 
     fn find_unexpected(&mut self, comm: &Communicator, pattern: &Pattern) -> Option<Status> {

@@ -67,7 +67,7 @@ impl Engine {
         let mut searched_at = None;
         self.block_until(Awaited::Requests(requests), |engine| {
             // A search after every packet would cost the number of requests for each.
-            let completions = engine.core.p2p.completions();
+            let completions = engine.core.completions();
             if searched_at.replace(completions) != Some(completions) {
                 found = requests.iter().position(|&request| engine.is_done(request));
             }
@@ -79,6 +79,11 @@ impl Engine {
     /// Ends a receive that has no message yet, and says whether it was one.
     pub fn cancel(&mut self, request: Request) -> bool {
         self.core.cancel(request)
+    }
+
+    /// The same, but the receive only becomes done, so another thread may be waiting for it.
+    pub fn withdraw(&mut self, request: Request) -> bool {
+        self.core.withdraw(request)
     }
 
     /// The fast path of a blocking receive: takes a message with no request, if it is here already, or is small and the

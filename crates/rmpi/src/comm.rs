@@ -26,7 +26,7 @@ pub struct Comm<A = OneThread> {
 /// A communicator that any thread of its rank may use, with all the calls of a [`Comm`]. [`Comm::share`] makes one.
 ///
 /// Its clones are the same communicator. Threads take turns with the rank's engine, and one that blocks holds no other
-/// up. Only one at a time may be in a collective call on it, and only one of the rank in making a communicator. While any is alive,
+/// up. Only one at a time may be in a collective call on it. While any is alive,
 /// rmpi cannot prove that its rank is deadlocked.
 ///
 /// ```

@@ -8,7 +8,7 @@ use crate::fault::Fault;
 
 /// Ranks of different releases may differ in every layout, so they must not meet. The suffix tells apart the wire
 /// formats of one version number.
-pub const RELEASE: &str = concat!(env!("CARGO_PKG_VERSION"), "+3");
+pub const RELEASE: &str = concat!(env!("CARGO_PKG_VERSION"), "+4");
 
 /// Publishes this rank's address record, and returns every rank's.
 pub fn exchange<T: Serialize + DeserializeOwned>(

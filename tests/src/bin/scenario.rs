@@ -12,6 +12,9 @@ use rmpi_tests::{long_messages, lost_pages, numbers, random_program, rdma, threa
 fn main() -> anyhow::Result<()> {
     let mut arguments = std::env::args().skip(1);
     let name = arguments.next().unwrap_or_default();
+    if name == "mpi-init" {
+        return rmpi::run(|_| init_in_c(arguments.next().unwrap()));
+    }
     let numbers: Vec<usize> = arguments.map(|text| text.parse().unwrap()).collect();
     rmpi::run(|world| {
         if name == "causes" && world.rank() == world.size() - 1 {
@@ -19,6 +22,18 @@ fn main() -> anyhow::Result<()> {
         }
         Ok(mistake(world, &name).unwrap_or_else(|| behaviour(world, &name, &numbers))?)
     })
+}
+
+/// Calls `MPI_Init` of the library at `path`.
+fn init_in_c(path: String) -> anyhow::Result<()> {
+    use nix::libc::{RTLD_NOW, dlopen, dlsym};
+    let path = std::ffi::CString::new(path)?;
+    // SAFETY: the library is rmpi's, whose `MPI_Init` takes two pointers that may be null.
+    let init: Option<extern "C" fn(usize, usize) -> i32> = unsafe {
+        std::mem::transmute(dlsym(dlopen(path.as_ptr(), RTLD_NOW), c"MPI_Init".as_ptr()))
+    };
+    init.expect("the library loads")(0, 0);
+    Ok(())
 }
 
 /// The last rank is the odd one out.

@@ -2,94 +2,21 @@
 
 use std::ffi::c_int;
 
-use rmpi_engine::{Blocking, Element, NonBlocking, Parts, RawSpanMut};
+use rmpi_engine::{Element, Parts, RawSpanMut};
 
-use crate::buffer::{Address, Elements};
+use crate::buffer::{Buffer, Elements};
+use crate::call::Mpi;
 use crate::communicator::Comm;
-use crate::entry::functions;
-use crate::failure::{self, Class, Outcome};
-use crate::packed::{Access, Packed, Run};
-use crate::pointer::Pointer;
-use crate::request::{Kept, Pending, Role};
-use crate::scratch::Scratch;
-use crate::state::Mpi;
-
-/// The arguments that describe a buffer with a part for each rank.
-#[derive(Clone, Copy)]
-enum PerRank {
-    /// The count is that of one part.
-    Even(Elements),
-    Varying {
-        address: Address,
-        counts: Pointer<c_int>,
-        offsets: Pointer<c_int>,
-        datatype: usize,
-    },
-}
-
-impl PerRank {
-    #[inline(always)]
-    fn even(address: Address, count: c_int, datatype: usize) -> Self {
-        Self::Even(address.elements(count, datatype))
-    }
-
-    #[inline(always)]
-    fn varying(
-        address: Address,
-        counts: Pointer<c_int>,
-        offsets: Pointer<c_int>,
-        datatype: usize,
-    ) -> Self {
-        Self::Varying {
-            address,
-            counts,
-            offsets,
-            datatype,
-        }
-    }
-
-    #[inline(always)]
-    fn is_in_place(self) -> bool {
-        match self {
-            Self::Even(Elements { address, .. }) | Self::Varying { address, .. } => {
-                address.is_in_place()
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn open(self, mpi: Mpi, comm: &Comm, access: Access) -> Outcome<(Packed, Parts)> {
-        let ranks = comm.inner.size();
-        match self {
-            Self::Even(part) => {
-                let count = failure::count(part.count)? * ranks;
-                let buffer = mpi.packed_large(part.address, count, part.datatype, access)?;
-                let parts = Parts::Even(buffer.bytes.len() / ranks);
-                Ok((buffer, parts))
-            }
-            Self::Varying {
-                address,
-                counts,
-                offsets,
-                datatype,
-            } => {
-                let datatype = mpi.committed(datatype)?;
-                let run = |rank: usize| {
-                    Ok(Run {
-                        first: offsets.at(rank).get()? as isize,
-                        count: failure::count(counts.at(rank).get()?)?,
-                    })
-                };
-                let runs = (0..ranks).map(run).collect::<Outcome<Vec<_>>>()?;
-                Packed::of_runs(address, &runs, datatype, access)
-            }
-        }
-    }
-}
+use crate::ending::{Buffers, Ending};
+use crate::failure::{Class, Outcome};
+use crate::packed::{Access, Packed};
+use crate::per_rank::PerRank;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Direction {
     Gather,
+    /// A gather in which a rank may fill only the start of its part.
+    GatherAtMost,
     Scatter,
 }
 
@@ -115,6 +42,7 @@ impl Sides {
     ) -> Outcome<Self> {
         let (own_access, all_access) = match direction {
             Direction::Gather => (Access::Read, Access::Overwrite),
+            Direction::GatherAtMost => (Access::Read, Access::Read),
             Direction::Scatter => (Access::Overwrite, Access::Read),
         };
         let rank = comm.inner.rank();
@@ -136,15 +64,17 @@ impl Sides {
         } else {
             Some(mpi.packed(own, own_access)?)
         };
-        let (all, parts) = all.open(mpi, comm, all_access)?;
+        let (all, parts) = all.packed(&mpi, comm.inner.size(), all_access)?;
         let own_part = all.bytes.part(parts.of(rank));
         let own = match own {
             Some(own) => {
-                check_own_part(own.bytes, own_part)?;
+                if direction != Direction::GatherAtMost || own.bytes.len() > own_part.len() {
+                    check_own_part(own.bytes, own_part)?;
+                }
                 own
             }
             None => {
-                if direction == Direction::Gather {
+                if all_access == Access::Overwrite {
                     all.pack(parts.of(rank));
                 }
                 Packed::uncopied(own_part, all.element)
@@ -171,301 +101,161 @@ fn check_own_part(one: RawSpanMut, other: RawSpanMut) -> Outcome {
     )))
 }
 
-/// Without a `root`, it is an allgather.
-fn gather(mpi: Mpi, own: Elements, all: PerRank, root: Option<c_int>, comm: usize) -> Outcome {
+#[inline(always)]
+pub fn barrier<E: Ending>(mpi: Mpi, comm: usize, ending: E) -> Outcome {
     let comm = mpi.comm(comm)?;
-    let root = root.map(|root| comm.checked_root(root)).transpose()?;
-    let Sides {
-        all,
-        parts,
-        own,
-        element,
-    } = Sides::open(mpi, &comm, Direction::Gather, root, all, own)?;
-    let own_bytes = own.bytes.span();
-    mpi.call(|engine| match root {
-        Some(root) => {
-            engine.gather::<Blocking>(&comm.inner, root, element, own_bytes, all.bytes, &parts)
-        }
-        None => engine.allgather::<Blocking>(&comm.inner, element, own_bytes, all.bytes, &parts),
-    })?;
-    all.unpack();
-    Ok(())
-}
-
-fn scatter(mpi: Mpi, all: PerRank, own: Elements, root: c_int, comm: usize) -> Outcome {
-    let comm = mpi.comm(comm)?;
-    let root = comm.checked_root(root)?;
-    let Sides {
-        all,
-        parts,
-        own,
-        element,
-    } = Sides::open(mpi, &comm, Direction::Scatter, Some(root), all, own)?;
-    let all_bytes = all.bytes.span();
-    mpi.call(|engine| {
-        engine.scatter::<Blocking>(&comm.inner, root, element, all_bytes, &parts, own.bytes)
-    })?;
-    own.unpack();
-    Ok(())
+    let buffers = Buffers::new(Packed::NONE, Packed::NONE);
+    ending.run(mpi, &comm, buffers, |engine| {
+        engine.barrier::<E::Mode>(&comm.inner)
+    })
 }
 
 #[inline(always)]
-fn alltoall(mpi: Mpi, input: PerRank, out: PerRank, comm: usize) -> Outcome {
+pub fn bcast<E: Ending>(mpi: Mpi, data: Elements, root: c_int, comm: usize, ending: E) -> Outcome {
     let comm = mpi.comm(comm)?;
+    let is_root = root as usize == comm.inner.rank();
+    let access = if is_root {
+        Access::Read
+    } else {
+        Access::Overwrite
+    };
+    let data = mpi.packed(data, access)?;
+    let root = comm.checked_root(root)?;
+    let Packed { element, bytes, .. } = data;
+    let buffers = if is_root {
+        Buffers::new(data, Packed::NONE)
+    } else {
+        Buffers::new(Packed::NONE, data)
+    };
+    ending.run(mpi, &comm, buffers, |engine| {
+        engine.broadcast::<E::Mode>(&comm.inner, root, element, bytes)
+    })
+}
+
+pub fn gather(
+    mpi: Mpi,
+    own: Elements,
+    all: PerRank,
+    root: c_int,
+    comm: usize,
+    ending: impl Ending,
+) -> Outcome {
+    gather_to(mpi, own, all, Some(root), comm, ending)
+}
+
+pub fn allgather(
+    mpi: Mpi,
+    own: Elements,
+    all: PerRank,
+    comm: usize,
+    ending: impl Ending,
+) -> Outcome {
+    gather_to(mpi, own, all, None, comm, ending)
+}
+
+/// The standard wants a gatherv's counts exact, but programs rely on MPICH and Open MPI to allow spare room.
+fn gather_to<E: Ending>(
+    mpi: Mpi,
+    own: Elements,
+    all: PerRank,
+    root: Option<c_int>,
+    comm: usize,
+    ending: E,
+) -> Outcome {
+    let comm = mpi.comm(comm)?;
+    let root = root.map(|root| comm.checked_root(root)).transpose()?;
+    let direction = match (root, all) {
+        (Some(_), PerRank::Varying { .. }) => Direction::GatherAtMost,
+        _ => Direction::Gather,
+    };
+    let sides = Sides::open(mpi, &comm, direction, root, all, own)?;
+    let Sides { element, parts, .. } = sides;
+    let own = sides.own.bytes.span();
+    let all = sides.all.bytes;
+    let inner = &comm.inner;
+    let buffers = Buffers::new(sides.own, sides.all);
+    ending.run(mpi, &comm, buffers, |engine| match root {
+        Some(root) if direction == Direction::GatherAtMost => {
+            engine.gather_at_most::<E::Mode>(inner, root, element, own, all, &parts)
+        }
+        Some(root) => engine.gather::<E::Mode>(inner, root, element, own, all, &parts),
+        None => engine.allgather::<E::Mode>(inner, element, own, all, &parts),
+    })
+}
+
+pub fn scatter<E: Ending>(
+    mpi: Mpi,
+    all: PerRank,
+    own: Elements,
+    root: c_int,
+    comm: usize,
+    ending: E,
+) -> Outcome {
+    let comm = mpi.comm(comm)?;
+    let root = comm.checked_root(root)?;
+    let sides = Sides::open(mpi, &comm, Direction::Scatter, Some(root), all, own)?;
+    let Sides { element, parts, .. } = sides;
+    let own = sides.own.bytes;
+    let all = sides.all.bytes.span();
+    ending.run(mpi, &comm, Buffers::new(sides.all, sides.own), |engine| {
+        engine.scatter::<E::Mode>(&comm.inner, root, element, all, &parts, own)
+    })
+}
+
+#[inline(always)]
+pub fn alltoall<E: Ending>(
+    mpi: Mpi,
+    input: PerRank,
+    out: PerRank,
+    comm: usize,
+    ending: E,
+) -> Outcome {
+    let comm = mpi.comm(comm)?;
+    let (rank, ranks) = (comm.inner.rank(), comm.inner.size());
     let access = if input.is_in_place() {
         Access::Read
     } else {
         Access::Overwrite
     };
-    let (out, received) = out.open(mpi, &comm, access)?;
-    let element = match received {
-        Parts::Even(_) => out.element,
-        // Two ranks that exchange nothing may pass different types, so types are not compared.
-        Parts::Varying(_) => Element::OPAQUE,
-    };
-    let exchange = |input| {
-        mpi.call(|engine| {
-            engine.alltoall::<Blocking>(&comm.inner, element, input, (out.bytes, &received))
-        })?;
-        out.unpack();
-        Ok(())
-    };
-    if input.is_in_place() {
-        let (copy, sent) = copy_parts(out.bytes, &received, comm.inner.size())?;
-        return exchange((copy.bytes.span(), &sent));
-    }
-    let (input, sent) = input.open(mpi, &comm, Access::Read)?;
-    let rank = comm.inner.rank();
-    check_own_part(
-        input.bytes.part(sent.of(rank)),
-        out.bytes.part(received.of(rank)),
-    )?;
-    exchange((input.bytes.span(), &sent))
-}
-
-/// A copy of the `parts` of `bytes`. It leaves out the gaps between them, which may be far larger.
-fn copy_parts(bytes: RawSpanMut, parts: &Parts, ranks: usize) -> Outcome<(Scratch, Parts)> {
-    if let Parts::Even(len) = *parts {
-        return Ok((Scratch::copy_of(bytes.span())?, Parts::Even(len)));
-    }
-    let lengths = (0..ranks).map(|rank| parts.of(rank).len());
-    let copy = Scratch::new(lengths.clone().sum())?;
-    let copied_parts = Parts::packed(lengths);
-    for rank in 0..ranks {
-        let part = bytes.part(parts.of(rank)).span();
-        copy.bytes.part(copied_parts.of(rank)).copy_from(part);
-    }
-    Ok((copy, copied_parts))
-}
-
-/// The root of a broadcast reads its buffer, and every other rank overwrites its own.
-#[inline(always)]
-fn broadcast_access(comm: &Comm, root: c_int) -> Access {
-    if root as usize == comm.inner.rank() {
-        Access::Read
+    let (out, received) = out.packed(&mpi, ranks, access)?;
+    let (input, sent) = if input.is_in_place() {
+        copy_parts(&out, &received)?
     } else {
-        Access::Overwrite
-    }
+        input.packed(&mpi, ranks, Access::Read)?
+    };
+    let input_bytes = input.bytes;
+    let out_bytes = out.bytes;
+    check_own_part(
+        input_bytes.part(sent.of(rank)),
+        out_bytes.part(received.of(rank)),
+    )?;
+    // A call has one type. If parts vary, a rank that sends itself nothing may send one and receive another.
+    let element = if out_bytes.is_empty() {
+        input.element
+    } else if input_bytes.is_empty()
+        || input.element == out.element
+        || matches!(sent, Parts::Even(_))
+    {
+        out.element
+    } else {
+        Element::OPAQUE
+    };
+    ending.run(mpi, &comm, Buffers::new(input, out), |engine| {
+        let input = (input_bytes.span(), &sent);
+        engine.alltoall::<E::Mode>(&comm.inner, element, input, (out_bytes, &received))
+    })
 }
 
-functions!(
-    #[errors_to(comm)]
-    fn MPI_Barrier(mpi: Mpi, comm: usize) -> Outcome {
-        let comm = mpi.comm(comm)?;
-        mpi.call(|engine| engine.barrier::<Blocking>(&comm.inner))
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Ibarrier(mpi: Mpi, comm: usize, request: Pointer<usize>) -> Outcome {
-        let comm = mpi.comm(comm)?;
-        mpi.issue(request, || {
-            let started = mpi.call(|engine| engine.barrier::<NonBlocking>(&comm.inner))?;
-            Ok(Pending::new(started, Role::Collective, &comm, None))
-        })
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Bcast(
-        mpi: Mpi,
-        data: Address,
-        count: c_int,
-        datatype: usize,
-        root: c_int,
-        comm: usize,
-    ) -> Outcome {
-        let comm = mpi.comm(comm)?;
-        let access = broadcast_access(&comm, root);
-        let data = mpi.packed(data.elements(count, datatype), access)?;
-        let root = comm.checked_root(root)?;
-        mpi.call(|engine| {
-            engine.broadcast::<Blocking>(&comm.inner, root, data.element, data.bytes)
-        })?;
-        if access == Access::Overwrite {
-            data.unpack();
+/// A copy of the `parts` of `buffer`. It leaves out the gaps between them, which may be far larger.
+#[inline(never)]
+fn copy_parts(buffer: &Packed, parts: &Parts) -> Outcome<(Packed, Parts)> {
+    let (runs, parts) = match parts {
+        &Parts::Even(len) => (vec![Buffer::of_bytes(buffer.bytes)], Parts::Even(len)),
+        Parts::Varying(ranges) => {
+            let spans = ranges.iter().map(|range| buffer.bytes.part(range.clone()));
+            let parts = Parts::packed(spans.clone().map(RawSpanMut::len));
+            (spans.map(Buffer::of_bytes).collect(), parts)
         }
-        Ok(())
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Ibcast(
-        mpi: Mpi,
-        data: Address,
-        count: c_int,
-        datatype: usize,
-        root: c_int,
-        comm: usize,
-        request: Pointer<usize>,
-    ) -> Outcome {
-        let comm = mpi.comm(comm)?;
-        let access = broadcast_access(&comm, root);
-        let data = mpi.packed(data.elements(count, datatype), access)?;
-        let root = comm.checked_root(root)?;
-        mpi.issue(request, || {
-            let started = mpi.call(|engine| {
-                engine.broadcast::<NonBlocking>(&comm.inner, root, data.element, data.bytes)
-            })?;
-            let kept = match access {
-                Access::Read => Kept::input(data),
-                Access::Overwrite => Kept::output(data),
-            };
-            Ok(Pending::new(started, Role::Collective, &comm, kept))
-        })
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Gather(
-        mpi: Mpi,
-        input: Address,
-        in_count: c_int,
-        in_type: usize,
-        out: Address,
-        out_count: c_int,
-        out_type: usize,
-        root: c_int,
-        comm: usize,
-    ) -> Outcome {
-        let own = input.elements(in_count, in_type);
-        let all = PerRank::even(out, out_count, out_type);
-        gather(mpi, own, all, Some(root), comm)
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Gatherv(
-        mpi: Mpi,
-        input: Address,
-        in_count: c_int,
-        in_type: usize,
-        out: Address,
-        counts: Pointer<c_int>,
-        offsets: Pointer<c_int>,
-        out_type: usize,
-        root: c_int,
-        comm: usize,
-    ) -> Outcome {
-        let own = input.elements(in_count, in_type);
-        let all = PerRank::varying(out, counts, offsets, out_type);
-        gather(mpi, own, all, Some(root), comm)
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Allgather(
-        mpi: Mpi,
-        input: Address,
-        in_count: c_int,
-        in_type: usize,
-        out: Address,
-        out_count: c_int,
-        out_type: usize,
-        comm: usize,
-    ) -> Outcome {
-        let own = input.elements(in_count, in_type);
-        let all = PerRank::even(out, out_count, out_type);
-        gather(mpi, own, all, None, comm)
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Allgatherv(
-        mpi: Mpi,
-        input: Address,
-        in_count: c_int,
-        in_type: usize,
-        out: Address,
-        counts: Pointer<c_int>,
-        offsets: Pointer<c_int>,
-        out_type: usize,
-        comm: usize,
-    ) -> Outcome {
-        let own = input.elements(in_count, in_type);
-        let all = PerRank::varying(out, counts, offsets, out_type);
-        gather(mpi, own, all, None, comm)
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Scatter(
-        mpi: Mpi,
-        input: Address,
-        in_count: c_int,
-        in_type: usize,
-        out: Address,
-        out_count: c_int,
-        out_type: usize,
-        root: c_int,
-        comm: usize,
-    ) -> Outcome {
-        let all = PerRank::even(input, in_count, in_type);
-        let own = out.elements(out_count, out_type);
-        scatter(mpi, all, own, root, comm)
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Scatterv(
-        mpi: Mpi,
-        input: Address,
-        counts: Pointer<c_int>,
-        offsets: Pointer<c_int>,
-        in_type: usize,
-        out: Address,
-        out_count: c_int,
-        out_type: usize,
-        root: c_int,
-        comm: usize,
-    ) -> Outcome {
-        let all = PerRank::varying(input, counts, offsets, in_type);
-        let own = out.elements(out_count, out_type);
-        scatter(mpi, all, own, root, comm)
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Alltoall(
-        mpi: Mpi,
-        input: Address,
-        in_count: c_int,
-        in_type: usize,
-        out: Address,
-        out_count: c_int,
-        out_type: usize,
-        comm: usize,
-    ) -> Outcome {
-        let input = PerRank::even(input, in_count, in_type);
-        let out = PerRank::even(out, out_count, out_type);
-        alltoall(mpi, input, out, comm)
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Alltoallv(
-        mpi: Mpi,
-        input: Address,
-        in_counts: Pointer<c_int>,
-        in_offsets: Pointer<c_int>,
-        in_type: usize,
-        out: Address,
-        out_counts: Pointer<c_int>,
-        out_offsets: Pointer<c_int>,
-        out_type: usize,
-        comm: usize,
-    ) -> Outcome {
-        let input = PerRank::varying(input, in_counts, in_offsets, in_type);
-        let out = PerRank::varying(out, out_counts, out_offsets, out_type);
-        alltoall(mpi, input, out, comm)
-    }
-);
+    };
+    Ok((Packed::copied(runs, buffer.element, Access::Read)?, parts))
+}

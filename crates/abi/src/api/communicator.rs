@@ -1,145 +1,279 @@
-//! The functions on communicators and their error handlers.
+//! The functions on communicators.
 
+use std::cell::Cell;
 use std::ffi::c_int;
-use std::ops::RangeInclusive;
+use std::rc::Rc;
+use std::sync::Arc;
 
-use crate::constants::{
-    COMM_NULL, CONGRUENT, ERRHANDLER_NULL, ERRORS_ARE_FATAL, ERRORS_RETURN, IDENT, UNDEFINED,
+use rmpi_engine::{
+    Communicator, Destination, Element, Engine, Message, NonBlocking, RawSpanMut, Selector,
 };
-use crate::entry::functions;
+
+use super::point::checked_tag;
+use super::{buffered, info};
+use crate::attribute;
+use crate::call::Mpi;
+use crate::communicator::{Comm, Topology};
+use crate::constants::{COMM_NULL, CONGRUENT, IDENT, INFO_NULL, UNDEFINED};
 use crate::failure::{Class, Outcome};
+use crate::group::Group;
+use crate::identity::Identity;
 use crate::pointer::Pointer;
-use crate::state::Mpi;
+use crate::request::{Pending, Role};
 
 const COMM_TYPE_SHARED: c_int = 221;
-const TAG_UB: c_int = 501;
-/// The standard's other predefined attributes, which rmpi leaves unset.
-const UNSET_KEYS: RangeInclusive<c_int> = 502..=507;
+const COMM_TYPE_HW_UNGUIDED: c_int = 222;
+const COMM_TYPE_HW_GUIDED: c_int = 223;
+const COMM_TYPE_RESOURCE_GUIDED: c_int = 224;
 
-fn check_handler(handler: usize) -> Outcome {
-    if !(ERRORS_ARE_FATAL..=ERRORS_RETURN).contains(&handler) {
-        return Err(Class::Arg.because("this is no predefined error handler"));
-    }
-    Ok(())
+/// See [`Comm::twin`].
+const FIRST_GROUP_TAG: u32 = 1 << 31;
+
+fn register(mpi: Mpi, comm: Rc<Comm>) -> usize {
+    let handle = mpi.comms.add(comm.clone());
+    comm.publish(handle);
+    handle
 }
 
-functions!(
-    #[errors_to(comm)]
-    fn MPI_Comm_rank(mpi: Mpi, comm: usize, rank: Pointer<c_int>) -> Outcome {
-        rank.set(mpi.comm(comm)?.inner.rank() as c_int)
-    }
+/// Splits `parent`, and gives the new handle. A rank with no colour takes part, and gets null.
+pub fn split(
+    mpi: Mpi,
+    parent: &Comm,
+    colour: Option<u64>,
+    key: c_int,
+    topology: Option<Topology>,
+) -> Outcome<usize> {
+    // The engine's keys have no sign.
+    let key = key.abs_diff(c_int::MIN).into();
+    let inner = mpi.call(|engine| engine.split(&parent.inner, colour.unwrap_or(u64::MAX), key))?;
+    Ok(match colour {
+        Some(_) => register(mpi, parent.child(inner, topology.map(Rc::new))),
+        None => COMM_NULL,
+    })
+}
 
-    #[errors_to(comm)]
-    fn MPI_Comm_size(mpi: Mpi, comm: usize, size: Pointer<c_int>) -> Outcome {
-        size.set(mpi.comm(comm)?.inner.size() as c_int)
-    }
+/// Gives the ranks of `parent` a new communicator, with no attributes.
+pub fn duplicate(mpi: Mpi, parent: &Comm, topology: Option<Rc<Topology>>) -> Outcome<usize> {
+    let inner = mpi.call(|engine| engine.duplicate(&parent.inner))?;
+    Ok(register(mpi, parent.child(inner, topology)))
+}
 
-    #[errors_to(comm)]
-    fn MPI_Comm_dup(mpi: Mpi, comm: usize, made: Pointer<usize>) -> Outcome {
-        let parent = mpi.comm(comm)?;
-        let inner = mpi.call(|engine| engine.duplicate(&parent.inner))?;
-        made.set(mpi.comms.add(parent.child(inner, parent.cart.clone())))
-    }
+/// If a copy callback fails, the duplicate is freed again.
+fn inherit_attributes(mpi: Mpi, parent: usize, handle: usize, made: Pointer<usize>) -> Outcome {
+    made.set(handle)?;
+    attribute::copy_all(mpi, parent, handle).inspect_err(|_| _ = comm_free(mpi, made))
+}
 
-    #[errors_to(comm)]
-    fn MPI_Comm_split(
-        mpi: Mpi,
-        comm: usize,
-        color: c_int,
-        key: c_int,
-        made: Pointer<usize>,
-    ) -> Outcome {
-        if color < 0 && color != UNDEFINED {
-            return Err(Class::Arg.because(format_args!("the color is {color}")));
+pub fn comm_rank(comm: usize, rank: Pointer<c_int>) -> Outcome {
+    rank.set(Identity::read(comm, |identity| identity.rank)? as c_int)
+}
+
+pub fn comm_size(comm: usize, size: Pointer<c_int>) -> Outcome {
+    size.set(Identity::read(comm, |identity| identity.size)? as c_int)
+}
+
+pub fn comm_group(mpi: Mpi, comm: usize, group: Pointer<usize>) -> Outcome {
+    group.set(mpi.groups.add(mpi.comm(comm)?.group().clone()))
+}
+
+pub fn comm_compare(mpi: Mpi, first: usize, second: usize, result: Pointer<c_int>) -> Outcome {
+    let of_groups = mpi.comm(first)?.group().compare(mpi.comm(second)?.group());
+    let is_congruent = of_groups == IDENT && first != second;
+    result.set(if is_congruent { CONGRUENT } else { of_groups })
+}
+
+pub fn comm_test_inter(mpi: Mpi, comm: usize, flag: Pointer<c_int>) -> Outcome {
+    mpi.comm(comm)?;
+    flag.set(0)
+}
+
+/// No process of rmpi has been spawned.
+pub fn comm_get_parent(_mpi: Mpi, parent: Pointer<usize>) -> Outcome {
+    parent.set(COMM_NULL)
+}
+
+pub fn comm_dup(mpi: Mpi, comm: usize, made: Pointer<usize>) -> Outcome {
+    comm_dup_with_info(mpi, comm, INFO_NULL, made)
+}
+
+pub fn comm_dup_with_info(mpi: Mpi, comm: usize, hints: usize, made: Pointer<usize>) -> Outcome {
+    let parent = mpi.comm(comm)?;
+    info::check_hints(hints)?;
+    let handle = duplicate(mpi, &parent, parent.topology.clone())?;
+    inherit_attributes(mpi, comm, handle, made)
+}
+
+pub fn comm_idup(mpi: Mpi, comm: usize, made: Pointer<usize>, request: Pointer<usize>) -> Outcome {
+    comm_idup_with_info(mpi, comm, INFO_NULL, made, request)
+}
+
+/// The new handle has its attributes at once, and its own context when the request is completed.
+pub fn comm_idup_with_info(
+    mpi: Mpi,
+    comm: usize,
+    hints: usize,
+    made: Pointer<usize>,
+    request: Pointer<usize>,
+) -> Outcome {
+    let parent = mpi.comm(comm)?;
+    info::check_hints(hints)?;
+    mpi.issue(request, || {
+        let child = parent.child(parent.inner.clone(), parent.topology.clone());
+        let handle = register(mpi, child.clone());
+        inherit_attributes(mpi, comm, handle, made)?;
+        let context = Rc::new(Cell::new(0));
+        // SAFETY: the request keeps the number, and reads it only when the engine has done with it.
+        let span = unsafe { RawSpanMut::new(context.as_ptr().cast(), size_of::<u64>()) };
+        let (proposal, started) = mpi.call(|engine| {
+            let proposal = engine.propose_context()?;
+            context.set(proposal);
+            let started = engine.agree_on_context::<NonBlocking>(&parent.inner, span)?;
+            Ok((proposal, started))
+        })?;
+        let pending = Pending::new(started, Role::Collective, parent.recipient());
+        Ok(pending.finishing(move || {
+            let inner =
+                mpi.call(|engine| engine.open_duplicate(&child.inner, proposal, context.get()))?;
+            mpi.comms.with(handle, |entry| {
+                // The program may have freed the handle, and been given it again.
+                if Rc::ptr_eq(entry, &child) {
+                    *entry = child.moved_to(inner);
+                }
+            });
+            Ok(())
+        }))
+    })
+}
+
+pub fn comm_split(
+    mpi: Mpi,
+    comm: usize,
+    color: c_int,
+    key: c_int,
+    made: Pointer<usize>,
+) -> Outcome {
+    if color < 0 && color != UNDEFINED {
+        return Err(Class::Arg.because(format_args!("the color is {color}")));
+    }
+    let parent = mpi.comm(comm)?;
+    made.set(split(mpi, &parent, color.try_into().ok(), key, None)?)
+}
+
+/// The only hardware that it splits by is the node. For any other the standard allows `MPI_COMM_NULL`.
+pub fn comm_split_type(
+    mpi: Mpi,
+    comm: usize,
+    kind: c_int,
+    key: c_int,
+    hints: usize,
+    made: Pointer<usize>,
+) -> Outcome {
+    let parent = mpi.comm(comm)?;
+    let is_by_node = match kind {
+        COMM_TYPE_SHARED => true,
+        COMM_TYPE_HW_GUIDED | COMM_TYPE_RESOURCE_GUIDED => {
+            info::hint(hints, "mpi_hw_resource_type")?.is_some_and(|it| it == b"mpi_shared_memory")
         }
-        let parent = mpi.comm(comm)?;
-        made.set(mpi.split(&parent, color.try_into().ok(), key, None)?)
-    }
+        COMM_TYPE_HW_UNGUIDED | UNDEFINED => false,
+        _ => return Err(Class::Arg.because(format_args!("{kind} is no type of split"))),
+    };
+    let node = mpi.call(|engine| Ok(engine.node()))?;
+    made.set(split(mpi, &parent, is_by_node.then_some(node), key, None)?)
+}
 
-    #[errors_to(comm)]
-    fn MPI_Comm_split_type(
-        mpi: Mpi,
-        comm: usize,
-        kind: c_int,
-        key: c_int,
-        _info: usize,
-        made: Pointer<usize>,
-    ) -> Outcome {
-        if kind != COMM_TYPE_SHARED && kind != UNDEFINED {
-            return Err(Class::Arg.because("only MPI_COMM_TYPE_SHARED is implemented"));
-        }
-        let node = mpi.call(|engine| Ok(engine.node()))?;
-        let colour = (kind != UNDEFINED).then_some(node);
-        let parent = mpi.comm(comm)?;
-        made.set(mpi.split(&parent, colour, key, None)?)
+fn subgroup(mpi: Mpi, parent: &Comm, group: usize) -> Outcome<Rc<Group>> {
+    let group = mpi.group(group)?;
+    if !group.is_subset(parent.group()) {
+        return Err(Class::Group.because("the group is not a part of the communicator"));
     }
+    Ok(group)
+}
 
-    #[errors_to(comm)]
-    fn MPI_Comm_create(mpi: Mpi, comm: usize, group: usize, made: Pointer<usize>) -> Outcome {
-        let parent = mpi.comm(comm)?;
-        let group = mpi.group(group)?;
-        if !group.is_subset(parent.group()) {
-            return Err(Class::Group.because("the group is not a part of the communicator"));
-        }
-        // Ranks may pass different groups. Those are disjoint, so a first member identifies each.
-        let key = mpi.own_rank(&group);
-        let colour = key.and(group.members().next()).map(u64::from);
-        made.set(mpi.split(&parent, colour, key.unwrap_or(0), None)?)
-    }
+pub fn comm_create(mpi: Mpi, comm: usize, group: usize, made: Pointer<usize>) -> Outcome {
+    let parent = mpi.comm(comm)?;
+    let group = subgroup(mpi, &parent, group)?;
+    // Ranks may pass different groups. Those are disjoint, so a first member identifies each.
+    let key = mpi.own_rank(&group);
+    let colour = key.and(group.members().next()).map(u64::from);
+    made.set(split(mpi, &parent, colour, key.unwrap_or(0), None)?)
+}
 
-    #[errors_to(first)]
-    fn MPI_Comm_compare(mpi: Mpi, first: usize, second: usize, result: Pointer<c_int>) -> Outcome {
-        let of_groups = mpi.comm(first)?.group().compare(mpi.comm(second)?.group());
-        let is_congruent = of_groups == IDENT && first != second;
-        result.set(if is_congruent { CONGRUENT } else { of_groups })
-    }
+pub fn comm_create_group(
+    mpi: Mpi,
+    comm: usize,
+    group: usize,
+    tag: c_int,
+    made: Pointer<usize>,
+) -> Outcome {
+    let parent = mpi.comm(comm)?;
+    let group = subgroup(mpi, &parent, group)?;
+    let tag = FIRST_GROUP_TAG + checked_tag(tag)?;
+    let Some(me) = mpi.own_rank(&group) else {
+        return made.set(COMM_NULL);
+    };
+    let ranks = group.members().filter_map(|it| parent.group().rank_of(it));
+    let ranks: Vec<usize> = ranks.map(|rank| rank as usize).collect();
+    let twin = parent.twin();
+    let inner = mpi.call(|engine| {
+        let proposal = engine.propose_context()?;
+        let context = highest(engine, twin, tag, &ranks, me as usize, proposal)?;
+        engine.open_among(group.members(), proposal, context)
+    })?;
+    made.set(register(mpi, parent.child(inner, None)))
+}
 
-    fn MPI_Comm_free(mpi: Mpi, comm: Pointer<usize>) -> Outcome {
-        if mpi.comms.remove(comm.get()?).is_none() {
-            return Err(Class::Comm.because("this is no communicator that can be freed"));
-        }
-        comm.set(COMM_NULL)
+/// The highest `number` of `ranks`, which have no communicator to reduce in. This rank is at index `me`.
+///
+/// It is the dissemination of Hensgen, Finkel and Manber ("Two algorithms for barrier synchronization", 1988).
+fn highest(
+    engine: &mut Engine,
+    comm: &Arc<Communicator>,
+    tag: u32,
+    ranks: &[usize],
+    me: usize,
+    mut number: u64,
+) -> rmpi_engine::Result<u64> {
+    let size = ranks.len();
+    for distance in (0..size.next_power_of_two().ilog2()).map(|round| 1 << round) {
+        let mut numbers = [number, 0];
+        // SAFETY: the call is over, or fenced, before the numbers are used again.
+        let both = unsafe { RawSpanMut::of(&mut numbers) };
+        let message = Message {
+            to: ranks[(me + distance) % size],
+            tag,
+            element: Element::OPAQUE,
+            data: both.span().first(size_of::<u64>()).into(),
+        };
+        let from = Selector {
+            source: Some(ranks[(me + size - distance) % size]),
+            tag: Some(tag),
+        };
+        let theirs = Destination::new(both.part(size_of::<u64>()..both.len()), Element::OPAQUE, 1);
+        engine.sendrecv(comm, message, from, theirs)?;
+        number = number.max(numbers[1]);
     }
+    Ok(number)
+}
 
-    #[errors_to(comm)]
-    fn MPI_Comm_get_attr(
-        mpi: Mpi,
-        comm: usize,
-        key: c_int,
-        value: Pointer<&'static c_int>,
-        flag: Pointer<c_int>,
-    ) -> Outcome {
-        mpi.comm(comm)?;
-        if key == TAG_UB {
-            value.set(&c_int::MAX)?;
-            flag.set(1)
-        } else if UNSET_KEYS.contains(&key) {
-            flag.set(0)
-        } else {
-            Err(Class::Keyval.because(format_args!("{key} is no attribute key")))
-        }
-    }
+pub fn comm_set_info(mpi: Mpi, comm: usize, hints: usize) -> Outcome {
+    mpi.comm(comm)?;
+    info::check_hints(hints)
+}
 
-    #[errors_to(comm)]
-    fn MPI_Comm_group(mpi: Mpi, comm: usize, group: Pointer<usize>) -> Outcome {
-        group.set(mpi.groups.add(mpi.comm(comm)?.group().clone()))
-    }
+/// It gives the hints in use, which are none.
+pub fn comm_get_info(mpi: Mpi, comm: usize, made: Pointer<usize>) -> Outcome {
+    mpi.comm(comm)?;
+    info::info_create(made)
+}
 
-    #[errors_to(comm)]
-    fn MPI_Comm_set_errhandler(mpi: Mpi, comm: usize, handler: usize) -> Outcome {
-        let comm = mpi.comm(comm)?;
-        check_handler(handler)?;
-        comm.chosen_handler.set(Some(handler));
-        Ok(())
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Comm_get_errhandler(mpi: Mpi, comm: usize, handler: Pointer<usize>) -> Outcome {
-        handler.set(mpi.comm(comm)?.handler())
-    }
-
-    fn MPI_Errhandler_free(_mpi: Mpi, handler: Pointer<usize>) -> Outcome {
-        check_handler(handler.get()?)?;
-        handler.set(ERRHANDLER_NULL)
-    }
-);
+pub fn comm_free(mpi: Mpi, comm: Pointer<usize>) -> Outcome {
+    let handle = comm.get()?;
+    let Some(freed) = mpi.comms.get(handle) else {
+        return Err(Class::Comm.because("this is no communicator that can be freed"));
+    };
+    attribute::delete_all(mpi, handle).map_err(|it| it.to(freed.recipient()))?;
+    buffered::abandon(mpi, handle);
+    Identity::withdraw(handle);
+    mpi.comms.remove(handle);
+    comm.set(COMM_NULL)
+}

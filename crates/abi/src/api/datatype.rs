@@ -1,179 +1,203 @@
-//! The functions that make datatypes and ask about them.
+//! The functions that ask about a datatype, commit it and free it.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::c_int;
 use std::rc::Rc;
 
-use crate::constants::{DATATYPE_NULL, UNDEFINED};
-use crate::datatype::{self, Block, Padding, Type};
-use crate::entry::functions;
-use crate::failure::{self, Class, Outcome};
+use crate::attribute;
+use crate::call::Mpi;
+use crate::constants::DATATYPE_NULL;
+use crate::count::Counts;
+use crate::datatype::{Combiner, Contents, Type};
+use crate::failure::{Class, Outcome};
 use crate::pointer::Pointer;
-use crate::state::Mpi;
 
-const MAX_OBJECT_NAME: usize = 128;
+const TYPECLASS_INTEGER: c_int = 192;
+const TYPECLASS_REAL: c_int = 193;
+const TYPECLASS_COMPLEX: c_int = 194;
 
-fn register(mpi: Mpi, datatype: Type, made: Pointer<usize>) -> Outcome {
-    made.set(mpi.types.add(Rc::new(datatype)))
+pub fn type_commit(mpi: Mpi, datatype: Pointer<usize>) -> Outcome {
+    mpi.datatype(datatype.get()?)?.is_committed.set(true);
+    Ok(())
 }
 
-fn vector(count: c_int, length: c_int, stride_bytes: i128, old: &Type) -> Outcome<Type> {
-    let count = failure::count(count)?;
-    // If there are no blocks, any length is accepted.
-    let length = if count == 0 {
-        0
-    } else {
-        failure::count(length)?
+pub fn type_free(mpi: Mpi, datatype: Pointer<usize>) -> Outcome {
+    let handle = datatype.get()?;
+    if mpi.datatype(handle)?.handle.get().is_some() {
+        return Err(Class::Type.because("a predefined datatype cannot be freed"));
+    }
+    attribute::delete_all(mpi, handle)?;
+    mpi.types.remove(handle);
+    datatype.set(DATATYPE_NULL)
+}
+
+pub fn type_size(mpi: Mpi, datatype: usize, size: Counts) -> Outcome {
+    size.set(Some(mpi.datatype(datatype)?.size()))
+}
+
+pub fn type_get_extent(
+    mpi: Mpi,
+    datatype: usize,
+    lower_bound: Pointer<i64>,
+    extent: Pointer<i64>,
+) -> Outcome {
+    let datatype = mpi.datatype(datatype)?;
+    lower_bound.set(datatype.lower_bound as i64)?;
+    extent.set(datatype.extent() as i64)
+}
+
+pub fn type_get_true_extent(
+    mpi: Mpi,
+    datatype: usize,
+    lower_bound: Pointer<i64>,
+    extent: Pointer<i64>,
+) -> Outcome {
+    let bounds = mpi.datatype(datatype)?.layout.bounds();
+    lower_bound.set(bounds.start as i64)?;
+    extent.set(bounds.len() as i64)
+}
+
+/// A type whose contents the ordinary functions can give.
+fn without_large_counts(mpi: Mpi, datatype: usize) -> Outcome<Rc<Type>> {
+    let datatype = mpi.datatype(datatype)?;
+    if !datatype.contents.large_counts.is_empty() {
+        return Err(Class::Type.because("this datatype has large counts; ask with the _c form"));
+    }
+    Ok(datatype)
+}
+
+pub fn type_get_envelope(
+    mpi: Mpi,
+    datatype: usize,
+    integers: Counts,
+    addresses: Counts,
+    types: Counts,
+    combiner: Pointer<c_int>,
+) -> Outcome {
+    without_large_counts(mpi, datatype)?;
+    Pointer::lend(&mut 0_i64, |none| {
+        type_get_envelope_c(
+            mpi,
+            datatype,
+            integers,
+            addresses,
+            none.into(),
+            types,
+            combiner,
+        )
+    })
+}
+
+pub fn type_get_envelope_c(
+    mpi: Mpi,
+    datatype: usize,
+    integers: Counts,
+    addresses: Counts,
+    large_counts: Counts,
+    types: Counts,
+    combiner: Pointer<c_int>,
+) -> Outcome {
+    let contents = &mpi.datatype(datatype)?.contents;
+    integers.set(Some(contents.integers.len()))?;
+    addresses.set(Some(contents.addresses.len()))?;
+    large_counts.set(Some(contents.large_counts.len()))?;
+    types.set(Some(contents.types.0.len()))?;
+    combiner.set(contents.combiner as c_int)
+}
+
+pub fn type_get_contents(
+    mpi: Mpi,
+    datatype: usize,
+    integer_room: i64,
+    address_room: i64,
+    type_room: i64,
+    integers: Pointer<c_int>,
+    addresses: Pointer<i64>,
+    types: Pointer<usize>,
+) -> Outcome {
+    let datatype = without_large_counts(mpi, datatype)?;
+    let rooms = [integer_room, address_room, 0, type_room];
+    store_contents(mpi, &datatype.contents, rooms, integers, addresses, types)
+}
+
+pub fn type_get_contents_c(
+    mpi: Mpi,
+    datatype: usize,
+    integer_room: i64,
+    address_room: i64,
+    large_count_room: i64,
+    type_room: i64,
+    integers: Pointer<c_int>,
+    addresses: Pointer<i64>,
+    large_counts: Pointer<i64>,
+    types: Pointer<usize>,
+) -> Outcome {
+    let contents = &mpi.datatype(datatype)?.contents;
+    let rooms = [integer_room, address_room, large_count_room, type_room];
+    store_contents(mpi, contents, rooms, integers, addresses, types)?;
+    large_counts.set_all(contents.large_counts.iter().copied())
+}
+
+/// A derived type comes back under a new handle, which the program must free.
+fn store_contents(
+    mpi: Mpi,
+    contents: &Contents,
+    rooms: [i64; 4],
+    integers: Pointer<c_int>,
+    addresses: Pointer<i64>,
+    types: Pointer<usize>,
+) -> Outcome {
+    if contents.combiner == Combiner::Named {
+        return Err(Class::Type.because("a named datatype has no contents"));
+    }
+    let needed = [
+        contents.integers.len(),
+        contents.addresses.len(),
+        contents.large_counts.len(),
+        contents.types.0.len(),
+    ];
+    if needed.iter().zip(rooms).any(|(&it, room)| it as i64 > room) {
+        return Err(Class::Arg.because(format_args!(
+            "the arrays need room for {needed:?} integers, addresses, large counts and datatypes"
+        )));
+    }
+    integers.set_all(contents.integers.iter().copied())?;
+    addresses.set_all(contents.addresses.iter().copied())?;
+    let handle = |it: &Rc<Type>| it.handle.get().unwrap_or_else(|| mpi.types.add(it.clone()));
+    types.set_all(contents.types.0.iter().map(handle))
+}
+
+pub fn type_match_size(mpi: Mpi, class: c_int, size: c_int, found: Pointer<usize>) -> Outcome {
+    let class = match class {
+        TYPECLASS_INTEGER => "INTEGER",
+        TYPECLASS_REAL => "REAL",
+        TYPECLASS_COMPLEX => "COMPLEX",
+        _ => return Err(Class::Arg.because(format_args!("{class} is no class of types"))),
     };
-    datatype::strided(count, length, stride_bytes, old)
+    let handle = mpi.named_type(&format!("{class}{size}"));
+    found.set(
+        handle.ok_or_else(|| {
+            Class::Arg.because(format_args!("there is no {class} of {size} bytes"))
+        })?,
+    )
 }
 
-fn indexed(
-    count: c_int,
-    lengths: Pointer<c_int>,
-    offset_bytes: impl Fn(usize) -> Outcome<i128>,
-    old: &Rc<Type>,
-) -> Outcome<Type> {
-    let block = |index: usize| {
-        Ok(Block {
-            datatype: old.clone(),
-            length: failure::count(lengths.at(index).get()?)?,
-            offset: offset_bytes(index)?,
-        })
+/// Only the predefined pairs exist. For any other the standard has it give `MPI_DATATYPE_NULL`.
+pub fn type_get_value_index(mpi: Mpi, value: usize, index: usize, pair: Pointer<usize>) -> Outcome {
+    let name = |handle: usize| {
+        let datatype = mpi.datatype(handle);
+        datatype.map(|datatype| datatype.basis.map_or("", |(_, name)| name))
     };
-    datatype::listed((0..failure::count(count)?).map(block), Padding::None)
+    let name = match (name(value)?, name(index)?) {
+        (value, index) if value == index => format!("2{value}"),
+        (value, index) => format!("{value}_{index}"),
+    };
+    let is_pair = |&handle: &usize| {
+        let found = mpi.predefined_type(handle);
+        found.is_some_and(|datatype| datatype.signature.elements == 2)
+    };
+    pair.set(
+        mpi.named_type(&name)
+            .filter(is_pair)
+            .unwrap_or(DATATYPE_NULL),
+    )
 }
-
-functions!(
-    fn MPI_Type_contiguous(mpi: Mpi, count: c_int, old: usize, made: Pointer<usize>) -> Outcome {
-        let old = mpi.datatype(old)?;
-        register(mpi, vector(1, count, 0, &old)?, made)
-    }
-
-    fn MPI_Type_vector(
-        mpi: Mpi,
-        count: c_int,
-        length: c_int,
-        stride: c_int,
-        old: usize,
-        made: Pointer<usize>,
-    ) -> Outcome {
-        let old = mpi.datatype(old)?;
-        let stride_bytes = i128::from(stride) * old.extent() as i128;
-        register(mpi, vector(count, length, stride_bytes, &old)?, made)
-    }
-
-    fn MPI_Type_create_hvector(
-        mpi: Mpi,
-        count: c_int,
-        length: c_int,
-        stride: isize,
-        old: usize,
-        made: Pointer<usize>,
-    ) -> Outcome {
-        let old = mpi.datatype(old)?;
-        register(mpi, vector(count, length, stride as i128, &old)?, made)
-    }
-
-    fn MPI_Type_indexed(
-        mpi: Mpi,
-        count: c_int,
-        lengths: Pointer<c_int>,
-        offsets: Pointer<c_int>,
-        old: usize,
-        made: Pointer<usize>,
-    ) -> Outcome {
-        let old = mpi.datatype(old)?;
-        let offset_bytes = |index| Ok(i128::from(offsets.at(index).get()?) * old.extent() as i128);
-        register(mpi, indexed(count, lengths, offset_bytes, &old)?, made)
-    }
-
-    fn MPI_Type_create_hindexed(
-        mpi: Mpi,
-        count: c_int,
-        lengths: Pointer<c_int>,
-        offsets: Pointer<isize>,
-        old: usize,
-        made: Pointer<usize>,
-    ) -> Outcome {
-        let old = mpi.datatype(old)?;
-        let offset_bytes = |index| Ok(offsets.at(index).get()? as i128);
-        register(mpi, indexed(count, lengths, offset_bytes, &old)?, made)
-    }
-
-    fn MPI_Type_create_struct(
-        mpi: Mpi,
-        count: c_int,
-        lengths: Pointer<c_int>,
-        offsets: Pointer<isize>,
-        types: Pointer<usize>,
-        made: Pointer<usize>,
-    ) -> Outcome {
-        let block = |index: usize| {
-            Ok(Block {
-                datatype: mpi.datatype(types.at(index).get()?)?,
-                length: failure::count(lengths.at(index).get()?)?,
-                offset: offsets.at(index).get()? as i128,
-            })
-        };
-        let blocks = (0..failure::count(count)?).map(block);
-        register(mpi, datatype::listed(blocks, Padding::ToAlignment)?, made)
-    }
-
-    fn MPI_Type_create_resized(
-        mpi: Mpi,
-        old: usize,
-        lower_bound: isize,
-        extent: isize,
-        made: Pointer<usize>,
-    ) -> Outcome {
-        let old = mpi.datatype(old)?;
-        register(mpi, datatype::resized(&old, lower_bound, extent), made)
-    }
-
-    fn MPI_Type_commit(mpi: Mpi, datatype: Pointer<usize>) -> Outcome {
-        mpi.datatype(datatype.get()?)?.is_committed.set(true);
-        Ok(())
-    }
-
-    fn MPI_Type_free(mpi: Mpi, datatype: Pointer<usize>) -> Outcome {
-        if mpi.types.remove(datatype.get()?).is_none() {
-            return Err(Class::Type.because("this is no datatype that can be freed"));
-        }
-        datatype.set(DATATYPE_NULL)
-    }
-
-    fn MPI_Type_size(mpi: Mpi, datatype: usize, size: Pointer<c_int>) -> Outcome {
-        let datatype = mpi.datatype(datatype)?;
-        size.set(datatype.size().try_into().unwrap_or(UNDEFINED))
-    }
-
-    fn MPI_Type_get_extent(
-        mpi: Mpi,
-        datatype: usize,
-        lower_bound: Pointer<isize>,
-        extent: Pointer<isize>,
-    ) -> Outcome {
-        let datatype = mpi.datatype(datatype)?;
-        lower_bound.set(datatype.lower_bound)?;
-        extent.set(datatype.extent())
-    }
-
-    fn MPI_Type_get_name(
-        mpi: Mpi,
-        datatype: usize,
-        name: Pointer<c_char>,
-        length: Pointer<c_int>,
-    ) -> Outcome {
-        let datatype = mpi.datatype(datatype)?;
-        name.set_text(&datatype.name.borrow(), MAX_OBJECT_NAME, length)
-    }
-
-    fn MPI_Type_set_name(mpi: Mpi, datatype: usize, name: Pointer<c_char>) -> Outcome {
-        mpi.datatype(datatype)?.name.replace(name.get_text()?);
-        Ok(())
-    }
-
-    fn MPI_Get_address(_mpi: Mpi, location: *const u8, address: Pointer<isize>) -> Outcome {
-        address.set(location.expose_provenance() as isize)
-    }
-);

@@ -1,20 +1,24 @@
 //! Starting, ending, and the questions that need no communicator.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_char, c_int};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use rmpi_engine::{Engine, system};
+use nix::unistd::gettid;
+use rmpi_engine::{Call, Engine, system};
 
-use crate::entry::{self, Cause, functions, stateless_functions};
-use crate::failure::{self, Class, Outcome};
+use crate::attribute;
+use crate::call::{self, Mpi};
+use crate::constants::{
+    COMM_SELF, COMM_WORLD, THREAD_FUNNELED, THREAD_MULTIPLE, THREAD_SERIALIZED, THREAD_SINGLE,
+};
+use crate::entry::{self, Cause};
+use crate::failure::Outcome;
+use crate::identity::{PROCESS, Process};
 use crate::pointer::Pointer;
-use crate::state::{Mpi, State};
+use crate::state::State;
 
-const THREAD_SINGLE: c_int = 0;
-const THREAD_FUNNELED: c_int = 1024;
 const MAX_LIBRARY_VERSION_STRING: usize = 8192;
 const MAX_PROCESSOR_NAME: usize = 256;
-const MAX_ERROR_STRING: usize = 512;
 
 /// Any thread may ask. It is accessed as relaxed, since no other memory is published with it.
 static IS_FINALIZED: AtomicBool = AtomicBool::new(false);
@@ -23,88 +27,91 @@ unsafe extern "C" {
     safe fn rmpi_buffer_lines();
 }
 
-fn init(thread_level: c_int) -> Outcome {
-    let engine = Engine::join()?;
+type Arguments = Pointer<Pointer<Pointer<c_char>>>;
+
+pub fn init(_argc: Pointer<c_int>, _argv: Arguments) -> Outcome {
+    start(THREAD_SINGLE)
+}
+
+pub fn init_thread(
+    _argc: Pointer<c_int>,
+    _argv: Arguments,
+    required: c_int,
+    provided: Pointer<c_int>,
+) -> Outcome {
+    let lower = [THREAD_SINGLE, THREAD_FUNNELED, THREAD_SERIALIZED];
+    let enough = lower.into_iter().find(|&level| level >= required);
+    let thread_level = enough.unwrap_or(THREAD_MULTIPLE);
+    start(thread_level)?;
+    provided.set(thread_level)
+}
+
+fn start(thread_level: c_int) -> Outcome {
+    let mut state = State::new(Engine::join()?);
     rmpi_buffer_lines();
-    State::install(engine, thread_level);
+    let call = Call {
+        name: "MPI_Init",
+        site: None,
+    };
+    let (aborter, sharer) = state.engine.get_mut().serve(call, |engine| {
+        let sharer = (thread_level == THREAD_MULTIPLE).then(|| engine.share());
+        Ok((engine.aborter()?, sharer.transpose()?))
+    })?;
+    let process = Process {
+        thread_level,
+        main_thread: gettid(),
+        world: state.world.identity.clone(),
+        aborter,
+    };
+    call::install(state, sharer);
+    PROCESS.get_or_init(|| process);
     Ok(())
 }
 
-fn error_message(code: c_int) -> Outcome<&'static str> {
-    failure::describe(code)
-        .ok_or_else(|| Class::Arg.because(format_args!("{code} is no error code")))
+pub fn initialized(flag: Pointer<c_int>) -> Outcome {
+    flag.set(PROCESS.get().is_some().into())
 }
 
-stateless_functions!(
-    fn MPI_Init(_argc: *mut c_int, _argv: *mut c_void) -> Outcome {
-        init(THREAD_SINGLE)
-    }
+/// Libraries clean up in the delete callbacks of the predefined communicators' attributes.
+pub fn finalize(mpi: Mpi) -> Outcome {
+    attribute::delete_all(mpi, COMM_SELF)?;
+    attribute::delete_all(mpi, COMM_WORLD)?;
+    mpi.call(Engine::finalize)?;
+    IS_FINALIZED.store(true, Ordering::Relaxed);
+    Ok(())
+}
 
-    fn MPI_Init_thread(
-        _argc: *mut c_int,
-        _argv: *mut c_void,
-        required: c_int,
-        provided: Pointer<c_int>,
-    ) -> Outcome {
-        let thread_level = required.clamp(THREAD_SINGLE, THREAD_FUNNELED);
-        init(thread_level)?;
-        provided.set(thread_level)
-    }
+pub fn finalized(flag: Pointer<c_int>) -> Outcome {
+    flag.set(IS_FINALIZED.load(Ordering::Relaxed).into())
+}
 
-    fn MPI_Initialized(flag: Pointer<c_int>) -> Outcome {
-        flag.set(State::get().is_some().into())
-    }
+pub fn query_thread(provided: Pointer<c_int>) -> Outcome {
+    provided.set(Process::get()?.thread_level)
+}
 
-    fn MPI_Finalized(flag: Pointer<c_int>) -> Outcome {
-        flag.set(IS_FINALIZED.load(Ordering::Relaxed).into())
-    }
+pub fn is_thread_main(flag: Pointer<c_int>) -> Outcome {
+    flag.set(Process::get()?.is_on_main_thread().into())
+}
 
-    fn MPI_Get_version(version: Pointer<c_int>, subversion: Pointer<c_int>) -> Outcome {
-        version.set(5)?;
-        subversion.set(0)
-    }
+pub fn abort(_comm: usize, status: c_int) -> Outcome {
+    entry::abort(Cause::Program { status })
+}
 
-    fn MPI_Abi_get_version(major: Pointer<c_int>, minor: Pointer<c_int>) -> Outcome {
-        major.set(1)?;
-        minor.set(0)
-    }
+pub fn get_version(version: Pointer<c_int>, subversion: Pointer<c_int>) -> Outcome {
+    version.set(5)?;
+    subversion.set(0)
+}
 
-    fn MPI_Get_library_version(text: Pointer<c_char>, length: Pointer<c_int>) -> Outcome {
-        let version = concat!("rmpi ", env!("CARGO_PKG_VERSION"));
-        text.set_text(version, MAX_LIBRARY_VERSION_STRING, length)
-    }
+pub fn get_library_version(text: Pointer<c_char>, length: Pointer<c_int>) -> Outcome {
+    let version = concat!("rmpi ", env!("CARGO_PKG_VERSION"));
+    length.set(text.set_text(version, MAX_LIBRARY_VERSION_STRING)?)
+}
 
-    fn MPI_Get_processor_name(name: Pointer<c_char>, length: Pointer<c_int>) -> Outcome {
-        name.set_text(&system::hostname(), MAX_PROCESSOR_NAME, length)
-    }
+pub fn get_processor_name(name: Pointer<c_char>, length: Pointer<c_int>) -> Outcome {
+    length.set(name.set_text(system::hostname(), MAX_PROCESSOR_NAME)?)
+}
 
-    fn MPI_Error_string(code: c_int, text: Pointer<c_char>, length: Pointer<c_int>) -> Outcome {
-        text.set_text(error_message(code)?, MAX_ERROR_STRING, length)
-    }
-
-    fn MPI_Error_class(code: c_int, class: Pointer<c_int>) -> Outcome {
-        error_message(code)?;
-        class.set(code)
-    }
-
-    // It is for profiling libraries, and the standard has the MPI library itself do nothing.
-    fn MPI_Pcontrol(_level: c_int) -> Outcome {
-        Ok(())
-    }
-
-    fn MPI_Abort(_comm: usize, status: c_int) -> Outcome {
-        entry::abort(Cause::Program { status })
-    }
-);
-
-functions!(
-    fn MPI_Query_thread(mpi: Mpi, provided: Pointer<c_int>) -> Outcome {
-        provided.set(mpi.thread_level)
-    }
-
-    fn MPI_Finalize(mpi: Mpi) -> Outcome {
-        mpi.call(Engine::finalize)?;
-        IS_FINALIZED.store(true, Ordering::Relaxed);
-        Ok(())
-    }
-);
+/// It is for profiling libraries, and the standard has the MPI library itself do nothing.
+pub fn pcontrol(_level: c_int) -> Outcome {
+    Ok(())
+}

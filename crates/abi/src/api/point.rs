@@ -1,31 +1,29 @@
-//! Sends, receives and probes.
+//! Sends and receives.
 
 use std::ffi::c_int;
+use std::rc::Rc;
 
-use rmpi_engine::{Destination, Element, Message, Request, Selector, SendBuffer, SendMode};
+pub use rmpi_engine::SendMode::{Standard, Synchronous};
+use rmpi_engine::{Element, Message, Request, Selector, SendBuffer, SendMode};
 
-use crate::buffer::{Address, Buffer, Elements};
+use crate::buffer::{Buffer, Elements};
+use crate::call::Mpi;
 use crate::communicator::Comm;
-use crate::constants::{ANY_SOURCE, ANY_TAG, PROC_NULL, UNDEFINED};
-use crate::entry::functions;
+use crate::constants::{ANY_SOURCE, ANY_TAG, PROC_NULL};
 use crate::failure::{Class, Outcome};
 use crate::pointer::Pointer;
-use crate::request::{self, FINISHED_SEND, Kept, Pending, Role};
+use crate::request::{self, FINISHED_SEND, Pending, Role};
 use crate::scratch::Scratch;
-use crate::state::Mpi;
 use crate::status::Status;
 
-/// C messages are matched by length alone.
-const UNTYPED: Element = Element::OPAQUE;
-
 #[inline(always)]
-fn checked_tag(tag: c_int) -> Outcome<u32> {
+pub fn checked_tag(tag: c_int) -> Outcome<u32> {
     u32::try_from(tag).map_err(|_| Class::Tag.because(format_args!("the tag is {tag}")))
 }
 
-/// What is to be sent, unless it is for `MPI_PROC_NULL`.
+/// What is to be sent, unless it is for `MPI_PROC_NULL`. It is matched by length alone.
 #[inline(always)]
-fn message(comm: &Comm, data: SendBuffer, to: c_int, tag: c_int) -> Outcome<Option<Message>> {
+pub fn message(comm: &Comm, data: SendBuffer, to: c_int, tag: c_int) -> Outcome<Option<Message>> {
     let tag = checked_tag(tag)?;
     if to == PROC_NULL {
         return Ok(None);
@@ -33,14 +31,14 @@ fn message(comm: &Comm, data: SendBuffer, to: c_int, tag: c_int) -> Outcome<Opti
     Ok(Some(Message {
         to: comm.checked_rank(to)?,
         tag,
-        element: UNTYPED,
+        element: Element::OPAQUE,
         data,
     }))
 }
 
 /// What a receive matches, unless it is from `MPI_PROC_NULL`.
 #[inline(always)]
-fn selector(comm: &Comm, from: c_int, tag: c_int) -> Outcome<Option<Selector>> {
+pub fn selector(comm: &Comm, from: c_int, tag: c_int) -> Outcome<Option<Selector>> {
     let tag = match tag {
         ANY_TAG => None,
         tag => Some(checked_tag(tag)?),
@@ -54,12 +52,48 @@ fn selector(comm: &Comm, from: c_int, tag: c_int) -> Outcome<Option<Selector>> {
 }
 
 #[inline(always)]
-fn destination(buffer: &Buffer) -> Destination {
-    Destination::new(buffer.data, UNTYPED, 1)
+pub fn post_send(
+    mpi: Mpi,
+    comm: &Comm,
+    message: Option<Message>,
+    mode: SendMode,
+) -> Outcome<Request> {
+    mpi.call(
+        #[inline(always)]
+        |engine| match message {
+            Some(message) => engine.isend(&comm.inner, message, mode),
+            None => Ok(Request::Done),
+        },
+    )
 }
 
 #[inline(always)]
-fn send(mpi: Mpi, data: Elements, to: c_int, tag: c_int, comm: usize, mode: SendMode) -> Outcome {
+pub fn post_receive(
+    mpi: Mpi,
+    comm: &Comm,
+    from: Option<Selector>,
+    buffer: &Buffer,
+) -> Outcome<Pending> {
+    let Some(from) = from else {
+        let role = Role::ReceiveFromProcNull;
+        return Ok(Pending::new(Request::Done, role, comm.recipient()));
+    };
+    let posted = mpi.call(
+        #[inline(always)]
+        |engine| engine.irecv(&comm.inner, from, buffer.destination()),
+    )?;
+    Ok(Pending::new(posted, Role::Receive, comm.recipient()))
+}
+
+#[inline(always)]
+pub fn send(
+    mpi: Mpi,
+    data: Elements,
+    to: c_int,
+    tag: c_int,
+    comm: usize,
+    mode: SendMode,
+) -> Outcome {
     mpi.with_buffer(
         data,
         #[inline(always)]
@@ -77,14 +111,14 @@ fn send(mpi: Mpi, data: Elements, to: c_int, tag: c_int, comm: usize, mode: Send
 }
 
 #[inline(always)]
-fn isend(
+pub fn isend(
     mpi: Mpi,
     data: Elements,
     to: c_int,
     tag: c_int,
     comm: usize,
-    mode: SendMode,
     request: Pointer<usize>,
+    mode: SendMode,
 ) -> Outcome {
     mpi.with_buffer(
         data,
@@ -93,286 +127,205 @@ fn isend(
             let comm = mpi.comm(comm)?;
             let message = message(&comm, buffer.data.readable(), to, tag)?;
             request.set(FINISHED_SEND)?;
-            let started = mpi.call(
-                #[inline(always)]
-                |engine| match message {
-                    Some(message) => engine.isend(&comm.inner, message, mode),
-                    None => Ok(Request::Done),
-                },
-            )?;
+            let started = post_send(mpi, &comm, message, mode)?;
             if started == Request::Done {
                 return Ok(());
             }
-            let pending = Pending::new(started, Role::Send, &comm, Kept::buffer(buffer));
-            request.set(mpi.requests.add(pending))
+            let pending = Pending::new(started, Role::Send, comm.recipient());
+            request.set(mpi.requests.add(pending.using(buffer)))
         },
     )
 }
 
-/// Sends `message` while receiving into `buffer`. Either peer may be `MPI_PROC_NULL`.
 #[inline(always)]
-fn exchange(
+pub fn recv(
     mpi: Mpi,
-    comm: &Comm,
-    message: Option<Message>,
-    from: Option<Selector>,
-    buffer: &Buffer,
+    buffer: Elements,
+    from: c_int,
+    tag: c_int,
+    comm: usize,
     status: Pointer<Status>,
 ) -> Outcome {
-    let comm = &comm.inner;
-    let Some(from) = from else {
-        mpi.call(|engine| match message {
-            Some(message) => engine.send(comm, message, SendMode::Standard),
-            None => Ok(()),
-        })?;
-        return Status::FROM_PROC_NULL.store(status);
-    };
-    let destination = destination(buffer);
-    let result = mpi.call(|engine| {
-        Ok(match message {
-            Some(message) => engine.sendrecv(comm, message, from, destination),
-            None => engine.recv(comm, from, destination),
-        })
-    })?;
-    request::deliver(result, status)
+    let comm = mpi.comm(comm)?;
+    mpi.with_buffer(
+        buffer,
+        #[inline(always)]
+        |buffer| {
+            let Some(from) = selector(&comm, from, tag)? else {
+                return Status::FROM_PROC_NULL.store(status);
+            };
+            let destination = buffer.destination();
+            let result = mpi.call(
+                #[inline(always)]
+                |engine| Ok(engine.recv(&comm.inner, from, destination)),
+            )?;
+            request::deliver(result, status)
+        },
+    )
 }
 
-functions!(
-    #[errors_to(comm)]
-    fn MPI_Send(
-        mpi: Mpi,
-        data: Address,
-        count: c_int,
-        datatype: usize,
-        to: c_int,
-        tag: c_int,
-        comm: usize,
-    ) -> Outcome {
-        let data = data.elements(count, datatype);
-        send(mpi, data, to, tag, comm, SendMode::Standard)
-    }
+#[inline(always)]
+pub fn irecv(
+    mpi: Mpi,
+    buffer: Elements,
+    from: c_int,
+    tag: c_int,
+    comm: usize,
+    request: Pointer<usize>,
+) -> Outcome {
+    let comm = mpi.comm(comm)?;
+    mpi.with_buffer(
+        buffer,
+        #[inline(always)]
+        |buffer| {
+            let from = selector(&comm, from, tag)?;
+            mpi.issue(
+                request,
+                #[inline(always)]
+                || Ok(post_receive(mpi, &comm, from, &buffer)?.using(buffer)),
+            )
+        },
+    )
+}
 
-    #[errors_to(comm)]
-    fn MPI_Rsend(
-        mpi: Mpi,
-        data: Address,
-        count: c_int,
-        datatype: usize,
-        to: c_int,
-        tag: c_int,
-        comm: usize,
-    ) -> Outcome {
-        let data = data.elements(count, datatype);
-        send(mpi, data, to, tag, comm, SendMode::Standard)
-    }
+/// The checked arguments of a send and a receive at once. Either peer may be `MPI_PROC_NULL`.
+struct Exchange {
+    comm: Rc<Comm>,
+    message: Option<Message>,
+    from: Option<Selector>,
+    buffer: Buffer,
+    _sent: Sent,
+}
 
-    #[errors_to(comm)]
-    fn MPI_Ssend(
-        mpi: Mpi,
-        data: Address,
-        count: c_int,
-        datatype: usize,
-        to: c_int,
-        tag: c_int,
-        comm: usize,
-    ) -> Outcome {
-        let data = data.elements(count, datatype);
-        send(mpi, data, to, tag, comm, SendMode::Synchronous)
-    }
+/// What the message of an [`Exchange`] lies in.
+#[expect(dead_code, reason = "it is only kept")]
+enum Sent {
+    Buffer(Buffer),
+    Copy(Scratch),
+}
 
-    #[errors_to(comm)]
-    fn MPI_Isend(
+impl Exchange {
+    /// Without `data`, it sends what `buffer` holds now.
+    #[inline(always)]
+    fn new(
         mpi: Mpi,
-        data: Address,
-        count: c_int,
-        datatype: usize,
-        to: c_int,
-        tag: c_int,
+        data: Option<Elements>,
+        (to, send_tag): (c_int, c_int),
+        buffer: Elements,
+        (from, tag): (c_int, c_int),
         comm: usize,
-        request: Pointer<usize>,
-    ) -> Outcome {
-        let data = data.elements(count, datatype);
-        isend(mpi, data, to, tag, comm, SendMode::Standard, request)
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Issend(
-        mpi: Mpi,
-        data: Address,
-        count: c_int,
-        datatype: usize,
-        to: c_int,
-        tag: c_int,
-        comm: usize,
-        request: Pointer<usize>,
-    ) -> Outcome {
-        let data = data.elements(count, datatype);
-        isend(mpi, data, to, tag, comm, SendMode::Synchronous, request)
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Recv(
-        mpi: Mpi,
-        buffer: Address,
-        count: c_int,
-        datatype: usize,
-        from: c_int,
-        tag: c_int,
-        comm: usize,
-        status: Pointer<Status>,
-    ) -> Outcome {
+    ) -> Outcome<Self> {
         let comm = mpi.comm(comm)?;
-        mpi.with_buffer(
-            buffer.elements(count, datatype),
-            #[inline(always)]
-            |buffer| {
-                let Some(from) = selector(&comm, from, tag)? else {
-                    return Status::FROM_PROC_NULL.store(status);
-                };
-                let destination = destination(&buffer);
-                let result = mpi.call(
-                    #[inline(always)]
-                    |engine| Ok(engine.recv(&comm.inner, from, destination)),
-                )?;
-                request::deliver(result, status)
-            },
-        )
+        let buffer = mpi.buffer(buffer)?;
+        let (data, _sent) = match data {
+            Some(data) => {
+                let sent = mpi.buffer(data)?;
+                (sent.data.readable(), Sent::Buffer(sent))
+            }
+            None => {
+                let copy = Scratch::copy_of(buffer.data.readable())?;
+                (copy.bytes.span().into(), Sent::Copy(copy))
+            }
+        };
+        Ok(Self {
+            message: message(&comm, data, to, send_tag)?,
+            from: selector(&comm, from, tag)?,
+            comm,
+            buffer,
+            _sent,
+        })
     }
 
-    #[errors_to(comm)]
-    fn MPI_Irecv(
-        mpi: Mpi,
-        buffer: Address,
-        count: c_int,
-        datatype: usize,
-        from: c_int,
-        tag: c_int,
-        comm: usize,
-        request: Pointer<usize>,
-    ) -> Outcome {
-        let comm = mpi.comm(comm)?;
-        mpi.with_buffer(
-            buffer.elements(count, datatype),
-            #[inline(always)]
-            |buffer| {
-                let from = selector(&comm, from, tag)?;
-                mpi.issue(
-                    request,
-                    #[inline(always)]
-                    || {
-                        let Some(from) = from else {
-                            let role = Role::ReceiveFromProcNull;
-                            return Ok(Pending::new(Request::Done, role, &comm, None));
-                        };
-                        let posted = mpi.call(
-                            #[inline(always)]
-                            |engine| engine.irecv(&comm.inner, from, destination(&buffer)),
-                        )?;
-                        Ok(Pending::new(
-                            posted,
-                            Role::Receive,
-                            &comm,
-                            Kept::buffer(buffer),
-                        ))
-                    },
-                )
-            },
-        )
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Sendrecv(
-        mpi: Mpi,
-        data: Address,
-        send_count: c_int,
-        send_type: usize,
-        to: c_int,
-        send_tag: c_int,
-        buffer: Address,
-        count: c_int,
-        datatype: usize,
-        from: c_int,
-        tag: c_int,
-        comm: usize,
-        status: Pointer<Status>,
-    ) -> Outcome {
-        let comm = mpi.comm(comm)?;
-        let sent = mpi.buffer(data.elements(send_count, send_type))?;
-        let message = message(&comm, sent.data.readable(), to, send_tag)?;
-        let from = selector(&comm, from, tag)?;
-        let buffer = mpi.buffer(buffer.elements(count, datatype))?;
-        exchange(mpi, &comm, message, from, &buffer, status)
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Sendrecv_replace(
-        mpi: Mpi,
-        buffer: Address,
-        count: c_int,
-        datatype: usize,
-        to: c_int,
-        send_tag: c_int,
-        from: c_int,
-        tag: c_int,
-        comm: usize,
-        status: Pointer<Status>,
-    ) -> Outcome {
-        let comm = mpi.comm(comm)?;
-        let buffer = mpi.buffer(buffer.elements(count, datatype))?;
-        let sent = Scratch::copy_of(buffer.data.readable())?;
-        let message = message(&comm, sent.bytes.span().into(), to, send_tag)?;
-        let from = selector(&comm, from, tag)?;
-        exchange(mpi, &comm, message, from, &buffer, status)
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Probe(
-        mpi: Mpi,
-        from: c_int,
-        tag: c_int,
-        comm: usize,
-        status: Pointer<Status>,
-    ) -> Outcome {
-        let comm = mpi.comm(comm)?;
-        let Some(from) = selector(&comm, from, tag)? else {
+    #[inline(always)]
+    fn run(self, mpi: Mpi, status: Pointer<Status>) -> Outcome {
+        let Self {
+            comm,
+            message,
+            from,
+            buffer,
+            _sent,
+        } = self;
+        let comm = &comm.inner;
+        let Some(from) = from else {
+            mpi.call(|engine| match message {
+                Some(message) => engine.send(comm, message, Standard),
+                None => Ok(()),
+            })?;
             return Status::FROM_PROC_NULL.store(status);
         };
-        let found = mpi.call(|engine| engine.probe(&comm.inner, from))?;
-        Status::of(found).store(status)
+        let destination = buffer.destination();
+        let result = mpi.call(
+            #[inline(always)]
+            |engine| {
+                Ok(match message {
+                    Some(message) => engine.sendrecv(comm, message, from, destination),
+                    None => engine.recv(comm, from, destination),
+                })
+            },
+        )?;
+        request::deliver(result, status)
     }
 
-    #[errors_to(comm)]
-    fn MPI_Iprobe(
-        mpi: Mpi,
-        from: c_int,
-        tag: c_int,
-        comm: usize,
-        flag: Pointer<c_int>,
-        status: Pointer<Status>,
-    ) -> Outcome {
-        let comm = mpi.comm(comm)?;
-        let found = match selector(&comm, from, tag)? {
-            Some(from) => mpi
-                .call(|engine| engine.try_probe(&comm.inner, from))?
-                .map(Status::of),
-            None => Some(Status::FROM_PROC_NULL),
-        };
-        flag.set(found.is_some().into())?;
-        found.map_or(Ok(()), |found| found.store(status))
+    fn start(self, mpi: Mpi, request: Pointer<usize>) -> Outcome {
+        mpi.issue(request, || {
+            let receive = post_receive(mpi, &self.comm, self.from, &self.buffer)?;
+            let send = post_send(mpi, &self.comm, self.message, Standard)?;
+            Ok(receive.and(vec![send]).keeping(Rc::new(self)))
+        })
     }
+}
 
-    fn MPI_Get_count(
-        mpi: Mpi,
-        status: Pointer<Status>,
-        datatype: usize,
-        count: Pointer<c_int>,
-    ) -> Outcome {
-        let bytes = status.get()?.bytes();
-        let size = mpi.datatype(datatype)?.size();
-        if !bytes.is_multiple_of(size) {
-            return count.set(UNDEFINED);
-        }
-        let elements = bytes.checked_div(size).unwrap_or(0);
-        count.set(elements.try_into().unwrap_or(UNDEFINED))
-    }
-);
+#[inline(always)]
+pub fn sendrecv(
+    mpi: Mpi,
+    data: Elements,
+    to: c_int,
+    send_tag: c_int,
+    buffer: Elements,
+    from: c_int,
+    tag: c_int,
+    comm: usize,
+    status: Pointer<Status>,
+) -> Outcome {
+    Exchange::new(mpi, Some(data), (to, send_tag), buffer, (from, tag), comm)?.run(mpi, status)
+}
+
+pub fn sendrecv_replace(
+    mpi: Mpi,
+    buffer: Elements,
+    to: c_int,
+    send_tag: c_int,
+    from: c_int,
+    tag: c_int,
+    comm: usize,
+    status: Pointer<Status>,
+) -> Outcome {
+    Exchange::new(mpi, None, (to, send_tag), buffer, (from, tag), comm)?.run(mpi, status)
+}
+
+pub fn isendrecv(
+    mpi: Mpi,
+    data: Elements,
+    to: c_int,
+    send_tag: c_int,
+    buffer: Elements,
+    from: c_int,
+    tag: c_int,
+    comm: usize,
+    request: Pointer<usize>,
+) -> Outcome {
+    Exchange::new(mpi, Some(data), (to, send_tag), buffer, (from, tag), comm)?.start(mpi, request)
+}
+
+pub fn isendrecv_replace(
+    mpi: Mpi,
+    buffer: Elements,
+    to: c_int,
+    send_tag: c_int,
+    from: c_int,
+    tag: c_int,
+    comm: usize,
+    request: Pointer<usize>,
+) -> Outcome {
+    Exchange::new(mpi, None, (to, send_tag), buffer, (from, tag), comm)?.start(mpi, request)
+}

@@ -4,21 +4,24 @@ use std::ffi::c_int;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use rmpi_engine::{
-    Blocking, Combine, Communicator, Element, Engine, NonBlocking, Parts, RawSpan, RawSpanMut,
-    Reducer,
-};
+use rmpi_engine::{Combine, Communicator, Engine, Operation, Parts, RawSpan, RawSpanMut, Reducer};
 
-use crate::buffer::{Address, Elements};
+use crate::buffer::{Address, Buffer, Elements, too_large};
+use crate::call::Mpi;
+use crate::callback::Operator;
+use crate::communicator::Comm;
 use crate::constants::OP_NULL;
-use crate::entry::{self, Cause, functions};
-use crate::failure::{self, Class, Outcome};
-use crate::operation::{self, UserFunction};
+use crate::count::{self, Counts};
+use crate::datatype::Type;
+use crate::ending::{Buffers, Ending, Started};
+use crate::entry::{self, Cause};
+use crate::failure::{Class, Outcome};
+use crate::operation::{self, UserFunction, UserOperation};
 use crate::packed::{Access, Packed};
 use crate::pointer::Pointer;
-use crate::request::{Kept, Pending, Role};
-use crate::scratch::Scratch;
-use crate::state::Mpi;
+
+/// `MPI_REPLACE` and `MPI_NO_OP`, which only one-sided calls take.
+const ONE_SIDED_OPS: [usize; 2] = [0x3c, 0x3d];
 
 /// An operation on a datatype.
 struct Reduction {
@@ -30,29 +33,33 @@ struct Reduction {
 impl Reduction {
     #[inline(always)]
     fn new(mpi: Mpi, op: usize, datatype: usize) -> Outcome<Self> {
-        let built_in = mpi
-            .predefined_type(datatype)
-            .and_then(|datatype| datatype.reducers.get(operation::of_handle(op) as usize));
-        match built_in {
-            Some(&Some(reducer)) => Ok(Self {
-                reducer,
-                combine: None,
-            }),
-            _ => Self::through_c(mpi, op, datatype),
+        let predefined = mpi.predefined_type(datatype);
+        match predefined.and_then(|datatype| Self::built_in(op, datatype)) {
+            Some(reduction) => Ok(reduction),
+            None => Self::slowly(mpi, op, datatype),
         }
     }
 
+    #[inline(always)]
+    fn built_in(op: usize, datatype: &Type) -> Option<Self> {
+        Some(Self {
+            reducer: (*datatype.reducers.get(operation::of_handle(op) as usize)?)?,
+            combine: None,
+        })
+    }
+
     #[cold]
-    fn through_c(mpi: Mpi, op: usize, type_handle: usize) -> Outcome<Self> {
+    fn slowly(mpi: Mpi, op: usize, type_handle: usize) -> Outcome<Self> {
         let datatype = mpi.committed(type_handle)?;
-        let function = mpi
-            .ops
-            .get(op)
-            .or_else(|| operation::native(op, type_handle));
+        if let Some(reduction) = Self::built_in(op, &datatype) {
+            return Ok(reduction);
+        }
+        let native = || operation::native(op, datatype.basis?.0).map(UserFunction::from);
+        let function = mpi.ops.get(op).map(|op| op.function).or_else(native);
         let function = function.ok_or_else(|| {
             Class::Op.because(format_args!("{op:#x} is no operation on this datatype"))
         })?;
-        let element = datatype.element.unwrap_or(Element::OPAQUE);
+        let element = datatype.checked_element();
         let size = datatype.size();
         let combine: Rc<Combine> = Rc::new(move |out, left, right| {
             let outcome = operation::apply(function, type_handle, &datatype, out, left, right);
@@ -67,279 +74,269 @@ impl Reduction {
             combine: Some(combine),
         })
     }
-}
 
-/// One rank's buffers in a reduction.
-struct Operands {
-    /// In place, this is a view of `out`.
-    input: Packed,
-    out: Packed,
-}
-
-impl Operands {
-    /// `out` has the count and the type of `input`.
     #[inline(always)]
-    fn new(mpi: Mpi, input: Elements, out: Address) -> Outcome<Self> {
-        let out = Elements {
-            address: out,
-            ..input
+    fn run<E: Ending>(
+        self,
+        mpi: Mpi,
+        comm: &Comm,
+        Buffers { input, output, .. }: Buffers,
+        ending: E,
+        algorithm: impl FnOnce(
+            &mut Engine,
+            &Arc<Communicator>,
+            RawSpan,
+            RawSpanMut,
+            Reducer,
+        ) -> Started<E>,
+    ) -> Outcome {
+        // The closure takes copies, so that their owners can stay in registers.
+        let Self { reducer, combine } = self;
+        let input_bytes = input.bytes.span();
+        let out_bytes = output.bytes;
+        let buffers = Buffers {
+            input,
+            output,
+            combine,
         };
-        if input.address.is_in_place() {
-            let out = mpi.packed(out, Access::Read)?;
-            let input = Packed::uncopied(out.bytes, out.element);
-            return Ok(Self { input, out });
-        }
-        let out = mpi.packed(out, Access::Overwrite)?;
-        let input = mpi.packed(input, Access::Read)?;
-        Ok(Self { input, out })
+        ending.run(
+            mpi,
+            comm,
+            buffers,
+            #[inline(always)]
+            |engine| algorithm(engine, &comm.inner, input_bytes, out_bytes, reducer),
+        )
     }
 }
 
-/// A reduction that gives every rank as much as it put in.
+/// The buffers of a rank that gets as much as it puts in. In place, the input is a view of the output.
 #[inline(always)]
-fn reduce_all(
-    mpi: Mpi,
-    input: Elements,
-    out: Address,
-    op: usize,
-    comm: usize,
-    algorithm: impl FnOnce(
-        &mut Engine,
-        &Arc<Communicator>,
-        RawSpan,
-        RawSpanMut,
-        Reducer,
-    ) -> rmpi_engine::Result<()>,
-) -> Outcome {
-    let reduction = Reduction::new(mpi, op, input.datatype)?;
-    let comm = mpi.comm(comm)?;
-    let Operands { input, out } = Operands::new(mpi, input, out)?;
-    // The closure takes copies, so that their owners can stay in registers.
-    let input_bytes = input.bytes.span();
-    let out_bytes = out.bytes;
-    let reducer = reduction.reducer;
-    mpi.call(
-        #[inline(always)]
-        |engine| algorithm(engine, &comm.inner, input_bytes, out_bytes, reducer),
-    )?;
-    out.unpack();
-    Ok(())
+fn with_result(mpi: Mpi, input: Address, out: Elements) -> Outcome<Buffers> {
+    if input.is_in_place() {
+        let out = mpi.packed(out, Access::Read)?;
+        return Ok(Buffers::new(Packed::uncopied(out.bytes, out.element), out));
+    }
+    let output = mpi.packed(out, Access::Overwrite)?;
+    Ok(Buffers::new(
+        mpi.packed(out.at(input), Access::Read)?,
+        output,
+    ))
 }
 
-fn reduce_scatter(
+#[inline(always)]
+pub fn allreduce<E: Ending>(
+    mpi: Mpi,
+    input: Address,
+    out: Elements,
+    op: usize,
+    comm: usize,
+    ending: E,
+) -> Outcome {
+    let reduction = Reduction::new(mpi, op, out.datatype)?;
+    let comm = mpi.comm(comm)?;
+    let buffers = with_result(mpi, input, out)?;
+    reduction.run(
+        mpi,
+        &comm,
+        buffers,
+        ending,
+        #[inline(always)]
+        |engine, comm, input, out, reducer| engine.allreduce::<E::Mode>(comm, input, out, reducer),
+    )
+}
+
+pub fn scan<E: Ending>(
+    mpi: Mpi,
+    input: Address,
+    out: Elements,
+    op: usize,
+    comm: usize,
+    ending: E,
+) -> Outcome {
+    let reduction = Reduction::new(mpi, op, out.datatype)?;
+    let comm = mpi.comm(comm)?;
+    let buffers = with_result(mpi, input, out)?;
+    reduction.run(mpi, &comm, buffers, ending, Engine::scan::<E::Mode>)
+}
+
+pub fn exscan<E: Ending>(
+    mpi: Mpi,
+    input: Address,
+    out: Elements,
+    op: usize,
+    comm: usize,
+    ending: E,
+) -> Outcome {
+    let comm = mpi.comm(comm)?;
+    let reduction = Reduction::new(mpi, op, out.datatype)?;
+    // Rank 0 gets no result, and need not pass an output.
+    let buffers = match comm.inner.rank() {
+        0 => Buffers::new(mpi.packed(source(input, out), Access::Read)?, Packed::NONE),
+        _ => with_result(mpi, input, out)?,
+    };
+    reduction.run(
+        mpi,
+        &comm,
+        buffers,
+        ending,
+        Engine::exclusive_scan::<E::Mode>,
+    )
+}
+
+/// Where the input is, given that it may be in place.
+fn source(input: Address, out: Elements) -> Elements {
+    if input.is_in_place() {
+        out
+    } else {
+        out.at(input)
+    }
+}
+
+#[inline(always)]
+pub fn reduce<E: Ending>(
+    mpi: Mpi,
+    input: Address,
+    out: Elements,
+    op: usize,
+    root: c_int,
+    comm: usize,
+    ending: E,
+) -> Outcome {
+    let reduction = Reduction::new(mpi, op, out.datatype)?;
+    let comm = mpi.comm(comm)?;
+    let root = comm.checked_root(root)?;
+    let buffers = if root == comm.inner.rank() {
+        with_result(mpi, input, out)?
+    } else {
+        Buffers::new(mpi.packed(out.at(input), Access::Read)?, Packed::NONE)
+    };
+    reduction.run(
+        mpi,
+        &comm,
+        buffers,
+        ending,
+        |engine, comm, input, out, reducer| {
+            engine.reduce::<E::Mode>(comm, root, input, out, reducer)
+        },
+    )
+}
+
+pub fn reduce_scatter(
     mpi: Mpi,
     input: Address,
     out: Address,
-    count_of: impl Fn(usize) -> Outcome<c_int>,
+    counts: Counts,
     datatype: usize,
     op: usize,
     comm: usize,
+    ending: impl Ending,
 ) -> Outcome {
-    let reduction = Reduction::new(mpi, op, datatype)?;
-    let comm = &mpi.comm(comm)?.inner;
-    let element_bytes = mpi.committed(datatype)?.size();
-    let counts = (0..comm.size())
-        .map(|rank| failure::count(count_of(rank)?))
-        .collect::<Outcome<Vec<usize>>>()?;
-    let source = if input.is_in_place() { out } else { input };
-    let all = mpi.packed_large(source, counts.iter().sum(), datatype, Access::Read)?;
-    // In place, the result would overwrite input that is still needed.
-    let copy = if input.is_in_place() && !all.is_copy() {
-        Some(Scratch::copy_of(all.bytes.span())?)
-    } else {
-        None
-    };
-    let input = copy.as_ref().map_or(all.bytes, |copy| copy.bytes).span();
-    let out = mpi.packed_large(out, counts[comm.rank()], datatype, Access::Overwrite)?;
-    let parts = Parts::packed(counts.iter().map(|count| count * element_bytes));
-    mpi.call(|engine| {
-        engine.reduce_scatter::<Blocking>(comm, input, &parts, out.bytes, reduction.reducer)
+    let comm = mpi.comm(comm)?;
+    let counts = counts.get_all(comm.inner.size())?;
+    let out = (out, counts[comm.inner.rank()], datatype).into();
+    scatter_reduced(mpi, input, out, &counts, op, &comm, ending)
+}
+
+pub fn reduce_scatter_block(
+    mpi: Mpi,
+    input: Address,
+    out: Elements,
+    op: usize,
+    comm: usize,
+    ending: impl Ending,
+) -> Outcome {
+    let comm = mpi.comm(comm)?;
+    let counts = vec![out.count; comm.inner.size()];
+    scatter_reduced(mpi, input, out, &counts, op, &comm, ending)
+}
+
+fn scatter_reduced<E: Ending>(
+    mpi: Mpi,
+    input: Address,
+    out: Elements,
+    counts: &[i64],
+    op: usize,
+    comm: &Comm,
+    ending: E,
+) -> Outcome {
+    let reduction = Reduction::new(mpi, op, out.datatype)?;
+    let count = counts.iter().try_fold(0_i64, |sum, &count| {
+        count::checked(count)?;
+        sum.checked_add(count).ok_or_else(too_large)
     })?;
+    let mut all = mpi.packed(source(input, Elements { count, ..out }), Access::Read)?;
+    // In place, the result would overwrite input that is still needed.
+    if input.is_in_place() && !all.is_copy() {
+        all = Packed::copied(vec![Buffer::of_bytes(all.bytes)], all.element, Access::Read)?;
+    }
+    let element_bytes = mpi.committed(out.datatype)?.size();
+    let parts = Parts::packed(counts.iter().map(|&count| count as usize * element_bytes));
+    let buffers = Buffers::new(all, mpi.packed(out, Access::Overwrite)?);
+    reduction.run(
+        mpi,
+        comm,
+        buffers,
+        ending,
+        |engine, comm, input, out, reducer| {
+            engine.reduce_scatter::<E::Mode>(comm, input, &parts, out, reducer)
+        },
+    )
+}
+
+pub fn reduce_local(mpi: Mpi, input: Address, out: Elements, op: usize) -> Outcome {
+    let input = mpi.packed(out.at(input), Access::Read)?;
+    let reduction = Reduction::new(mpi, op, out.datatype)?;
+    let out = mpi.packed(out, Access::Read)?;
+    let reducer = reduction.reducer;
+    mpi.call_back(|| reducer.combine(out.bytes, input.bytes.span(), out.bytes.span()));
     out.unpack();
     Ok(())
 }
 
-functions!(
-    #[errors_to(comm)]
-    fn MPI_Allreduce(
-        mpi: Mpi,
-        input: Address,
-        out: Address,
-        count: c_int,
-        datatype: usize,
-        op: usize,
-        comm: usize,
-    ) -> Outcome {
-        let input = input.elements(count, datatype);
-        reduce_all(mpi, input, out, op, comm, Engine::allreduce::<Blocking>)
-    }
+/// Lower ranks are always on the left, so it makes no difference whether the function commutes.
+pub fn op_create(
+    mpi: Mpi,
+    function: Option<Operator<c_int>>,
+    commutes: c_int,
+    op: Pointer<usize>,
+) -> Outcome {
+    register(mpi, function.map(UserFunction::from), commutes, op)
+}
 
-    #[errors_to(comm)]
-    fn MPI_Scan(
-        mpi: Mpi,
-        input: Address,
-        out: Address,
-        count: c_int,
-        datatype: usize,
-        op: usize,
-        comm: usize,
-    ) -> Outcome {
-        let input = input.elements(count, datatype);
-        reduce_all(mpi, input, out, op, comm, Engine::scan::<Blocking>)
-    }
+pub fn op_create_c(
+    mpi: Mpi,
+    function: Option<Operator<i64>>,
+    commutes: c_int,
+    op: Pointer<usize>,
+) -> Outcome {
+    register(mpi, function.map(UserFunction::from), commutes, op)
+}
 
-    #[errors_to(comm)]
-    fn MPI_Exscan(
-        mpi: Mpi,
-        input: Address,
-        out: Address,
-        count: c_int,
-        datatype: usize,
-        op: usize,
-        comm: usize,
-    ) -> Outcome {
-        let comm = &mpi.comm(comm)?.inner;
-        let reduction = Reduction::new(mpi, op, datatype)?;
-        // Rank 0 gets no result and need not pass an output, so its input stands in for one.
-        let has_result = comm.rank() > 0;
-        let out = if has_result || input.is_in_place() {
-            out
-        } else {
-            input
-        };
-        let Operands { input, out } = Operands::new(mpi, input.elements(count, datatype), out)?;
-        mpi.call(|engine| {
-            engine.exclusive_scan::<Blocking>(
-                comm,
-                input.bytes.span(),
-                out.bytes,
-                reduction.reducer,
-            )
-        })?;
-        if has_result {
-            out.unpack();
-        }
-        Ok(())
-    }
+fn register(
+    mpi: Mpi,
+    function: Option<UserFunction>,
+    commutes: c_int,
+    op: Pointer<usize>,
+) -> Outcome {
+    op.set(mpi.ops.add(UserOperation {
+        function: function.ok_or_else(|| Class::Arg.because("the function is null"))?,
+        commutes: commutes != 0,
+    }))
+}
 
-    #[errors_to(comm)]
-    fn MPI_Iallreduce(
-        mpi: Mpi,
-        input: Address,
-        out: Address,
-        count: c_int,
-        datatype: usize,
-        op: usize,
-        comm: usize,
-        request: Pointer<usize>,
-    ) -> Outcome {
-        let Reduction { reducer, combine } = Reduction::new(mpi, op, datatype)?;
-        let comm = mpi.comm(comm)?;
-        let Operands { input, out } = Operands::new(mpi, input.elements(count, datatype), out)?;
-        mpi.issue(request, || {
-            let started = mpi.call(|engine| {
-                engine.allreduce::<NonBlocking>(&comm.inner, input.bytes.span(), out.bytes, reducer)
-            })?;
-            let kept = Box::new(Kept::Output {
-                output: out,
-                _input: input,
-                _combine: combine,
-            });
-            Ok(Pending::new(started, Role::Collective, &comm, Some(kept)))
-        })
-    }
+pub fn op_commutative(mpi: Mpi, op: usize, flag: Pointer<c_int>) -> Outcome {
+    let commutes = match mpi.ops.get(op) {
+        Some(op) => op.commutes,
+        None if ONE_SIDED_OPS.contains(&op) => false,
+        None if operation::of_handle(op) != Operation::Custom => true,
+        None => return Err(Class::Op.because(format_args!("{op:#x} is no operation"))),
+    };
+    flag.set(commutes.into())
+}
 
-    #[errors_to(comm)]
-    fn MPI_Reduce(
-        mpi: Mpi,
-        input: Address,
-        out: Address,
-        count: c_int,
-        datatype: usize,
-        op: usize,
-        root: c_int,
-        comm: usize,
-    ) -> Outcome {
-        let reduction = Reduction::new(mpi, op, datatype)?;
-        let comm = mpi.comm(comm)?;
-        let root = comm.checked_root(root)?;
-        let input = input.elements(count, datatype);
-        let Operands { input, out } = if root == comm.inner.rank() {
-            Operands::new(mpi, input, out)?
-        } else {
-            Operands {
-                input: mpi.packed(input, Access::Read)?,
-                out: Packed::NONE,
-            }
-        };
-        let input_bytes = input.bytes.span();
-        mpi.call(|engine| {
-            engine.reduce::<Blocking>(&comm.inner, root, input_bytes, out.bytes, reduction.reducer)
-        })?;
-        out.unpack();
-        Ok(())
+pub fn op_free(mpi: Mpi, op: Pointer<usize>) -> Outcome {
+    if mpi.ops.remove(op.get()?).is_none() {
+        return Err(Class::Op.because("this is no operation that can be freed"));
     }
-
-    #[errors_to(comm)]
-    fn MPI_Reduce_scatter(
-        mpi: Mpi,
-        input: Address,
-        out: Address,
-        counts: Pointer<c_int>,
-        datatype: usize,
-        op: usize,
-        comm: usize,
-    ) -> Outcome {
-        let count_of = |rank| counts.at(rank).get();
-        reduce_scatter(mpi, input, out, count_of, datatype, op, comm)
-    }
-
-    #[errors_to(comm)]
-    fn MPI_Reduce_scatter_block(
-        mpi: Mpi,
-        input: Address,
-        out: Address,
-        count: c_int,
-        datatype: usize,
-        op: usize,
-        comm: usize,
-    ) -> Outcome {
-        reduce_scatter(mpi, input, out, |_| Ok(count), datatype, op, comm)
-    }
-
-    fn MPI_Reduce_local(
-        mpi: Mpi,
-        input: Address,
-        out: Address,
-        count: c_int,
-        datatype: usize,
-        op: usize,
-    ) -> Outcome {
-        let input = mpi.packed(input.elements(count, datatype), Access::Read)?;
-        let out = mpi.packed(out.elements(count, datatype), Access::Read)?;
-        let reduction = Reduction::new(mpi, op, datatype)?;
-        reduction
-            .reducer
-            .combine(out.bytes, input.bytes.span(), out.bytes.span());
-        out.unpack();
-        Ok(())
-    }
-
-    // Lower ranks are always on the left, so it does not matter whether the function commutes.
-    fn MPI_Op_create(
-        mpi: Mpi,
-        function: Option<UserFunction>,
-        _commutes: c_int,
-        op: Pointer<usize>,
-    ) -> Outcome {
-        let function = function.ok_or_else(|| Class::Arg.because("the function is null"))?;
-        op.set(mpi.ops.add(function))
-    }
-
-    fn MPI_Op_free(mpi: Mpi, op: Pointer<usize>) -> Outcome {
-        if mpi.ops.remove(op.get()?).is_none() {
-            return Err(Class::Op.because("this is no operation that can be freed"));
-        }
-        op.set(OP_NULL)
-    }
-);
+    op.set(OP_NULL)
+}

@@ -4,54 +4,41 @@ use std::ffi::c_int;
 
 use rmpi_engine::Request;
 
+use crate::call::Mpi;
+pub use crate::completion::Mode::{Inspect, Test, Wait};
+use crate::completion::{self, Mode, complete};
 use crate::constants::{REQUEST_NULL, UNDEFINED};
-use crate::entry::functions;
-use crate::failure::{self, Class, Failure, Outcome};
+use crate::count;
+use crate::failure::{Class, Failure, Outcome};
 use crate::pointer::Pointer;
-use crate::request::{FINISHED_SEND, Role};
-use crate::request_array::{Found, Mode, RequestArray};
-use crate::state::Mpi;
+use crate::request::{FINISHED_SEND, Kind, Role};
+use crate::request_array::{Found, RequestArray};
 use crate::status::Status;
 
 #[inline(always)]
-fn wait(mpi: Mpi, request: Pointer<usize>, status: Pointer<Status>) -> Outcome {
-    let handle = request.get()?;
-    if handle == REQUEST_NULL || handle == FINISHED_SEND {
-        request.set(REQUEST_NULL)?;
-        return Status::EMPTY.store(status);
-    }
-    // If the engine cannot be entered, the request must stay in the table and keep its buffers.
-    drop(mpi.engine()?);
-    let pending = mpi.take_request(handle)?;
-    request.set(REQUEST_NULL)?;
-    let result = match pending.request {
-        Request::Done => Ok(Default::default()),
-        active => mpi.call(
-            #[inline(always)]
-            |engine| Ok(engine.wait(active)),
-        )?,
-    };
-    pending.complete(result, status)
+pub fn wait(mpi: Mpi, request: Pointer<usize>, status: Pointer<Status>) -> Outcome {
+    complete(mpi, request, status, Wait)
 }
 
-/// Waits for `count` requests. The one at `request_at(slot)` gets the status in that slot.
+/// Completes `count` requests. The one at `request_at(slot)` gets the status in that slot.
 #[inline(always)]
-fn wait_each(
+fn complete_each(
     mpi: Mpi,
     count: usize,
     request_at: impl Fn(usize) -> Outcome<Pointer<usize>>,
     statuses: Pointer<Status>,
+    mode: Mode,
 ) -> Outcome {
     // The standard has the error fields written only if some request fails, and then all of them.
     let mut first_failure: Option<Failure> = None;
     for slot in 0..count {
-        match wait(mpi, request_at(slot)?, statuses.at(slot)) {
+        match complete(mpi, request_at(slot)?, statuses.at(slot), mode) {
             Ok(()) if first_failure.is_none() => {}
             Ok(()) => Status::store_error(0, statuses.at(slot))?,
-            // A failure that has no request's handler is one of this call, such as a bad handle.
-            Err(failure) if failure.0.handler.is_none() => return Err(failure),
+            // A failure that has no request's recipient is one of this call, such as a bad handle.
+            Err(failure) if failure.0.recipient.is_none() => return Err(failure),
             Err(failure) => {
-                Status::store_error(failure.0.class as c_int, statuses.at(slot))?;
+                Status::store_error(failure.0.code, statuses.at(slot))?;
                 if first_failure.is_none() {
                     (0..slot)
                         .try_for_each(|earlier| Status::store_error(0, statuses.at(earlier)))?;
@@ -63,37 +50,62 @@ fn wait_each(
     let Some(mut failure) = first_failure else {
         return Ok(());
     };
-    failure.0.class = Class::InStatus;
+    failure.0.code = Class::InStatus as c_int;
     Err(failure)
 }
 
 #[inline(always)]
-fn wait_all(
+pub fn waitall(
     mpi: Mpi,
     count: c_int,
     requests: Pointer<usize>,
     statuses: Pointer<Status>,
 ) -> Outcome {
-    wait_each(
-        mpi,
-        failure::count(count)?,
-        |slot| Ok(requests.at(slot)),
-        statuses,
-    )
+    let request_at = |slot| Ok(requests.at(slot));
+    complete_each(mpi, count::checked(count)?, request_at, statuses, Wait)
 }
 
-/// Ends the request that `MPI_Waitany` or `MPI_Testany` has found, if it has.
-fn end_found(
+pub fn all(
     mpi: Mpi,
-    found: Found,
+    count: c_int,
+    requests: Pointer<usize>,
+    flag: Pointer<c_int>,
+    statuses: Pointer<Status>,
+    mode: Mode,
+) -> Outcome {
+    let are_done = RequestArray::new(mpi, count, requests)?.test_all()?;
+    flag.set(are_done.into())?;
+    let done = if are_done { count as usize } else { 0 };
+    complete_each(mpi, done, |slot| Ok(requests.at(slot)), statuses, mode)
+}
+
+pub fn waitany(
+    mpi: Mpi,
+    count: c_int,
     requests: Pointer<usize>,
     index: Pointer<c_int>,
     status: Pointer<Status>,
 ) -> Outcome {
+    Pointer::lend(&mut 0, |flag| {
+        any(mpi, count, requests, index, flag, status, Wait)
+    })
+}
+
+pub fn any(
+    mpi: Mpi,
+    count: c_int,
+    requests: Pointer<usize>,
+    index: Pointer<c_int>,
+    flag: Pointer<c_int>,
+    status: Pointer<Status>,
+    mode: Mode,
+) -> Outcome {
+    let found = RequestArray::new(mpi, count, requests)?.find_done(mode)?;
+    flag.set((!matches!(found, Found::Unfinished(_))).into())?;
     match found {
         Found::Done { index: done } => {
             index.set(done as c_int)?;
-            wait(mpi, requests.at(done), status)
+            complete(mpi, requests.at(done), status, mode)
         }
         Found::Unfinished(_) => index.set(UNDEFINED),
         Found::OnlyNull => {
@@ -103,14 +115,14 @@ fn end_found(
     }
 }
 
-fn end_some(
+pub fn some(
     mpi: Mpi,
-    mode: Mode,
     count: c_int,
     requests: Pointer<usize>,
     done_count: Pointer<c_int>,
     indices: Pointer<c_int>,
     statuses: Pointer<Status>,
+    mode: Mode,
 ) -> Outcome {
     let array = RequestArray::new(mpi, count, requests)?;
     let done = match array.find_done(mode)? {
@@ -120,155 +132,106 @@ fn end_some(
     };
     done_count.set(done as c_int)?;
     let request_at = |slot| Ok(requests.at(indices.at(slot).get()? as usize));
-    wait_each(mpi, done, request_at, statuses)
+    complete_each(mpi, done, request_at, statuses, mode)
 }
 
-/// Ends the freed requests that have finished.
-fn sweep_freed(mpi: Mpi) -> Outcome {
+#[inline(always)]
+fn test_one(
+    mpi: Mpi,
+    request: Pointer<usize>,
+    flag: Pointer<c_int>,
+    status: Pointer<Status>,
+    mode: Mode,
+) -> Outcome {
+    let handle = request.get()?;
+    let mut state = Ok(None);
+    let is_done = mpi.call(|engine| {
+        engine.poll_until(|engine| {
+            let _lock = mpi.lock();
+            state = completion::unfinished(mpi, engine, handle);
+            !matches!(state, Ok(Some(request)) if request != Request::Done)
+        })
+    })?;
+    state?;
+    flag.set(is_done.into())?;
+    if is_done {
+        complete(mpi, request, status, mode)?;
+    }
+    Ok(())
+}
+
+#[inline(always)]
+pub fn test(
+    mpi: Mpi,
+    request: Pointer<usize>,
+    flag: Pointer<c_int>,
+    status: Pointer<Status>,
+) -> Outcome {
+    test_one(mpi, request, flag, status, Test)
+}
+
+pub fn request_get_status(
+    mpi: Mpi,
+    mut handle: usize,
+    flag: Pointer<c_int>,
+    status: Pointer<Status>,
+) -> Outcome {
+    Pointer::lend(&mut handle, |request| {
+        test_one(mpi, request, flag, status, Inspect)
+    })
+}
+
+/// Only a receive with no message yet is cancelled. The standard lets any other attempt fail.
+pub fn cancel(mpi: Mpi, request: Pointer<usize>) -> Outcome {
+    let handle = request.get()?;
+    if handle == FINISHED_SEND {
+        return Ok(());
+    }
+    if let Kind::Generalized(generalized) = mpi.pending(handle, |pending| pending.kind())? {
+        return generalized.cancel(mpi);
+    }
     mpi.call(|engine| {
-        engine.poll_until(|_| false)?;
-        mpi.freed.borrow_mut().sweep(|request| {
-            let is_done = engine.check_alive().is_ok() && engine.is_done(request);
-            if is_done {
-                // The program has given up its only way to hear of an error.
-                let _ = engine.wait(request);
+        let _lock = mpi.lock();
+        // A thread that waits for it may have completed it meanwhile.
+        mpi.requests.with(handle, |pending| {
+            if engine.withdraw(pending.request) {
+                pending.role = Role::Cancelled;
             }
-            is_done
         });
         Ok(())
     })
 }
 
-functions!(
-    fn MPI_Wait(mpi: Mpi, request: Pointer<usize>, status: Pointer<Status>) -> Outcome {
-        wait(mpi, request, status)
+pub fn request_free(mpi: Mpi, request: Pointer<usize>) -> Outcome {
+    let handle = request.get()?;
+    if handle == FINISHED_SEND {
+        return request.set(REQUEST_NULL);
     }
-
-    fn MPI_Waitall(
-        mpi: Mpi,
-        count: c_int,
-        requests: Pointer<usize>,
-        statuses: Pointer<Status>,
-    ) -> Outcome {
-        wait_all(mpi, count, requests, statuses)
+    let (kind, has_work_left) = mpi.pending(handle, |pending| {
+        let extra = pending.extra.as_ref();
+        (pending.kind(), extra.is_some_and(|it| it.finish.is_some()))
+    })?;
+    if has_work_left {
+        return Err(Class::Request
+            .because("this request must be waited for, since that is when it gives its result"));
     }
-
-    fn MPI_Waitany(
-        mpi: Mpi,
-        count: c_int,
-        requests: Pointer<usize>,
-        index: Pointer<c_int>,
-        status: Pointer<Status>,
-    ) -> Outcome {
-        let found = RequestArray::new(mpi, count, requests)?.find_done(Mode::Wait)?;
-        end_found(mpi, found, requests, index, status)
+    request.set(REQUEST_NULL)?;
+    match kind {
+        Kind::Generalized(generalized) => generalized.abandon(mpi, handle),
+        _ => let_go(mpi, handle),
     }
+}
 
-    fn MPI_Waitsome(
-        mpi: Mpi,
-        count: c_int,
-        requests: Pointer<usize>,
-        done: Pointer<c_int>,
-        indices: Pointer<c_int>,
-        statuses: Pointer<Status>,
-    ) -> Outcome {
-        end_some(mpi, Mode::Wait, count, requests, done, indices, statuses)
+/// Lets a request go on without its handle.
+pub fn let_go(mpi: Mpi, handle: usize) -> Outcome {
+    mpi.freed.borrow_mut().push(mpi.take_request(handle)?);
+    if !mpi.freed.borrow().is_sweep_due() {
+        return Ok(());
     }
-
-    fn MPI_Test(
-        mpi: Mpi,
-        request: Pointer<usize>,
-        flag: Pointer<c_int>,
-        status: Pointer<Status>,
-    ) -> Outcome {
-        let active = match request.get()? {
-            REQUEST_NULL => Request::Done,
-            handle => mpi.request(handle)?,
-        };
-        let is_done = mpi.call(|engine| engine.poll_until(|engine| engine.is_done(active)))?;
-        flag.set(is_done.into())?;
-        if is_done {
-            wait(mpi, request, status)?;
-        }
+    mpi.call(|engine| {
+        engine.poll_until(|_| false)?;
+        let _lock = mpi.lock();
+        mpi.freed.borrow_mut().sweep(engine);
         Ok(())
-    }
-
-    fn MPI_Testall(
-        mpi: Mpi,
-        count: c_int,
-        requests: Pointer<usize>,
-        flag: Pointer<c_int>,
-        statuses: Pointer<Status>,
-    ) -> Outcome {
-        let are_done = RequestArray::new(mpi, count, requests)?.test_all()?;
-        flag.set(are_done.into())?;
-        if are_done {
-            wait_all(mpi, count, requests, statuses)?;
-        }
-        Ok(())
-    }
-
-    fn MPI_Testany(
-        mpi: Mpi,
-        count: c_int,
-        requests: Pointer<usize>,
-        index: Pointer<c_int>,
-        flag: Pointer<c_int>,
-        status: Pointer<Status>,
-    ) -> Outcome {
-        let found = RequestArray::new(mpi, count, requests)?.find_done(Mode::Test)?;
-        let is_done = !matches!(found, Found::Unfinished(_));
-        flag.set(is_done.into())?;
-        end_found(mpi, found, requests, index, status)
-    }
-
-    fn MPI_Testsome(
-        mpi: Mpi,
-        count: c_int,
-        requests: Pointer<usize>,
-        done: Pointer<c_int>,
-        indices: Pointer<c_int>,
-        statuses: Pointer<Status>,
-    ) -> Outcome {
-        end_some(mpi, Mode::Test, count, requests, done, indices, statuses)
-    }
-
-    // Only a receive with no message yet is cancelled. The standard lets any other attempt fail.
-    fn MPI_Cancel(mpi: Mpi, request: Pointer<usize>) -> Outcome {
-        let handle = request.get()?;
-        let active = mpi.request(handle)?;
-        if mpi.call(|engine| Ok(engine.cancel(active)))? {
-            mpi.requests.with(handle, |pending| {
-                pending.request = Request::Done;
-                pending.role = Role::Cancelled;
-            });
-        }
-        Ok(())
-    }
-
-    fn MPI_Request_free(mpi: Mpi, request: Pointer<usize>) -> Outcome {
-        let handle = request.get()?;
-        if handle == FINISHED_SEND {
-            return request.set(REQUEST_NULL);
-        }
-        if mpi
-            .requests
-            .with(handle, |pending| pending.must_be_completed())
-            == Some(true)
-        {
-            return Err(Class::Request.because(
-                "this request must be waited for, since that is when its data is unpacked",
-            ));
-        }
-        mpi.freed.borrow_mut().push(mpi.take_request(handle)?);
-        request.set(REQUEST_NULL)?;
-        if mpi.freed.borrow().is_sweep_due() {
-            sweep_freed(mpi)?;
-        }
-        Ok(())
-    }
-
-    fn MPI_Test_cancelled(_mpi: Mpi, status: Pointer<Status>, flag: Pointer<c_int>) -> Outcome {
-        flag.set(status.get()?.is_cancelled().into())
-    }
-);
+    })
+}

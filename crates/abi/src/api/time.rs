@@ -24,13 +24,11 @@ fn seconds(ns: u64) -> f64 {
     exact as f64 / (1_u64 << FRACTION_BITS) as f64
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn MPI_Wtime() -> f64 {
+pub fn wtime() -> f64 {
     seconds(system::clock_ns())
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn MPI_Wtick() -> f64 {
+pub fn wtick() -> f64 {
     let resolution = ClockId::CLOCK_MONOTONIC.res().map(Duration::from);
     match resolution.map_or(1, |tick| tick.as_nanos() as u64) {
         // The usual resolution is too small for the fixed point to give it precisely.

@@ -1,9 +1,13 @@
 //! What the library knows about a datatype.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
+use std::ffi::c_int;
 use std::ops::Range;
+use std::rc::Rc;
 
 use rmpi_engine::{Element, Layout, Reducer};
+
+use super::signature::Signature;
 
 #[derive(Default)]
 pub struct Type {
@@ -18,10 +22,69 @@ pub struct Type {
     /// Whether its bounds were set, and so override those of the data in any type made from it.
     pub(super) is_resized: bool,
     pub is_committed: Cell<bool>,
-    pub name: RefCell<String>,
+    pub signature: Signature,
+    pub contents: Contents,
+    /// Set if the program cannot free it.
+    pub handle: Cell<Option<usize>>,
+    /// The handle and the name of the predefined type that it is, or is a duplicate of.
+    pub basis: Option<(usize, &'static str)>,
+}
+
+/// Which constructor has made a type.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Combiner {
+    #[default]
+    Named = 101,
+    Dup,
+    Contiguous,
+    Vector,
+    Hvector,
+    Indexed,
+    Hindexed,
+    IndexedBlock,
+    HindexedBlock,
+    Struct,
+    Subarray,
+    Darray,
+    F90Real,
+    F90Complex,
+    F90Integer,
+    Resized,
+}
+
+/// The arguments of a type's constructor, as `MPI_Type_get_contents` gives them back.
+#[derive(Default)]
+pub struct Contents {
+    pub combiner: Combiner,
+    pub integers: Vec<c_int>,
+    pub addresses: Vec<i64>,
+    pub large_counts: Vec<i64>,
+    pub types: Children,
+}
+
+/// The types that another was made from.
+#[derive(Default)]
+pub struct Children(pub Vec<Rc<Type>>);
+
+impl Drop for Children {
+    /// A loop, because a program can nest types more deeply than the stack allows recursion.
+    fn drop(&mut self) {
+        while let Some(child) = self.0.pop() {
+            if let Some(mut orphan) = Rc::into_inner(child) {
+                self.0.append(&mut orphan.contents.types.0);
+                let parts = orphan.signature.parts.into_iter();
+                self.0.extend(parts.map(|(_, part)| part));
+            }
+        }
+    }
 }
 
 impl Type {
+    /// What the ranks of a collective compare about it.
+    pub fn checked_element(&self) -> Element {
+        self.element.unwrap_or(Element::OPAQUE)
+    }
+
     pub fn size(&self) -> usize {
         self.layout.size()
     }

@@ -7,6 +7,7 @@ use std::rc::Rc;
 use rmpi_engine::{Element, Layout};
 
 use super::definition::Type;
+use super::signature::Signature;
 use crate::failure::{Class, Failure, Outcome};
 
 /// Elements of one type in a row.
@@ -25,7 +26,7 @@ pub enum Padding {
 }
 
 /// `count` blocks of `length` elements of `old`, each `stride` bytes after the one before.
-pub fn strided(count: usize, length: usize, stride: i128, old: &Type) -> Outcome<Type> {
+pub fn strided(count: usize, length: usize, stride: i128, old: &Rc<Type>) -> Outcome<Type> {
     if count == 0 || length == 0 {
         return Ok(Type::default());
     }
@@ -39,6 +40,7 @@ pub fn strided(count: usize, length: usize, stride: i128, old: &Type) -> Outcome
         let mut summary = Summary::default();
         summary.include(old, length, 0)?;
         summary.include(old, length, (count as isize - 1).checked_mul(stride)?)?;
+        summary.signature.push(count.checked_mul(length)?, old)?;
         let block = Layout::stride(length, old.extent(), &old.layout)?;
         summary.finish(Layout::stride(count, stride, &block)?, Padding::None)
     };
@@ -58,6 +60,7 @@ pub fn listed(blocks: impl Iterator<Item = Outcome<Block>>, padding: Padding) ->
         let offset = block.offset.try_into().map_err(|_| too_large())?;
         summary
             .include(old, block.length, offset)
+            .and(summary.signature.push(block.length, old))
             .ok_or_else(too_large)?;
         let layout = Layout::stride(block.length, old.extent(), &old.layout);
         items.push((offset, layout.ok_or_else(too_large)?));
@@ -68,15 +71,71 @@ pub fn listed(blocks: impl Iterator<Item = Outcome<Block>>, padding: Padding) ->
 }
 
 /// The data of `old`, with other bounds.
-pub fn resized(old: &Type, lower_bound: isize, extent: isize) -> Type {
+pub fn resized(old: &Rc<Type>, lower_bound: isize, extent: isize) -> Type {
+    let mut signature = Signature::default();
+    signature.push(1, old);
     Type {
         layout: old.layout.clone().with_extent(extent),
         lower_bound,
         element: old.element,
         alignment: old.alignment,
         is_resized: true,
+        signature,
         ..Type::default()
     }
+}
+
+/// A type that behaves as `old` does.
+pub fn duplicate(old: &Rc<Type>) -> Type {
+    Type {
+        reducers: old.reducers.clone(),
+        is_resized: old.is_resized,
+        is_committed: old.is_committed.clone(),
+        basis: old.basis,
+        ..resized(old, old.lower_bound, old.extent())
+    }
+}
+
+/// What a part of an array has of one dimension: `block` indices in every `period`, from `first` on.
+pub struct Dimension {
+    pub size: usize,
+    pub first: usize,
+    pub block: usize,
+    pub period: usize,
+}
+
+/// A part of an array of `old`, with the extent of the whole. The dimension that varies fastest comes first.
+pub fn array(dimensions: impl Iterator<Item = Dimension>, old: &Rc<Type>) -> Outcome<Type> {
+    let mut array = duplicate(old);
+    for dimension in dimensions {
+        let Dimension {
+            size,
+            first,
+            block,
+            period,
+        } = dimension;
+        let row = Rc::new(array);
+        let bytes = |rows: usize| rows as i128 * row.extent() as i128;
+        let remaining = size.saturating_sub(first);
+        let periods = remaining.checked_div(period).unwrap_or(0);
+        let last = periods * period;
+        let blocks = [
+            Block {
+                datatype: strided(periods, block, bytes(period), &row)?.into(),
+                length: periods.min(1),
+                offset: bytes(first),
+            },
+            Block {
+                datatype: row.clone(),
+                length: block.min(remaining - last),
+                offset: bytes(first + last),
+            },
+        ];
+        let extent = bytes(size).try_into().map_err(|_| too_large())?;
+        let part = listed(blocks.into_iter().map(Ok), Padding::None)?;
+        array = resized(&part.into(), 0, extent);
+    }
+    Ok(array)
 }
 
 fn too_large() -> Failure {
@@ -92,6 +151,7 @@ struct Summary {
     resized_bounds: Option<Range<isize>>,
     element: Option<Element>,
     alignment: usize,
+    signature: Signature,
 }
 
 impl Summary {
@@ -135,6 +195,7 @@ impl Summary {
             element: self.element,
             alignment: self.alignment,
             is_resized,
+            signature: self.signature,
             ..Type::default()
         })
     }

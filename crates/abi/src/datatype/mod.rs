@@ -2,8 +2,10 @@
 
 mod definition;
 mod derived;
+pub mod external;
 mod predefined;
+mod signature;
 
-pub use definition::Type;
-pub use derived::{Block, Padding, listed, resized, strided};
-pub use predefined::{PREDEFINED_TYPES, predefined};
+pub use definition::{Combiner, Contents, Type};
+pub use derived::{Block, Dimension, Padding, array, duplicate, listed, resized, strided};
+pub use predefined::{PREDEFINED_TYPES, named, predefined};

@@ -9,10 +9,13 @@ use rmpi_engine::Operation::{
 use rmpi_engine::{Element, Layout, Number, Operation, Reducer};
 
 use super::definition::Type;
+use super::derived::{Block, Padding, listed};
+use super::external::Word;
+use super::signature::Signature;
 use crate::constants::{DATATYPE_NULL, PREDEFINED_HANDLES};
 
 /// Their handles are this many, from `MPI_DATATYPE_NULL` on.
-pub const PREDEFINED_TYPES: usize = 0x60;
+pub const PREDEFINED_TYPES: usize = 0x100;
 
 const ALL: &[Operation] = &[Sum, Prod, Min, Max, BitAnd, BitOr, BitXor, And, Or, Xor];
 const ARITHMETIC: &[Operation] = &[Sum, Prod, Min, Max];
@@ -36,33 +39,37 @@ pub fn predefined() -> Vec<Option<Rc<Type>>> {
         (0x01, "AINT", number::<i64>(ALL)),
         (0x02, "COUNT", number::<i64>(ALL)),
         (0x03, "OFFSET", number::<i64>(ALL)),
-        (0x07, "PACKED", opaque(1, 1)),
+        (0x07, "PACKED", opaque(Word::Plain(1), 1)),
         (0x08, "SHORT", number::<i16>(ALL)),
         (0x09, "INT", number::<i32>(ALL)),
-        (0x0a, "LONG", number::<i64>(ALL)),
+        (0x0a, "LONG", long::<i64>(Word::Long)),
         (0x0b, "LONG_LONG", number::<i64>(ALL)),
         (0x0c, "UNSIGNED_SHORT", number::<u16>(ALL)),
         (0x0d, "UNSIGNED", number::<u32>(ALL)),
-        (0x0e, "UNSIGNED_LONG", number::<u64>(ALL)),
+        (0x0e, "UNSIGNED_LONG", long::<u64>(Word::UnsignedLong)),
         (0x0f, "UNSIGNED_LONG_LONG", number::<u64>(ALL)),
         (0x10, "FLOAT", number::<f32>(ARITHMETIC)),
-        (0x12, "C_FLOAT_COMPLEX", opaque(8, 4)),
-        (0x13, "CXX_FLOAT_COMPLEX", opaque(8, 4)),
+        (0x12, "C_FLOAT_COMPLEX", complex(4)),
+        (0x13, "CXX_FLOAT_COMPLEX", complex(4)),
         (0x14, "DOUBLE", number::<f64>(ARITHMETIC)),
-        (0x16, "C_DOUBLE_COMPLEX", opaque(16, 8)),
-        (0x17, "CXX_DOUBLE_COMPLEX", opaque(16, 8)),
-        (0x20, "LONG_DOUBLE", opaque(16, 16)),
-        (0x24, "C_LONG_DOUBLE_COMPLEX", opaque(32, 16)),
-        (0x25, "CXX_LONG_DOUBLE_COMPLEX", opaque(32, 16)),
-        (0x28, "FLOAT_INT", located::<f32>()),
-        (0x29, "DOUBLE_INT", located::<f64>()),
-        (0x2a, "LONG_INT", located::<i64>()),
-        (0x2b, "2INT", located::<i32>()),
-        (0x2c, "SHORT_INT", located::<i16>()),
-        (0x2d, "LONG_DOUBLE_INT", pair(16)),
+        (0x16, "C_DOUBLE_COMPLEX", complex(8)),
+        (0x17, "CXX_DOUBLE_COMPLEX", complex(8)),
+        (0x20, "LONG_DOUBLE", opaque(Word::LongDouble, 1)),
+        (0x24, "C_LONG_DOUBLE_COMPLEX", opaque(Word::LongDouble, 2)),
+        (0x25, "CXX_LONG_DOUBLE_COMPLEX", opaque(Word::LongDouble, 2)),
+        (0x28, "FLOAT_INT", located::<f32>(number::<f32>(&[]))),
+        (0x29, "DOUBLE_INT", located::<f64>(number::<f64>(&[]))),
+        (0x2a, "LONG_INT", located::<i64>(long::<i64>(Word::Long))),
+        (0x2b, "2INT", located::<i32>(int())),
+        (0x2c, "SHORT_INT", located::<i16>(number::<i16>(&[]))),
+        (
+            0x2d,
+            "LONG_DOUBLE_INT",
+            pair(opaque(Word::LongDouble, 1), int()),
+        ),
         (0x38, "C_BOOL", number::<u8>(LOGICAL)),
         (0x39, "CXX_BOOL", number::<u8>(LOGICAL)),
-        (0x3c, "WCHAR", opaque(4, 4)),
+        (0x3c, "WCHAR", opaque(Word::WideChar, 1)),
         (0x40, "INT8_T", number::<i8>(ALL)),
         (0x41, "UINT8_T", number::<u8>(ALL)),
         (0x43, "CHAR", number::<c_char>(ALL)),
@@ -75,29 +82,71 @@ pub fn predefined() -> Vec<Option<Rc<Type>>> {
         (0x51, "UINT32_T", number::<u32>(ALL)),
         (0x58, "INT64_T", number::<i64>(ALL)),
         (0x59, "UINT64_T", number::<u64>(ALL)),
+        // Fortran's, with the default sizes of gfortran.
+        (0x18, "LOGICAL", number::<i32>(LOGICAL)),
+        (0x19, "INTEGER", number::<i32>(ALL)),
+        (0x1a, "REAL", number::<f32>(ARITHMETIC)),
+        (0x1b, "COMPLEX", complex(4)),
+        (0x1c, "DOUBLE_PRECISION", number::<f64>(ARITHMETIC)),
+        (0x1d, "DOUBLE_COMPLEX", complex(8)),
+        (0x1e, "CHARACTER", number::<c_char>(&[])),
+        (0x30, "2REAL", pair(number::<f32>(&[]), number::<f32>(&[]))),
+        (
+            0x31,
+            "2DOUBLE_PRECISION",
+            pair(number::<f64>(&[]), number::<f64>(&[])),
+        ),
+        (0x32, "2INTEGER", located::<i32>(int())),
+        (0xc0, "LOGICAL1", number::<i8>(LOGICAL)),
+        (0xc1, "INTEGER1", number::<i8>(ALL)),
+        (0xc8, "LOGICAL2", number::<i16>(LOGICAL)),
+        (0xc9, "INTEGER2", number::<i16>(ALL)),
+        (0xca, "REAL2", opaque(Word::Plain(2), 1)),
+        (0xd0, "LOGICAL4", number::<i32>(LOGICAL)),
+        (0xd1, "INTEGER4", number::<i32>(ALL)),
+        (0xd2, "REAL4", number::<f32>(ARITHMETIC)),
+        (0xd3, "COMPLEX4", complex(2)),
+        (0xd8, "LOGICAL8", number::<i64>(LOGICAL)),
+        (0xd9, "INTEGER8", number::<i64>(ALL)),
+        (0xda, "REAL8", number::<f64>(ARITHMETIC)),
+        (0xdb, "COMPLEX8", complex(4)),
+        (0xe0, "LOGICAL16", number::<i128>(LOGICAL)),
+        (0xe1, "INTEGER16", number::<i128>(ALL)),
+        (0xe2, "REAL16", opaque(Word::Plain(16), 1)),
+        (0xe3, "COMPLEX16", complex(8)),
+        (0xeb, "COMPLEX32", complex(16)),
     ];
     let mut table = vec![None; PREDEFINED_TYPES];
     for (index, name, datatype) in types {
+        let handle = DATATYPE_NULL + index;
         table[index] = Some(Rc::new(Type {
-            name: format!("MPI_{name}").into(),
             is_committed: true.into(),
+            handle: Some(handle).into(),
+            basis: Some((handle, name)),
             ..datatype
         }));
     }
     table
 }
 
-fn block(size: usize) -> Layout {
-    Layout::block(size).expect("a predefined type is small")
+/// The handle of the type that is called `name` after its "MPI_".
+pub fn named(table: &[Option<Rc<Type>>], name: &str) -> Option<usize> {
+    let mut all = table.iter().flatten().filter_map(|datatype| datatype.basis);
+    all.find(|&(_, own)| own == name).map(|(handle, _)| handle)
 }
 
 /// A type that the engine has no arithmetic for.
-fn opaque(size: usize, alignment: usize) -> Type {
+fn opaque(word: Word, words: usize) -> Type {
     Type {
-        layout: block(size),
-        alignment,
+        layout: Layout::block(words * word.native_bytes()).expect("a predefined type is small"),
+        alignment: word.native_bytes(),
+        signature: Signature::basic(word, words),
         ..Type::default()
     }
+}
+
+fn complex(part_bytes: usize) -> Type {
+    opaque(Word::Plain(part_bytes), 2)
 }
 
 fn number<T: Number>(allowed: &[Operation]) -> Type {
@@ -109,33 +158,45 @@ fn number<T: Number>(allowed: &[Operation]) -> Type {
     Type {
         element: Some(Element::of::<T>()),
         reducers: ALL.iter().map(reducer).collect(),
-        ..opaque(size_of::<T>(), size_of::<T>())
+        ..opaque(Word::Plain(size_of::<T>()), 1)
     }
 }
 
-/// A [`pair`] that the engine has arithmetic for.
-fn located<T: Number + PartialOrd>() -> Type {
+fn int() -> Type {
+    number::<c_int>(&[])
+}
+
+fn long<T: Number>(word: Word) -> Type {
+    Type {
+        signature: Signature::basic(word, 1),
+        ..number::<T>(ALL)
+    }
+}
+
+/// A [`pair`] of a `value`, which is a `T`, and an int. The engine has arithmetic for it.
+fn located<T: Number + PartialOrd>(value: Type) -> Type {
     let reducers = [MinLoc, MaxLoc].map(|it| Some(Reducer::locating::<T, c_int>(it)));
     Type {
         reducers: ALL.iter().map(|_| None).chain(reducers).collect(),
-        ..pair(size_of::<T>())
+        ..pair(value, int())
     }
 }
 
-/// A struct of a value and an int, for `MPI_MINLOC` and `MPI_MAXLOC`.
-fn pair(value_bytes: usize) -> Type {
-    const INT_BYTES: usize = size_of::<c_int>();
-    let alignment = value_bytes.max(INT_BYTES);
-    let int_offset = value_bytes.next_multiple_of(INT_BYTES);
-    let extent = (int_offset + INT_BYTES).next_multiple_of(alignment);
-    let fields = [
-        (0, block(value_bytes)),
-        (int_offset as isize, block(INT_BYTES)),
-    ];
-    let layout = Layout::list(fields).expect("a predefined type is small");
+/// A struct for `MPI_MINLOC` and `MPI_MAXLOC`.
+fn pair(value: Type, index: Type) -> Type {
+    let index_offset = value.size().next_multiple_of(index.size());
+    let fields = [(0, value), (index_offset, index)].map(|(offset, datatype)| {
+        Ok(Block {
+            datatype: datatype.into(),
+            length: 1,
+            offset: offset as i128,
+        })
+    });
+    let Ok(pair) = listed(fields.into_iter(), Padding::ToAlignment) else {
+        unreachable!("a predefined type is small")
+    };
     Type {
-        layout: layout.with_extent(extent as isize),
-        alignment,
-        ..Type::default()
+        element: None,
+        ..pair
     }
 }

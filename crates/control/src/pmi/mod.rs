@@ -35,6 +35,15 @@ impl Pmi {
         Ok(pmi)
     }
 
+    /// A second client on the same socket, which may only abort.
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self {
+            server: BufReader::new(self.server.get_ref().try_clone()?),
+            partial_reply: Vec::new(),
+            kvs_name: String::new(),
+        })
+    }
+
     pub fn descriptor(&self) -> RawFd {
         self.server.get_ref().as_raw_fd()
     }
@@ -90,7 +99,7 @@ impl Pmi {
     }
 
     /// Ends the whole job. If this rank only exited, `srun` would let the others run on.
-    pub fn abort(&mut self, status: i32) -> io::Result<()> {
+    pub fn abort(&self, status: i32) -> io::Result<()> {
         self.write(&format!("cmd=abort exitcode={status}"))
     }
 
@@ -99,7 +108,7 @@ impl Pmi {
         self.read()
     }
 
-    fn write(&mut self, line: &str) -> io::Result<()> {
+    fn write(&self, line: &str) -> io::Result<()> {
         // Slurm needs each request in one write.
         let line = format!("{line}\n");
         self.server.get_ref().write_all(line.as_bytes())

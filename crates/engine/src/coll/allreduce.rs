@@ -18,7 +18,7 @@ use crate::{Communicator, Element, Engine, Operation, RawSpan, RawSpanMut, Reduc
 
 impl Engine {
     /// Leaves the reduction of every rank's `input` in `out`, which has the same length and may be the same memory.
-    #[inline]
+    #[inline(always)]
     pub fn allreduce<M: Mode>(
         &mut self,
         comm: &Arc<Communicator>,
@@ -34,22 +34,19 @@ impl Engine {
         )
     }
 
-    /// The highest of every rank's `number`, as a part of the engine's own `call`.
-    pub(crate) fn highest(
+    /// Replaces the `u64` in `number` with the highest of every rank's, as a part of the engine's own `call`.
+    pub(crate) fn highest<M: Mode>(
         &mut self,
         comm: &Arc<Communicator>,
         call: Collective,
-        mut number: u64,
-    ) -> Result<u64> {
-        // SAFETY: the call is over, or fenced, before the number is used again.
-        let span = unsafe { RawSpanMut::of(std::slice::from_mut(&mut number)) };
+        number: RawSpanMut,
+    ) -> Result<M::Output> {
         // The signature stays bare, since the program has passed no number and no operation.
         let signature = Signature::new(call, 0, Run::new(Element::OPAQUE, 0));
-        self.run::<super::Blocking>(comm, signature, |steps| {
+        self.run::<M>(comm, signature, |steps| {
             steps.reduce_with(Reducer::built_in::<u64>(Operation::Max));
-            allreduce(steps, span.span(), span)
-        })?;
-        Ok(number)
+            allreduce(steps, number.span(), number)
+        })
     }
 }
 

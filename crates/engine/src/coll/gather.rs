@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Algorithm, Collective, Mode, Parts, Signature, Steps, Subtree, Teams, algorithm};
+use super::{Algorithm, Collective, Mode, Parts, Run, Signature, Steps, Subtree, Teams, algorithm};
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
 impl Engine {
@@ -21,6 +21,20 @@ impl Engine {
         self.run::<M>(comm, Signature::new(collective, root, run), |steps| {
             gather(steps, root, mine, all, parts)
         })
+    }
+
+    /// A [`Self::gather`] of varying parts, in which a rank may leave the end of its part as it was.
+    pub fn gather_at_most<M: Mode>(
+        &mut self,
+        comm: &Arc<Communicator>,
+        root: usize,
+        element: Element,
+        mine: RawSpan,
+        all: RawSpanMut,
+        parts: &Parts,
+    ) -> Result<M::Output> {
+        let call = Signature::new(Collective::GatherAtMost, root, Run::new(element, 0));
+        self.run::<M>(comm, call, |steps| gather(steps, root, mine, all, parts))
     }
 }
 

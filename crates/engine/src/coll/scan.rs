@@ -29,7 +29,7 @@ impl Engine {
         )
     }
 
-    /// The same without this rank's own input. Rank 0's `out` is left alone.
+    /// The same without this rank's own input. Rank 0's `out` is not looked at.
     pub fn exclusive_scan<M: Mode>(
         &mut self,
         comm: &Arc<Communicator>,

@@ -55,11 +55,12 @@ impl Core {
         );
         algorithm(&mut steps)?;
         steps.wait()?;
+        let reducer = steps.reducer;
         let id = self.schedules.insert(Schedule {
             steps: recording.steps.into_iter(),
             workspace: recording.workspace,
             envelope,
-            reducer: call.reducer,
+            reducer,
             watcher: None,
             _comm: comm.clone(),
         });
@@ -114,6 +115,7 @@ impl Core {
             }
             self.schedules[id].steps.next();
         }
+        self.finished_schedules += 1;
         self.notified.extend(self.schedules[id].watcher.take());
         Ok(())
     }

@@ -33,7 +33,7 @@ pub struct Steps<'a> {
     driver: Driver<'a>,
     pub comm: &'a Communicator,
     envelope: Envelope,
-    reducer: Option<Reducer>,
+    pub(super) reducer: Option<Reducer>,
     /// Whether the rank waits for each step, and so takes the next at once.
     pub is_blocking: bool,
     /// See [`Self::note_call`].

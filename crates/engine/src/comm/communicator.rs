@@ -72,6 +72,16 @@ impl Communicator {
         &self.members
     }
 
+    /// The same ranks, for a face's own messages, which then meet none of the program's. It needs no agreement, and
+    /// works only while this one lives.
+    pub fn twin(&self) -> Arc<Self> {
+        Arc::new(Self::new(
+            self.context + 2,
+            self.group.clone(),
+            self.dropped.clone(),
+        ))
+    }
+
     /// Whether both belong to one engine.
     pub fn is_beside(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.dropped, &other.dropped)

@@ -1,17 +1,23 @@
 //! The contexts that a rank has used. None is ever used again, so a late message cannot reach a new communicator.
+//!
+//! The ranks of a new communicator each propose a context, and take the highest. No two proposals of a job are equal, so
+//! any number of these agreements may be under way at once.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use rustc_hash::FxHashMap;
 
 use super::communicator::Communicator;
 use super::group::Group;
+use crate::envelope::CONTEXTS_EACH;
 
 #[derive(Default)]
 pub struct Contexts {
+    /// The lowest context that this rank has neither used nor proposed.
     next: u64,
-    /// Whether some thread is agreeing on a context with other ranks.
-    pub is_agreeing: bool,
+    /// This rank's proposals in the agreements that are under way.
+    proposals: BTreeSet<u64>,
     /// With the lowest world rank of each, which tells apart the communicators of one split.
     live: FxHashMap<u64, u32>,
     /// Those of `live` whose communicators have been dropped.
@@ -19,27 +25,41 @@ pub struct Contexts {
 }
 
 impl Contexts {
-    /// The lowest context that this rank can still use.
     pub fn next(&self) -> u64 {
         self.next
     }
 
-    /// Makes a communicator in `context`, which is no lower than [`Self::next`].
+    /// Begins an agreement. World `rank` of `size` may propose only every `size`th communicator's context.
+    pub fn propose(&mut self, rank: usize, size: usize) -> u64 {
+        let round = self.next.next_multiple_of(size as u64 * CONTEXTS_EACH);
+        let proposal = round + rank as u64 * CONTEXTS_EACH;
+        self.next = proposal + CONTEXTS_EACH;
+        self.proposals.insert(proposal);
+        proposal
+    }
+
+    pub fn end_agreement(&mut self, proposal: u64) {
+        self.proposals.remove(&proposal);
+    }
+
     pub fn open(&mut self, context: u64, group: Arc<Group>) -> Arc<Communicator> {
-        self.next = context + 2;
+        self.next = self.next.max(context + CONTEXTS_EACH);
         self.live.insert(context, group.lowest_member);
         Arc::new(Communicator::new(context, group, self.dropped.clone()))
     }
 
+    fn find(&self, context: u64) -> Option<u32> {
+        self.live.get(&(context - context % CONTEXTS_EACH)).copied()
+    }
+
     /// Whether no receive can ever be posted in `context` again.
     pub fn is_dead(&self, context: u64) -> bool {
-        context < self.next && !self.live.contains_key(&(context & !1))
+        let lowest_future = *self.proposals.first().unwrap_or(&self.next);
+        context < lowest_future && self.find(context).is_none()
     }
 
     pub fn lowest_member(&self, context: u64) -> usize {
-        self.live
-            .get(&(context & !1))
-            .map_or(0, |&member| member as usize)
+        self.find(context).unwrap_or(0) as usize
     }
 
     /// A context whose communicator has been dropped. It is dead from now on.

@@ -1,4 +1,4 @@
-//! The calls that make communicators. Their ranks agree on the highest of their next contexts, which none has used.
+//! The calls that make communicators. Their ranks agree on the highest of the contexts that they propose.
 
 use std::sync::Arc;
 
@@ -6,10 +6,10 @@ use rmpi_transport::RawSpanMut;
 
 use super::communicator::Communicator;
 use super::group::Group;
-use crate::coll::{Blocking, Parts, Run};
+use crate::coll::{Blocking, Mode, Parts, Run};
 use crate::element::Element;
 use crate::engine::Engine;
-use crate::envelope::{Collective, MAX_CONTEXT};
+use crate::envelope::{CONTEXTS_EACH, Collective, PROBED_CONTEXT};
 use crate::error::{Error, ErrorKind, Result};
 
 /// What each rank brings to a split.
@@ -43,9 +43,10 @@ impl Engine {
         colour: u64,
         key: u64,
     ) -> Result<Arc<Communicator>> {
+        let proposal = self.propose_context()?;
         let mut wishes = vec![
             Wish {
-                context: self.next_context()?,
+                context: proposal,
                 colour,
                 key
             };
@@ -66,16 +67,9 @@ impl Engine {
             .filter(|&rank| wishes[rank].colour == colour)
             .collect();
         ranks.sort_by_key(|&rank| wishes[rank].key);
-        let group = Group::new(
-            ranks.into_iter().map(|rank| comm.members()[rank]).collect(),
-            self.topology(),
-        );
-        self.open(
-            wishes
-                .iter()
-                .fold(0, |highest, wish| wish.context.max(highest)),
-            group.into(),
-        )
+        let members = ranks.into_iter().map(|rank| comm.members()[rank]);
+        let contexts = wishes.iter().map(|wish| wish.context);
+        self.open_among(members, proposal, contexts.fold(0, u64::max))
     }
 
     /// The colour that [`Self::split`] needs to split by node.
@@ -85,26 +79,65 @@ impl Engine {
 
     /// The same ranks in a new context.
     pub fn duplicate(&mut self, comm: &Arc<Communicator>) -> Result<Arc<Communicator>> {
-        let own = self.next_context()?;
-        let context = self.highest(comm, Collective::Duplicate, own)?;
-        self.open(context, comm.group.clone())
+        let proposal = self.propose_context()?;
+        let mut context = [proposal];
+        // SAFETY: the call is over, or fenced, before the number is used again.
+        self.agree_on_context::<Blocking>(comm, unsafe { RawSpanMut::of(&mut context) })?;
+        self.open_duplicate(comm, proposal, context[0])
     }
+}
 
-    fn next_context(&mut self) -> Result<u64> {
+/// The steps of making a communicator: propose, agree, open.
+impl Engine {
+    /// The context that this rank proposes. It must be passed on to a call that opens a communicator.
+    pub fn propose_context(&mut self) -> Result<u64> {
         // A program that drops communicators as fast as it makes them must not grow.
         self.core.p2p.drop_orphans();
         self.core.flush().map_err(|error| self.give_up(error))?;
-        // Two threads could agree on one context, and to take turns could deadlock with ranks that have another order.
-        if std::mem::replace(&mut self.core.p2p.contexts.is_agreeing, true) {
-            return Err(self.invalid("another thread of this rank is making a communicator; make them one after the other"));
-        }
-        Ok(self.core.p2p.contexts.next())
+        let (rank, size) = self.place();
+        Ok(self.core.p2p.contexts.propose(rank, size))
     }
 
-    fn open(&mut self, context: u64, group: Arc<Group>) -> Result<Arc<Communicator>> {
-        self.core.p2p.contexts.is_agreeing = false;
-        if context > MAX_CONTEXT {
-            let message = format!("a job can make at most {} communicators", MAX_CONTEXT / 2);
+    /// Replaces the proposal in `context` with the highest of `comm`'s ranks.
+    pub fn agree_on_context<M: Mode>(
+        &mut self,
+        comm: &Arc<Communicator>,
+        context: RawSpanMut,
+    ) -> Result<M::Output> {
+        self.highest::<M>(comm, Collective::Duplicate, context)
+    }
+
+    /// A communicator of the ranks of `comm`, which have agreed on `context`.
+    pub fn open_duplicate(
+        &mut self,
+        comm: &Communicator,
+        proposal: u64,
+        context: u64,
+    ) -> Result<Arc<Communicator>> {
+        self.open(comm.group.clone(), proposal, context)
+    }
+
+    /// A communicator of the world ranks `members`, which have agreed on `context`.
+    pub fn open_among(
+        &mut self,
+        members: impl Iterator<Item = u32>,
+        proposal: u64,
+        context: u64,
+    ) -> Result<Arc<Communicator>> {
+        let group = Group::new(members.collect(), self.topology());
+        self.open(group.into(), proposal, context)
+    }
+
+    fn open(
+        &mut self,
+        group: Arc<Group>,
+        proposal: u64,
+        context: u64,
+    ) -> Result<Arc<Communicator>> {
+        self.core.p2p.contexts.end_agreement(proposal);
+        if context >= PROBED_CONTEXT {
+            let limit = PROBED_CONTEXT / CONTEXTS_EACH / self.place().1 as u64;
+            let message = format!("a job of this size can make at most {limit} communicators");
             return Err(self.give_up(Error::new(ErrorKind::Aborted, message)));
         }
         Ok(self.core.p2p.contexts.open(context, group))

@@ -79,7 +79,9 @@ impl Mismatches {
     /// Fails if this rank has passed something else to the collective that a message of `peer` belongs to.
     pub fn check_message(&self, peer: usize, message: &Envelope) -> Result<(), Error> {
         match self.own_call(message) {
-            Some(mine) if !mine.is_same_call(message) => Err(self.error(peer, message, Some(mine))),
+            Some(mine) if !message.is_same_call(&mine) => {
+                Err(self.error(peer, message, Some(mine)))
+            }
             _ => Ok(()),
         }
     }
@@ -99,7 +101,7 @@ impl Mismatches {
     pub fn error(&self, peer: usize, message: &Envelope, mine: Option<Envelope>) -> Error {
         let mut theirs = message.describe_call();
         let mine = match mine {
-            Some(mine) if mine.is_same_call(message) => {
+            Some(mine) if message.is_same_call(&mine) => {
                 theirs += &format!(" and sent {}", message.element().amount(message.bytes()));
                 format!(
                     "{} and expected {}",

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use rmpi_transport::{Header, RawSpan, RawSpanMut, Span};
 
 use crate::element::Element;
-use crate::envelope::Envelope;
+use crate::envelope::{Collective, Envelope};
 use crate::error::{Error, ErrorKind};
 use crate::layout::RecvBuffer;
 use crate::packet;
@@ -98,7 +98,9 @@ impl Destination {
     #[inline(always)]
     pub(super) fn suits(&self, message: &Envelope) -> bool {
         if self.expected.is_collective() {
-            return message.is_same_call(&self.expected) && message.bytes() == self.buffer.len();
+            let fits = message.bytes() == self.buffer.len()
+                || message.bytes() < self.buffer.len() && message.is_of(Collective::GatherAtMost);
+            return fits && message.is_same_call(&self.expected);
         }
         self.is_whole_elements(message.bytes()) && message.element().fits(self.expected.element())
     }
@@ -212,7 +214,7 @@ impl Destination {
     /// Whether a message of `bytes` and `element`, of which `wanted` were stored, was received without an error.
     #[inline]
     pub(super) fn has_taken(&self, element: Element, bytes: usize, wanted: usize) -> bool {
-        // Even an empty message can be of the wrong type.
-        wanted == bytes && element.fits(self.expected.element())
+        // Even an empty message can be of the wrong type. A collective's has been checked as it matched.
+        wanted == bytes && (element.fits(self.expected.element()) || self.expected.is_collective())
     }
 }

@@ -11,7 +11,7 @@ use super::arrival::{Arrival, MAX_OVERHEAD_BYTES, Spares, Unexpected};
 use super::destination::Destination;
 use super::peer::Fragments;
 use super::state::SendState;
-use crate::envelope::Envelope;
+use crate::envelope::{Envelope, PROBED_CONTEXT};
 use crate::error::Error;
 use crate::matching::Pattern;
 use crate::packet::Packet;
@@ -168,6 +168,29 @@ impl P2p {
         let id = self.unexpected.find(pattern)?;
         let (pattern, record) = self.unexpected.get(id);
         Some(record.arrival(pattern))
+    }
+
+    /// Hides the message that a receive of `pattern` would get from all receives but one of the pattern returned.
+    pub fn set_aside(&mut self, pattern: &Pattern) -> Option<Pattern> {
+        let id = self.unexpected.find(pattern)?;
+        let (found, record) = self.unexpected.remove(id);
+        self.probed = self.probed.wrapping_add(1);
+        let hidden = Pattern {
+            context: PROBED_CONTEXT,
+            tag: Some(self.probed),
+            ..found
+        };
+        let is_partial = record.missing() > 0;
+        let id = self.unexpected.push(hidden, record);
+        if is_partial {
+            self.peers[found.source? as usize].fragments = Fragments::Unexpected(id);
+        }
+        Some(hidden)
+    }
+
+    /// Gives a receive the tag that its message had before it was set aside.
+    pub fn restore_tag(&mut self, receive: usize, tag: u32) {
+        self.receives[receive].status.tag = tag;
     }
 
     /// Every unexpected message, in the order of arrival.

@@ -50,6 +50,8 @@ pub struct P2p {
     receives: Pool<Receive>,
     posted: PostedQueue,
     unexpected: UnexpectedQueue<Unexpected>,
+    /// Numbers the messages that matched probes set aside.
+    probed: u32,
     peers: PeerTable<Peer>,
     /// The peers whose backlog the next flush looks at.
     backlogged: Vec<usize>,
@@ -83,6 +85,7 @@ impl P2p {
             receives: Pool::default(),
             posted: PostedQueue::default(),
             unexpected: UnexpectedQueue::default(),
+            probed: 0,
             peers: PeerTable::new(topology.size()),
             backlogged: Vec::new(),
             puts: 0,

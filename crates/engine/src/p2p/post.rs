@@ -281,8 +281,8 @@ impl P2p {
         result
     }
 
-    /// Lets go of a receive that has no message yet, and says whether it was one.
-    pub fn cancel_receive(&mut self, id: usize) -> bool {
+    /// Makes a receive that has no message yet done, and says whether it was one.
+    pub fn withdraw_receive(&mut self, id: usize) -> bool {
         let Receive {
             state: RecvState::Posted,
             pattern,
@@ -293,7 +293,11 @@ impl P2p {
             return false;
         };
         self.posted.cancel(pattern, ticket);
-        self.forget_receive(id);
+        let receive = &mut self.receives[id];
+        receive.state.go(RecvState::Done);
+        // It has no sender whose rank could be looked up.
+        receive.origin = Origin::Named(0);
+        self.on_done(None);
         true
     }
 

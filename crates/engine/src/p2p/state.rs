@@ -64,7 +64,7 @@ impl State for SendState {
 
 impl State for RecvState {
     const TRANSITIONS: &[(Self, Self)] = &[
-        (Self::Posted, Self::Done), // the fast path: an eager message that is whole, and fits
+        (Self::Posted, Self::Done), // a whole eager message that fits, or a cancellation
         (Self::Posted, Self::Finishing), // any other eager message
         (Self::Posted, Self::Getting), // a zero-copy eager message
         (Self::Posted, Self::Answering), // RTS

@@ -69,8 +69,8 @@ fn wake(wakers: Vec<Waker>) {
     }
 }
 
-/// Gives the engine back when it is dropped.
-struct Held<'a> {
+/// One thread's turn with a shared engine, which goes back when this is dropped.
+pub struct Held<'a> {
     hub: &'a Hub,
     engine: ManuallyDrop<Movable>,
 }
@@ -83,8 +83,9 @@ impl<'a> Held<'a> {
         Self { hub, engine }
     }
 
+    /// The engine.
     #[inline]
-    fn engine(&mut self) -> &mut Engine {
+    pub fn engine(&mut self) -> &mut Engine {
         &mut self.engine.0
     }
 }
@@ -108,8 +109,13 @@ impl Sharer {
     /// Runs `body` with the engine, unless this thread has that already.
     #[inline]
     pub fn enter<R>(&self, body: impl FnOnce(&mut Engine) -> R) -> Option<R> {
-        let mut held = Held::new(&self.hub, self.hub.take()?);
-        Some(body(held.engine()))
+        Some(body(self.hold()?.engine()))
+    }
+
+    /// Takes the engine, unless this thread has it already.
+    #[inline]
+    pub fn hold(&self) -> Option<Held<'_>> {
+        Some(Held::new(&self.hub, self.hub.take()?))
     }
 
     /// Whether [`Self::enter`] would refuse.
@@ -248,9 +254,7 @@ impl Engine {
     /// Rises with everything that a blocked call may be waiting for.
     #[inline]
     fn events(&self) -> u64 {
-        self.core.router.tally().received
-            + self.core.p2p.completions()
-            + u64::from(self.has_ended())
+        self.core.router.tally().received + self.core.completions() + u64::from(self.has_ended())
     }
 
     #[inline]
@@ -313,6 +317,9 @@ impl Engine {
         (self.call, self.workspace, self.threads.stand_in) = own;
         self.deadline = deadline;
         self.update_unusual();
-        self.check_alive().map(|()| true)
+        self.check_alive()?;
+        // The progress thread may have had a turn.
+        let resumed = self.core.resume_schedules();
+        resumed.map(|()| true).map_err(|error| self.give_up(error))
     }
 }

@@ -1,0 +1,192 @@
+//! Error codes and error handlers, with those that a program adds. Any thread may use them, before `MPI_Init` too.
+
+use std::collections::BTreeMap;
+use std::ffi::{c_char, c_int};
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use crate::call::Mpi;
+use crate::callback::ErrorHandler;
+use crate::constants::{ERRHANDLER_NULL, ERRORS_ARE_FATAL, ERRORS_RETURN};
+use crate::entry;
+use crate::failure::{self, Class, Failure, Outcome};
+use crate::pointer::Pointer;
+use crate::table::{Table, kind};
+
+const MAX_ERROR_STRING: usize = 512;
+const LAST_CODE: c_int = 16383;
+
+/// The attribute `MPI_LASTUSEDCODE`. Relaxed is enough, since it is written under the lock and publishes nothing.
+pub static LAST_USED_CODE: AtomicI32 = AtomicI32::new(LAST_CODE);
+
+struct Added {
+    class: c_int,
+    text: Option<Vec<u8>>,
+    /// The number of codes, if it is a class.
+    codes: usize,
+}
+
+#[derive(Default)]
+struct Errors {
+    added: BTreeMap<c_int, Added>,
+    /// The message of each code's latest error.
+    latest: BTreeMap<c_int, String>,
+    /// A function has one handle for good, so communicators and requests need not count references to it.
+    handlers: Table<ErrorHandler, { kind::ERRHANDLER }>,
+    handles_by_address: BTreeMap<usize, usize>,
+}
+
+fn errors() -> MutexGuard<'static, Errors> {
+    static ERRORS: LazyLock<Mutex<Errors>> = LazyLock::new(Mutex::default);
+    ERRORS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Errors {
+    fn class_of(&self, code: c_int) -> Outcome<c_int> {
+        match self.added.get(&code) {
+            Some(added) => Ok(added.class),
+            None if code == LAST_CODE || failure::describe(code).is_some() => Ok(code),
+            None => Err(Class::Arg.because(format_args!("{code} is no error code"))),
+        }
+    }
+
+    fn added(&mut self, code: c_int) -> Outcome<&mut Added> {
+        self.added.get_mut(&code).ok_or_else(|| {
+            Class::Arg.because(format_args!("the program has not added error {code}"))
+        })
+    }
+
+    /// Without a `class`, it adds one.
+    fn add(&mut self, class: Option<c_int>) -> c_int {
+        let code = self.added.last_key_value().map_or(LAST_CODE, |it| *it.0) + 1;
+        let added = Added {
+            class: class.unwrap_or(code),
+            text: None,
+            codes: 0,
+        };
+        self.added.insert(code, added);
+        code
+    }
+}
+
+/// Keeps the message of an error that the program is told of only by its code.
+pub fn remember(code: c_int, message: String) {
+    errors().latest.insert(code, message);
+}
+
+pub fn user_handler(handler: usize) -> Option<ErrorHandler> {
+    errors().handlers.get(handler)
+}
+
+pub fn error_class(code: c_int, class: Pointer<c_int>) -> Outcome {
+    class.set(errors().class_of(code)?)
+}
+
+pub fn error_string(code: c_int, text: Pointer<c_char>, length: Pointer<c_int>) -> Outcome {
+    let errors = errors();
+    errors.class_of(code)?;
+    let meaning = failure::describe(code).unwrap_or("the last of the standard's error codes");
+    let whole = match (errors.added.get(&code), errors.latest.get(&code)) {
+        (Some(added), _) => added.text.clone().unwrap_or_default(),
+        (None, Some(latest)) => format!("{meaning}, most recently in {latest}").into(),
+        (None, None) => meaning.into(),
+    };
+    length.set(text.set_text(whole, MAX_ERROR_STRING)?)
+}
+
+pub fn add_error_class(class: Pointer<c_int>) -> Outcome {
+    let mut errors = errors();
+    let added = errors.add(None);
+    LAST_USED_CODE.store(added, Relaxed);
+    class.set(added)
+}
+
+pub fn add_error_code(class: c_int, code: Pointer<c_int>) -> Outcome {
+    let mut errors = errors();
+    if errors.class_of(class)? != class {
+        return Err(Class::Arg.because(format_args!("{class} is no error class")));
+    }
+    if let Some(added) = errors.added.get_mut(&class) {
+        added.codes += 1;
+    }
+    code.set(errors.add(Some(class)))
+}
+
+pub fn add_error_string(code: c_int, text: Pointer<c_char>) -> Outcome {
+    errors().added(code)?.text = Some(text.get_text()?);
+    Ok(())
+}
+
+pub fn remove_error_class(class: c_int) -> Outcome {
+    let mut errors = errors();
+    let added = errors.added(class)?;
+    if added.class != class || added.codes > 0 || added.text.is_some() {
+        return Err(Class::Arg.because("only a class without codes and a string can be removed"));
+    }
+    errors.added.remove(&class);
+    let last = errors.added.iter().rfind(|&(&code, it)| it.class == code);
+    LAST_USED_CODE.store(last.map_or(LAST_CODE, |(&class, _)| class), Relaxed);
+    Ok(())
+}
+
+pub fn remove_error_code(code: c_int) -> Outcome {
+    let mut errors = errors();
+    let &mut Added {
+        class, ref text, ..
+    } = errors.added(code)?;
+    if class == code || text.is_some() {
+        return Err(Class::Arg.because("only a code without a string can be removed"));
+    }
+    errors.added.remove(&code);
+    if let Some(added) = errors.added.get_mut(&class) {
+        added.codes -= 1;
+    }
+    Ok(())
+}
+
+pub fn remove_error_string(code: c_int) -> Outcome {
+    match errors().added(code)?.text.take() {
+        Some(_) => Ok(()),
+        None => Err(Class::Arg.because(format_args!("error {code} has no string"))),
+    }
+}
+
+pub fn comm_create_errhandler(function: Option<ErrorHandler>, made: Pointer<usize>) -> Outcome {
+    let function = function.ok_or_else(|| Class::Arg.because("the function is null"))?;
+    let errors = &mut *errors();
+    let handle = errors.handles_by_address.entry(function as usize);
+    made.set(*handle.or_insert_with(|| errors.handlers.add(function)))
+}
+
+fn check_handler(handler: usize) -> Outcome {
+    if !(ERRORS_ARE_FATAL..=ERRORS_RETURN).contains(&handler) && user_handler(handler).is_none() {
+        return Err(Class::Arg.because(format_args!("{handler:#x} is no error handler")));
+    }
+    Ok(())
+}
+
+pub fn comm_set_errhandler(mpi: Mpi, comm: usize, handler: usize) -> Outcome {
+    let comm = mpi.comm(comm)?;
+    check_handler(handler)?;
+    comm.identity.set_handler(handler);
+    Ok(())
+}
+
+pub fn comm_get_errhandler(mpi: Mpi, comm: usize, handler: Pointer<usize>) -> Outcome {
+    handler.set(mpi.comm(comm)?.identity.handler())
+}
+
+pub fn comm_call_errhandler(mpi: Mpi, comm: usize, code: c_int) -> Outcome {
+    mpi.comm(comm)?;
+    let added = errors().added.get(&code).and_then(|it| it.text.clone());
+    let text = added.unwrap_or_else(|| failure::describe(code).unwrap_or("no string").into());
+    let text = String::from_utf8_lossy(&text);
+    let failure = Failure::new(code, format_args!("error {code}: {text}"));
+    mpi.call_back(|| entry::raise("MPI_Comm_call_errhandler", comm, failure));
+    Ok(())
+}
+
+pub fn errhandler_free(handler: Pointer<usize>) -> Outcome {
+    check_handler(handler.get()?)?;
+    handler.set(ERRHANDLER_NULL)
+}

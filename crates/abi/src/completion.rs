@@ -1,0 +1,133 @@
+//! How a request is completed.
+//!
+//! Another thread may cancel a request at any time. So the engine's request and the table's note of it end together,
+//! while the thread has both the engine and the state.
+
+use rmpi_engine::{Engine, Request};
+
+use crate::call::Mpi;
+use crate::constants::REQUEST_NULL;
+use crate::failure::Outcome;
+use crate::pointer::Pointer;
+use crate::request::{FINISHED_SEND, Kind, Pending, Role};
+use crate::status::Status;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Wait,
+    Test,
+    /// A test that leaves a finished request to be completed again.
+    Inspect,
+}
+
+/// What the request of `handle` waits for, which is [`Request::Done`] if it has finished. A null
+/// or inactive request gives nothing.
+#[inline(always)]
+pub fn unfinished(mpi: Mpi, engine: &Engine, handle: usize) -> Outcome<Option<Request>> {
+    match handle {
+        REQUEST_NULL => Ok(None),
+        FINISHED_SEND => Ok(Some(Request::Done)),
+        _ => mpi.pending(handle, |pending| {
+            (pending.role != Role::Inactive).then(|| pending.unfinished(engine))
+        }),
+    }
+}
+
+/// Waits for a request, stores its status and, unless it is only inspected, lets go of it.
+#[inline(always)]
+pub fn complete(mpi: Mpi, request: Pointer<usize>, status: Pointer<Status>, mode: Mode) -> Outcome {
+    let handle = request.get()?;
+    if handle == REQUEST_NULL || handle == FINISHED_SEND {
+        if mode != Mode::Inspect {
+            request.set(REQUEST_NULL)?;
+        }
+        return Status::EMPTY.store(status);
+    }
+    let plain = mpi.pending(handle, |pending| {
+        pending.extra.is_none().then_some(pending.request)
+    })?;
+    let Some(active) = plain.filter(|_| mode != Mode::Inspect) else {
+        return complete_slowly(mpi, request, status, mode);
+    };
+    let (ended, pending) = mpi.call(
+        #[inline(always)]
+        |engine| {
+            let ended = engine.wait(active);
+            let _lock = mpi.lock();
+            Ok((ended, mpi.take_request(handle)))
+        },
+    )?;
+    request.set(REQUEST_NULL)?;
+    pending?.report(ended, status)
+}
+
+/// Completes a request that the program never sees.
+pub fn run(mpi: Mpi, pending: Pending, status: Pointer<Status>) -> Outcome {
+    Pointer::lend(&mut mpi.requests.add(pending), |request| {
+        complete_slowly(mpi, request, status, Mode::Wait)
+    })
+}
+
+#[inline(never)]
+fn complete_slowly(
+    mpi: Mpi,
+    request: Pointer<usize>,
+    status: Pointer<Status>,
+    mode: Mode,
+) -> Outcome {
+    let handle = request.get()?;
+    collect(mpi, handle)?;
+    let (kind, finish, recipient) = mpi.pending(handle, |pending| {
+        let finish = pending.extra().finish.take();
+        (pending.kind(), finish, pending.recipient)
+    })?;
+    let finished = finish.map_or(Ok(()), |finish| finish());
+    let reported = match &kind {
+        Kind::Generalized(generalized) => generalized.query(mpi, status),
+        _ => mpi.pending(handle, |pending| {
+            let ended = pending.extra().ended.clone();
+            pending.report(ended.expect("it has been collected"), status)
+        })?,
+    };
+    let released = match kind {
+        _ if mode == Mode::Inspect => Ok(()),
+        Kind::Persistent(_) => mpi.pending(handle, |pending| {
+            pending.role = Role::Inactive;
+            pending.extra().ended = None;
+        }),
+        Kind::Ordinary => mpi.take_request(handle).and(request.set(REQUEST_NULL)),
+        Kind::Generalized(generalized) => {
+            mpi.take_request(handle)?;
+            request.set(REQUEST_NULL)?;
+            generalized.free(mpi)
+        }
+    };
+    let outcome = finished.and(reported).and(released);
+    outcome.map_err(|failure| failure.to(recipient))
+}
+
+/// Waits for the engine's requests, and notes how they have ended, unless that has been done.
+fn collect(mpi: Mpi, handle: usize) -> Outcome {
+    let (active, others, has_ended) = mpi.pending(handle, |pending| {
+        let active = pending.request;
+        let extra = pending.extra();
+        (active, extra.others.clone(), extra.ended.is_some())
+    })?;
+    if has_ended {
+        return Ok(());
+    }
+    mpi.call(|engine| {
+        let mut error = None;
+        for other in others {
+            error = error.or(engine.wait(other).err());
+            engine.check_alive()?;
+        }
+        let ended = engine.wait(active);
+        let _lock = mpi.lock();
+        Ok(mpi.pending(handle, |pending| {
+            pending.request = Request::Done;
+            pending.extra().others.clear();
+            pending.extra().ended = Some(error.map_or(ended, Err));
+        }))
+    })?
+}

@@ -127,9 +127,13 @@ pub fn bcast<E: Ending>(mpi: Mpi, data: Elements, root: c_int, comm: usize, endi
     } else {
         Buffers::new(Packed::NONE, data)
     };
-    ending.run(mpi, &comm, buffers, |engine| {
-        engine.broadcast::<E::Mode>(&comm.inner, root, element, bytes)
-    })
+    ending.run(
+        mpi,
+        &comm,
+        buffers,
+        #[inline(always)]
+        |engine| engine.broadcast::<E::Mode>(&comm.inner, root, element, bytes),
+    )
 }
 
 pub fn gather(

@@ -9,7 +9,7 @@ use rmpi_engine::{Element, Message, Request, Selector, SendBuffer, SendMode};
 use crate::buffer::{Buffer, Elements};
 use crate::call::Mpi;
 use crate::communicator::Comm;
-use crate::constants::{ANY_SOURCE, ANY_TAG, PROC_NULL};
+use crate::constants::{ANY_SOURCE, ANY_TAG, PROC_NULL, REQUEST_NULL};
 use crate::failure::{Class, Outcome};
 use crate::pointer::Pointer;
 use crate::request::{self, FINISHED_SEND, Pending, Role};
@@ -179,11 +179,10 @@ pub fn irecv(
         #[inline(always)]
         |buffer| {
             let from = selector(&comm, from, tag)?;
-            mpi.issue(
-                request,
-                #[inline(always)]
-                || Ok(post_receive(mpi, &comm, from, &buffer)?.using(buffer)),
-            )
+            // With `Mpi::issue`, the closure's captures would be copied through the stack.
+            request.set(REQUEST_NULL)?;
+            let pending = post_receive(mpi, &comm, from, &buffer)?;
+            request.set(mpi.requests.add(pending.using(buffer)))
         },
     )
 }

@@ -33,6 +33,22 @@ static void modes(void) {
     EXPECT(in[0], rank);
 }
 
+/* A null or inactive request gives the empty status, whose error field is MPI_SUCCESS. */
+static void empty(MPI_Request request) {
+    MPI_Status statuses[5];
+    int flag, index;
+    memset(statuses, 1, sizeof statuses);
+    MPI_Wait(&request, &statuses[0]);
+    MPI_Test(&request, &flag, &statuses[1]);
+    MPI_Waitany(1, &request, &index, &statuses[2]);
+    MPI_Waitall(1, &request, &statuses[3]);
+    MPI_Request_get_status_any(1, &request, &index, &flag, &statuses[4]);
+    for (int i = 0; i < 5; i++) {
+        EXPECT(statuses[i].MPI_TAG, MPI_ANY_TAG);
+        EXPECT(statuses[i].MPI_ERROR, MPI_SUCCESS);
+    }
+}
+
 static void persistent(void) {
     MPI_Request requests[8];
     MPI_Status status;
@@ -42,6 +58,8 @@ static void persistent(void) {
     MPI_Ssend_init(&in[4], 1, MPI_INT, next, 1, WORLD, &requests[5]);
     MPI_Rsend_init(&in[4], 1, MPI_INT, next, 2, WORLD, &requests[6]);
     MPI_Bsend_init(&in[4], 1, MPI_INT, next, 3, WORLD, &requests[7]);
+    empty(MPI_REQUEST_NULL);
+    empty(requests[0]);
     MPI_Waitany(8, requests, &index, IGNORE);
     EXPECT(index, MPI_UNDEFINED);
     MPI_Start(&requests[0]);

@@ -37,7 +37,10 @@ pub fn unfinished(mpi: Mpi, engine: &Engine, handle: usize) -> Outcome<Option<Re
 #[inline(always)]
 pub fn complete(mpi: Mpi, request: Pointer<usize>, status: Pointer<Status>, mode: Mode) -> Outcome {
     let handle = request.get()?;
-    if handle == REQUEST_NULL || handle == FINISHED_SEND {
+    if handle == REQUEST_NULL {
+        return Status::store_empty(status);
+    }
+    if handle == FINISHED_SEND {
         if mode != Mode::Inspect {
             request.set(REQUEST_NULL)?;
         }

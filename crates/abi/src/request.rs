@@ -135,7 +135,8 @@ impl Pending {
             Role::Receive => deliver(ended, status),
             Role::ReceiveFromProcNull => Status::FROM_PROC_NULL.store(status),
             Role::Cancelled => Status::CANCELLED.store(status),
-            Role::Send | Role::Collective | Role::Inactive => ended
+            Role::Inactive => Status::store_empty(status),
+            Role::Send | Role::Collective => ended
                 .map_err(Failure::from)
                 .and_then(|_| Status::EMPTY.store(status)),
         };

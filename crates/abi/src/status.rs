@@ -108,6 +108,13 @@ impl Status {
         status.field(offset_of!(Self, private)).set(self.private)
     }
 
+    /// Stores what the standard gives for a null or inactive request. That includes the error field.
+    #[inline(always)]
+    pub fn store_empty(status: Pointer<Self>) -> Outcome {
+        Self::EMPTY.store(status)?;
+        Self::store_error(0, status)
+    }
+
     pub fn store_error(code: c_int, status: Pointer<Self>) -> Outcome {
         if status.is_null() {
             return Ok(());

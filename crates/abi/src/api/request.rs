@@ -110,7 +110,7 @@ pub fn any(
         Found::Unfinished(_) => index.set(UNDEFINED),
         Found::OnlyNull => {
             index.set(UNDEFINED)?;
-            Status::EMPTY.store(status)
+            Status::store_empty(status)
         }
     }
 }

@@ -8,13 +8,13 @@ use std::time::Duration;
 use clap::{CommandFactory, Parser, ValueEnum, ValueHint};
 use rmpi_control::network::{NetworkChoice, PortRange};
 use rmpi_control::{MAX_RANKS, ports::DeviceChoice, settings::Transports};
-use serde::{Deserialize, Serialize};
 
 const EXAMPLES: &str = "\
 Examples:
   rmpirun -n 4 ./app                     four ranks on this machine
   rmpirun -H node1:2,node2:2 ./app       two on each of two hosts, over ssh
   rmpirun ./app                          inside a Slurm or Grid Engine allocation
+  rmpirun -n 1 ./boss : -n 7 ./worker    two programs in one job
   rmpirun -f hosts --check               are the hosts ready for RDMA?
   rmpirun -f hosts --report ./app        was RDMA used, and who waited?
 
@@ -26,63 +26,64 @@ input, and 1 for any other failure.";
 /// Starts a program as the ranks of a parallel job.
 #[derive(Parser)]
 #[command(name = "rmpirun", version, after_help = EXAMPLES, args_override_self = true)]
+#[command(mut_arg("command", |arg| arg.required_unless_present_any(["check", "dry_run", "generate"])))]
 pub struct Args {
-    /// The number of ranks [default: one for each slot, or for each core of this machine]
-    #[arg(short = 'n', long = "np", value_name = "N", value_parser = count, help_heading = "Placement")]
-    pub ranks: Option<usize>,
-    /// Hosts and their slots, such as a:2,b:2 or node[01-16]:4
-    #[arg(
-        short = 'H',
-        long,
-        alias = "hosts",
-        value_name = "LIST",
-        help_heading = "Placement"
-    )]
-    pub host: Vec<String>,
-    /// A file of hosts, in the format of Open MPI, MPICH, Grid Engine, PBS or LSF
-    #[arg(
-        short = 'f',
-        long,
-        alias = "machinefile",
-        value_name = "FILE",
-        conflicts_with = "host",
-        help_heading = "Placement"
-    )]
-    pub hostfile: Option<PathBuf>,
+    #[command(flatten)]
+    pub first: Part,
+    /// The parts of the command line after each `:`.
+    #[arg(skip)]
+    pub others: Vec<Part>,
     /// Give every host this many slots
     #[arg(long, short_alias = 'N', aliases = ["ppn", "npernode", "perhost"], value_name = "N", value_parser = count, help_heading = "Placement")]
     pub ranks_per_node: Option<usize>,
-    /// Fill each host's slots in turn, or deal ranks round the hosts
+    /// Give every host this many slots for each of its sockets
+    #[arg(long, alias = "npersocket", value_name = "N", value_parser = count, conflicts_with = "ranks_per_node", help_heading = "Placement")]
+    pub ranks_per_socket: Option<usize>,
+    /// The order in which ranks are placed
     #[arg(
         long,
         value_name = "HOW",
         default_value = "slot",
+        ignore_case = true,
         help_heading = "Placement"
     )]
     pub map_by: MapBy,
-    /// Which cores a rank may use
+    /// Which cores a rank may use. No rank is bound if ranks outnumber the node's CPUs
     #[arg(
         long,
         value_name = "WHAT",
         default_value = "auto",
+        ignore_case = true,
         help_heading = "Placement"
     )]
     pub bind_to: BindTo,
+    /// Give each rank this many cores, for its threads
+    #[arg(long, aliases = ["cpus-per-proc", "depth"], value_name = "N", value_parser = count, help_heading = "Placement")]
+    pub cpus_per_rank: Option<usize>,
+    /// Count each hardware thread as a core
+    #[arg(long, help_heading = "Placement")]
+    pub use_hwthread_cpus: bool,
+    /// Do not warn when ranks or their threads outnumber the CPUs
+    #[arg(long, help_heading = "Placement")]
+    pub oversubscribe: bool,
+    /// Print each rank's CPUs as it starts
+    #[arg(long, aliases = ["display-map", "print-rank-map"], help_heading = "Placement")]
+    pub report_bindings: bool,
     /// Print each rank's host, and start nothing
     #[arg(long, help_heading = "Placement")]
     pub dry_run: bool,
 
-    /// Set a variable in the ranks, or pass on one that would be left behind
-    #[arg(short = 'x', value_name = "NAME[=VALUE]", help_heading = "Starting")]
-    pub export: Vec<OsString>,
-    /// The ranks' working directory [default: this one]
-    #[arg(long, alias = "wd", value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Starting")]
-    pub wdir: Option<PathBuf>,
+    /// Like -x, but for every program of the job
+    #[arg(long, value_name = "NAME=VALUE", help_heading = "Starting")]
+    pub genv: Vec<OsString>,
     /// Reach hosts with `COMMAND HOST SHELL-LINE` [default: ssh, or the scheduler's own]
-    #[arg(long, value_name = "COMMAND", help_heading = "Starting")]
+    #[arg(long, aliases = ["launcher-exec", "bootstrap-exec"], value_name = "COMMAND", help_heading = "Starting")]
     pub rsh: Option<String>,
+    /// Log in to at most this many hosts at once
+    #[arg(long, value_name = "N", default_value = "32", value_parser = count, help_heading = "Starting")]
+    pub max_logins: usize,
     /// Copy rmpirun and the program to the hosts, and remove them afterwards
-    #[arg(long, help_heading = "Starting")]
+    #[arg(long, alias = "preload-binary", help_heading = "Starting")]
     pub stage: bool,
 
     /// What may carry messages: some of shm, verbs, rc, ud and tcp
@@ -95,7 +96,12 @@ pub struct Args {
     #[arg(long, value_name = "IFACE|CIDR", help_heading = "Networks")]
     pub control_net: Option<NetworkChoice>,
     /// The network of the tcp transport [default: that of the control ring]
-    #[arg(long, value_name = "IFACE|CIDR", help_heading = "Networks")]
+    #[arg(
+        long,
+        alias = "iface",
+        value_name = "IFACE|CIDR",
+        help_heading = "Networks"
+    )]
     pub data_net: Option<NetworkChoice>,
     /// Listen only on these TCP ports
     #[arg(long, value_name = "A-B", help_heading = "Networks")]
@@ -113,7 +119,7 @@ pub struct Args {
     )]
     pub tag_output: bool,
     /// Write each rank's output to rank-N.out and rank-N.err there instead
-    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Input and output")]
+    #[arg(long, alias = "output-filename", value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Input and output")]
     pub output_dir: Option<PathBuf>,
     /// The rank that reads standard input
     #[arg(long, value_name = "RANK|none", default_value = "0", value_parser = stdin_choice, help_heading = "Input and output")]
@@ -122,6 +128,9 @@ pub struct Args {
     /// Show what every rank is doing after this long, and end the job
     #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = "Diagnosis")]
     pub timeout: Option<Duration>,
+    /// The variable that has set it, if no option has.
+    #[arg(skip)]
+    pub timeout_variable: Option<&'static str>,
     /// End the job when a host or the fabric has been silent for this long
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds, help_heading = "Diagnosis")]
     pub peer_timeout: Duration,
@@ -138,28 +147,90 @@ pub struct Args {
     /// Print the man page, or completions for a shell
     #[arg(long, value_name = "WHAT")]
     pub generate: Option<Page>,
-    // Accepted and ignored, since job scripts for Open MPI often have these.
-    #[arg(long, hide = true, alias = "allow-run-as-root")]
-    oversubscribe: bool,
-    /// The program and its arguments
-    #[arg(value_name = "PROGRAM", required_unless_present_any = ["check", "dry_run", "generate"], trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    // Accepted in silence, since job scripts for Open MPI often have it.
+    #[arg(long, hide = true)]
+    allow_run_as_root: bool,
+}
+
+// One program of the job, with the options that apply to it alone. A doc comment here would replace that of `Args`.
+#[derive(Parser)]
+#[command(name = "rmpirun ... :", args_override_self = true)]
+pub struct Part {
+    /// The number of ranks [default: one for each slot, or for each CPU of this machine]
+    #[arg(short = 'n', long = "np", value_name = "N", value_parser = count, help_heading = PART)]
+    pub ranks: Option<usize>,
+    /// Hosts and their slots, such as a:2,b:2 or node[01-16]:4
+    #[arg(short = 'H', long, alias = "hosts", value_name = "LIST", help_heading = PART)]
+    pub host: Vec<String>,
+    /// A file of hosts, in the format of Open MPI, MPICH, Grid Engine, PBS or LSF
+    #[arg(short = 'f', long, aliases = ["machinefile", "machine", "default-hostfile"], value_name = "FILE", conflicts_with = "host", help_heading = PART)]
+    pub hostfile: Option<PathBuf>,
+    /// Set a variable in the ranks, or pass on one that would be left behind
+    #[arg(short = 'x', value_name = "NAME[=VALUE]", help_heading = PART)]
+    pub export: Vec<OsString>,
+    /// The ranks' working directory [default: this one]
+    #[arg(long, alias = "wd", value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = PART)]
+    pub wdir: Option<PathBuf>,
+    /// The program and its arguments. A `:` starts another program, unless `--` came before this one
+    #[arg(value_name = "PROGRAM", trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
+}
+
+const PART: &str = "For each program";
+
+impl Args {
+    /// What has set the time limit, for messages.
+    pub fn timeout_name(&self) -> &'static str {
+        self.timeout_variable.unwrap_or("--timeout")
+    }
+
+    /// Every program of the job, in the order of their ranks.
+    pub fn parts(&self) -> impl Iterator<Item = &Part> {
+        std::iter::once(&self.first).chain(&self.others)
+    }
+}
+
+impl Part {
+    pub fn names_hosts(&self) -> bool {
+        self.hostfile.is_some() || !self.host.is_empty()
+    }
 }
 
 #[derive(ValueEnum, Clone, Copy, PartialEq)]
 pub enum MapBy {
-    #[value(alias = "core")]
+    /// Fill each host's slots in turn
+    #[value(aliases = ["core", "hwthread"])]
     Slot,
+    /// Deal ranks round the hosts
     Node,
+    /// Fill each host in turn, and deal its ranks round its sockets
+    #[value(alias = "package")]
+    Socket,
+    /// The same, round its NUMA nodes
+    Numa,
+    /// The same, round its level-3 caches
+    #[value(alias = "l3cache")]
+    L3,
 }
 
-#[derive(ValueEnum, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(ValueEnum, Clone, Copy, PartialEq)]
 pub enum BindTo {
-    /// An even share of the node's cores, unless ranks outnumber them
+    /// An even share of the node's cores
     Auto,
-    /// One core, likewise
+    /// One core of that share, or as many as --cpus-per-rank says
     Core,
-    /// Any
+    /// The same, but hardware threads
+    #[value(alias = "thread")]
+    Hwthread,
+    /// The whole socket in which that share begins
+    #[value(alias = "package")]
+    Socket,
+    /// The whole NUMA node
+    Numa,
+    /// All cores of the level-3 cache
+    #[value(alias = "l3cache")]
+    L3,
+    /// Any core
     None,
 }
 
@@ -190,7 +261,7 @@ impl Page {
     }
 }
 
-fn count(text: &str) -> Result<usize, String> {
+pub fn count(text: &str) -> Result<usize, String> {
     text.parse()
         .ok()
         .filter(|count| (1..=MAX_RANKS).contains(count))
@@ -199,7 +270,7 @@ fn count(text: &str) -> Result<usize, String> {
         ))
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text
         .parse()
         .ok()

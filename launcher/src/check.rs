@@ -23,7 +23,7 @@ const AMPLE_LOCKED_BYTES: usize = 2 * LOCKED_BYTES;
 /// Examines the hosts, and returns the exit status.
 pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
     let mut agents = Agents::new(plan, args)?;
-    if let Some(signal) = agents.start_all(None)? {
+    if let Some(signal) = agents.start_all(args.max_logins, None)? {
         return Ok(signals::exit_status(signal));
     }
     let hellos = || {

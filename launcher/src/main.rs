@@ -7,13 +7,17 @@ mod agent;
 mod args;
 mod check;
 mod environment;
+mod foreign;
 mod hosts;
 mod job;
+mod machine;
+mod placement;
 mod plan;
 mod program;
 mod protocol;
 mod remote;
 mod signals;
+mod slurm;
 mod spellings;
 
 use std::ffi::OsString;
@@ -21,9 +25,8 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::Parser;
+use rmpi_control::system;
 
-use crate::args::Args;
 use crate::plan::Plan;
 
 /// The exit status for a failure that is no rank's.
@@ -39,7 +42,7 @@ fn main() -> ExitCode {
         .get(1)
         .is_some_and(|first| first == remote::AGENT_OPTION)
     {
-        return agent::main(arguments.get(2).map(Into::into));
+        return agent::main(arguments.get(2));
     }
     let error = match launch(arguments) {
         Ok(status) => return status.into(),
@@ -51,20 +54,24 @@ fn main() -> ExitCode {
         io::ErrorKind::InvalidInput => USAGE,
         _ => FAILURE,
     };
-    let _ = writeln!(io::stderr(), "rmpirun: {error}");
+    say(&system::explain(&error));
     status.into()
+}
+
+/// Writes a message of the launcher's own, while no job has output.
+fn say(message: &str) {
+    let _ = writeln!(io::stderr(), "rmpirun: {message}");
 }
 
 /// Does what the command line says, and returns the exit status.
 fn launch(arguments: Vec<OsString>) -> io::Result<u8> {
-    let arguments = spellings::respell(arguments).map_err(usage_error)?;
-    // This exits for `--help`, and for a mistake that clap finds.
-    let args = Args::parse_from(arguments);
-    rmpi_control::system::start_logging().map_err(usage_error)?;
+    let mut args = spellings::parse(arguments).map_err(usage_error)?;
+    system::start_logging().map_err(usage_error)?;
     if let Some(page) = args.generate {
         page.write(&mut io::stdout())?;
         return Ok(0);
     }
+    foreign::apply_variables(&mut args).map_err(usage_error)?;
     let plan = Plan::resolve(&args).map_err(usage_error)?;
     if args.dry_run {
         plan.write_placement(io::stdout().lock())?;
@@ -84,5 +91,5 @@ fn usage_error(message: String) -> io::Error {
 /// Makes a usage error of a failure with the file at `path`, which the user has given to `option`.
 fn file_error(option: &str, path: &Path) -> impl Fn(io::Error) -> io::Error + use<> {
     let subject = format!("{option} {}", path.display());
-    move |error| usage_error(format!("{subject}: {error}"))
+    move |error| usage_error(format!("{subject}: {}", system::explain(&error)))
 }

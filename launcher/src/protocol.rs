@@ -1,20 +1,22 @@
 //! What the launcher and an agent say to each other over the agent's standard input and output, and what agents say
 //! to each other round their ring. All must be of one release, so this may change whenever the version does.
 
-use std::ffi::OsString;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use rmpi_control::framing::{MAX_FRAME_BYTES, Preamble};
+use mio::{Registry, Token, net::TcpStream};
+use rmpi_control::fence::Publication;
+use rmpi_control::framing::{Connection, MAX_FRAME_BYTES, Preamble};
 use rmpi_control::gate::Secret;
-use rmpi_control::message::{AddressRecord, Failure, FromRank, Waiting};
+use rmpi_control::message::{Failure, FromRank, Waiting};
 use rmpi_control::network::{Interface, NetworkChoice, PortRange};
 use rmpi_control::ports::Port;
 use rmpi_control::rdma::{Overrides, Probe, Unusable};
 use rmpi_control::termination::{Tally, Verdict};
 use serde::{Deserialize, Serialize};
-
-use crate::args::BindTo;
 
 /// The version is the release's major, minor and patch number, with [`VERSION_PART_BITS`] for each.
 pub const PREAMBLE: Preamble = Preamble {
@@ -39,6 +41,18 @@ pub fn release(version: u32) -> String {
     let minor = (version >> VERSION_PART_BITS) & mask;
     let patch = version & mask;
     format!("{major}.{minor}.{patch}")
+}
+
+/// A connection of this protocol. An event for `token` means that it may get further.
+pub fn connection_over(
+    stream: TcpStream,
+    registry: &Registry,
+    token: Token,
+) -> io::Result<Connection> {
+    stream.set_nodelay(true)?;
+    let connection = Connection::new(stream.into(), None, PREAMBLE)?;
+    connection.register(registry, token)?;
+    Ok(connection)
 }
 
 /// The most of a stream, or of a staged program, in one message.
@@ -70,8 +84,11 @@ impl PeerTimeout {
 
 #[derive(Serialize, Deserialize)]
 pub enum ToAgent {
-    /// The next chunk of the program of `--stage`. All come before `Setup`.
-    Stage(Vec<u8>),
+    /// The next chunk of a program of `--stage`. All come before `Setup`.
+    Stage {
+        program: usize,
+        chunk: Vec<u8>,
+    },
     /// Asks for [`FromAgent::Hello`].
     Setup(Setup),
     Start(Box<Start>),
@@ -99,6 +116,19 @@ pub enum ToAgent {
     Heartbeat,
 }
 
+/// What all the agents of a Slurm job step read on their standard input. Each then connects to the launcher.
+#[derive(Serialize, Deserialize)]
+pub struct Invitation {
+    pub secret: Secret,
+    pub addresses: Vec<IpAddr>,
+    pub port: u16,
+    /// Each node's name, and the number with which its agent greets the launcher.
+    pub nodes: Vec<(String, usize)>,
+}
+
+/// The launcher's own number in those greetings.
+pub const LAUNCHER: usize = u32::MAX as usize;
+
 /// What an agent must know before the launcher has heard from every node.
 #[derive(Serialize, Deserialize, Clone)]
 pub struct Setup {
@@ -117,7 +147,12 @@ pub struct Setup {
 /// One node's part of the job.
 #[derive(Serialize, Deserialize)]
 pub struct Start {
-    pub program: Program,
+    pub programs: Vec<Program>,
+    /// The lowest rank of each program.
+    pub first_ranks: Vec<usize>,
+    /// What every program gets on top of the agent's environment.
+    pub environment: Environment,
+    pub limits: Limits,
     pub host: String,
     /// The world rank of each local rank.
     pub ranks: Vec<usize>,
@@ -128,9 +163,68 @@ pub struct Start {
     /// Where the next node may be reached, the likeliest first.
     pub next_addresses: Vec<SocketAddr>,
     pub previous_host: String,
-    pub bind_to: BindTo,
+    pub binding: Binding,
     pub stdin_rank: Option<usize>,
     pub traced: bool,
+}
+
+impl Start {
+    /// The index of a local rank's program.
+    pub fn program_of(&self, local_rank: usize) -> usize {
+        self.first_ranks
+            .partition_point(|&first| first <= self.ranks[local_rank])
+            - 1
+    }
+}
+
+/// What the ranks inherit from the launcher's process, on whichever node they run.
+#[derive(Serialize, Deserialize, Clone, Copy)]
+pub struct Limits {
+    pub core_bytes: u64,
+    pub stack_bytes: u64,
+    pub umask: u32,
+}
+
+/// How an agent divides its node's cores among its ranks.
+#[derive(Serialize, Deserialize, Clone, Copy)]
+pub struct Binding {
+    pub extent: Extent,
+    pub cores_per_rank: usize,
+    /// Ranks are dealt round these domains, this many at a time.
+    pub dealing: Option<(Domain, usize)>,
+    /// Whether each hardware thread counts as a core.
+    pub counts_threads: bool,
+    /// Whether ranks may outnumber the CPUs without a warning.
+    pub may_oversubscribe: bool,
+}
+
+/// What a rank is bound to.
+#[derive(Serialize, Deserialize, Clone, Copy, PartialEq)]
+pub enum Extent {
+    Unbound,
+    /// An even share of the cores.
+    Share,
+    /// [`Binding::cores_per_rank`] of that share.
+    Cores,
+    /// The whole domain in which the share begins.
+    Domain(Domain),
+}
+
+/// Cores that belong together.
+#[derive(Serialize, Deserialize, Clone, Copy, PartialEq)]
+pub enum Domain {
+    Socket,
+    Numa,
+    L3,
+}
+
+/// How much of a node its agent may use.
+#[derive(Serialize, Deserialize, Clone, Copy)]
+pub struct NodeSize {
+    pub sockets: usize,
+    pub cores: usize,
+    /// Hardware threads.
+    pub cpus: usize,
 }
 
 /// A node's place in the ring.
@@ -150,14 +244,25 @@ impl RingPosition {
     }
 }
 
+pub type Environment = BTreeMap<OsString, OsString>;
+
 #[derive(Serialize, Deserialize, Clone)]
 pub struct Program {
     pub path: OsString,
     pub arguments: Vec<OsString>,
-    pub environment: Vec<(OsString, OsString)>,
+    /// What it gets on top of the job's.
+    pub environment: Environment,
     pub wdir: OsString,
     /// If not, a node that lacks the directory uses the login's.
     pub is_wdir_required: bool,
+}
+
+impl Program {
+    /// The value that the program gets for a variable, from its own environment or from the `job`'s.
+    pub fn variable<'a>(&'a self, name: &str, job: &'a Environment) -> Option<&'a OsStr> {
+        let name = OsStr::new(name);
+        Some(self.environment.get(name).or(job.get(name))?)
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -236,6 +341,7 @@ pub struct Hello {
     pub ssh_address: Option<IpAddr>,
     pub rdma: Vec<RdmaPort>,
     pub lock_limit: Option<usize>,
+    pub size: NodeSize,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -248,10 +354,10 @@ pub struct RdmaPort {
 /// From an agent to the next one in the ring.
 #[derive(Serialize, Deserialize)]
 pub enum RingMessage {
-    /// The address records of the ranks on node `origin`.
-    AddressRecords {
+    /// What the ranks on node `origin` bring to the current fence.
+    Publications {
         origin: usize,
-        records: Vec<AddressRecord>,
+        publications: Vec<Publication>,
     },
     /// A wave of termination detection, with its sums so far.
     Wave(Tally),

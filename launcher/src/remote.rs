@@ -10,13 +10,18 @@ use std::process::Command;
 use rmpi_control::system;
 
 use crate::hosts::{Host, scheduler::Scheduler};
+use crate::slurm::Slurm;
 
 pub const AGENT_OPTION: &str = "--agent";
+/// Follows that, for an agent that is to read an [`Invitation`](crate::protocol::Invitation).
+pub const CALL_BACK_OPTION: &str = "--call-back";
 /// The exit status of [`FIND`] when the host has no rmpirun.
 pub const NOT_FOUND: i32 = 127;
 
 /// Runs the rmpirun at the path `$0`, or else the one in the host's `PATH`.
 const FIND: &str = r#"test -x "$0" && exec "$0" --agent; exec rmpirun --agent"#;
+/// The same for an agent that calls back. Any output tells the launcher that it will not.
+const FIND_AND_CALL_BACK: &str = r#"test -x "$0" && exec "$0" --agent --call-back; command -v rmpirun >/dev/null || echo; exec rmpirun --agent --call-back"#;
 /// Reads `$0` bytes of rmpirun from standard input, and runs them. Nothing more is sent until the agent has spoken,
 /// so `head` cannot read too far.
 const STAGE: &str = r#"d=$(mktemp -d "${TMPDIR:-/tmp}/rmpi.XXXXXX") || exit; trap 'rm -rf "$d"' EXIT; trap exit HUP INT TERM PIPE; head -c "$0" >"$d/rmpirun" && chmod u+x "$d/rmpirun" && "$d/rmpirun" --agent "$d""#;
@@ -24,7 +29,7 @@ const STAGE: &str = r#"d=$(mktemp -d "${TMPDIR:-/tmp}/rmpi.XXXXXX") || exit; tra
 pub enum Remote {
     /// A command that takes a host and a line for its shell, as ssh does.
     Shell(Vec<String>),
-    Slurm,
+    Slurm(Slurm),
     GridEngine,
 }
 
@@ -37,7 +42,7 @@ impl Remote {
                 Some(words) if !words.is_empty() => Ok(Self::Shell(words)),
                 _ => Err(format!("--rsh {rsh:?} is not a command")),
             },
-            (None, Some(Scheduler::Slurm)) => Ok(Self::Slurm),
+            (None, Some(Scheduler::Slurm)) => Ok(Self::Slurm(Slurm::new()?)),
             (None, Some(Scheduler::GridEngine)) => Ok(Self::GridEngine),
             (None, _) => Ok(Self::Shell(vec!["ssh".into()])),
         }
@@ -57,7 +62,7 @@ impl Remote {
             || host.name.eq_ignore_ascii_case(short_name);
         // Under Slurm even this node's agent goes through srun: the launcher itself may have only some of the CPUs
         // that were allocated here.
-        is_loopback || (is_own_name && !matches!(self, Self::Slurm))
+        is_loopback || (is_own_name && !matches!(self, Self::Slurm(_)))
     }
 
     /// With `staged_bytes`, the command first reads that much of rmpirun from its standard input.
@@ -72,31 +77,33 @@ impl Remote {
             None => sh(FIND, own_path.into()),
         };
         match self {
-            Self::Slurm => srun(host, &on_host),
+            Self::Slurm(slurm) => slurm.step_on(host, &on_host),
             Self::GridEngine => qrsh(host, &on_host),
             Self::Shell(words) => remote_shell(words, host, &on_host),
         }
     }
 }
 
+/// What each task of a Slurm job step runs.
+pub fn calling_agent(own_path: &Path) -> [OsString; 4] {
+    sh(FIND_AND_CALL_BACK, own_path.into())
+}
+
+/// Whether what ssh has printed means that a server dropped the connection before the login, as sshd does to some of
+/// those past its `MaxStartups`.
+pub fn was_dropped(printed: &str) -> bool {
+    [
+        "_exchange_identification",
+        "banner exchange",
+        "Connection reset by",
+    ]
+    .iter()
+    .any(|words| printed.contains(words))
+}
+
 /// The command that runs `script` with `argument` as its `$0`.
 fn sh(script: &str, argument: OsString) -> [OsString; 4] {
     ["/bin/sh".into(), "-c".into(), script.into(), argument]
-}
-
-fn srun(host: &Host, on_host: &[OsString]) -> Command {
-    let mut command = Command::new("srun");
-    command
-        .args(["-N1", "-n1", "-w", &host.name])
-        // The agent gets all the allocated CPUs of its node, and binds the ranks itself.
-        .args(["--overlap", "--whole", "--cpu-bind=none"])
-        .args(["--unbuffered", "--mpi=none"])
-        // srun would take these as options.
-        .env_remove("SRUN_CPUS_PER_TASK")
-        .env_remove("SLURM_NTASKS_PER_NODE")
-        .env_remove("SLURM_LABELIO")
-        .args(on_host);
-    command
 }
 
 fn qrsh(host: &Host, on_host: &[OsString]) -> Command {
@@ -114,6 +121,8 @@ fn remote_shell(words: &[String], host: &Host, on_host: &[OsString]) -> Command 
     if Path::new(&words[0]).ends_with("ssh") {
         // No terminal, no X11 and no prompt. Key checking stays as the user has set it.
         command.args(["-T", "-x", "-o", "BatchMode=yes"]);
+        // ssh refuses a command if the user's configuration has one too.
+        command.args(["-o", "RemoteCommand=none"]);
     }
     if let Some(user) = &host.user {
         command.args(["-l", user]);

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use crate::harness::{BIN, Finished, ROOT, Rig, run};
 
 /// Runs `line` with `$P` as the prefix that rmpi is installed under, and `$C` as the folder of the C tests.
-fn with_prefix(line: &str) -> Finished {
+pub fn with_prefix(line: &str) -> Finished {
     static PREFIX: LazyLock<String> = LazyLock::new(|| {
         run("rm -rf $BIN/prefix; RMPI_BUILD_DIR=$BIN $ROOT/crates/abi/install $BIN/prefix")
             .succeeded();
@@ -188,7 +188,7 @@ fn c_programs_are_told_why_too() {
 const TRANSPORTS: [&str; 2] = ["--transport shm", "--transport tcp --data-net lo"];
 
 /// Builds `program` of the C tests as `t`, and then runs `line`.
-fn with_program(program: &str, line: &str) -> Finished {
+pub fn with_program(program: &str, line: &str) -> Finished {
     with_prefix(&format!(
         "$P/bin/rmpicc -O1 -Wall -Wextra -Werror $C/{program}.c -lm -o t && {line}"
     ))

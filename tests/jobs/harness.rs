@@ -58,6 +58,8 @@ pub fn shell(place: Option<(&str, &str)>, line: &str) -> Command {
         .env("PATH", path)
         .env("ROOT", *ROOT)
         .env("BIN", &*BIN)
+        // Most jobs here have more ranks than the machine has CPUs.
+        .env("OMPI_MCA_rmaps_base_oversubscribe", "1")
         .env_remove("RUST_BACKTRACE")
         .current_dir("/tmp");
     command

@@ -288,3 +288,77 @@ fn a_job_on_128_hosts_starts_reduces_and_ends() {
             < 24
     );
 }
+
+/// The most requests, and the most bytes of answers, that a rank has needed to reach its two neighbours.
+fn start_up_costs(launcher: &str, ranks: usize) -> [u64; 2] {
+    let hosts = (1..=ranks / 8).map(|host| format!("c{host}:8"));
+    let hosts = hosts.collect::<Vec<_>>().join(",");
+    let job = run(&format!(
+        "printf '#!/bin/sh\\n[ $1 = -x ] && shift; h=$1; shift; exec $ROOT/tests/rig/crowd on $h \"$*\"' >rsh; chmod +x rsh
+         {launcher} -hosts {hosts} env RMPI_LOG=debug RMPI_TRANSPORT=shm,tcp scenario neighbours 2>&1"
+    ));
+    let out = job.succeeded().out;
+    let lines: Vec<&str> = out
+        .lines()
+        .filter(|line| line.contains("leaving"))
+        .collect();
+    assert_eq!(lines.len(), ranks, "{out}");
+    ["requests=", "bytes="].map(|field| {
+        let value = |line: &&str| {
+            line.split(field)
+                .nth(1)
+                .unwrap()
+                .split(' ')
+                .next()
+                .unwrap()
+                .parse::<u64>()
+                .unwrap()
+        };
+        lines.iter().map(value).max().unwrap()
+    })
+}
+
+#[test]
+#[ignore = "needs the crowd and MPICH of tests/run"]
+fn a_ranks_start_up_does_not_grow_with_the_job() {
+    let hydra = "nsenter --net=/run/netns/rmpi-c1 $RMPI_TEST_MPICH/bin/mpiexec -localhost 10.93.0.1 -launcher rsh -launcher-exec $PWD/rsh";
+    for launcher in ["rmpirun --peer-timeout 300 --rsh ./rsh", hydra] {
+        let costs = [64, 256, 1024].map(|ranks| start_up_costs(launcher, ranks));
+        println!("{launcher}: {costs:?}");
+        for index in 0..2 {
+            assert!(
+                2 * costs[2][index] < 3 * costs[0][index],
+                "{launcher}: {costs:?}"
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs the hosts of tests/run"]
+fn limits_and_several_programs_reach_remote_ranks() {
+    let rig = Rig::hosts();
+    rig.run("ulimit -Sc 1000; ulimit -Ss 4000; umask 027; rmpirun -H n1 bash -c 'ulimit -c; ulimit -s; umask'")
+        .printed(&["1000", "4000", "0027"]);
+    rig.run("rmpirun --stage -H n3 /bin/echo one : -H n3,n1 /bin/hostname")
+        .printed(&["one", "n3", "n1"]);
+    let config = "cd $(mktemp -d); trap 'rm -r $PWD' EXIT; cat /etc/ssh/ssh_config - >config <<<'RemoteCommand tmux'";
+    rig.run(&format!(
+        "{config}; rmpirun --rsh 'ssh -F config' -H n1 hostname"
+    ))
+    .printed(&["n1"]);
+}
+
+#[test]
+#[ignore = "needs the hosts of tests/run"]
+fn logins_that_sshd_drops_are_tried_again() {
+    let rig = Rig::hosts();
+    // Only one login at a time gets past this server.
+    let server = "/usr/sbin/sshd -De -f /dev/null -p 2222 -h $S/host_key -o AuthorizedKeysFile=$S/key.pub -o StrictModes=no -o MaxStartups=1";
+    rig.run(&format!(
+        "S=${{RMPI_RIG_STATE:-/var/tmp/rmpi-rig}}/hosts; {server} & trap 'kill $!' EXIT; until ssh -qp 2222 head true; do sleep 0.1; done
+         rmpirun --rsh 'ssh -p 2222' -H 'root@127.0.1.[1-6]' echo in"
+    ))
+    .exited(0, &["MaxStartups"])
+    .printed(&["in"; 6]);
+}

@@ -49,7 +49,6 @@ fn bad_usage_is_one_clear_error() {
     run("rmpirun -n 1000001 true").exited(2, &["limit of 1000000"]);
     run("rmpirun -H 'n[1-99999][1-99999]' true").failed(2, &["limit of 1000000 ranks"]);
     run("rmpirun -n 65536 true").failed(2, &["limit is 65535"]);
-    run("rmpirun -n 1 echo a : -n 1 echo b").failed(2, &["one program"]);
     run("cargo-rmpirun -n 2 stray").exited(2, &["after `--`"]);
     assert!(
         run("rmpirun --check --data-net eth9")
@@ -57,7 +56,6 @@ fn bad_usage_is_one_clear_error() {
             .out
             .contains("no address is on eth9")
     );
-    run("rmpirun --mca btl tcp true").failed(2, &["--transport"]);
     run("RMPI_MTU=7 rmpirun true").failed(2, &["RMPI_MTU"]);
     run("printf 'a\\n-oProxyCommand=x' >hosts; rmpirun -f hosts --rsh 'touch reached' true || { test ! -e reached && exit 2; }").failed(2, &["hosts:2: "]);
     run("rmpirun -n 4 ./missing").failed(1, &["cannot find the program ./missing", "--stage"]);

@@ -13,4 +13,6 @@ mod programs;
 mod rdma;
 mod release;
 mod schedulers;
+mod scripts;
 mod values;
+mod wrappers;

@@ -38,7 +38,7 @@ fn a_repeated_long_pingpong_registers_only_at_first() {
 fn without_the_cache_or_room_to_lock_the_job_runs_and_the_report_says_why() {
     let rig = Rig::guests();
     let job = |words: &str| rig.run(&format!("rmpirun -H node1,node2 --report {words}"));
-    job("without-userfaultfd $BIN/scenario repeat 200000").exited(
+    job("without userfaultfd $BIN/scenario repeat 200000").exited(
         0,
         &["the cache is off on ranks 0-1: userfaultfd is refused"],
     );

@@ -25,18 +25,26 @@ fn slurm_allocations_need_no_options() {
 #[ignore = "needs the hosts of tests/run"]
 fn srun_works_with_pmi_and_is_refused_without() {
     let rig = Rig::hosts();
-    rig.run("srun --mpi=pmi2 -N2 -n4 conformance 1 1000000")
-        .printed(&[CONFORMS]);
-    rig.run("srun --mpi=pmi2 -N2 -n3 scenario nodes")
-        .printed(&["[2, 2, 1]"]);
-    let failed = rig.run("srun --mpi=pmi2 -N2 -n4 scenario error");
-    assert!(
-        failed.status != 0
-            && failed
-                .err
-                .contains("rank 3 on n2 returned an error: out of cheese"),
-        "{failed:#?}"
-    );
+    for pmi in ["pmi2", "pmix"] {
+        rig.run(&format!("srun --mpi={pmi} -N2 -n4 conformance 1 1000000"))
+            .printed(&[CONFORMS]);
+        rig.run(&format!("srun --mpi={pmi} -N2 -n3 scenario nodes"))
+            .printed(&["[2, 2, 1]"]);
+        let failed = rig.run(&format!("srun --mpi={pmi} -N2 -n4 scenario error"));
+        assert!(
+            failed.status != 0
+                && failed
+                    .err
+                    .contains("rank 3 on n2 returned an error: out of cheese"),
+            "{failed:#?}"
+        );
+        rig.run(&format!(
+            "srun --mpi={pmi} -N2 -n40 --overcommit scenario unreceived"
+        ))
+        .exited(0, &["never received"]);
+        rig.run(&format!("srun --mpi={pmi} -n2 env -i $BIN/examples/hello"))
+            .exited(0, &["warning: this runs as a job of one rank"]);
+    }
     assert_eq!(
         rig.run("srun --mpi=none -n2 hello")
             .exited(1, &["srun --mpi=pmi2"])
@@ -55,4 +63,45 @@ fn grid_engine_allocations_need_no_options() {
     Rig::hosts()
         .run(&line)
         .printed(&[CONFORMS, "0", "0", "0", "5000000"]);
+}
+
+#[test]
+#[ignore = "needs the hosts of tests/run"]
+fn one_job_step_starts_all_agents_with_all_their_nodes_cpus() {
+    let rig = Rig::hosts();
+    let spy = "printf '#!/bin/sh\\necho \"srun $SLURM_EXTERNAL_LAUNCHER$SLURM_CPUS_PER_TASK\" >>log; exec /usr/bin/srun \"$@\"' >srun; chmod +x srun";
+    let job = "rmpirun sh -c 'echo $SLURM_STEP_ID $SLURM_CPUS_PER_TASK'";
+    rig.run(&format!(
+        "{NO_SSH} {spy}; salloc -Q -N2 -n2 -c2 {job}; cat log"
+    ))
+    .printed(&["0 2", "0 2", "srun 1"]);
+
+    let _firewall = rig.with(
+        "nft 'add table inet rig; add chain inet rig in { type filter hook input priority 0; }; add rule inet rig in tcp dport 20000-20009 reject'",
+        "nft delete table inet rig",
+    );
+    rig.run("salloc -Q -N2 -n2 rmpirun --port-range 20000-20009 scenario nodes")
+        .exited(
+            0,
+            &[
+                "starting a job step for each node",
+                "cannot reach rmpirun at",
+            ],
+        )
+        .printed(&["[1, 1]"]);
+}
+
+#[test]
+#[ignore = "needs the hosts of tests/run"]
+fn several_programs_and_heterogeneous_jobs_run_under_slurm() {
+    let rig = Rig::hosts();
+    rig.run("salloc -Q -N2 -n4 rmpirun -n 1 scenario nodes : -n 3 env scenario nodes")
+        .printed(&["[2, 2, 2, 2]"]);
+    rig.run("salloc -Q -N1 -n1 -w n1 : -N1 -n2 -w n2 rmpirun scenario nodes")
+        .printed(&["[1, 2, 2]"]);
+    let script = "echo -e '#!/bin/sh\\nrmpirun scenario nodes' >job";
+    rig.run(&format!(
+        "{NO_SSH} {script}; sbatch -Q --wait -o out -N1 -n2 -w n1 : -N1 -n1 -w n2 job; cat out"
+    ))
+    .printed(&["[2, 2, 1]"]);
 }

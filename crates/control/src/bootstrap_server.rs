@@ -1,24 +1,42 @@
 //! The other end of the bootstrap clients of one node's ranks. An agent has one, and so has `rmpi::local`.
 
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
 use mio::{Registry, Token};
+use nix::sys::socket::{UnixAddr, bind};
+use nix::sys::stat::fstat;
 
+use crate::fence::{Digest, Publication};
 use crate::framing::Connection;
-use crate::message::{Failure, FromRank, PREAMBLE, Query, ToRank, Waiting};
+use crate::message::{
+    AddressRecord, Failure, FromRank, PREAMBLE, Query, RANK_SOCKET_PREFIX, ToRank, Waiting, Welcome,
+};
 use crate::termination::Tally;
+
+/// The first version of the protocol in which ranks look records up.
+const LOOK_UP_VERSION: u32 = 3;
+/// Older ranks get the whole table, in batches of this many records, so that no frame is too long.
+const BATCH_RECORDS: usize = 4096;
 
 /// The connections to the ranks of one node, by their local rank.
 #[derive(Default)]
 pub struct BootstrapServer {
     clients: Vec<Client>,
     last_query: u64,
+    /// What has come so far of the current fence.
+    publications: Vec<Publication>,
+    /// The address records of each fence that has ended, by rank.
+    tables: Vec<Vec<Vec<u8>>>,
 }
 
+#[derive(Default)]
 struct Client {
     /// Absent once the rank has closed its end.
     connection: Option<Connection>,
+    /// That of the rank's preamble, once it has sent a message.
+    version: u32,
     has_joined: bool,
     is_finalizing: bool,
     last_answer: Option<Answer>,
@@ -43,19 +61,33 @@ impl BootstrapServer {
     /// [`Self::receive`] may have a message from it.
     pub fn add_client(&mut self, registry: &Registry, token: Token) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
-        let connection = Connection::new(ours.into(), None, PREAMBLE)?;
-        connection.register(registry, token)?;
-        self.clients.push(Client {
-            connection: Some(connection),
-            has_joined: false,
-            is_finalizing: false,
-            last_answer: None,
-        });
+        let name = format!("{RANK_SOCKET_PREFIX}{}", fstat(&theirs)?.st_ino);
+        // Only a rank with no environment needs the name, so it is no failure if somebody has taken that.
+        let _ = bind(
+            theirs.as_raw_fd(),
+            &UnixAddr::new_abstract(name.as_bytes())?,
+        );
+        self.clients.push(Client::default());
+        self.reconnect(self.clients.len() - 1, ours, registry, token)?;
         Ok(theirs)
     }
 
-    /// The next message from a rank, except `Waiting` and `Finalizing`, which are only recorded. A rank that breaks
-    /// the protocol is disconnected, and appears to have sent `Failed`.
+    /// Makes `socket` the connection to a rank that has not joined.
+    pub fn reconnect(
+        &mut self,
+        local_rank: usize,
+        socket: UnixStream,
+        registry: &Registry,
+        token: Token,
+    ) -> io::Result<()> {
+        let connection = Connection::new(socket.into(), None, PREAMBLE)?;
+        connection.register(registry, token)?;
+        self.clients[local_rank].connection = Some(connection);
+        Ok(())
+    }
+
+    /// The next message from a rank, except those that are only recorded or answered here. An older rank's
+    /// `AddressRecord` appears as `Publish`. A rank that breaks the protocol appears to have sent `Failed`.
     pub fn receive(&mut self, local_rank: usize) -> Option<FromRank> {
         let failed = |message: &str| {
             Some(FromRank::Failed(Failure {
@@ -67,13 +99,15 @@ impl BootstrapServer {
         loop {
             let connection = client.connection.as_mut()?;
             connection.flush();
-            if matches!(connection.version(), Ok(Some(version)) if version > PREAMBLE.version) {
+            let received = connection.receive();
+            client.version = connection.known_version().unwrap_or(0);
+            if client.version > PREAMBLE.version {
                 client.connection = None;
                 return failed(
                     " was built with a newer rmpi than this rmpirun\n  Install the newer rmpirun.",
                 );
             }
-            match connection.receive() {
+            match received {
                 Ok(Some(FromRank::Join)) => {
                     client.has_joined = true;
                     return Some(FromRank::Join);
@@ -83,6 +117,20 @@ impl BootstrapServer {
                     client.last_answer = Some(Answer { query, waiting });
                 }
                 Ok(Some(FromRank::Finalizing)) => client.is_finalizing = true,
+                Ok(Some(FromRank::AddressRecord(record))) => {
+                    let class = Vec::new();
+                    return Some(FromRank::Publish { class, record });
+                }
+                Ok(Some(FromRank::LookUp { fence, ranks })) => {
+                    let record =
+                        |&rank: &usize| self.tables.get(fence as usize)?.get(rank).cloned();
+                    let Some(records) = ranks.iter().map(record).collect() else {
+                        return failed(
+                            " asked its agent for an address that no rank has published",
+                        );
+                    };
+                    connection.queue(&ToRank::Records(records));
+                }
                 Ok(message) => return message,
                 Err(error) => {
                     client.connection = None;
@@ -96,8 +144,55 @@ impl BootstrapServer {
         }
     }
 
+    /// Answers a rank's `Join`. `variables` are the `RMPI_*` ones that it was started with.
+    pub fn welcome(
+        &mut self,
+        local_rank: usize,
+        welcome: Welcome,
+        variables: Vec<(String, String)>,
+    ) {
+        let client = &mut self.clients[local_rank];
+        if let Some(connection) = &mut client.connection {
+            if client.version >= LOOK_UP_VERSION {
+                connection.queue(&ToRank::Variables(variables));
+            }
+            connection.send(&ToRank::Welcome(welcome));
+        }
+    }
+
+    /// Takes publications for the current fence, and ends that once it has those of all `size` ranks.
+    pub fn publish(&mut self, publications: impl IntoIterator<Item = Publication>, size: usize) {
+        self.publications.extend(publications);
+        if self.publications.len() < size {
+            return;
+        }
+        let mut publications = std::mem::take(&mut self.publications);
+        publications.sort_unstable_by_key(|it| it.rank);
+        let digest = ToRank::Digest(Digest::of(&publications));
+        for local_rank in 0..self.clients.len() {
+            if self.clients[local_rank].version >= LOOK_UP_VERSION {
+                self.send(local_rank, &digest);
+                continue;
+            }
+            for batch in publications.chunks(BATCH_RECORDS) {
+                let records = batch.iter().map(|it| AddressRecord {
+                    rank: it.rank,
+                    bytes: it.record.clone(),
+                });
+                self.send(local_rank, &ToRank::AddressRecords(records.collect()));
+            }
+        }
+        let table = publications.into_iter().map(|it| it.record);
+        self.tables.push(table.collect());
+    }
+
+    /// Whether a fence has ended. By then every rank of the job has joined.
+    pub fn has_ended_a_fence(&self) -> bool {
+        !self.tables.is_empty()
+    }
+
     /// Sends to one rank.
-    pub fn send(&mut self, local_rank: usize, message: &ToRank) {
+    fn send(&mut self, local_rank: usize, message: &ToRank) {
         if let Some(connection) = &mut self.clients[local_rank].connection {
             connection.send(message);
         }

@@ -1,12 +1,14 @@
-//! Control connections: a magic number and a version, then frames of a 32-bit length and a bincode message. Nothing
-//! here blocks, so one thread serves any number of connections.
+//! Control connections: a magic number and a version, then frames of a 32-bit length and a bincode message. Sending
+//! and receiving never block, so one thread serves any number of connections.
 
 use std::collections::VecDeque;
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use mio::{Interest, Registry, Token, unix::SourceFd};
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{codec, system};
@@ -106,6 +108,13 @@ fn invalid(reason: String) -> io::Error {
     io::Error::new(ErrorKind::InvalidData, reason)
 }
 
+fn wait_for(file: &File, event: PollFlags) -> io::Result<()> {
+    match poll(&mut [PollFd::new(file.as_fd(), event)], PollTimeout::NONE) {
+        Ok(_) | Err(Errno::EINTR) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
 /// One end of a control connection, over a socket or a pair of pipes.
 pub struct Connection {
     reader: File,
@@ -197,6 +206,19 @@ impl Connection {
         self.unsent.shrink_to(KEPT_BYTES.max(2 * self.unsent.len()));
     }
 
+    /// Blocks until [`Self::flush`] may get further, for an owner that has nothing else to do.
+    pub fn wait_for_room(&self) -> io::Result<()> {
+        wait_for(
+            self.writer.as_ref().unwrap_or(&self.reader),
+            PollFlags::POLLOUT,
+        )
+    }
+
+    /// Likewise for [`Self::receive`].
+    pub fn wait_for_input(&self) -> io::Result<()> {
+        wait_for(&self.reader, PollFlags::POLLIN)
+    }
+
     /// How many bytes wait for a flush.
     pub fn unsent_bytes(&self) -> usize {
         self.unsent.len()
@@ -209,6 +231,11 @@ impl Connection {
             self.unsent.append(&mut self.held);
         }
         Ok(version)
+    }
+
+    /// The peer's version, if its preamble has been read already.
+    pub fn known_version(&self) -> Option<u32> {
+        self.decoder.version
     }
 
     /// The next message, if it has arrived. The end of the stream is an error.

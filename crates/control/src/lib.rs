@@ -8,6 +8,7 @@ pub mod bootstrap;
 pub mod bootstrap_server;
 pub mod codec;
 pub mod diagnosis;
+pub mod fence;
 pub mod framing;
 pub mod gate;
 pub mod message;

@@ -5,10 +5,15 @@
 //! `tests/rank_protocol.rs` pins the bytes.
 
 use std::borrow::Cow;
+use std::io;
 use std::net::IpAddr;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::SocketAddr;
 
+use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
+use crate::fence::Digest;
 use crate::framing::Preamble;
 use crate::gate::Secret;
 use crate::termination::Tally;
@@ -16,10 +21,17 @@ use crate::termination::Tally;
 /// Opens the connection between a rank and its agent.
 pub const PREAMBLE: Preamble = Preamble {
     magic: *b"\0rmpi-rk",
-    version: 2,
+    version: 3,
 };
 /// The variable that names a rank's end of that connection, as `DESCRIPTOR:INODE`.
 pub const BOOTSTRAP_VARIABLE: &str = "RMPI_LINK";
+/// How the abstract name of a rank's end begins, for a rank whose wrapper has cleared its environment.
+pub const RANK_SOCKET_PREFIX: &str = "rmpi-rank-";
+
+/// Where the agent with this process id listens, for a rank whose wrapper has closed its descriptors.
+pub fn agent_address(agent: Pid) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("rmpi-agent-{agent}"))
+}
 
 /// What other ranks need in order to reach one rank.
 #[derive(Serialize, Deserialize, Debug, Clone)]
@@ -35,7 +47,8 @@ pub struct AddressRecord {
 pub enum ToRank {
     /// Answers [`FromRank::Join`].
     Welcome(Welcome),
-    /// Some of the address records of the current fence. Each comes once, and all before any of the next fence.
+    /// Answers [`FromRank::AddressRecord`], with some of the fence's records. Each comes once, and all before any of the
+    /// next fence.
     AddressRecords(Vec<AddressRecord>),
     /// Asks for a [`FromRank::Waiting`] as soon as the rank can do nothing but wait.
     Query(Query),
@@ -43,6 +56,12 @@ pub enum ToRank {
     Release,
     /// The job has failed, for this reason.
     Stop(String),
+    /// Comes before `Welcome`, with the `RMPI_*` variables that the rank was started with. Since version 3.
+    Variables(Vec<(String, String)>),
+    /// Answers [`FromRank::Publish`], once every rank has sent that. Since version 3.
+    Digest(Digest),
+    /// Answers [`FromRank::LookUp`]. Since version 3.
+    Records(Vec<Vec<u8>>),
 }
 
 /// From a rank to its agent.
@@ -50,7 +69,7 @@ pub enum ToRank {
 pub enum FromRank {
     /// The program has called `run` or `MPI_Init`.
     Join,
-    /// Publishes this rank's address record, and enters a fence that ends when the rank has every rank's record.
+    /// What `Publish` was before version 3. That fence ends when the rank has every rank's record.
     AddressRecord(Vec<u8>),
     /// Answers the query of this number.
     Waiting(u64, Box<Waiting>),
@@ -68,6 +87,20 @@ pub enum FromRank {
     Trace(Vec<TraceEvent>),
     /// Comes before `Finished` from a rank that has used verbs. Since version 2.
     Rdma(RdmaSummary),
+    /// Enters a [fence](crate::fence). Since version 3.
+    Publish {
+        /// What every rank is to know of this one.
+        class: Vec<u8>,
+        /// What its peers will look up.
+        record: Vec<u8>,
+    },
+    /// Asks for address records. Since version 3.
+    LookUp {
+        /// The fence in which they were published, counted from 0.
+        fence: u32,
+        /// Whose they are.
+        ranks: Vec<usize>,
+    },
 }
 
 /// A rank's place in its job.

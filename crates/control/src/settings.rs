@@ -1,6 +1,7 @@
 //! The `RMPI_*` variables. Ranks read them, so that they work under any launcher; `rmpirun` sets some from its
 //! options, and checks all of them before it starts anything.
 
+use std::sync::OnceLock;
 use std::{fmt, str::FromStr};
 
 use crate::network::{NetworkChoice, PortRange};
@@ -136,8 +137,19 @@ pub fn variable<T: FromStr<Err: fmt::Display>>(name: &str) -> Result<Option<T>, 
     })
 }
 
+static SUPPLIED: OnceLock<Vec<(String, String)>> = OnceLock::new();
+
+/// Gives values to variables that this process's environment lacks, without changing that. It works once.
+pub(crate) fn supply(variables: Vec<(String, String)>) {
+    let _ = SUPPLIED.set(variables);
+}
+
 fn environment(name: &str) -> Option<String> {
-    std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
+    let own = std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
+    own.or_else(|| {
+        let (_, value) = SUPPLIED.get()?.iter().find(|(known, _)| known == name)?;
+        Some(value.clone())
+    })
 }
 
 fn parse<T>(

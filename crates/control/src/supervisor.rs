@@ -8,8 +8,9 @@ use mio::{Events, Poll, Token};
 use crate::bootstrap::Bootstrap;
 use crate::bootstrap_server::{BootstrapServer, Detail};
 use crate::diagnosis::{self, RankState};
+use crate::fence::Publication;
 use crate::gate::Secret;
-use crate::message::{AddressRecord, FromRank, ToRank, Welcome};
+use crate::message::{FromRank, ToRank, Welcome};
 use crate::system;
 use crate::termination::{Detector, Verdict};
 
@@ -66,7 +67,6 @@ impl Supervisor {
         let mut events = Events::with_capacity(64);
         // Threads have no fabric that could fail.
         let mut detector = Detector::new(Duration::MAX, Instant::now());
-        let mut records = Vec::new();
         let mut summaries = Vec::new();
         let mut wave_query = None;
         while summaries.len() < self.size {
@@ -77,8 +77,14 @@ impl Supervisor {
             for Token(rank) in events.iter().map(|event| event.token()) {
                 while let Some(message) = self.server.receive(rank) {
                     match message {
-                        FromRank::AddressRecord(bytes) => {
-                            records.push(AddressRecord { rank, bytes })
+                        FromRank::Publish { class, record } => {
+                            let publication = Publication {
+                                rank,
+                                node: 0,
+                                class,
+                                record,
+                            };
+                            self.server.publish([publication], self.size);
                         }
                         FromRank::Finished(summary) => summaries.push(summary),
                         FromRank::Failed(failure) => {
@@ -89,10 +95,6 @@ impl Supervisor {
                         _ => {}
                     }
                 }
-            }
-            if records.len() == self.size {
-                self.server
-                    .broadcast(&ToRank::AddressRecords(std::mem::take(&mut records)));
             }
             if self.server.all_finalizing() {
                 detector.close(Instant::now());

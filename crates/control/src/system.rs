@@ -1,15 +1,22 @@
 //! Small questions to the kernel that both ranks and agents ask.
 
+use std::ffi::{CStr, c_int, c_void};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::ptr::NonNull;
 use std::time::Duration;
 
 use mio::{Events, Poll};
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::libc;
 use nix::sched::{CpuSet, sched_getaffinity};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigSet, SigmaskHow};
 use nix::time::ClockId;
 use nix::unistd::Pid;
+
+use crate::text;
 
 /// The name that this node gives itself.
 pub fn hostname() -> String {
@@ -24,13 +31,32 @@ pub fn hostname() -> String {
 pub fn node_identity() -> String {
     let boot =
         std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| hostname());
-    let namespace = std::fs::read_link("/proc/self/ns/net").unwrap_or_default();
     format!(
         "{} {} {}",
         boot.trim(),
-        namespace.display(),
+        network_namespace(),
         nix::unistd::geteuid()
     )
+}
+
+/// The number of this process's network namespace on its machine.
+pub fn network_namespace() -> u64 {
+    std::fs::metadata("/proc/self/ns/net").map_or(0, |namespace| namespace.ino())
+}
+
+/// The parent of a process, if both exist.
+pub fn parent_of(process: Pid) -> Option<Pid> {
+    let stat = std::fs::read(format!("/proc/{process}/stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    // The line is "PID (NAME) STATE PARENT ...", and the name may contain anything, even parentheses.
+    let (_, after_name) = stat.rsplit_once(')')?;
+    let parent = after_name.split_whitespace().nth(1)?.parse().ok()?;
+    (parent > 0).then(|| Pid::from_raw(parent))
+}
+
+/// A process, its parent, and so on.
+pub fn ancestry(process: Pid) -> impl Iterator<Item = Pid> {
+    std::iter::successors(Some(process), |&process| parent_of(process))
 }
 
 /// The CPUs that this thread may run on.
@@ -60,8 +86,50 @@ pub fn clock_ns() -> u64 {
 
 /// How many bytes this process may lock, or `None` for any amount.
 pub fn memory_lock_limit() -> Option<usize> {
-    let (soft, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
-    (soft != RLIM_INFINITY).then_some(soft as usize)
+    soft_limit(Resource::RLIMIT_MEMLOCK).map(|bytes| bytes as usize)
+}
+
+/// This process's limit, if it has one.
+pub fn soft_limit(resource: Resource) -> Option<u64> {
+    let (soft, _) = getrlimit(resource).ok()?;
+    (soft != RLIM_INFINITY).then_some(soft)
+}
+
+/// The text of an error, and the remedy if one of this process's limits may have caused it.
+pub fn explain(error: &io::Error) -> String {
+    let in_bytes = |option, resource| Some((option, text::bytes(soft_limit(resource)?)));
+    let counted = |option, resource| Some((option, soft_limit(resource)?.to_string()));
+    let limit = match error.raw_os_error() {
+        Some(libc::EMFILE) => counted('n', Resource::RLIMIT_NOFILE),
+        Some(libc::EFBIG) => in_bytes('f', Resource::RLIMIT_FSIZE),
+        Some(libc::ENOMEM) => in_bytes('v', Resource::RLIMIT_AS),
+        // A thread or a process could not be started.
+        Some(libc::EAGAIN) => {
+            in_bytes('v', Resource::RLIMIT_AS).or_else(|| counted('u', Resource::RLIMIT_NPROC))
+        }
+        _ => None,
+    };
+    match limit {
+        Some((option, limit)) => format!("{error}\n  Raise `ulimit -{option}`, which is {limit}."),
+        None => error.to_string(),
+    }
+}
+
+/// Runs `start`, so that the threads which it starts inherit a mask that blocks every signal. Signals are the program's.
+pub fn without_signals<T>(start: impl FnOnce() -> T) -> io::Result<T> {
+    let programs_mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
+    let started = start();
+    programs_mask.thread_set_mask()?;
+    Ok(started)
+}
+
+/// Loads a shared library for good, with `RTLD_LOCAL` or `RTLD_GLOBAL` as its `scope`.
+pub(crate) fn load_library(name: &CStr, scope: c_int) -> Result<NonNull<c_void>, String> {
+    // SAFETY: the name is a C string, and the message of `dlerror` is copied before any other call of the loader.
+    unsafe {
+        let library = NonNull::new(libc::dlopen(name.as_ptr(), libc::RTLD_NOW | scope));
+        library.ok_or_else(|| CStr::from_ptr(libc::dlerror()).to_string_lossy().into())
+    }
 }
 
 /// The size of a page, which may be 64 KiB.
@@ -116,6 +184,7 @@ pub fn start_logging() -> Result<(), String> {
     if let Some(level) = crate::settings::variable::<tracing::Level>("RMPI_LOG")? {
         let _ = tracing_subscriber::fmt()
             .with_max_level(level)
+            .with_ansi(false)
             .with_writer(io::stderr)
             .try_init();
     }

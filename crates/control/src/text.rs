@@ -50,10 +50,15 @@ pub fn ranks(ranks: &[usize]) -> String {
 
 /// "a, b, c and 61 more", without repeats.
 pub fn names<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
-    let distinct: Vec<&str> = distinct(names).collect();
-    match distinct.len() {
-        ..=4 => distinct.join(", "),
-        count => format!("{} and {} more", distinct[..3].join(", "), count - 3),
+    names_of(&distinct(names).collect::<Vec<_>>(), |name| name)
+}
+
+/// The same for distinct `items` whose names are costly to find. It asks for no more than it shows.
+pub fn names_of<'a, T>(items: &[T], name_of: impl Fn(&T) -> &'a str) -> String {
+    let list = |items: &[T]| items.iter().map(&name_of).collect::<Vec<_>>().join(", ");
+    match items.len() {
+        ..=4 => list(items),
+        count => format!("{} and {} more", list(&items[..3]), count - 3),
     }
 }
 

@@ -10,6 +10,7 @@ use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
 
 use rmpi_control::codec;
+use rmpi_control::fence::{Column, Digest, RankMap};
 use rmpi_control::framing::Connection;
 use rmpi_control::gate::Secret;
 use rmpi_control::message::{
@@ -70,7 +71,7 @@ fn a_connection_opens_with_the_preamble_and_frames_have_a_length() {
     theirs.read_to_end(&mut written).unwrap();
     assert_eq!(
         written,
-        bytes(&format!("{magic} 02000000 04000000 00000000"))
+        bytes(&format!("{magic} 03000000 04000000 00000000"))
     );
 }
 
@@ -125,6 +126,18 @@ fn messages_to_a_rank() {
         }
         ToRank::Stop(_) => {
             ToRank::Stop("é!".into()) => "04000000 0300000000000000 c3a921";
+        }
+        ToRank::Variables(_) => {
+            ToRank::Variables(vec![("A".into(), "1".into())]) =>
+                "05000000 0100000000000000 0100000000000000 41 0100000000000000 31";
+        }
+        ToRank::Digest(_) => {
+            ToRank::Digest(Digest { node_of: RankMap::of(&[0, 0, 1, 1]), classes: Column::of([&vec![0xaa]; 4]) }) =>
+                "06000000 04000000 0100000000000000 00000000 02000000 02000000 \
+                 0100000000000000 0100000000000000 aa 04000000 0100000000000000 00000000 01000000 04000000";
+        }
+        ToRank::Records(_) => {
+            ToRank::Records(vec![vec![0xaa]]) => "07000000 0100000000000000 0100000000000000 aa";
         }
     }
 }
@@ -237,6 +250,13 @@ fn messages_from_a_rank() {
                  0100000000000000 0200000000000000 0300000000000000 0400000000000000 01 0100000000000000 6f
                  0500000000000000 0600000000000000 0700000000000000 0800000000000000 0900000000000000
                  0a00000000000000 01 0b00000000000000";
+        }
+        FromRank::Publish { .. } => {
+            FromRank::Publish { class: vec![0xaa], record: vec![0xbb] } =>
+                "0a000000 0100000000000000 aa 0100000000000000 bb";
+        }
+        FromRank::LookUp { .. } => {
+            FromRank::LookUp { fence: 1, ranks: vec![7] } => "0b000000 01000000 0100000000000000 0700000000000000";
         }
         FromRank::Trace(_) => {
             FromRank::Trace(vec![]) => "08000000 0000000000000000";

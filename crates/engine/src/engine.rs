@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rmpi_control::bootstrap::Bootstrap;
 use rmpi_control::message::{Failure, FromRank, RdmaSummary, Summary};
 use rmpi_control::settings::{Progress, Settings};
-use rmpi_control::system::clock_ns;
+use rmpi_control::system::{self, clock_ns};
 use rmpi_transport::{Fault, RawSpanMut, Route, Router, Topology, Transport};
 
 use crate::coll::Workspace;
@@ -65,8 +65,8 @@ impl Call {
 impl Engine {
     /// Joins the job that this process was started in.
     pub fn join() -> Result<Self> {
-        let bootstrap =
-            Bootstrap::join().map_err(|error| Error::new(ErrorKind::Startup, error.to_string()))?;
+        let bootstrap = Bootstrap::join()
+            .map_err(|error| Error::new(ErrorKind::Startup, system::explain(&error)))?;
         Self::start(bootstrap, Settings::from_environment())
     }
 
@@ -318,9 +318,8 @@ impl Engine {
     }
 
     /// See [`Bootstrap::aborter`].
-    pub fn aborter(&self) -> Result<Box<dyn Fn(i32) + Send + Sync>> {
-        let aborter = self.bootstrap.aborter();
-        aborter.map_err(|error| Error::new(ErrorKind::Startup, error.to_string()))
+    pub fn aborter(&self) -> Box<dyn Fn(i32) + Send + Sync> {
+        self.bootstrap.aborter()
     }
 
     fn abort_now(&mut self, message: String, status: i32) {

@@ -1,7 +1,10 @@
-//! How ranks learn each other's addresses at start-up.
+//! How ranks learn each other's addresses at start-up: [fences](rmpi_control::fence) with types.
 
-use rmpi_control::bootstrap::Bootstrap;
+use std::marker::PhantomData;
+
+use rmpi_control::bootstrap::{Bootstrap, Directory};
 use rmpi_control::codec;
+use rmpi_control::fence::{Column, RankMap};
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::fault::Fault;
@@ -10,17 +13,59 @@ use crate::fault::Fault;
 /// formats of one version number.
 pub const RELEASE: &str = concat!(env!("CARGO_PKG_VERSION"), "+4");
 
-/// Publishes this rank's address record, and returns every rank's.
-pub fn exchange<T: Serialize + DeserializeOwned>(
+/// What a rank knows after a fence whose classes are of type `C`, and whose address records of type `R`.
+pub struct Exchanged<C, R> {
+    pub node_of: RankMap,
+    pub classes: Column<C>,
+    pub records: Records<R>,
+}
+
+impl<C, R> Exchanged<C, R> {
+    /// The ranks whose class `is_wanted`.
+    pub fn ranks(&self, is_wanted: impl Fn(&C) -> bool) -> impl Iterator<Item = usize> {
+        let classes = self.classes.values().enumerate();
+        classes.filter_map(move |(rank, class)| is_wanted(class).then_some(rank))
+    }
+}
+
+/// The ranks' address records. Each use asks the node's agent or PMI server.
+#[derive(Clone)]
+pub struct Records<R>(Directory, PhantomData<fn() -> R>);
+
+impl<R: DeserializeOwned> Records<R> {
+    pub fn look_up(&self, rank: usize) -> Result<R, Fault> {
+        Ok(self.look_up_all(&[rank])?.swap_remove(0))
+    }
+
+    pub fn look_up_all(&self, ranks: &[usize]) -> Result<Vec<R>, Fault> {
+        decode_all(&self.0.look_up(ranks)?)
+    }
+}
+
+/// Passes the job's next fence.
+pub fn exchange<C, R>(
     bootstrap: &mut Bootstrap,
-    topic: &str,
-    mine: &T,
-) -> Result<Vec<T>, Fault> {
-    let records = bootstrap.exchange(topic, codec::encode(mine)?)?;
-    records
-        .iter()
-        .map(|record| codec::decode(record).map_err(|_| mixed_releases()))
-        .collect()
+    class: &C,
+    record: &R,
+) -> Result<Exchanged<C, R>, Fault>
+where
+    C: Serialize + DeserializeOwned,
+    R: Serialize,
+{
+    let (digest, directory) = bootstrap.fence(codec::encode(class)?, codec::encode(record)?)?;
+    Ok(Exchanged {
+        node_of: digest.node_of,
+        classes: Column {
+            distinct: decode_all(&digest.classes.distinct)?,
+            index_of: digest.classes.index_of,
+        },
+        records: Records(directory, PhantomData),
+    })
+}
+
+fn decode_all<T: DeserializeOwned>(encodings: &[Vec<u8>]) -> Result<Vec<T>, Fault> {
+    let decode = |bytes: &Vec<u8>| codec::decode(bytes).map_err(|_| mixed_releases());
+    encodings.iter().map(decode).collect()
 }
 
 pub fn mixed_releases() -> Fault {

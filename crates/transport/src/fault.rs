@@ -44,6 +44,6 @@ impl From<String> for Fault {
 impl From<std::io::Error> for Fault {
     #[cold]
     fn from(error: std::io::Error) -> Self {
-        error.to_string().into()
+        rmpi_control::system::explain(&error).into()
     }
 }

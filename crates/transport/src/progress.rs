@@ -8,9 +8,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use nix::sys::signal::{SigSet, SigmaskHow};
 use rmpi_control::bootstrap::Bootstrap;
 use rmpi_control::message::Summary;
+use rmpi_control::system;
 
 use crate::fault::Fault;
 use crate::frame::{Header, Payload};
@@ -62,15 +62,12 @@ pub fn start(network: impl Network, bootstrap: &Bootstrap) -> io::Result<Box<dyn
     }))
 }
 
-/// Signals are the program's. A thread inherits its mask, so this one is never without it, not even as it starts.
+/// Starts a thread that blocks every signal from its first instruction on.
 pub fn spawn_without_signals(
     name: &str,
     body: impl FnOnce() + Send + 'static,
 ) -> io::Result<JoinHandle<()>> {
-    let programs_mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK)?;
-    let thread = thread::Builder::new().name(name.into()).spawn(body);
-    programs_mask.thread_set_mask()?;
-    thread
+    system::without_signals(|| thread::Builder::new().name(name.into()).spawn(body))?
 }
 
 struct Shared<N> {

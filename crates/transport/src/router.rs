@@ -47,7 +47,7 @@ impl Router {
             network,
             network_route: route.unwrap_or_default(),
             frames: Frames::default(),
-            frames_by_node: vec![Frames::default(); topology.hosts.len()],
+            frames_by_node: vec![Frames::default(); topology.nodes()],
             topology,
         }
     }
@@ -103,11 +103,13 @@ impl Router {
         for &peer in backlogged.iter().filter(|&&peer| !self.is_local(peer)) {
             by_node[self.topology.node(peer)].sent += 1;
         }
-        let nodes = self.topology.hosts.iter().zip(by_node);
-        nodes
+        let ranks = self.topology.one_for_each_node(0..self.topology.size());
+        ranks
+            .into_iter()
+            .map(|rank| (rank, by_node[self.topology.node(rank)]))
             .filter(|(_, frames)| frames.sent + frames.received > 0)
-            .map(|(host, Frames { sent, received })| Traffic {
-                host: host.clone(),
+            .map(|(rank, Frames { sent, received })| Traffic {
+                host: self.topology.host(rank).into(),
                 sent,
                 received,
             })

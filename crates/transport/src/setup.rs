@@ -1,6 +1,8 @@
 //! Opens a rank's transports. The ranks first tell each other what their nodes have, so that all choose the same
 //! network and none falls back in silence; then they open it and exchange addresses.
 
+use std::sync::Arc;
+
 use rmpi_control::bootstrap::Bootstrap;
 use rmpi_control::message::FromRank;
 use rmpi_control::ports::{self, Port};
@@ -9,24 +11,29 @@ use rmpi_control::{system, text};
 use serde::{Deserialize, Serialize};
 
 use crate::cache::Cache;
-use crate::exchange::{RELEASE, exchange, mixed_releases};
+use crate::exchange::{Exchanged, RELEASE, exchange, mixed_releases};
 use crate::fault::Fault;
 use crate::progress::Opened;
 use crate::router::Router;
-use crate::topology::Topology;
+use crate::topology::{Hosts, Topology};
 use crate::{shm, tcp, verbs};
 
-/// What a rank tells the others about itself and its node.
+/// What every rank must know of every other.
+#[derive(Serialize, Deserialize)]
+struct NodeClass {
+    release: String,
+    rdma: Rdma,
+    cache_bytes: Option<usize>,
+}
+
+/// What the ranks of a node must know of each other.
 #[derive(Serialize, Deserialize)]
 struct NodeRecord {
-    release: String,
-    node: u64,
     host: String,
-    rdma: Rdma,
     shm: shm::Address,
+    network_namespace: u64,
     first_cpu: usize,
     cpus: usize,
-    cache_bytes: Option<usize>,
     /// `RMPI_OVERSUBSCRIBED`.
     is_oversubscribed: Option<bool>,
 }
@@ -59,30 +66,37 @@ impl Router {
         };
         let cpus = system::allowed_cpus();
         let identity = shm::Identity::new()?;
-        let record = NodeRecord {
+        let class = NodeClass {
             release: RELEASE.into(),
-            node: me.node,
-            host: me.host,
             rdma: Rdma::of(&ports),
-            shm: identity.address(has_other_processes && shm::register_for_fences()),
-            first_cpu: cpus.first().copied().unwrap_or(0),
-            cpus: cpus.len(),
             cache_bytes: settings
                 .cache_bytes
                 .or_else(|| system::cache_bytes(*cpus.first()?, 2)),
+        };
+        let own = NodeRecord {
+            host: me.host,
+            shm: identity.address(has_other_processes && shm::register_for_fences()),
+            network_namespace: system::network_namespace(),
+            first_cpu: cpus.first().copied().unwrap_or(0),
+            cpus: cpus.len(),
             is_oversubscribed: settings.is_oversubscribed,
         };
-        let records = exchange(bootstrap, "node", &record)?;
-        if records.iter().any(|record| record.release != RELEASE) {
+        let Exchanged {
+            node_of,
+            classes,
+            records,
+        } = exchange(bootstrap, &class, &own)?;
+        if classes
+            .distinct
+            .iter()
+            .any(|class| class.release != RELEASE)
+        {
             return Err(mixed_releases());
         }
-        let nodes = text::group(
-            records
-                .iter()
-                .enumerate()
-                .map(|(rank, record)| (record.node, rank)),
-        );
-        let nodes: Vec<Vec<usize>> = nodes.into_iter().map(|(_, ranks)| ranks).collect();
+        let node_of: Arc<[u32]> = node_of.numbers().collect();
+        let is_neighbour = |&rank: &usize| node_of[rank] == node_of[me.rank];
+        let neighbour_ranks: Vec<usize> = (0..me.size).filter(is_neighbour).collect();
+        let neighbours = records.look_up_all(&neighbour_ranks)?;
 
         #[cfg(feature = "simulator")]
         let mut network = verbs::simulator::job::open(bootstrap, settings)?;
@@ -90,23 +104,47 @@ impl Router {
         let mut network = None;
         let allowed = settings.transports.unwrap_or(Transports::ALL);
         let has_shm = allowed.shm && network.is_none();
-        let topology = topology(me.rank, &records, &nodes, has_shm);
-        let local_ranks = if has_shm {
-            &nodes[topology.node(me.rank)][..]
-        } else {
-            // A rank always reaches itself through memory.
-            &[me.rank]
-        };
-        let members: Vec<_> = local_ranks
+        let level2_bytes = classes
+            .distinct
             .iter()
-            .map(|&rank| (rank, records[rank].shm))
-            .collect();
+            .filter_map(|class| class.cache_bytes)
+            .min();
+        let level3_bytes = system::cache_bytes(own.first_cpu, 3);
+        let nodes = node_of.iter().max().map_or(0, |&last| last as usize + 1);
+        let topology = Topology {
+            rank: me.rank,
+            is_oversubscribed: is_oversubscribed(&neighbours),
+            node_of,
+            has_shm,
+            hosts: Hosts::new(nodes, move |rank| {
+                records
+                    .look_up(rank)
+                    .map_or("its node".into(), |record| record.host)
+            }),
+            cache: Cache::new(level2_bytes.unwrap_or(Cache::USUAL_BYTES), level3_bytes),
+        };
+        let mut members = Vec::new();
+        for (&rank, record) in neighbour_ranks.iter().zip(&neighbours) {
+            // A rank always reaches itself through memory.
+            if !has_shm && rank != me.rank {
+                continue;
+            }
+            if record.network_namespace != own.network_namespace {
+                return Err(apart_from(rank));
+            }
+            members.push((rank, record.shm));
+        }
         let shm = shm::Shm::open(bootstrap, settings, &topology, identity, &members)
-            .map_err(|error| format!("cannot set up shared memory: {error}"))?;
-        if network.is_none() && local_ranks.len() < me.size {
-            let firsts = nodes.iter().map(|ranks| &records[ranks[0]]);
-            let hosts: Vec<_> = firsts.map(|record| (&*record.host, record.rdma)).collect();
-            let choice = choose(allowed, settings.device.is_some(), &hosts)?;
+            .map_err(|error| format!("cannot set up shared memory: {}", system::explain(&error)))?;
+        if network.is_none() && members.len() < me.size {
+            let hosts_with = |is_wanted: fn(Rdma) -> bool| {
+                let ranks = (0..)
+                    .zip(classes.values())
+                    .filter(|(_, class)| is_wanted(class.rdma));
+                topology.hosts_of(ranks.map(|(rank, _)| rank))
+            };
+            let kinds: Vec<Rdma> = classes.distinct.iter().map(|class| class.rdma).collect();
+            let choice = choose(allowed, settings.device.is_some(), &kinds, hosts_with)?;
             network = Some(match choice {
                 Choice::Verbs(mode) => {
                     let opening = verbs::Opening {
@@ -122,16 +160,16 @@ impl Router {
                         Err(reason) => {
                             let warning =
                                 without_verbs(allowed, settings.device.is_some(), &reason)?;
-                            open_tcp(bootstrap, settings, Some(warning))?
+                            open_tcp(bootstrap, settings, &topology, Some(warning))?
                         }
                     }
                 }
-                Choice::Tcp(warning) => open_tcp(bootstrap, settings, warning)?,
+                Choice::Tcp(warning) => open_tcp(bootstrap, settings, &topology, warning)?,
             });
         }
 
         let mut routes = Vec::new();
-        if local_ranks.len() > 1 || network.is_none() {
+        if members.len() > 1 || network.is_none() {
             routes.push("shm".to_owned());
         }
         if let Some((_, route)) = &network {
@@ -148,50 +186,39 @@ impl Router {
     }
 }
 
-/// `nodes` has the ranks of each node.
-fn topology(rank: usize, records: &[NodeRecord], nodes: &[Vec<usize>], has_shm: bool) -> Topology {
-    let mut node_of = vec![0; records.len()];
-    for (node, ranks) in nodes.iter().enumerate() {
-        for &rank in ranks {
-            node_of[rank] = node as u32;
-        }
-    }
-    let neighbours = nodes[node_of[rank] as usize]
-        .iter()
-        .map(|&rank| &records[rank]);
+/// Whether the ranks of a node outnumber the cores that they share.
+fn is_oversubscribed(neighbours: &[NodeRecord]) -> bool {
     let by_cpus = text::group(
         neighbours
-            .clone()
+            .iter()
             .map(|record| ((record.first_cpu, record.cpus), ())),
     );
     let outnumber_cores = by_cpus.iter().any(|((_, cpus), ranks)| ranks.len() > *cpus);
-    let level2_bytes = records.iter().filter_map(|record| record.cache_bytes).min();
-    let level3_bytes = system::cache_bytes(records[rank].first_cpu, 3);
-    Topology {
-        rank,
-        is_oversubscribed: neighbours
-            .filter_map(|record| record.is_oversubscribed)
-            .max()
-            .unwrap_or(outnumber_cores),
-        node_of: node_of.into(),
-        has_shm,
-        hosts: nodes
-            .iter()
-            .map(|ranks| records[ranks[0]].host.clone())
-            .collect(),
-        cache: Cache::new(level2_bytes.unwrap_or(Cache::USUAL_BYTES), level3_bytes),
-    }
+    let said = neighbours
+        .iter()
+        .filter_map(|record| record.is_oversubscribed);
+    said.max().unwrap_or(outnumber_cores)
+}
+
+/// Ranks hand over shared memory and wake each other through abstract sockets, which belong to a network namespace.
+fn apart_from(rank: usize) -> Fault {
+    format!(
+        "cannot share memory with rank {rank}, which is in another network namespace\n  \
+         Give a node's ranks the host's network, as with `docker run --network host`, or run one container for each node."
+    )
+    .into()
 }
 
 fn open_tcp(
     bootstrap: &mut Bootstrap,
     settings: &Settings,
+    topology: &Topology,
     warning: Option<String>,
 ) -> Result<Opened, Fault> {
     if let Some(warning) = warning.filter(|_| bootstrap.welcome().rank == 0) {
         bootstrap.tell(&FromRank::Warning(warning))?;
     }
-    tcp::open(bootstrap, settings)
+    tcp::open(bootstrap, settings, topology)
 }
 
 /// The warning with which the job takes TCP, since some node cannot use verbs for this `reason`; or an error.
@@ -222,36 +249,36 @@ impl Rdma {
     }
 }
 
+/// `kinds` is what the job's nodes have, and `hosts_with` names those that have certain kinds.
 fn choose(
     allowed: Transports,
     is_device_named: bool,
-    hosts: &[(&str, Rdma)],
+    kinds: &[Rdma],
+    hosts_with: impl Fn(fn(Rdma) -> bool) -> String,
 ) -> Result<Choice, String> {
-    let names = |wanted: fn(Rdma) -> bool| {
-        text::names(
-            hosts
-                .iter()
-                .filter(|(_, it)| wanted(*it))
-                .map(|(host, _)| *host),
-        )
-    };
-    let lacking = names(|it| it != Rdma::Active);
-    let down = names(|it| it == Rdma::InfinibandDown);
-    let mut reason = format!("no RDMA port is active on {lacking}");
-    if !down.is_empty() {
-        reason += &format!(" (InfiniBand is down, or has no subnet manager, on {down})");
-    }
+    let are_all = |wanted: Rdma| kinds.iter().all(|&kind| kind == wanted);
     match allowed.verbs {
-        Some(mode) if lacking.is_empty() => Ok(Choice::Verbs(mode)),
-        Some(_) => {
-            let warning = without_verbs(allowed, is_device_named, &reason)?;
-            let has_adapter = hosts.iter().any(|(_, it)| *it != Rdma::Absent);
-            Ok(Choice::Tcp(has_adapter.then_some(warning)))
+        Some(mode) if are_all(Rdma::Active) => Ok(Choice::Verbs(mode)),
+        Some(_) if are_all(Rdma::Absent) && allowed.tcp && !is_device_named => {
+            Ok(Choice::Tcp(None))
         }
-        _ if allowed.tcp => Ok(Choice::Tcp(None)),
-        _ => Err(format!(
+        Some(_) => {
+            let lacking = hosts_with(|it| it != Rdma::Active);
+            let down = hosts_with(|it| it == Rdma::InfinibandDown);
+            let mut reason = format!("no RDMA port is active on {lacking}");
+            if !down.is_empty() {
+                reason += &format!(" (InfiniBand is down, or has no subnet manager, on {down})");
+            }
+            Ok(Choice::Tcp(Some(without_verbs(
+                allowed,
+                is_device_named,
+                &reason,
+            )?)))
+        }
+        None if allowed.tcp => Ok(Choice::Tcp(None)),
+        None => Err(format!(
             "--transport {allowed} cannot join {}\n  Add verbs or tcp to it.",
-            names(|_| true)
+            hosts_with(|_| true)
         )),
     }
 }
@@ -262,7 +289,10 @@ mod tests {
     use super::*;
 
     fn chosen(allowed: &str, a: Rdma, b: Rdma) -> Result<Choice, String> {
-        choose(allowed.parse().unwrap(), false, &[("a", a), ("b", b)])
+        choose(allowed.parse().unwrap(), false, &[a, b], |is_wanted| {
+            let hosts = [("a", a), ("b", b)].into_iter();
+            text::names(hosts.filter(|(_, it)| is_wanted(*it)).map(|(name, _)| name))
+        })
     }
 
     #[test]
@@ -288,6 +318,6 @@ mod tests {
                 .unwrap_err()
                 .contains("cannot join a, b")
         );
-        assert!(choose(Transports::ALL, true, &[("a", Absent)]).is_err());
+        assert!(choose(Transports::ALL, true, &[Absent], |_| "a".into()).is_err());
     }
 }

@@ -1,6 +1,8 @@
 //! Where the ranks of a job are, and what lies between them.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+
+use rmpi_control::text;
 
 use crate::cache::Cache;
 
@@ -11,8 +13,7 @@ pub struct Topology {
     pub rank: usize,
     /// The index of each rank's node.
     pub(crate) node_of: Arc<[u32]>,
-    /// The name of each node.
-    pub(crate) hosts: Arc<[String]>,
+    pub(crate) hosts: Arc<Hosts>,
     /// Whether the ranks of a node talk through shared memory.
     pub(crate) has_shm: bool,
     /// Whether ranks outnumber cores on this node. All its ranks agree.
@@ -21,7 +22,31 @@ pub struct Topology {
     pub cache: Cache,
 }
 
+/// The names of the nodes, which are looked up when a message needs them.
+pub(crate) struct Hosts {
+    names: Vec<OnceLock<String>>,
+    /// Gives the name of a rank's node.
+    look_up: Box<dyn Fn(usize) -> String + Send + Sync>,
+}
+
+impl Hosts {
+    pub fn new(
+        nodes: usize,
+        look_up: impl Fn(usize) -> String + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            names: vec![OnceLock::new(); nodes],
+            look_up: Box::new(look_up),
+        })
+    }
+}
+
 impl Topology {
+    /// The number of nodes.
+    pub fn nodes(&self) -> usize {
+        self.hosts.names.len()
+    }
+
     /// The number of ranks.
     pub fn size(&self) -> usize {
         self.node_of.len()
@@ -39,7 +64,19 @@ impl Topology {
 
     /// The name of a rank's node.
     pub fn host(&self, rank: usize) -> &str {
-        &self.hosts[self.node(rank)]
+        self.hosts.names[self.node(rank)].get_or_init(|| (self.hosts.look_up)(rank))
+    }
+
+    /// One of `ranks` for each node that they are on.
+    pub(crate) fn one_for_each_node(&self, ranks: impl IntoIterator<Item = usize>) -> Vec<usize> {
+        let mut is_seen = vec![false; self.nodes()];
+        let is_first = |&rank: &usize| !std::mem::replace(&mut is_seen[self.node(rank)], true);
+        ranks.into_iter().filter(is_first).collect()
+    }
+
+    /// "a, b, c and 61 more", for the nodes of `ranks`.
+    pub(crate) fn hosts_of(&self, ranks: impl IntoIterator<Item = usize>) -> String {
+        text::names_of(&self.one_for_each_node(ranks), |&rank| self.host(rank))
     }
 }
 

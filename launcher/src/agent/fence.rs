@@ -1,26 +1,18 @@
-//! The fence of start-up: an allgather of the ranks' address records round the ring. A rank leaves the fence when it
-//! has every rank's record.
+//! Carries the [fences of start-up](rmpi_control::fence) round the ring. Every agent gets every rank's publication, so a
+//! rank's look-up never leaves its node.
 
 use rmpi_control::bootstrap_server::BootstrapServer;
-use rmpi_control::message::{AddressRecord, ToRank};
+use rmpi_control::fence::Publication;
 
 use super::ring::Ring;
 use crate::protocol::{RingMessage, RingPosition, Start};
-
-/// Records go to the ranks in batches of at least this many, so that the ranks wake seldom and no frame is too long.
-const BATCH_RECORDS: usize = 4096;
 
 pub struct Fence {
     position: RingPosition,
     local_size: usize,
     size: usize,
-    /// The records of this node's ranks, until all of them have entered the fence.
-    local_records: Vec<AddressRecord>,
-    /// Records of the current fence that the local ranks have not been given yet.
-    undelivered: Vec<AddressRecord>,
-    /// How many records of the current fence the local ranks have been given.
-    delivered: usize,
-    has_delivered: bool,
+    /// Those of this node's ranks, until all of them have entered the fence.
+    local: Vec<Publication>,
 }
 
 impl Fence {
@@ -29,52 +21,41 @@ impl Fence {
             position: start.position,
             local_size: start.ranks.len(),
             size: start.size,
-            local_records: Vec::new(),
-            undelivered: Vec::new(),
-            delivered: 0,
-            has_delivered: false,
+            local: Vec::new(),
         }
     }
 
-    /// Whether the local ranks have been given any records. By then the program is known to use rmpi.
-    pub fn has_delivered(&self) -> bool {
-        self.has_delivered
-    }
-
-    /// Takes the record of one local rank.
-    pub fn on_local_record(
+    /// Takes the publication of one local rank.
+    pub fn on_local(
         &mut self,
-        record: AddressRecord,
+        publication: Publication,
         server: &mut BootstrapServer,
         ring: &mut Ring,
     ) {
-        self.local_records.push(record);
-        if self.local_records.len() == self.local_size {
-            let records = std::mem::take(&mut self.local_records);
-            self.on_records(self.position.node, records, server, ring);
+        self.local.push(publication);
+        if self.local.len() == self.local_size {
+            let publications = std::mem::take(&mut self.local);
+            self.on_node(self.position.node, publications, server, ring);
         }
     }
 
-    /// Takes the records of all the ranks on node `origin`.
-    pub fn on_records(
-        &mut self,
+    /// Takes the publications of all the ranks on node `origin`.
+    pub fn on_node(
+        &self,
         origin: usize,
-        records: Vec<AddressRecord>,
+        publications: Vec<Publication>,
         server: &mut BootstrapServer,
         ring: &mut Ring,
     ) {
-        // Forward before delivering: a local rank that leaves this fence may enter the next, and its new record must
-        // not overtake these.
+        // Forward before delivering: a local rank that leaves this fence may enter the next, and its new publication
+        // must not overtake these.
         if self.position.next() != origin {
-            let records = records.clone();
-            ring.send(RingMessage::AddressRecords { origin, records });
+            let publications = publications.clone();
+            ring.send(RingMessage::Publications {
+                origin,
+                publications,
+            });
         }
-        self.undelivered.extend(records);
-        if self.undelivered.len() >= BATCH_RECORDS.min(self.size - self.delivered) {
-            let batch = std::mem::take(&mut self.undelivered);
-            self.delivered = (self.delivered + batch.len()) % self.size;
-            self.has_delivered = true;
-            server.broadcast(&ToRank::AddressRecords(batch));
-        }
+        server.publish(publications, self.size);
     }
 }

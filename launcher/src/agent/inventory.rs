@@ -6,9 +6,9 @@ use rmpi_control::ports;
 use rmpi_control::rdma::{self, Library, Overrides, Unusable};
 use rmpi_control::{network, system};
 
-use crate::protocol::{Hello, RdmaPort, Setup};
+use crate::protocol::{Hello, NodeSize, RdmaPort, Setup};
 
-pub fn hello(setup: &Setup, ring_port: u16) -> Result<Hello, String> {
+pub fn hello(setup: &Setup, ring_port: u16, size: NodeSize) -> Result<Hello, String> {
     let interfaces = network::interfaces(setup.control_net.as_ref())
         .map_err(|error| format!("--control-net: {error}"))?;
     network::interfaces(setup.data_net.as_ref()).map_err(|error| format!("--data-net: {error}"))?;
@@ -19,6 +19,7 @@ pub fn hello(setup: &Setup, ring_port: u16) -> Result<Hello, String> {
         ssh_address: ssh_address(),
         rdma: setup.check.map(examine_ports).unwrap_or_default(),
         lock_limit: system::memory_lock_limit(),
+        size,
     })
 }
 

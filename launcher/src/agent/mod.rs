@@ -1,23 +1,28 @@
 //! The launcher's daemon on one node. It starts the ranks, forwards their streams, and joins the ring.
 //!
-//! Its standard input and output connect it to the launcher. When they close or fall silent, it kills the ranks and
-//! exits.
+//! Its standard input and output connect it to the launcher, or in a Slurm job step TCP does. When that connection closes
+//! or falls silent, it kills the ranks and exits.
 
 mod binding;
+mod call_back;
+mod connector;
 mod fence;
 mod inventory;
 mod node;
+mod other_mpi;
 mod ranks;
 mod ring;
 mod source;
+mod spawn;
 mod stage;
 mod stdio;
 mod subreaper;
 mod termination;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
@@ -32,20 +37,25 @@ use rmpi_control::{network, system};
 use self::node::Node;
 use self::ring::Ring;
 use self::source::Source;
-use self::stage::Stage;
 use self::subreaper::Role;
+use crate::machine::Machine;
 use crate::protocol::{
     FromAgent, PREAMBLE, PeerTimeout, READ_REPORT_BYTES, RingMessage, Setup, Start, ToAgent,
 };
+use crate::remote::CALL_BACK_OPTION;
 use crate::signals::Signals;
 
 /// The timeout until [`Setup`] brings the user's.
 const INITIAL_PEER_TIMEOUT: PeerTimeout = PeerTimeout(Duration::from_secs(120));
 
-/// `stage_folder` is the folder that holds this executable, if `--stage` has sent it here.
-pub fn main(stage_folder: Option<PathBuf>) -> ExitCode {
+/// `argument` is [`CALL_BACK_OPTION`], or the folder that holds this executable if `--stage` has sent it here.
+pub fn main(argument: Option<&OsString>) -> ExitCode {
+    let calls_back = argument.is_some_and(|argument| argument == CALL_BACK_OPTION);
+    let stage_folder = argument.filter(|_| !calls_back).map(PathBuf::from);
     let status = subreaper::fork_agent().and_then(|role| match role {
-        Role::Agent => Agent::new(stage_folder.clone())?.serve().map(|()| 0),
+        Role::Agent => Agent::new(stage_folder.clone(), calls_back)?
+            .serve()
+            .map(|()| 0),
         Role::Subreaper { agent_status } => Ok(agent_status),
     });
     // Both processes clean up, since either may be the only one left.
@@ -56,7 +66,13 @@ pub fn main(stage_folder: Option<PathBuf>) -> ExitCode {
     match status {
         Ok(status) => ExitCode::from(status),
         Err(error) => {
-            let _ = writeln!(io::stderr(), "rmpirun --agent: {error}");
+            let message = system::explain(&error);
+            // The launcher takes anything on a job step's standard output to mean that an agent will not call.
+            let _ = if calls_back {
+                writeln!(io::stdout(), "{message}")
+            } else {
+                writeln!(io::stderr(), "rmpirun --agent: {message}")
+            };
             ExitCode::FAILURE
         }
     }
@@ -70,7 +86,7 @@ struct Agent {
     last_heard: Instant,
     next_heartbeat: Instant,
     is_paused: bool,
-    stage: Stage,
+    stage_folder: Option<PathBuf>,
     /// From `Setup` until `Start`.
     prepared: Option<Prepared>,
     /// From `Start` on.
@@ -80,13 +96,14 @@ struct Agent {
 struct Prepared {
     setup: Setup,
     ring_listener: Option<TcpListener>,
+    machine: Machine,
 }
 
 impl Agent {
-    fn new(stage_folder: Option<PathBuf>) -> io::Result<Self> {
+    fn new(stage_folder: Option<PathBuf>, calls_back: bool) -> io::Result<Self> {
         // Ranks inherit this, and sshd often leaves the soft limit far below the hard one.
         system::raise_limit(Resource::RLIMIT_MEMLOCK);
-        let poll = Poll::new()?;
+        let mut poll = Poll::new()?;
         let caught = [
             Signal::SIGCHLD,
             Signal::SIGTERM,
@@ -94,10 +111,15 @@ impl Agent {
             Signal::SIGHUP,
         ];
         let signals = Signals::catch(caught, poll.registry(), Source::Other.token())?;
-        let input = io::stdin().as_fd().try_clone_to_owned()?;
-        let output = io::stdout().as_fd().try_clone_to_owned()?;
-        let launcher = Connection::new(input, Some(output), PREAMBLE)?;
-        launcher.register(poll.registry(), Source::Other.token())?;
+        let launcher = if calls_back {
+            call_back::connect(&mut poll, Source::Other.token())?
+        } else {
+            let input = io::stdin().as_fd().try_clone_to_owned()?;
+            let output = io::stdout().as_fd().try_clone_to_owned()?;
+            let streams = Connection::new(input, Some(output), PREAMBLE)?;
+            streams.register(poll.registry(), Source::Other.token())?;
+            streams
+        };
         let now = Instant::now();
         Ok(Self {
             poll,
@@ -107,7 +129,7 @@ impl Agent {
             last_heard: now,
             next_heartbeat: now,
             is_paused: false,
-            stage: Stage::new(stage_folder),
+            stage_folder,
             prepared: None,
             node: None,
         })
@@ -146,7 +168,7 @@ impl Agent {
             self.last_heard = Instant::now();
             if let Err(error) = self.on_message(message) {
                 self.launcher.queue(&FromAgent::Failed(Failure {
-                    message: error.to_string(),
+                    message: system::explain(&error),
                     is_echo: false,
                 }));
             }
@@ -184,7 +206,9 @@ impl Agent {
 
     fn on_message(&mut self, message: ToAgent) -> io::Result<()> {
         match message {
-            ToAgent::Stage(chunk) => return self.stage.append(&chunk),
+            ToAgent::Stage { program, chunk } => {
+                return stage::append(self.stage_folder.as_deref(), program, &chunk);
+            }
             ToAgent::Setup(setup) => return self.on_setup(setup).map_err(io::Error::other),
             ToAgent::Start(start) => return self.on_start(*start),
             ToAgent::Ping { launcher_ns } => self.launcher.send(&FromAgent::Clock {
@@ -208,12 +232,14 @@ impl Agent {
         } else {
             (None, 0)
         };
-        let hello = inventory::hello(&setup, port)?;
+        let machine = Machine::read();
+        let hello = inventory::hello(&setup, port, machine.size())?;
         self.launcher.queue(&FromAgent::Hello(hello.into()));
         self.peer_timeout = setup.peer_timeout;
         self.prepared = Some(Prepared {
             setup,
             ring_listener,
+            machine,
         });
         Ok(())
     }
@@ -222,13 +248,13 @@ impl Agent {
         let Some(Prepared {
             setup,
             ring_listener,
+            machine,
         }) = self.prepared.take()
         else {
             return Err(io::Error::other(
                 "the launcher broke the protocol: Start must come once, after Setup",
             ));
         };
-        let staged = self.stage.finish(Path::new(&start.program.path))?;
         let registry = self.poll.registry();
         let ring = Ring::new(
             ring_listener,
@@ -239,6 +265,11 @@ impl Agent {
         )?;
         // The node is kept even if a rank fails to start, so that those before it are reaped and reported.
         let node = self.node.insert(Node::new(start, &setup, ring));
-        node.start_ranks(staged, registry, &mut self.launcher)
+        node.start_ranks(
+            &machine,
+            self.stage_folder.as_deref(),
+            registry,
+            &mut self.launcher,
+        )
     }
 }

@@ -1,25 +1,33 @@
 //! An agent's work once the job has started: it passes messages between its ranks, the ring and the launcher.
 
 use std::io;
-use std::os::unix::net::UnixDatagram;
-use std::path::PathBuf;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
-use mio::{Events, Registry};
+use mio::net::UnixListener;
+use mio::{Events, Interest, Registry};
 use nix::sys::signal::Signal;
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use nix::unistd::{Pid, geteuid, getpid};
 use rmpi_control::bootstrap_server::{BootstrapServer, Detail};
+use rmpi_control::fence::Publication;
 use rmpi_control::framing::Connection;
 use rmpi_control::gate::Secret;
-use rmpi_control::message::{AddressRecord, Failure, FromRank, ToRank, Welcome};
+use rmpi_control::message::{Failure, FromRank, ToRank, Welcome, agent_address};
 
+use super::binding::{self, Claims};
 use super::fence::Fence;
-use super::ranks::{Ranks, Spawner};
+use super::other_mpi::Suspect;
+use super::ranks::Ranks;
 use super::ring::Ring;
 use super::source::Source;
+use super::spawn::{self, Spawner};
 use super::stdio::Forwarder;
 use super::termination::Termination;
-use super::{binding, inventory, subreaper};
-use crate::protocol::{FromAgent, RankExit, RingMessage, Setup, Start, ToAgent};
+use super::{inventory, subreaper};
+use crate::environment;
+use crate::machine::Machine;
+use crate::protocol::{Extent, FromAgent, RankExit, RingMessage, Setup, Start, ToAgent};
 
 /// How long a rank gets to say what it waits for.
 const ANSWER_TIME: Duration = Duration::from_millis(500);
@@ -33,7 +41,11 @@ pub struct Node {
     start: Start,
     secret: Secret,
     ranks: Ranks,
-    _core_claims: Vec<UnixDatagram>,
+    spawner: Spawner,
+    claims: Claims,
+    /// For ranks whose wrappers have closed their descriptors.
+    listener: Option<UnixListener>,
+    suspects: Vec<Suspect>,
     stdio: Forwarder,
     server: BootstrapServer,
     pub ring: Ring,
@@ -72,7 +84,10 @@ impl Node {
             start,
             secret: setup.secret,
             ranks: Ranks::default(),
-            _core_claims: Vec::new(),
+            spawner: Spawner::default(),
+            claims: Claims::default(),
+            listener: None,
+            suspects: Vec::new(),
             stdio: Forwarder::default(),
             server: BootstrapServer::default(),
             ring,
@@ -89,42 +104,125 @@ impl Node {
     /// Starts the ranks, up to the first that fails to start.
     pub fn start_ranks(
         &mut self,
-        staged: Option<PathBuf>,
+        machine: &Machine,
+        stage_folder: Option<&Path>,
         registry: &Registry,
         launcher: &mut Connection,
     ) -> io::Result<()> {
-        let mut spawner = Spawner::new(&self.start.program, staged).map_err(io::Error::other)?;
-        if let Some(warning) = spawner.warning.take() {
+        self.spawner = Spawner::new(&self.start, stage_folder)?;
+        // An agent in another PID namespace may have this name. Then only such wrappers fail, and are told why.
+        self.listener = UnixListener::bind_addr(&agent_address(getpid())?).ok();
+        if let Some(listener) = &mut self.listener {
+            registry.register(listener, Source::Caller.token(), Interest::READABLE)?;
+        }
+        let plan = self.plan_binding(machine);
+        for warning in self.spawner.warnings.drain(..) {
             launcher.send(&FromAgent::Warning(warning));
         }
-        let binding = binding::plan(self.start.bind_to, self.start.ranks.len());
-        self._core_claims = binding.core_claims;
-        for (local_rank, cpus) in binding.cpus.into_iter().enumerate() {
+        for (local_rank, cpus) in plan.into_iter().enumerate() {
             let rank = self.start.ranks[local_rank];
             let pid = self
-                .start_rank(&spawner, local_rank, &cpus, registry)
-                .map_err(|error| spawner.explain(rank, error))?;
+                .start_rank(local_rank, &cpus, registry)
+                .map_err(|error| self.spawner.explain(&self.start, local_rank, error))?;
             // Sent at once: starting many ranks takes a while, and the launcher must not take this node for frozen.
             launcher.send(&FromAgent::Started { rank, pid, cpus });
         }
         Ok(())
     }
 
+    fn plan_binding(&mut self, machine: &Machine) -> Vec<Vec<usize>> {
+        let start = &mut self.start;
+        let ranks = start.ranks.len();
+        if start.binding.extent != Extent::Unbound && !self.spawner.may_bind() {
+            start.binding.extent = Extent::Unbound;
+        }
+        let plan = binding::plan(machine, start.binding, ranks, |core| {
+            self.claims.claim(core)
+        });
+        // The value may be a list, whose first number is for the outermost level.
+        let threads_of = |local_rank| -> Option<u16> {
+            let program = &start.programs[start.program_of(local_rank)];
+            let value = program.variable("OMP_NUM_THREADS", &start.environment)?;
+            value.to_str()?.split(',').next()?.trim().parse().ok()
+        };
+        let threads: Vec<usize> = (0..ranks)
+            .map(|rank| threads_of(rank).map_or(1, usize::from))
+            .collect();
+        if !start.binding.may_oversubscribe {
+            self.spawner.warnings.extend(binding::shortage(
+                machine,
+                start.binding,
+                &plan,
+                &threads,
+            ));
+        }
+        // A rank sees its CPU mask, but not that a quota makes it share.
+        if ranks > machine.usable_cpus && machine.has_quota() {
+            start
+                .environment
+                .entry("RMPI_OVERSUBSCRIBED".into())
+                .or_insert("1".into());
+        }
+        plan
+    }
+
     fn start_rank(
         &mut self,
-        spawner: &Spawner,
         local_rank: usize,
         cpus: &[usize],
         registry: &Registry,
     ) -> io::Result<u32> {
         let token = Source::Bootstrap(local_rank).token();
         let bootstrap = self.server.add_client(registry, token)?;
-        let child = spawner.spawn(&self.start, local_rank, bootstrap, cpus)?;
+        let child = self
+            .spawner
+            .spawn(&self.start, local_rank, bootstrap, cpus)?;
         let pid = child.id();
         self.ranks.push(pid);
+        let begins_program = local_rank == 0
+            || self.start.program_of(local_rank - 1) != self.start.program_of(local_rank);
+        if begins_program && self.start.size > 1 {
+            self.suspects.push(Suspect::new(local_rank, pid));
+        }
         self.stdio
             .add_rank(self.start.ranks[local_rank], child, registry)?;
         Ok(pid)
+    }
+
+    /// Connects each caller that descends from a rank which has not joined. Any other is hung up on.
+    fn answer_callers(&mut self, registry: &Registry) {
+        while let Some(Ok((socket, _))) = self.listener.as_ref().map(UnixListener::accept) {
+            if let Ok(caller) = getsockopt(&socket, PeerCredentials)
+                && caller.uid() == geteuid().as_raw()
+                && let Some(local_rank) = self.ranks.owner_of(Pid::from_raw(caller.pid()))
+                && !self.server.has_joined(local_rank)
+            {
+                let token = Source::Bootstrap(local_rank).token();
+                // After a failure the caller finds its connection closed, and says so.
+                let _ = self
+                    .server
+                    .reconnect(local_rank, socket.into(), registry, token);
+            }
+        }
+    }
+
+    fn examine_suspects(&mut self, launcher: &mut Connection) {
+        self.suspects.retain_mut(|suspect| {
+            if self.server.has_joined(suspect.local_rank) {
+                return false;
+            }
+            let index = self.start.program_of(suspect.local_rank);
+            let has_exited = self.ranks.has_exited(suspect.local_rank);
+            match suspect.examine(
+                self.spawner.file(index),
+                &self.start.programs[index],
+                has_exited,
+            ) {
+                Some(warning) => launcher.queue(&FromAgent::Warning(warning)),
+                None => return !has_exited,
+            }
+            false
+        });
     }
 
     /// When [`Self::progress`] has something to do even if nothing arrives.
@@ -136,6 +234,7 @@ impl Node {
             self.termination.due(),
             self.state_query.as_ref().map(|query| query.deadline),
             self.kill_at,
+            self.suspects.iter().map(|suspect| suspect.next_look).min(),
         ];
         deadlines.into_iter().flatten().min()
     }
@@ -172,7 +271,7 @@ impl Node {
                 }
                 self.kill_at.get_or_insert(Instant::now() + grace);
             }
-            ToAgent::Stage(_)
+            ToAgent::Stage { .. }
             | ToAgent::Setup(_)
             | ToAgent::Start(_)
             | ToAgent::Ping { .. }
@@ -182,16 +281,21 @@ impl Node {
 
     /// Deals with all that has happened.
     pub fn progress(&mut self, events: &Events, registry: &Registry, launcher: &mut Connection) {
+        let mut has_callers = false;
         for event in events {
             match Source::of(event.token()) {
                 Source::Bootstrap(local_rank) if !self.readable_ranks.contains(&local_rank) => {
                     self.readable_ranks.push(local_rank);
                 }
+                Source::Caller => has_callers = true,
                 Source::Pipe(index) => self.stdio.on_readable(index),
                 Source::Bootstrap(_) | Source::Other => {}
             }
         }
         self.read_ranks(launcher);
+        if has_callers {
+            self.answer_callers(registry);
+        }
         self.form_ring(registry, launcher);
         self.welcome_ranks();
         self.read_ring(launcher);
@@ -203,6 +307,7 @@ impl Node {
         }
         self.answer_state_query(launcher);
         self.report_exits(launcher);
+        self.examine_suspects(launcher);
         self.clean_up(launcher);
     }
 
@@ -225,10 +330,16 @@ impl Node {
     fn on_rank_message(&mut self, local_rank: usize, message: FromRank, launcher: &mut Connection) {
         let rank = self.start.ranks[local_rank];
         match message {
-            FromRank::AddressRecord(bytes) => {
-                let record = AddressRecord { rank, bytes };
+            FromRank::Publish { class, record } => {
+                let node = self.start.position.node as u64;
+                let publication = Publication {
+                    rank,
+                    node,
+                    class,
+                    record,
+                };
                 self.fence
-                    .on_local_record(record, &mut self.server, &mut self.ring);
+                    .on_local(publication, &mut self.server, &mut self.ring);
             }
             FromRank::Join => {
                 self.unwelcomed_ranks.push(local_rank);
@@ -276,13 +387,20 @@ impl Node {
                 traced: self.start.traced,
                 secret: self.secret,
             };
-            self.server.send(local_rank, &ToRank::Welcome(welcome));
+            let place = spawn::place(&self.start, local_rank);
+            let settings = place
+                .iter()
+                .chain(&self.start.environment)
+                .filter(|(name, _)| environment::is_setting(name));
+            let as_text = settings
+                .map(|(name, value)| (name.display().to_string(), value.display().to_string()));
+            self.server.welcome(local_rank, welcome, as_text.collect());
         }
     }
 
     fn read_ring(&mut self, launcher: &mut Connection) {
         loop {
-            if self.fence.has_delivered() {
+            if self.server.has_ended_a_fence() {
                 self.termination.start();
             }
             match self.ring.receive() {
@@ -300,9 +418,10 @@ impl Node {
         let server = &mut self.server;
         let ring = &mut self.ring;
         match message {
-            RingMessage::AddressRecords { origin, records } => {
-                self.fence.on_records(origin, records, server, ring)
-            }
+            RingMessage::Publications {
+                origin,
+                publications,
+            } => self.fence.on_node(origin, publications, server, ring),
             RingMessage::Wave(sums) => {
                 if let Some(verdict) = self.termination.on_wave(sums, server, ring) {
                     launcher.queue(&FromAgent::Verdict(verdict));

@@ -1,66 +1,43 @@
-//! The agent's side of `--stage`: the temporary folder that holds this executable and receives the program.
+//! The agent's side of `--stage`: the temporary folder that holds this executable and receives the programs.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-/// The program's name in the folder while it arrives.
-const INCOMING: &str = "program";
+use rmpi_control::system;
 
-pub struct Stage {
-    /// Absent if this executable was not staged, and so no program is expected.
-    folder: Option<PathBuf>,
-    program: Option<File>,
+/// Stores the next chunk of the program with this `index`. `folder` is absent if this executable was not staged.
+pub fn append(folder: Option<&Path>, index: usize, chunk: &[u8]) -> io::Result<()> {
+    let append = || {
+        let folder = folder.ok_or_else(|| io::Error::other("this agent has no folder for it"))?;
+        let mut options = File::options();
+        let mut file = options
+            .append(true)
+            .create(true)
+            .mode(0o700)
+            .open(incoming(folder, index))?;
+        file.write_all(chunk)
+    };
+    append().map_err(|error| {
+        io::Error::other(format!(
+            "--stage: cannot store the program: {}\n  Set TMPDIR there to a roomier place.",
+            system::explain(&error)
+        ))
+    })
 }
 
-impl Stage {
-    pub fn new(folder: Option<PathBuf>) -> Self {
-        Self {
-            folder,
-            program: None,
-        }
-    }
+fn incoming(folder: &Path, index: usize) -> PathBuf {
+    folder.join(format!("{index}.incoming"))
+}
 
-    /// Stores the next chunk of the program.
-    pub fn append(&mut self, chunk: &[u8]) -> io::Result<()> {
-        let written = self.open().and_then(|file| file.write_all(chunk));
-        written.map_err(|error| {
-            io::Error::other(format!(
-                "--stage: cannot store the program: {error}\n  Set TMPDIR there to a roomier place."
-            ))
-        })
-    }
-
-    fn open(&mut self) -> io::Result<&mut File> {
-        let file = match (self.program.take(), &self.folder) {
-            (Some(file), _) => file,
-            (None, Some(folder)) => File::options()
-                .write(true)
-                .create_new(true)
-                .mode(0o700)
-                .open(folder.join(INCOMING))?,
-            (None, None) => return Err(io::Error::other("this agent has no folder for it")),
-        };
-        Ok(self.program.insert(file))
-    }
-
-    /// The program's path, if one has arrived. It gets the file name of `original`, so that it shows as that in `ps`.
-    pub fn finish(&mut self, original: &Path) -> io::Result<Option<PathBuf>> {
-        let (Some(file), Some(folder)) = (self.program.take(), &self.folder) else {
-            return Ok(None);
-        };
-        // A file that is open for writing cannot be run.
-        drop(file);
-        let incoming = folder.join(INCOMING);
-        // The name `rmpirun` is taken by this executable.
-        let Some(name) = original.file_name().filter(|name| *name != "rmpirun") else {
-            return Ok(Some(incoming));
-        };
-        let path = folder.join(name);
-        fs::rename(incoming, &path)?;
-        Ok(Some(path))
-    }
+/// The path of a program that has arrived. It gets the file name of `original`, so that it shows as that in `ps`.
+pub fn finish(folder: &Path, index: usize, original: &Path) -> io::Result<PathBuf> {
+    let own_folder = folder.join(index.to_string());
+    fs::create_dir(&own_folder)?;
+    let path = own_folder.join(original.file_name().unwrap_or("program".as_ref()));
+    fs::rename(incoming(folder, index), &path)?;
+    Ok(path)
 }
 
 /// Removes `folder`, but only if this executable is in it: a mistyped `--agent FOLDER` must not delete a user's files.

@@ -6,7 +6,6 @@
 
 use std::io;
 use std::os::unix::process::ExitStatusExt;
-use std::path::Path;
 use std::process::ExitStatus;
 
 use nix::errno::Errno;
@@ -14,6 +13,7 @@ use nix::libc;
 use nix::sys::prctl::{set_child_subreaper, set_pdeathsig};
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::{ForkResult, Pid, fork, getpid};
+use rmpi_control::system;
 
 use crate::signals;
 
@@ -85,20 +85,11 @@ pub fn kill_children() {
     let this_process = getpid();
     for entry in std::fs::read_dir("/proc").into_iter().flatten().flatten() {
         if let Ok(pid) = entry.file_name().to_string_lossy().parse()
-            && parent_of(&entry.path()) == Some(this_process)
+            && system::parent_of(Pid::from_raw(pid)) == Some(this_process)
         {
             let _ = kill(Pid::from_raw(pid), Signal::SIGKILL);
         }
     }
-}
-
-fn parent_of(proc_folder: &Path) -> Option<Pid> {
-    let stat = std::fs::read(proc_folder.join("stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
-    // The line is "PID (NAME) STATE PARENT ...", and the name may contain anything, even parentheses.
-    let (_, after_name) = stat.rsplit_once(')')?;
-    let parent = after_name.split_whitespace().nth(1)?;
-    parent.parse().ok().map(Pid::from_raw)
 }
 
 /// Kills and reaps every descendant.

@@ -132,6 +132,8 @@ fn main() -> ExitCode {
             _ => runner.push(argument),
         }
     }
+    // The program's arguments may include a `:`.
+    runner.push("--".into());
     let runner: Option<Vec<&str>> = runner.iter().map(|word| word.to_str()).collect();
     let Some(runner) = runner else {
         eprintln!(

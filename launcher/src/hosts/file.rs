@@ -128,7 +128,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::args::MapBy;
+    use crate::hosts::Order;
 
     #[test]
     fn every_format_gives_the_same_placement() {
@@ -184,7 +184,7 @@ mod tests {
         assert!(
             parse(b"a slots=1 max_slots=2")
                 .unwrap()
-                .place(Some(3), None, MapBy::Slot)
+                .place(3, Order::AsWritten)
                 .unwrap_err()
                 .contains("max_slots=2")
         );

@@ -9,7 +9,6 @@ use std::collections::HashMap;
 use rmpi_control::MAX_RANKS;
 
 use self::file::Attributes;
-use crate::args::MapBy;
 
 /// Where to log in.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -30,7 +29,7 @@ impl Host {
 }
 
 /// Distinct hosts, and their slots in the order written.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct HostList {
     pub hosts: Vec<Host>,
     runs: Vec<Run>,
@@ -48,7 +47,14 @@ struct Run {
     slots: usize,
 }
 
-fn too_many() -> String {
+/// The order in which ranks take slots.
+#[derive(Clone, Copy)]
+pub enum Order {
+    AsWritten,
+    RoundRobin,
+}
+
+pub fn too_many() -> String {
     format!("this passes the limit of {MAX_RANKS} ranks")
 }
 
@@ -124,47 +130,56 @@ impl HostList {
         }
     }
 
-    /// The index of each rank's host. By default there is a rank for each slot; more ranks than slots wrap round.
-    pub fn place(
-        &self,
-        ranks: Option<usize>,
-        per_node: Option<usize>,
-        map_by: MapBy,
-    ) -> Result<Vec<usize>, String> {
-        let runs = match per_node {
-            Some(slots) => self.one_run_each(slots),
-            None => self.runs.clone(),
-        };
-        let ranks = ranks.unwrap_or(runs.iter().map(|run| run.slots).sum());
+    pub fn total_slots(&self) -> usize {
+        self.total_slots
+    }
+
+    /// The same hosts, each with the slots that `slots_of` makes of its own.
+    pub fn with_slots(&self, slots_of: impl Fn(&Host, usize) -> usize) -> Self {
+        let mut runs = self.one_run_each();
+        for run in &mut runs {
+            run.slots = slots_of(&self.hosts[run.host], run.slots);
+        }
+        Self {
+            total_slots: runs.iter().map(|run| run.slots).sum(),
+            runs,
+            ..self.clone()
+        }
+    }
+
+    /// The index of each rank's host. More ranks than slots wrap round.
+    pub fn place(&self, ranks: usize, order: Order) -> Result<Vec<usize>, String> {
         if ranks > MAX_RANKS {
             return Err(too_many());
         }
-        let one_pass = match map_by {
-            MapBy::Slot => {
-                let slots = runs
+        let one_pass = match order {
+            Order::AsWritten => {
+                let slots = self
+                    .runs
                     .iter()
                     .flat_map(|run| std::iter::repeat_n(run.host, run.slots));
                 slots.take(ranks).collect()
             }
-            MapBy::Node => self.round_robin(&runs, ranks),
+            Order::RoundRobin => self.round_robin(ranks),
         };
         let placement: Vec<usize> = one_pass.into_iter().cycle().take(ranks).collect();
         self.check_max_slots(&placement)?;
         Ok(placement)
     }
 
-    fn one_run_each(&self, slots: usize) -> Vec<Run> {
-        (0..self.hosts.len())
-            .map(|host| Run { host, slots })
-            .collect()
+    fn one_run_each(&self) -> Vec<Run> {
+        let mut merged: Vec<Run> = (0..self.hosts.len())
+            .map(|host| Run { host, slots: 0 })
+            .collect();
+        for run in &self.runs {
+            merged[run.host].slots += run.slots;
+        }
+        merged
     }
 
     /// Takes a slot from each host in turn, until there are `ranks` or more, or none is free.
-    fn round_robin(&self, runs: &[Run], ranks: usize) -> Vec<usize> {
-        let mut free = self.one_run_each(0);
-        for run in runs {
-            free[run.host].slots += run.slots;
-        }
+    fn round_robin(&self, ranks: usize) -> Vec<usize> {
+        let mut free = self.one_run_each();
         let mut placement = Vec::new();
         while !free.is_empty() && placement.len() < ranks {
             for run in &mut free {
@@ -199,7 +214,7 @@ impl HostList {
 impl HostList {
     /// The ranks' hosts when every slot gets one.
     pub fn spelled(&self) -> String {
-        self.spell(self.place(None, None, MapBy::Slot).unwrap())
+        self.spell(self.place(self.total_slots, Order::AsWritten).unwrap())
     }
 
     fn spell(&self, placement: Vec<usize>) -> String {
@@ -218,17 +233,14 @@ mod tests {
     #[test]
     fn ranks_follow_the_order_written_and_wrap_round() {
         let list = HostList::from_option(&["a:2,b".into(), "a".into()]).unwrap();
-        let placed =
-            |ranks, per_node, map_by| list.spell(list.place(ranks, per_node, map_by).unwrap());
-        assert_eq!(placed(None, None, MapBy::Slot), "a a b a");
-        assert_eq!(placed(Some(6), None, MapBy::Slot), "a a b a a a");
-        assert_eq!(placed(Some(6), None, MapBy::Node), "a b a a a b");
-        assert_eq!(placed(None, Some(2), MapBy::Slot), "a a b b");
-        assert_eq!(placed(Some(3), Some(2), MapBy::Node), "a b a");
-        assert!(
-            list.place(None, Some(MAX_RANKS), MapBy::Slot)
-                .unwrap_err()
-                .contains("limit of 1000000")
-        );
+        let placed = |list: &HostList, ranks, order| list.spell(list.place(ranks, order).unwrap());
+        assert_eq!(list.spelled(), "a a b a");
+        assert_eq!(placed(&list, 6, Order::AsWritten), "a a b a a a");
+        assert_eq!(placed(&list, 6, Order::RoundRobin), "a b a a a b");
+        let two_each = list.with_slots(|_, _| 2);
+        assert_eq!(two_each.spelled(), "a a b b");
+        assert_eq!(placed(&two_each, 3, Order::RoundRobin), "a b a");
+        let refused = list.place(MAX_RANKS + 1, Order::AsWritten);
+        assert!(refused.unwrap_err().contains("limit of 1000000"));
     }
 }

@@ -14,18 +14,14 @@ pub enum Scheduler {
     Other,
 }
 
-type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
+pub type Lookup<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 /// The scheduler whose allocation this is, and its hosts.
 pub fn allocation(variable: Lookup) -> Option<(Scheduler, Result<HostList, String>)> {
-    if let Some(nodes) = variable("SLURM_JOB_NODELIST") {
-        let tasks =
-            variable("SLURM_TASKS_PER_NODE").or_else(|| variable("SLURM_JOB_CPUS_PER_NODE"));
-        let hosts = slurm(&nodes, tasks.as_deref()).map_err(|reason| {
-            let tasks = tasks.unwrap_or_default();
-            format!("SLURM_JOB_NODELIST={nodes:?}, SLURM_TASKS_PER_NODE={tasks:?}: {reason}")
-        });
-        return Some((Scheduler::Slurm, hosts));
+    if variable("SLURM_JOB_NODELIST").is_some() || !het_suffixes(variable).is_empty() {
+        let mut hosts = HostList::default();
+        let read = add_slurm_components(&mut hosts, variable);
+        return Some((Scheduler::Slurm, read.map(|()| hosts)));
     }
     for (name, scheduler) in [
         ("PE_HOSTFILE", Scheduler::GridEngine),
@@ -42,8 +38,42 @@ pub fn allocation(variable: Lookup) -> Option<(Scheduler, Result<HostList, Strin
     Some((Scheduler::Other, hosts))
 }
 
+/// What ends the names of the variables of each component of a heterogeneous Slurm job.
+pub fn het_suffixes(variable: Lookup) -> Vec<String> {
+    let suffixes = (0..).map(|component| format!("_HET_GROUP_{component}"));
+    let exists = |suffix: &String| variable(&format!("SLURM_JOB_NODELIST{suffix}")).is_some();
+    suffixes.take_while(exists).collect()
+}
+
+fn add_slurm_components(hosts: &mut HostList, variable: Lookup) -> Result<(), String> {
+    let mut suffixes = het_suffixes(variable);
+    if suffixes.is_empty() {
+        suffixes.push(String::new());
+    }
+    suffixes
+        .iter()
+        .try_for_each(|suffix| add_slurm_component(hosts, suffix, variable))
+}
+
+/// Adds the hosts of the Slurm variables whose names end in `suffix`.
+pub fn add_slurm_component(
+    hosts: &mut HostList,
+    suffix: &str,
+    variable: Lookup,
+) -> Result<(), String> {
+    let value = |name: &str| variable(&format!("{name}{suffix}"));
+    let nodes = value("SLURM_JOB_NODELIST").unwrap_or_default();
+    let tasks = value("SLURM_TASKS_PER_NODE").or_else(|| value("SLURM_JOB_CPUS_PER_NODE"));
+    add_slurm(hosts, &nodes, tasks.as_deref()).map_err(|reason| {
+        let tasks = tasks.unwrap_or_default();
+        format!(
+            "SLURM_JOB_NODELIST{suffix}={nodes:?}, SLURM_TASKS_PER_NODE{suffix}={tasks:?}: {reason}"
+        )
+    })
+}
+
 /// `nodes` looks like `x,y[01-03]`, and `tasks` like `2(x3),1`. Without `tasks`, each node has one slot.
-fn slurm(nodes: &str, tasks: Option<&str>) -> Result<HostList, String> {
+fn add_slurm(hosts: &mut HostList, nodes: &str, tasks: Option<&str>) -> Result<(), String> {
     let mut names = Vec::new();
     for pattern in names::split_list(nodes) {
         names.extend(names::expand(pattern, MAX_RANKS - names.len())?);
@@ -58,14 +88,13 @@ fn slurm(nodes: &str, tasks: Option<&str>) -> Result<HostList, String> {
             "they do not list the same number of nodes\n  Name the hosts with --host.".into(),
         );
     }
-    let mut hosts = HostList::default();
     for (name, slots) in names.into_iter().zip(counts) {
         hosts.add(Host::named(name), slots, None)?;
     }
     if hosts.hosts.is_empty() {
         return Err("no node has a task\n  Name the hosts with --host.".into());
     }
-    Ok(hosts)
+    Ok(())
 }
 
 /// Expands `2(x3),1` to 2, 2, 2, 1, but to no more than `limit` counts.
@@ -96,6 +125,11 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    fn slurm(nodes: &str, tasks: Option<&str>) -> Result<HostList, String> {
+        let mut hosts = HostList::default();
+        add_slurm(&mut hosts, nodes, tasks).map(|()| hosts)
+    }
 
     #[test]
     fn reads_slurm_and_lsf() {

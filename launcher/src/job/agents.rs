@@ -1,85 +1,73 @@
-//! All the launcher's agents: starting them, waiting for their messages, and noticing when one falls silent.
+//! All the launcher's agents: waiting for their messages, and noticing when one falls silent.
 
 use std::collections::HashMap;
-use std::io::{self, IsTerminal, Write};
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use mio::{Events, Poll, Token};
 use nix::sys::resource::Resource;
-use nix::sys::signal::Signal;
+use nix::sys::signal::{SigSet, Signal};
 use rmpi_control::system::{self, Limit};
-use rmpi_control::{MAX_LOCAL_RANKS, gate::Secret, text};
+use rmpi_control::{MAX_LOCAL_RANKS, gate::Secret};
 
-use super::login::Login;
 use super::node::{Node, Opening};
+use super::step::Step;
 use crate::args::Args;
+use crate::placement::Placement;
 use crate::plan::Plan;
-use crate::protocol::{FromAgent, Hello, LOGIN_WINDOW_BYTES, PeerTimeout, Setup, ToAgent};
-use crate::remote::Remote;
+use crate::protocol::{FromAgent, Hello, PeerTimeout, Setup, ToAgent};
 use crate::signals::{self, Signals};
 use crate::{file_error, usage_error};
 
-/// Logins under way at once. More would only compete for this machine's cores.
-const MAX_LOGINS: usize = 32;
-/// After this long, a terminal shows which hosts the launch waits for.
-const STATUS_LINE_DELAY: Duration = Duration::from_secs(1);
-const STATUS_LINE_INTERVAL: Duration = Duration::from_millis(250);
-/// Moves a terminal's cursor to the start of its line, and erases the line.
-const ERASE_LINE: &str = "\r\x1b[K";
 /// How long agents get to clean up once their connections are closed.
 const CLEAN_UP_TIME: Duration = Duration::from_secs(2);
-/// The token of signals and of the launcher's own threads. Every other token is a node's index.
+/// The token of signals, of job steps and of the launcher's own threads. Every other token is a node's index.
 pub const NOT_A_NODE: Token = Token(usize::MAX);
 
 pub struct Agents<'a> {
-    plan: &'a Plan,
+    pub(super) plan: &'a Plan,
     pub poll: Poll,
     events: Events,
     pub signals: Signals,
     pub nodes: Vec<Node<'a>>,
-    setup: Setup,
-    staged: Option<Staged>,
-    descriptor_limit: Option<Limit>,
+    pub(super) steps: Vec<Step>,
+    pub(super) setup: Setup,
+    pub(super) staged: Option<Staged>,
+    pub(super) descriptor_limit: Option<Limit>,
     next_heartbeat: Instant,
 }
 
 /// The files that `--stage` sends to every host but this one.
-struct Staged {
-    rmpirun: Vec<u8>,
-    /// Empty for `--check`.
-    program: Vec<u8>,
+pub(super) struct Staged {
+    pub rmpirun: Vec<u8>,
+    programs: Vec<Vec<u8>>,
 }
 
 impl Staged {
     fn read(plan: &Plan) -> io::Result<Self> {
         let read = |path: &Path| std::fs::read(path).map_err(file_error("--stage", path));
-        let rmpirun = read(&plan.own_path)?;
-        let program = plan.staged_program.as_deref().map(read).transpose()?;
         Ok(Self {
-            rmpirun,
-            program: program.unwrap_or_default(),
+            rmpirun: read(&plan.own_path)?,
+            programs: plan
+                .staged_programs
+                .iter()
+                .map(|path| read(path))
+                .collect::<Result<_, _>>()?,
         })
     }
 }
 
-/// A node for each host that has ranks, or with `--check` for every host.
-fn nodes_of<'a>(plan: &'a Plan, args: &Args) -> io::Result<Vec<Node<'a>>> {
-    let mut nodes: Vec<Node> = plan.hosts.iter().map(Node::new).collect();
-    for (rank, &host) in plan.placement.iter().enumerate() {
-        nodes[host].ranks.push(rank);
+/// A node for each host that has ranks, or that may get some once its size is known, or with `--check` for every host.
+fn nodes_of<'a>(plan: &'a Plan, args: &Args) -> Vec<Node<'a>> {
+    let hosts = &plan.placer.hosts;
+    let mut is_needed = vec![args.check || plan.placer.needs_sizes(); hosts.len()];
+    for &host in &plan.placement.hosts {
+        is_needed[host] = true;
     }
-    nodes.retain(|node| args.check || !node.ranks.is_empty());
-    if let Some(node) = nodes.iter().find(|node| node.ranks.len() > MAX_LOCAL_RANKS) {
-        let message = format!(
-            "{} would get {} ranks, but a node's limit is {MAX_LOCAL_RANKS}",
-            node.host.name,
-            node.ranks.len()
-        );
-        return Err(usage_error(message));
-    }
-    Ok(nodes)
+    let needed = hosts.iter().zip(0..).filter(|&(_, index)| is_needed[index]);
+    needed.map(|(host, index)| Node::new(host, index)).collect()
 }
 
 fn catch_signals(poll: &Poll) -> io::Result<Signals> {
@@ -90,6 +78,8 @@ fn catch_signals(poll: &Poll) -> io::Result<Signals> {
     }
     // With SIGCHLD ignored, the kernel would discard the logins' exit statuses.
     signals::restore_default(SIGCHLD);
+    // A write past `ulimit -f` is then an error that can be explained.
+    SigSet::from(SIGXFSZ).thread_block()?;
     Signals::catch(caught, poll.registry(), NOT_A_NODE)
 }
 
@@ -97,7 +87,7 @@ impl<'a> Agents<'a> {
     pub fn new(plan: &'a Plan, args: &Args) -> io::Result<Self> {
         let poll = Poll::new()?;
         let signals = catch_signals(&poll)?;
-        let nodes = nodes_of(plan, args)?;
+        let nodes = nodes_of(plan, args);
         let setup = Setup {
             secret: Secret::generate()?,
             peer_timeout: PeerTimeout(args.peer_timeout),
@@ -113,100 +103,12 @@ impl<'a> Agents<'a> {
             events: Events::with_capacity(1024),
             signals,
             nodes,
+            steps: Vec::new(),
             setup,
             staged: args.stage.then(|| Staged::read(plan)).transpose()?,
             descriptor_limit: system::raise_limit(Resource::RLIMIT_NOFILE),
             next_heartbeat: Instant::now(),
         })
-    }
-
-    /// Starts every agent and waits for its hello. The wait ends early at `deadline`, at a signal to end (which is
-    /// returned) and, except for `--check`, at the first node that fails.
-    pub fn start_all(&mut self, deadline: Option<Instant>) -> io::Result<Option<Signal>> {
-        let began = Instant::now();
-        let mut unstarted = 0..self.nodes.len();
-        let mut under_way = Vec::new();
-        let mut has_status_line = false;
-        let interruption = loop {
-            while under_way.len() < MAX_LOGINS
-                && let Some(index) = unstarted.next()
-            {
-                if let Err(error) = self.log_in(index) {
-                    self.nodes[index].fail(&error.to_string(), "");
-                }
-                under_way.push(index);
-            }
-            let has_failed = |&index: &usize| self.nodes[index].failure.is_some();
-            if self.setup.check.is_none() && under_way.iter().any(has_failed) {
-                break None;
-            }
-            under_way.retain(|index| self.nodes[*index].hello.is_none() && !has_failed(index));
-            let is_complete = under_way.is_empty() && unstarted.is_empty();
-            if is_complete || deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-                break None;
-            }
-            if under_way.len() < MAX_LOGINS && !unstarted.is_empty() {
-                continue;
-            }
-            if began.elapsed() >= STATUS_LINE_DELAY && io::stderr().is_terminal() {
-                has_status_line = self.show_status_line(&under_way, began.elapsed()).is_ok();
-            }
-            self.receive_hellos()?;
-            if let Some(signal) = self.signals.next_request_to_end() {
-                break Some(signal);
-            }
-        };
-        if has_status_line {
-            let _ = write!(io::stderr(), "{ERASE_LINE}");
-        }
-        Ok(interruption)
-    }
-
-    fn show_status_line(&self, awaited: &[usize], elapsed: Duration) -> io::Result<()> {
-        let names = text::names(awaited.iter().map(|&index| &*self.nodes[index].host.name));
-        let seconds = elapsed.as_secs();
-        write!(
-            io::stderr(),
-            "{ERASE_LINE}rmpirun: waiting for {names} ({seconds} s)"
-        )
-    }
-
-    fn receive_hellos(&mut self) -> io::Result<()> {
-        for index in self.wait(Some(Instant::now() + STATUS_LINE_INTERVAL))? {
-            while let Some(message) = self.receive(index) {
-                match message {
-                    FromAgent::Hello(hello) => self.nodes[index].hello = Some(hello),
-                    FromAgent::Failed(failure) => self.nodes[index].fail(&failure.message, ""),
-                    _ => {}
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn log_in(&mut self, index: usize) -> io::Result<()> {
-        let node = &mut self.nodes[index];
-        let remote = &self.plan.remote;
-        let staged = self.staged.as_ref().filter(|_| !remote.is_here(node.host));
-        let staged_bytes = staged.map(|staged| staged.rmpirun.len());
-        let command = remote.command(node.host, &self.plan.own_path, staged_bytes);
-        let (login, mut connection) = Login::start(
-            command,
-            self.descriptor_limit,
-            self.poll.registry(),
-            Token(index),
-        )?;
-        if matches!(remote, Remote::GridEngine) {
-            // qrsh hangs for good once its far end has more input than a pipe holds.
-            connection.credit_bytes = LOGIN_WINDOW_BYTES;
-        }
-        if let Some(staged) = staged {
-            connection.send_before_preamble(&staged.rmpirun);
-        }
-        node.login = Some(login);
-        node.connection = Some(connection);
-        node.last_heard = Instant::now();
-        Ok(())
     }
 
     /// Waits, at most until `deadline`, and keeps up the heartbeats. Returns the nodes that may have messages, and
@@ -227,6 +129,9 @@ impl<'a> Agents<'a> {
             if let Some(login) = &mut self.nodes[index].login {
                 login.read_stderr();
             }
+        }
+        for step in &mut self.steps {
+            step.login.read_stderr();
         }
         let now = Instant::now();
         if now >= self.next_heartbeat {
@@ -261,31 +166,46 @@ impl<'a> Agents<'a> {
     /// The next message from a node. If there is none, the node may have a failure.
     pub fn receive(&mut self, index: usize) -> Option<FromAgent> {
         let node = &mut self.nodes[index];
-        let program = match &self.staged {
-            Some(staged) if !self.plan.remote.is_here(node.host) => &staged.program[..],
+        let programs = match &self.staged {
+            Some(staged) if !self.plan.remote.is_here(node.host) => &staged.programs[..],
             _ => &[],
         };
         node.receive(&Opening {
-            program,
+            programs,
             setup: &self.setup,
             own_path: &self.plan.own_path,
         })
     }
 
-    /// Where several names have led to one node, moves all its ranks to the first agent, and dismisses the others.
-    pub fn merge_aliases(&mut self) {
-        let mut first_indices = HashMap::new();
-        for index in 0..self.nodes.len() {
-            let hello = self.nodes[index].hello.as_ref();
-            let identity = hello.map(|hello| hello.identity.clone());
-            let first = *first_indices.entry(identity).or_insert(index);
-            if first != index {
-                let ranks = std::mem::take(&mut self.nodes[index].ranks);
-                self.nodes[first].ranks.extend(ranks);
-                self.nodes[first].ranks.sort_unstable();
-                self.nodes[index].connection = None;
+    /// Gives each node its ranks, once all have said hello. Where several names have led to one node, the first agent gets
+    /// them all. Agents without ranks are dismissed.
+    pub fn place_ranks(&mut self) -> io::Result<Placement> {
+        let mut by_identity = HashMap::new();
+        let mut by_host = HashMap::new();
+        for (index, node) in self.nodes.iter().enumerate() {
+            if let Some(hello) = &node.hello {
+                let first = *by_identity.entry(&hello.identity).or_insert(index);
+                by_host.insert(node.host_index, (first, hello.size));
             }
         }
+        let size_of = |host| by_host.get(&host).map(|&(_, size)| size);
+        let placement = self.plan.placer.place(&size_of).map_err(usage_error)?;
+        for (rank, host) in placement.hosts.iter().enumerate() {
+            let (node, _) = by_host[host];
+            self.nodes[node].ranks.push(rank);
+        }
+        for node in &mut self.nodes {
+            if node.ranks.is_empty() {
+                node.connection = None;
+            } else if node.ranks.len() > MAX_LOCAL_RANKS {
+                return Err(usage_error(format!(
+                    "{} would get {} ranks, but a node's limit is {MAX_LOCAL_RANKS}",
+                    node.host.name,
+                    node.ranks.len()
+                )));
+            }
+        }
+        Ok(placement)
     }
 
     /// Where each node of `ring` may be reached, with the address that ssh came in on first. An address that two
@@ -332,8 +252,18 @@ impl Drop for Agents<'_> {
                 login.terminate_group();
             }
         }
+        for step in &mut self.steps {
+            if step
+                .nodes
+                .iter()
+                .any(|&index| self.nodes[index].hello.is_none())
+            {
+                step.login.terminate_group();
+            }
+        }
         let deadline = Instant::now() + CLEAN_UP_TIME;
-        for login in self.nodes.iter_mut().filter_map(|node| node.login.as_mut()) {
+        let logins = self.nodes.iter_mut().filter_map(|node| node.login.as_mut());
+        for login in logins.chain(self.steps.iter_mut().map(|step| &mut step.login)) {
             if login.wait_until(deadline).is_none() {
                 login.terminate();
             }

@@ -109,11 +109,16 @@ impl LineWriter {
         let last_newline = bytes.iter().rposition(|&byte| byte == b'\n');
         let whole_lines_end = last_newline.map_or(0, |at| text.len() + at + 1);
         text.extend_from_slice(bytes);
-        // More of a line whose start is showing already, such as a progress bar, need not wait.
+        // More of a line whose start is showing already need not wait.
         let extends_open_line =
             last_newline.is_none() && self.sink(stream).open_line == Some(stream.rank);
         let is_too_long = text.len() - whole_lines_end >= MAX_LINE_BYTES;
-        let ready_end = if extends_open_line || is_too_long {
+        // Nor need a line that is being redrawn. A carriage return at the very end may be the start of a CRLF.
+        let unchecked = whole_lines_end.max((text.len() - bytes.len()).saturating_sub(1));
+        let is_redrawn = text[unchecked..]
+            .split_last()
+            .is_some_and(|(_, rest)| rest.contains(&b'\r'));
+        let ready_end = if extends_open_line || is_too_long || is_redrawn {
             text.len()
         } else {
             whole_lines_end

@@ -31,6 +31,11 @@ pub fn tail(bytes: &[u8]) -> &[u8] {
     &bytes[bytes.len().saturating_sub(MAX_KEPT_BYTES)..]
 }
 
+/// What a login has printed, as text that is safe to show.
+pub fn readable(printed: &[u8]) -> String {
+    String::from_utf8_lossy(printed).replace(|c: char| c.is_control() && c != '\n', "")
+}
+
 impl Login {
     /// Runs `command` with the launcher's original `descriptor_limit`, and connects to its standard input and output.
     /// An event for `token` means that the connection or standard error may have something to read.
@@ -54,7 +59,7 @@ impl Login {
             .stderr(Stdio::piped());
         let mut child = command.spawn().map_err(|error| {
             let program = command.get_program().display();
-            io::Error::other(format!("cannot run {program}: {error}"))
+            io::Error::other(format!("cannot run {program}: {}", system::explain(&error)))
         })?;
         let stdin = child.stdin.take().expect("it is piped");
         let stdout = child.stdout.take().expect("it is piped");

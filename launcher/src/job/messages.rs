@@ -2,6 +2,7 @@
 
 use rmpi_control::message::FromRank;
 use rmpi_control::termination::Verdict;
+use rmpi_control::text;
 
 use super::Job;
 use super::report::RingInterface;
@@ -14,6 +15,15 @@ impl Job<'_> {
         let host = self.host_of_node(node);
         match message {
             FromAgent::Started { rank, pid, cpus } => {
+                if self.args.report_bindings {
+                    self.output.say(match cpus[..] {
+                        [] => format!("rank {rank} on {host} is not bound"),
+                        _ => format!(
+                            "rank {rank} on {host} is bound to CPUs {}",
+                            text::runs(&cpus)
+                        ),
+                    });
+                }
                 self.ranks[rank].pid = pid;
                 self.ranks[rank].cpus = cpus;
             }
@@ -85,7 +95,11 @@ impl Job<'_> {
                 }
             }
             // Agents handle these, and do not forward them.
-            FromRank::AddressRecord(_) | FromRank::Waiting(..) | FromRank::Finalizing => {}
+            FromRank::AddressRecord(_)
+            | FromRank::Publish { .. }
+            | FromRank::LookUp { .. }
+            | FromRank::Waiting(..)
+            | FromRank::Finalizing => {}
         }
     }
 }

@@ -8,20 +8,25 @@ mod messages;
 mod node;
 mod outcome;
 mod output;
+mod pacing;
 mod report;
 mod reprint;
+mod start;
 mod states;
+mod step;
 mod timeline;
 
 use std::collections::HashSet;
-use std::io::{self, Write};
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use mio::Waker;
+use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::{Signal, raise};
+use nix::sys::stat::{Mode, umask};
 use rmpi_control::message::{RdmaSummary, Summary, Waiting};
-use rmpi_control::{diagnosis, system, text};
+use rmpi_control::{diagnosis, system};
 
 use self::agents::Agents;
 use self::input::Input;
@@ -32,9 +37,9 @@ use self::states::{Reason, StateQuery};
 use self::timeline::Timeline;
 use crate::args::Args;
 use crate::plan::Plan;
-use crate::protocol::{Exit, RingPosition, Start, ToAgent};
+use crate::protocol::{Exit, Limits, RingPosition, Start, ToAgent};
 use crate::signals::{self, exit_status};
-use crate::{FAILURE, TIMED_OUT};
+use crate::{FAILURE, TIMED_OUT, say};
 
 /// How long ranks get to exit by themselves after a failure.
 const GRACE: Duration = Duration::from_secs(1);
@@ -86,11 +91,10 @@ pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
     let timeout_at = args.timeout.map(|timeout| Instant::now() + timeout);
     let mut agents = Agents::new(plan, args)?;
     let waker = Arc::new(Waker::new(agents.poll.registry(), agents::NOT_A_NODE)?);
-    let output = Output::start(args, plan.placement.len(), waker.clone())?;
     let create_timeline = |path| Timeline::create(path, agents.nodes.len());
     let timeline = args.trace.as_deref().map(create_timeline).transpose()?;
 
-    let interruption = agents.start_all(timeout_at)?;
+    let interruption = agents.start_all(args.max_logins, timeout_at)?;
     for node in &agents.nodes {
         if let Some(failure) = &node.failure {
             return Err(io::Error::other(format!("{}: {failure}", node.host.name)));
@@ -99,21 +103,21 @@ pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
     if let Some(signal) = interruption {
         return Ok(exit_status(signal));
     }
-    let late_nodes = agents.nodes.iter().filter(|node| node.hello.is_none());
-    let late = text::names(late_nodes.map(|node| &*node.host.name));
+    let late = agents.awaited_hosts();
     if !late.is_empty() {
-        let _ = writeln!(
-            io::stderr(),
-            "rmpirun: --timeout has passed while waiting for {late}"
-        );
+        say(&format!(
+            "{} has passed while waiting for {late}",
+            args.timeout_name()
+        ));
         return Ok(TIMED_OUT);
     }
-    agents.merge_aliases();
+    let placement = agents.place_ranks()?;
+    let output = Output::start(args, placement.hosts.len(), waker.clone())?;
 
     let mut job = Job {
         args,
         agents,
-        ranks: plan.placement.iter().map(|_| Rank::default()).collect(),
+        ranks: placement.hosts.iter().map(|_| Rank::default()).collect(),
         busy_nodes: HashSet::new(),
         input: args.stdin.rank.map(|_| Input::start(waker)).transpose()?,
         output,
@@ -128,14 +132,26 @@ pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
         attached_ranks: 0,
         has_reported_placement: false,
     };
-    job.start_ranks(plan);
+    job.start_ranks(plan, &placement.first_ranks)?;
     while !job.busy_nodes.is_empty() && job.progress()? {}
     job.finish()
 }
 
+fn own_limits() -> io::Result<Limits> {
+    // The mask can be read only by setting it.
+    let mask = umask(Mode::S_IRWXG | Mode::S_IRWXO);
+    umask(mask);
+    Ok(Limits {
+        core_bytes: getrlimit(Resource::RLIMIT_CORE)?.0,
+        stack_bytes: getrlimit(Resource::RLIMIT_STACK)?.0,
+        umask: mask.bits(),
+    })
+}
+
 impl<'a> Job<'a> {
     /// Tells each agent that has ranks to start them, and who its neighbours in the ring are.
-    fn start_ranks(&mut self, plan: &Plan) {
+    fn start_ranks(&mut self, plan: &Plan, first_ranks: &[usize]) -> io::Result<()> {
+        let limits = own_limits()?;
         let ring: Vec<usize> = (0..self.agents.nodes.len())
             .filter(|&node| !self.agents.nodes[node].ranks.is_empty())
             .collect();
@@ -146,7 +162,10 @@ impl<'a> Job<'a> {
                 nodes: ring.len(),
             };
             let start = Start {
-                program: plan.program.clone(),
+                programs: plan.programs.clone(),
+                first_ranks: first_ranks.into(),
+                environment: plan.environment.clone(),
+                limits,
                 host: self.host_of_node(node).into(),
                 ranks: self.agents.nodes[node].ranks.clone(),
                 size: self.ranks.len(),
@@ -154,7 +173,7 @@ impl<'a> Job<'a> {
                 next_host: self.host_of_node(ring[position.next()]).into(),
                 next_addresses: addresses[position.next()].clone(),
                 previous_host: self.host_of_node(ring[position.previous()]).into(),
-                bind_to: self.args.bind_to,
+                binding: plan.binding,
                 stdin_rank: self.args.stdin.rank,
                 traced: self.timeline.is_some(),
             };
@@ -168,6 +187,7 @@ impl<'a> Job<'a> {
             }
         }
         self.busy_nodes.extend(ring);
+        Ok(())
     }
 
     fn send(&mut self, node: usize, message: &ToAgent) {
@@ -245,7 +265,10 @@ impl<'a> Job<'a> {
                         .fail(String::new(), exit_status(Signal::SIGPIPE));
                 }
                 Err(error) => {
-                    let message = format!("cannot write the ranks' output: {error}");
+                    let message = format!(
+                        "cannot write the ranks' output: {}",
+                        system::explain(&error)
+                    );
                     self.outcome.fail(message, FAILURE);
                 }
             }

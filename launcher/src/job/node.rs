@@ -16,6 +16,8 @@ const EXIT_TIME: Duration = Duration::from_millis(500);
 
 pub struct Node<'a> {
     pub host: &'a Host,
+    /// Its index among the plan's hosts.
+    pub host_index: usize,
     pub ranks: Vec<usize>,
     pub hello: Option<Box<Hello>>,
     /// Why it is lost.
@@ -28,8 +30,9 @@ pub struct Node<'a> {
 
 /// How far the launcher has got with what precedes the agent's hello.
 enum Handshake {
-    /// This much of the staged program has been sent, if there is one.
+    /// The staged programs have been sent up to here, if there are any.
     Staging {
+        program: usize,
         sent_bytes: usize,
     },
     SetupSent,
@@ -37,24 +40,38 @@ enum Handshake {
 
 /// What the launcher sends to a new agent, and needs in order to explain a failure to start it.
 pub struct Opening<'a> {
-    /// The program of `--stage`, or nothing.
-    pub program: &'a [u8],
+    /// The programs of `--stage`.
+    pub programs: &'a [Vec<u8>],
     pub setup: &'a Setup,
     pub own_path: &'a Path,
 }
 
 impl<'a> Node<'a> {
-    pub fn new(host: &'a Host) -> Self {
+    pub fn new(host: &'a Host, host_index: usize) -> Self {
         Self {
             host,
+            host_index,
             ranks: Vec::new(),
             hello: None,
             failure: None,
             login: None,
             connection: None,
-            handshake: Handshake::Staging { sent_bytes: 0 },
+            handshake: Handshake::Staging {
+                program: 0,
+                sent_bytes: 0,
+            },
             last_heard: Instant::now(),
         }
+    }
+
+    /// Forgets the login, so that another can be tried.
+    pub fn reset(&mut self) {
+        *self = Self::new(self.host, self.host_index);
+    }
+
+    /// Whether its agent has yet to say hello, and still may.
+    pub fn is_awaited(&self) -> bool {
+        self.hello.is_none() && self.failure.is_none()
     }
 
     pub fn send(&mut self, message: &ToAgent) {
@@ -110,15 +127,26 @@ impl<'a> Node<'a> {
             return Ok(None);
         }
         // Queue only a chunk ahead, so that a large program is not copied into memory once for each node.
-        while let Handshake::Staging { sent_bytes } = &mut self.handshake
+        while let Handshake::Staging {
+            program,
+            sent_bytes,
+        } = &mut self.handshake
             && connection.unsent_bytes() < CHUNK_BYTES
         {
-            if let Some(chunk) = opening.program[*sent_bytes..].chunks(CHUNK_BYTES).next() {
-                *sent_bytes += chunk.len();
-                connection.send(&ToAgent::Stage(chunk.to_vec()));
-            } else {
+            let Some(bytes) = opening.programs.get(*program) else {
                 self.handshake = Handshake::SetupSent;
                 connection.send(&ToAgent::Setup(opening.setup.clone()));
+                break;
+            };
+            let chunk = bytes[*sent_bytes..bytes.len().min(*sent_bytes + CHUNK_BYTES)].to_vec();
+            *sent_bytes += chunk.len();
+            connection.send(&ToAgent::Stage {
+                program: *program,
+                chunk,
+            });
+            if *sent_bytes == bytes.len() {
+                *program += 1;
+                *sent_bytes = 0;
             }
         }
         let message = connection.receive()?;
@@ -179,8 +207,7 @@ impl<'a> Node<'a> {
             printed.extend(login.read_stderr());
         }
         self.connection = None;
-        let printed =
-            String::from_utf8_lossy(&printed).replace(|c: char| c.is_control() && c != '\n', "");
+        let printed = login::readable(&printed);
         let lines = [reason]
             .into_iter()
             .chain(printed.lines())

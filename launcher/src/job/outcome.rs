@@ -90,10 +90,15 @@ impl Outcome {
             Exit::Signal(number) => {
                 let name = Signal::try_from(number)
                     .map_or(format!("signal {number}"), |signal| signal.to_string());
-                let hint = if number == Signal::SIGKILL as i32 {
-                    "\n  If nobody sent it, the node may have run out of memory."
-                } else {
-                    ""
+                let hint = match Signal::try_from(number) {
+                    Ok(Signal::SIGKILL) => {
+                        "\n  If nobody sent it, the node may have run out of memory."
+                    }
+                    Ok(Signal::SIGXFSZ) => {
+                        "\n  A file has grown past the limit. Raise `ulimit -f`."
+                    }
+                    Ok(Signal::SIGXCPU) => "\n  Its processor time is used up. Raise `ulimit -t`.",
+                    _ => "",
                 };
                 self.fail(
                     format!("{who} was killed by {name}{hint}"),

@@ -87,7 +87,10 @@ impl Job<'_> {
             }
             Reason::Timeout => {
                 let activities = diagnosis::activities(&states);
-                let message = format!("--timeout has passed. The ranks were at:\n{activities}");
+                let message = format!(
+                    "{} has passed. The ranks were at:\n{activities}",
+                    self.args.timeout_name()
+                );
                 self.outcome.fail(message, TIMED_OUT);
                 self.leave_at = Some(Instant::now() + GRACE + SIGNAL_GRACE);
             }

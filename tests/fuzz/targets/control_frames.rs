@@ -14,15 +14,6 @@ use serde::{Serialize, de::DeserializeOwned};
 #[path = "../../../launcher/src/protocol.rs"]
 mod protocol;
 
-/// Stands in for the launcher's command line, of which `protocol` needs one type.
-mod args {
-    #[derive(serde::Serialize, serde::Deserialize)]
-    pub enum BindTo {
-        Auto,
-        Core,
-        None,
-    }
-}
 
 /// How the fuzzer's bytes become a stream.
 #[derive(Clone, Copy)]

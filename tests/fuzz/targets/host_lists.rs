@@ -4,8 +4,7 @@
 
 use libfuzzer_sys::fuzz_target;
 
-use crate::args::MapBy;
-use crate::hosts::{HostList, file, names, scheduler};
+use crate::hosts::{HostList, Order, file, names, scheduler};
 
 // The launcher is a program and not a library, so its source is compiled in.
 #[allow(dead_code)]
@@ -16,15 +15,6 @@ mod hosts;
 // time in spelling out a million names.
 extern crate self as rmpi_control;
 const MAX_RANKS: usize = 300;
-
-/// Stands in for the launcher's command line, of which `hosts` needs one type.
-mod args {
-    #[derive(Clone, Copy, PartialEq)]
-    pub enum MapBy {
-        Slot,
-        Node,
-    }
-}
 
 /// The allocation that these variables describe. Those that name files are never set, so no file is read.
 fn allocation(variables: &[(&str, &str)]) -> Result<HostList, String> {
@@ -47,12 +37,12 @@ fn check(list: &HostList, ranks: usize) {
             assert_eq!(names::check(name), Ok(()));
         }
     }
-    for map_by in [MapBy::Slot, MapBy::Node] {
-        if let Ok(placement) = list.place(None, None, map_by) {
+    for order in [Order::AsWritten, Order::RoundRobin] {
+        if let Ok(placement) = list.place(list.total_slots(), order) {
             assert!((list.hosts.len()..=MAX_RANKS).contains(&placement.len()));
         }
-        for per_node in [None, Some(2)] {
-            match list.place(Some(ranks), per_node, map_by) {
+        for list in [list, &list.with_slots(|_, _| 2)] {
+            match list.place(ranks, order) {
                 Ok(placement) => {
                     assert_eq!(placement.len(), ranks);
                     assert!(placement.iter().all(|&host| host < list.hosts.len()));

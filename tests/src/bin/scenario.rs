@@ -231,6 +231,12 @@ fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
             println!("{} bytes are intact", status.bytes);
         }
         "transfer" => {}
+        "neighbours" => {
+            let before = (me + last) % size;
+            let (got, _) =
+                world.sendrecv_value::<_, usize>((me + 1) % size, &me, before, Tag(0))?;
+            assert_eq!(got, before);
+        }
         "nodes" => drop(say(&format!(
             "{:?}",
             world.allgather_value(&world.split_by_node()?.size())?

@@ -55,7 +55,7 @@ fn start(thread_level: c_int) -> Outcome {
     };
     let (aborter, sharer) = state.engine.get_mut().serve(call, |engine| {
         let sharer = (thread_level == THREAD_MULTIPLE).then(|| engine.share());
-        Ok((engine.aborter()?, sharer.transpose()?))
+        Ok((engine.aborter(), sharer.transpose()?))
     })?;
     let process = Process {
         thread_level,

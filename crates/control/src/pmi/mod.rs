@@ -1,120 +1,95 @@
-//! A client of PMI-1, which `srun --mpi=pmi2` and MPICH's `mpiexec` serve: a key-value store and a barrier, on a socket.
+//! Start-up through another launcher's process management interface: a key-value store and a barrier.
 
+mod pmi1;
+mod pmix;
 mod wire;
 
-use std::io::{self, BufReader, ErrorKind, Write};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::os::unix::net::UnixStream;
+use std::io;
+use std::os::fd::RawFd;
 
-use self::wire::{FRAGMENT_BYTES, Fragment, Reply};
+use serde::{Serialize, de::DeserializeOwned};
 
-/// Slurm silently loses a longer request.
-const MAX_REQUEST_BYTES: usize = 1024;
-/// Room in a `put` for all but the value: the store's name of up to 256 bytes, a key of up to 64, and the field names.
-const PUT_OVERHEAD_BYTES: usize = 256 + 64 + 32;
-const _: () = assert!(PUT_OVERHEAD_BYTES + 2 * FRAGMENT_BYTES < MAX_REQUEST_BYTES);
+pub use self::pmi1::Pmi1;
+pub use self::pmix::Pmix;
+use crate::codec;
+use crate::fence::{Column, Digest, Publication};
 
-pub(crate) struct Pmi {
-    server: BufReader<UnixStream>,
-    partial_reply: Vec<u8>,
-    /// The name of the job's key-value store.
-    kvs_name: String,
+/// How many parts of a digest one rank merges. Each level of the tree costs a barrier.
+const FAN_IN: usize = 32;
+
+/// What PMI-1 and PMIx have in common.
+pub trait Store: Send {
+    /// Stores a value of this rank's, which the others see after the next barrier.
+    fn put(&mut self, key: &str, value: &[u8]) -> io::Result<()>;
+    fn get(&mut self, rank: usize, key: &str) -> io::Result<Vec<u8>>;
+    fn barrier(&mut self) -> io::Result<()>;
+    /// Enters a barrier without waiting for its end, since the rank must go on answering its peers.
+    fn enter_barrier(&mut self) -> io::Result<()>;
+    /// Whether the barrier of [`Self::enter_barrier`] has ended.
+    fn has_left_barrier(&mut self) -> io::Result<bool>;
+    /// It becomes readable when that barrier ends.
+    fn descriptor(&self) -> RawFd;
+    /// Which of the launcher's programs this is, counted from 0.
+    fn application(&mut self) -> io::Result<u32>;
+    fn finalize(&mut self) -> io::Result<()>;
+    /// Ends the whole job. If this rank only exited, `srun` would let the others run on.
+    fn abort(&mut self, status: i32) -> io::Result<()>;
 }
 
-impl Pmi {
-    pub fn connect(socket: OwnedFd) -> io::Result<Self> {
-        let socket = UnixStream::from(socket);
-        socket.set_nonblocking(false)?;
-        let mut pmi = Self {
-            server: BufReader::new(socket),
-            partial_reply: Vec::new(),
-            kvs_name: String::new(),
-        };
-        pmi.request("cmd=init pmi_version=1 pmi_subversion=1")?;
-        pmi.kvs_name = pmi.request("cmd=get_my_kvsname")?.field("kvsname")?.into();
-        Ok(pmi)
+/// The nodes and the classes of some consecutive ranks.
+type Part = (Column<u64>, Column<Vec<u8>>);
+
+impl dyn Store {
+    pub fn put_value(&mut self, key: &str, value: &impl Serialize) -> io::Result<()> {
+        self.put(key, &codec::encode(value).map_err(io::Error::other)?)
     }
 
-    /// A second client on the same socket, which may only abort.
-    pub fn try_clone(&self) -> io::Result<Self> {
-        Ok(Self {
-            server: BufReader::new(self.server.get_ref().try_clone()?),
-            partial_reply: Vec::new(),
-            kvs_name: String::new(),
-        })
+    pub fn get_value<T: DeserializeOwned>(&mut self, rank: usize, key: &str) -> io::Result<T> {
+        codec::decode(&self.get(rank, key)?).map_err(io::Error::other)
     }
 
-    pub fn descriptor(&self) -> RawFd {
-        self.server.get_ref().as_raw_fd()
-    }
-
-    /// Stores a value, which other ranks see after the next barrier.
-    pub fn put(&mut self, key: &str, value: &[u8]) -> io::Result<()> {
-        for (index, fragment) in Fragment::split(value).enumerate() {
-            self.request(&format!(
-                "cmd=put kvsname={} key={key}-{index} value={}",
-                self.kvs_name,
-                fragment.encode()
-            ))?;
-        }
-        Ok(())
-    }
-
-    pub fn get(&mut self, key: &str) -> io::Result<Vec<u8>> {
-        let mut value = Vec::new();
-        for index in 0usize.. {
-            let request = format!("cmd=get kvsname={} key={key}-{index}", self.kvs_name);
-            let fragment = self.request(&request)?.fragment()?;
-            value.extend(fragment.bytes);
-            if fragment.is_last {
-                break;
+    /// Passes the fence of this `number`. A store cannot reduce, so the ranks merge the digest along a tree.
+    pub fn fence(&mut self, number: u32, own: Publication, size: usize) -> io::Result<Digest> {
+        let key = |level: usize| format!("rmpi-digest-{number}-{level}");
+        // A different rank of each subtree merges each level, so that none has more than FAN_IN parts to get.
+        let holder =
+            |first_rank: usize, level: usize| (first_rank + level.saturating_sub(1)).min(size - 1);
+        self.put(&record_key(number), &own.record)?;
+        self.put_value(
+            &key(0),
+            &(Column::of([&own.node]), Column::of([&own.class])),
+        )?;
+        let mut level = 0;
+        let mut width = 1;
+        while level == 0 || width < size {
+            self.barrier()?;
+            let first_rank = own.rank - own.rank % (width * FAN_IN);
+            if own.rank == holder(first_rank, level + 1) {
+                let children = (first_rank..size).step_by(width).take(FAN_IN);
+                let parts = children.map(|child| self.get_value(holder(child, level), &key(level)));
+                let parts: Vec<Part> = parts.collect::<io::Result<_>>()?;
+                let nodes = Column::of(parts.iter().flat_map(|(nodes, _)| nodes.values()));
+                let classes = Column::of(parts.iter().flat_map(|(_, classes)| classes.values()));
+                if width * FAN_IN < size {
+                    self.put_value(&key(level + 1), &(nodes, classes))?;
+                } else {
+                    let node_of = nodes.index_of;
+                    self.put_value(&key(level + 1), &Digest { node_of, classes })?;
+                }
             }
+            level += 1;
+            width *= FAN_IN;
         }
-        Ok(value)
+        self.barrier()?;
+        self.get_value(holder(0, level), &key(level))
     }
 
-    pub fn barrier(&mut self) -> io::Result<()> {
-        self.request("cmd=barrier_in").map(drop)
+    /// The record that `rank` has published in the fence of this `number`.
+    pub fn look_up(&mut self, number: u32, rank: usize) -> io::Result<Vec<u8>> {
+        self.get(rank, &record_key(number))
     }
+}
 
-    /// Enters a barrier without waiting for its end, since the rank must go on answering its peers.
-    pub fn enter_barrier(&mut self) -> io::Result<()> {
-        self.write("cmd=barrier_in")?;
-        self.server.get_ref().set_nonblocking(true)
-    }
-
-    /// Whether the barrier of [`Self::enter_barrier`] has ended.
-    pub fn has_left_barrier(&mut self) -> io::Result<bool> {
-        match self.read() {
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
-            reply => {
-                self.server.get_ref().set_nonblocking(false)?;
-                reply.map(|_| true)
-            }
-        }
-    }
-
-    pub fn finalize(&mut self) -> io::Result<()> {
-        self.request("cmd=finalize").map(drop)
-    }
-
-    /// Ends the whole job. If this rank only exited, `srun` would let the others run on.
-    pub fn abort(&self, status: i32) -> io::Result<()> {
-        self.write(&format!("cmd=abort exitcode={status}"))
-    }
-
-    fn request(&mut self, line: &str) -> io::Result<Reply> {
-        self.write(line)?;
-        self.read()
-    }
-
-    fn write(&self, line: &str) -> io::Result<()> {
-        // Slurm needs each request in one write.
-        let line = format!("{line}\n");
-        self.server.get_ref().write_all(line.as_bytes())
-    }
-
-    fn read(&mut self) -> io::Result<Reply> {
-        Reply::read(&mut self.server, &mut self.partial_reply)
-    }
+fn record_key(fence: u32) -> String {
+    format!("rmpi-record-{fence}")
 }

@@ -15,7 +15,7 @@ const _: () = assert!(2 * FRAGMENT_BYTES + 1 < MAX_VALUE_CHARACTERS);
 
 /// A whole reply that reports no error.
 #[derive(Debug)]
-pub struct Reply(String);
+pub struct Reply(pub String);
 
 impl Reply {
     /// Reads the next reply. `partial` keeps the start of its line across a `WouldBlock` error.

@@ -43,6 +43,25 @@ pub struct Address {
 }
 
 impl Address {
+    /// This address without the parts that [`Self::obstacle`] does not depend on, so that alike ports give the same.
+    pub fn class(mut self) -> Self {
+        let is_ipv4 = Ipv6Addr::from(self.gid).to_canonical().is_ipv4();
+        let kept_bytes = match (self.pkey & FULL_MEMBER, self.is_infiniband) {
+            (0, _) => self.gid.len(),
+            // The subnet prefix.
+            (_, true) => 8,
+            // The prefix that marks an IPv4 address.
+            _ if is_ipv4 => 12,
+            _ => 0,
+        };
+        self.gid[kept_bytes..].fill(0);
+        Self {
+            lid: 0,
+            queue_number: 0,
+            ..self
+        }
+    }
+
     /// Why no packet can go between the two ports, if that is so. The fabric itself would drop them without a word.
     pub fn obstacle(&self, other: &Self) -> Option<String> {
         let ours = Ipv6Addr::from(self.gid).to_canonical();

@@ -8,6 +8,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::thread;
 
+use rmpi_control::system;
 use rmpi_transport::spawn_without_signals;
 
 use super::{Held, Hub};
@@ -54,7 +55,10 @@ impl Engine {
         spawn_without_signals("rmpi-helper", move || help(&hub)).map_err(|error| {
             Error::new(
                 ErrorKind::Startup,
-                format!("cannot start the progress thread: {error}"),
+                format!(
+                    "cannot start the progress thread: {}",
+                    system::explain(&error)
+                ),
             )
         })?;
         self.threads.float_mode = Some(FloatMode::current());

@@ -8,8 +8,11 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
 
+use nix::errno::Errno;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
+use nix::sys::resource::Resource;
+use rmpi_control::system;
 
 use super::cma;
 use super::queue::{Padded, Queue};
@@ -93,8 +96,13 @@ pub struct Segment {
 
 impl Segment {
     pub fn create_file(sizes: Sizes) -> io::Result<File> {
+        // Past this limit the kernel would also send SIGXFSZ.
+        let bytes = sizes.total_bytes() as u64;
+        if system::soft_limit(Resource::RLIMIT_FSIZE).is_some_and(|limit| limit < bytes) {
+            return Err(Errno::EFBIG.into());
+        }
         let file = File::from(memfd_create("rmpi", MFdFlags::MFD_CLOEXEC)?);
-        file.set_len(sizes.total_bytes() as u64)?;
+        file.set_len(bytes)?;
         Ok(file)
     }
 

@@ -18,7 +18,7 @@ pub use self::wire::Model;
 use self::wire::Wire;
 use crate::cache::Cache;
 use crate::router::Router;
-use crate::topology::{Route, Topology};
+use crate::topology::{Hosts, Route, Topology};
 
 /// The network of one simulated job.
 pub struct Simulation(Rc<RefCell<Wire>>);
@@ -29,8 +29,11 @@ impl Simulation {
         let ranks = node_of.len();
         let wire = Rc::new(RefCell::new(Wire::new(seed, model, node_of)));
         let nodes = node_of.iter().max().map_or(0, |last| last + 1);
-        let hosts: Arc<[String]> = (0..nodes).map(|node| format!("node{node}")).collect();
         let node_of: Arc<[u32]> = node_of.into();
+        let placement = node_of.clone();
+        let hosts = Hosts::new(nodes as usize, move |rank| {
+            format!("node{}", placement[rank])
+        });
         let router = |rank: usize| {
             let topology = Topology {
                 has_shm: true,

@@ -12,22 +12,24 @@ use std::time::Duration;
 
 use mio::net::TcpStream;
 use mio::{Events, Interest, Poll, Token};
+use nix::errno::Errno;
 use nix::sys::resource::Resource;
 use rmpi_control::bootstrap::Bootstrap;
 use rmpi_control::gate::{Gate, Secret};
 use rmpi_control::message::{Summary, Volume};
+use rmpi_control::network::Interface;
 use rmpi_control::settings::Settings;
 use rmpi_control::{network, system};
 use rustc_hash::FxHashSet;
 
 use self::connection::{Connection, Regions};
-use crate::exchange::exchange;
+use crate::exchange::{Records, exchange};
 use crate::fault::Fault;
 use crate::frame::{Event, GRAIN_BYTES, Header, Payload};
 use crate::progress::{self, Network, Opened};
 use crate::rma::{Attempt, Memory, Region};
 use crate::span::RawSpan;
-use crate::topology::Route;
+use crate::topology::{Route, Topology};
 use crate::tuning::{TCP_EAGER_BYTES, TCP_FRAME_BYTES, TCP_REGION_BYTES};
 use crate::{Capabilities, MIN_EAGER_BYTES, Sink, Transport};
 
@@ -44,7 +46,7 @@ struct Tcp {
     gate: Gate,
     secret: Secret,
     rank: usize,
-    addresses: Vec<SocketAddr>,
+    addresses: Addresses,
     connections: Vec<Connection>,
     /// The connection that frames to each rank take.
     outgoing: Vec<Option<u32>>,
@@ -64,13 +66,38 @@ struct Tcp {
     volume: Volume,
 }
 
-pub fn open(bootstrap: &mut Bootstrap, settings: &Settings) -> Result<Opened, Fault> {
+/// Finds where a peer listens.
+struct Addresses {
+    /// Each rank's addresses and its port.
+    records: Records<(Vec<IpAddr>, u16)>,
+    interfaces: Vec<Interface>,
+}
+
+impl Addresses {
+    fn look_up(&self, peer: usize) -> Result<SocketAddr, Fault> {
+        let (theirs, port) = self.records.look_up(peer)?;
+        let promising = network::by_promise(&theirs, &self.interfaces);
+        // Ranks of this node have only addresses that are ours too.
+        let address = promising.first().or(theirs.first()).copied();
+        Ok(SocketAddr::new(
+            address.unwrap_or(Ipv4Addr::LOCALHOST.into()),
+            port,
+        ))
+    }
+}
+
+pub fn open(
+    bootstrap: &mut Bootstrap,
+    settings: &Settings,
+    topology: &Topology,
+) -> Result<Opened, Fault> {
     let me = bootstrap.welcome().clone();
     let interfaces = network::interfaces(settings.data_net.as_ref())
         .map_err(|error| format!("--data-net: {error}"))?;
+    let stays_here = settings.data_net.is_none() && topology.nodes() == 1;
     let offered: Vec<IpAddr> = match me.address.filter(|_| settings.data_net.is_none()) {
         Some(known_good) => vec![known_good],
-        None if interfaces.is_empty() => vec![Ipv4Addr::LOCALHOST.into()],
+        None if stays_here || interfaces.is_empty() => vec![Ipv4Addr::LOCALHOST.into()],
         None => interfaces
             .iter()
             .map(|interface| interface.network.addr())
@@ -80,22 +107,19 @@ pub fn open(bootstrap: &mut Bootstrap, settings: &Settings) -> Result<Opened, Fa
         offered.first().copied().filter(|_| offered.len() == 1),
         settings.port_range,
     )?;
-    let records = exchange(bootstrap, "tcp", &(offered.clone(), port))?;
-    // Ranks of this node have only addresses that are ours too.
-    let best = |(theirs, port): &(Vec<IpAddr>, u16)| {
-        let address = network::by_promise(theirs, &interfaces)
-            .into_iter()
-            .chain(theirs.iter().copied())
-            .next();
-        SocketAddr::new(address.unwrap_or(Ipv4Addr::LOCALHOST.into()), *port)
+    let records = exchange(bootstrap, &(), &(offered.clone(), port))?.records;
+    let addresses = Addresses {
+        records,
+        interfaces,
     };
-    let addresses: Vec<SocketAddr> = records.iter().map(best).collect();
-    let far = addresses
-        .iter()
-        .map(SocketAddr::ip)
-        .find(|address| !offered.contains(address))
-        .unwrap_or(offered[0]);
-    let mut own = interfaces
+    // Of several interfaces, the report names the one that leads to another node.
+    let is_far = |&rank: &usize| topology.node(rank) != topology.node(me.rank);
+    let far = match (0..me.size).find(is_far) {
+        Some(rank) if offered.len() > 1 => addresses.look_up(rank)?.ip(),
+        _ => offered[0],
+    };
+    let mut own = addresses
+        .interfaces
         .iter()
         .filter(|interface| offered.contains(&interface.network.addr()));
     let interface = own
@@ -151,22 +175,32 @@ impl Tcp {
         Ok(index)
     }
 
-    fn connect(&mut self, peer: usize) -> io::Result<usize> {
-        let index = self.add(
-            TcpStream::connect(self.addresses[peer])?,
-            peer,
-            self.secret.greeting(self.rank, peer),
-        )?;
+    fn connect(&mut self, peer: usize) -> Result<usize, Fault> {
+        let index = TcpStream::connect(self.addresses.look_up(peer)?)
+            .and_then(|stream| self.add(stream, peer, self.secret.greeting(self.rank, peer)))
+            .map_err(|error| self.fault(peer, error))?;
         self.unflushed.push(index);
         Ok(index)
     }
 
+    /// Only an error of the network is blamed on that.
+    #[cold]
     fn fault(&self, peer: usize, error: io::Error) -> Fault {
         let advice = "If a firewall is in the way, open the ports of --port-range, or choose a network with --data-net.";
-        Fault::towards(
-            peer,
-            format!("TCP to {}: {error}\n  {advice}", self.addresses[peer]),
-        )
+        match error.raw_os_error().map(Errno::from_raw) {
+            Some(Errno::EFAULT) => format!(
+                "the buffer of a message to or from rank {peer} is not valid memory ({error})\n  \
+                 Check the address and the count that the program has passed, and that it has not freed the buffer."
+            )
+            .into(),
+            Some(Errno::EMFILE | Errno::ENOMEM) => {
+                format!("TCP to rank {peer}: {}", system::explain(&error)).into()
+            }
+            _ => match self.addresses.look_up(peer) {
+                Ok(address) => Fault::towards(peer, format!("TCP to {address}: {error}\n  {advice}")),
+                Err(_) => Fault::towards(peer, format!("TCP: {error}")),
+            },
+        }
     }
 
     fn flush(&mut self) -> Result<(), Fault> {
@@ -280,9 +314,7 @@ impl Transport for Tcp {
         let index = match self.outgoing[peer] {
             Some(index) if self.connections[index as usize].has_unsent() => return Ok(None),
             Some(index) => index as usize,
-            None => self
-                .connect(peer)
-                .map_err(|error| self.fault(peer, error))?,
+            None => self.connect(peer)?,
         };
         // An answer is now likelier on this connection, so the next poll must not try only the last one.
         if self.last_read != Some(index) {

@@ -83,6 +83,7 @@ impl<D: Device> Verbs<D> {
         if !self.has_free_connection() {
             return Ok(());
         }
+        let address = self.address_of(rank)?;
         let queue_pair = match self.endpoint.create_connection(self.rc_peers.len()) {
             Ok(queue_pair) => queue_pair,
             Err(error) if self.job.mode == VerbsMode::Rc => {
@@ -109,7 +110,7 @@ impl<D: Device> Verbs<D> {
             window: Window::default(),
             is_stalled: false,
             last_used: self.unconnected_datagrams,
-            has_reads: self.local.reads_with(&self.addresses[rank]) > 0,
+            has_reads: self.local.reads_with(&address) > 0,
             reads: VecDeque::new(),
             new_reads: 0,
             reads_under_way: 0,
@@ -123,6 +124,7 @@ impl<D: Device> Verbs<D> {
     }
 
     pub(super) fn on_connect(&mut self, rank: usize, theirs: Connect) -> Result<(), Fault> {
+        let address = &self.address_of(rank)?;
         if self.peers[rank].connection.is_none() {
             self.connect(rank)?;
         }
@@ -132,7 +134,6 @@ impl<D: Device> Verbs<D> {
         let is_first = connection.credits.window == 0 && theirs.window > 0;
         require(is_first, rank, "a connection opens once, with a window")?;
         connection.credits.window = theirs.window;
-        let address = &self.addresses[rank];
         let service = Service::Rc {
             path: self.local.path_to(address),
             mtu: self.local.mtu_to(address),

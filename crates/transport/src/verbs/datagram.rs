@@ -55,7 +55,8 @@ impl<D: Device> Verbs<D> {
         if !self.peer(rank).sender.has_room() {
             return Ok(None);
         }
-        let room = self.local.mtu_to(&self.addresses[rank]) - size_of::<UdHeader>() - head.len();
+        let address = self.address_of(rank)?;
+        let room = self.local.mtu_to(&address) - size_of::<UdHeader>() - head.len();
         let payload = payload.first(room / GRAIN_BYTES * GRAIN_BYTES);
         self.send_datagram(rank, kind, &[head.into(), payload])?;
         self.count_demand(rank, payload.len())?;
@@ -121,11 +122,9 @@ impl<D: Device> Verbs<D> {
         if let Some(action) = self.peer(rank).action {
             return Ok(action);
         }
+        let address = self.address_of(rank)?;
         // The ranks of a node share an address handle.
-        let address_handle = match self
-            .address_handles
-            .entry(self.local.path_to(&self.addresses[rank]))
-        {
+        let address_handle = match self.address_handles.entry(self.local.path_to(&address)) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(unknown) => {
                 let created = self.endpoint.device.create_address_handle(unknown.key());
@@ -134,7 +133,7 @@ impl<D: Device> Verbs<D> {
         };
         let action = Action::SendDatagram {
             address_handle,
-            remote_number: self.addresses[rank].queue_number,
+            remote_number: address.queue_number,
             qkey: self.job.qkey(),
         };
         Ok(*self.peer(rank).action.insert(action))
@@ -188,7 +187,7 @@ impl<D: Device> Verbs<D> {
         let is_ours = bytes >= BODY_START
             && header.job_key == self.job.secret.datagram_key
             && header.to as usize == self.job.rank
-            && rank < self.addresses.len();
+            && rank < self.job.size;
         let Some(kind) = u8::try_from(header.kind)
             .ok()
             .and_then(Kind::from_code)

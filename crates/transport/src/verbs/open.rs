@@ -17,7 +17,7 @@ use super::ibverbs::Adapter;
 use super::message::Kind;
 use super::path::Local;
 use super::state::{Job, Verbs};
-use crate::exchange::exchange;
+use crate::exchange::{Exchanged, Records, exchange, mixed_releases};
 use crate::fault::Fault;
 use crate::progress::{self, Network, Opened};
 use crate::topology::{Route, Topology};
@@ -33,14 +33,23 @@ pub struct Opening<'a> {
     pub cpus: &'a [usize],
 }
 
-/// What a rank publishes in each round.
+/// What every rank must know of another's port, in each round.
 #[derive(Serialize, Deserialize)]
+struct PortClass {
+    /// See [`Address::class`].
+    address: Address,
+    /// Whether the rank has more ports to try.
+    has_others: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
 struct PortRecord {
     address: Address,
     device: String,
-    /// How many ports it has yet to try.
-    others: usize,
 }
+
+/// A rank with no usable port has no record, and its reasons are its class.
+type Round = Exchanged<Result<PortClass, Vec<String>>, Option<PortRecord>>;
 
 /// How the search on one kind of link has ended.
 enum Search {
@@ -62,8 +71,8 @@ impl<'a> Opening<'a> {
         }
         let (infiniband, roce) = candidates.into_iter().partition(|port| port.is_infiniband);
         let mut lacking = Vec::new();
-        for (link, ports) in [("infiniband", infiniband), ("roce", roce)] {
-            match self.search(library, link, deal(ports, self.cpus, self.local_rank()))? {
+        for ports in [infiniband, roce] {
+            match self.search(library, deal(ports, self.cpus, self.local_rank()))? {
                 Search::Found(opened) => return Ok(Ok(opened)),
                 Search::Lacking(ranks) => lacking.push(ranks),
             }
@@ -76,16 +85,15 @@ impl<'a> Opening<'a> {
             let reasons = [&no_infiniband[index].1[0][..], reasons]
                 .concat()
                 .join(" and ");
-            Some((reasons, self.topology.host(*rank)))
+            Some((reasons, *rank))
         });
         let reasons: Vec<String> = text::group(with_neither)
             .into_iter()
-            .map(|(reasons, hosts)| format!("on {} {reasons}", text::names(hosts)))
+            .map(|(reasons, ranks)| format!("on {} {reasons}", self.topology.hosts_of(ranks)))
             .collect();
         if reasons.is_empty() {
-            let hosts = |ranks: &[(usize, _)]| {
-                text::names(ranks.iter().map(|(rank, _)| self.topology.host(*rank)))
-            };
+            let hosts =
+                |ranks: &[(usize, _)]| self.topology.hosts_of(ranks.iter().map(|(rank, _)| *rank));
             return Err(format!(
                 "the ports are not all InfiniBand or all RoCE: there is no InfiniBand on {}, and no RoCE on {}\n  \
                  Choose hosts of one fabric, or pass --transport shm,tcp.",
@@ -119,48 +127,55 @@ impl<'a> Opening<'a> {
         trouble.unwrap_or_else(missing).into()
     }
 
-    /// Tries `ports`, which are all of one kind of `link`, until every rank is on one fabric.
-    fn search(
-        &mut self,
-        library: Library,
-        link: &str,
-        ports: Vec<&'a Port>,
-    ) -> Result<Search, Fault> {
+    /// Tries `ports`, which are all of one kind of link, until every rank is on one fabric.
+    fn search(&mut self, library: Library, ports: Vec<&'a Port>) -> Result<Search, Fault> {
         let me = self.topology.rank;
         let mut untried = ports.clone();
         for round in 0.. {
             let mut reasons = Vec::new();
             let opened = self.open_first(library, &mut untried, &mut reasons)?;
-            let record = opened.as_ref().ok_or(reasons).map(|verbs| PortRecord {
+            let class = opened.as_ref().ok_or(reasons).map(|verbs| PortClass {
+                address: verbs.address().class(),
+                has_others: untried.len() > 1,
+            });
+            let record = opened.as_ref().map(|verbs| PortRecord {
                 address: verbs.address(),
                 device: untried[0].device.clone(),
-                others: untried.len() - 1,
             });
-            let records = exchange(self.bootstrap, &format!("{link}-{round}"), &record)?;
+            let all: Round = exchange(self.bootstrap, &class, &record)?;
             let lacking: Vec<_> = (0..)
-                .zip(&records)
-                .filter_map(|(rank, record)| Some((rank, record.as_ref().err()?.clone())))
+                .zip(all.classes.values())
+                .filter_map(|(rank, class)| Some((rank, class.as_ref().err()?.clone())))
                 .collect();
             let Some(mut verbs) = opened.filter(|_| lacking.is_empty()) else {
                 return Ok(Search::Lacking(lacking));
             };
-            let records: Vec<PortRecord> = records.into_iter().flatten().collect();
-            verbs.addresses = records.iter().map(|record| record.address).collect();
+            let records = all.records.clone();
+            verbs.look_up = Box::new(move |rank| Ok(record_of(&records, rank)?.address));
+            let has_others: Vec<bool> = all
+                .classes
+                .values()
+                .flatten()
+                .map(|it| it.has_others)
+                .collect();
             let mut unheard = Vec::new();
-            if round > 0 || records.iter().any(|record| record.others > 0) {
+            if round > 0 || has_others.contains(&true) {
                 let own = greet(&mut verbs)?;
-                unheard = exchange(self.bootstrap, &format!("{link}-{round}-heard"), &own)?
+                // The first class is rank 0's.
+                unheard = exchange(self.bootstrap, &own, &())?
+                    .classes
+                    .distinct
                     .swap_remove(0);
             }
             if unheard.is_empty() {
-                return self.finish(verbs, untried[0]).map(Search::Found);
+                return self.finish(verbs, untried[0], &all).map(Search::Found);
             }
             let stuck: Vec<usize> = unheard
                 .iter()
                 .copied()
-                .filter(|&rank| records[rank].others == 0)
+                .filter(|&rank| !has_others[rank])
                 .collect();
-            if !stuck.is_empty() && records[0].others == 0 {
+            if !stuck.is_empty() && !has_others[0] {
                 return Err(self.no_common_fabric(&stuck));
             } else if !stuck.is_empty() && me > 0 {
                 untried = ports.clone();
@@ -169,7 +184,8 @@ impl<'a> Opening<'a> {
             } else if unheard.binary_search(&me).is_ok() {
                 untried.remove(0);
                 // Nodes are mostly cabled alike.
-                untried.sort_by_key(|port| port.device != records[0].device);
+                let first = record_of(&all.records, 0)?;
+                untried.sort_by_key(|port| port.device != first.device);
             }
         }
         unreachable!("each round that fails uses up a port")
@@ -217,9 +233,11 @@ impl<'a> Opening<'a> {
         Ok(None)
     }
 
-    fn finish(&self, verbs: Verbs<Adapter>, port: &Port) -> Result<Opened, Fault> {
-        for (rank, address) in verbs.addresses.iter().enumerate() {
-            if let Some(obstacle) = verbs.address().obstacle(address) {
+    fn finish(&self, mut verbs: Verbs<Adapter>, port: &Port, all: &Round) -> Result<Opened, Fault> {
+        let own = verbs.address();
+        let is_apart = |class: &PortClass| own.obstacle(&class.address).is_some();
+        for rank in all.ranks(|class| class.as_ref().is_ok_and(is_apart)) {
+            if let Some(obstacle) = own.obstacle(&verbs.address_of(rank)?) {
                 return Err(format!("{port} and the port of rank {rank} {obstacle}").into());
             }
         }
@@ -237,11 +255,16 @@ impl<'a> Opening<'a> {
         format!(
             "no RDMA port of {} reaches one of {}\n  Check that they share a fabric, a subnet and a partition: \
              `rmpirun --check` shows their ports. Or pass --transport shm,tcp.",
-            text::names(stuck.iter().map(|&rank| self.topology.host(rank))),
+            self.topology.hosts_of(stuck.iter().copied()),
             self.topology.host(0)
         )
         .into()
     }
+}
+
+/// Once no rank lacks a port, each has a record.
+fn record_of(records: &Records<Option<PortRecord>>, rank: usize) -> Result<PortRecord, Fault> {
+    records.look_up(rank)?.ok_or_else(mixed_releases)
 }
 
 /// Orders `ports`, which come best first, for one rank. Of the fastest, those near its `cpus` come first, starting with a
@@ -269,7 +292,7 @@ fn greet(verbs: &mut Verbs<Adapter>) -> Result<Vec<usize>, Fault> {
     let is_first = verbs.job.rank == 0;
     // A port with no route to rank 0 simply stays unheard.
     if !is_first
-        && (verbs.address().obstacle(&verbs.addresses[0]).is_some()
+        && (verbs.address().obstacle(&verbs.address_of(0)?).is_some()
             || verbs.send_datagram(0, Kind::Hello, &[]).is_err())
     {
         return Ok(Vec::new());

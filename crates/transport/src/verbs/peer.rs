@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use rmpi_control::rdma::Address;
+
 use super::credit::{Credits, Window};
 use super::device::{Action, QueuePair};
 use super::message::Kind;
@@ -19,6 +21,8 @@ pub struct Arrival {
 }
 
 pub struct Peer {
+    /// Absent until something is sent to it.
+    pub address: Option<Address>,
     pub connection: Option<Connection>,
     pub demand: Demand,
     pub sender: Sender,
@@ -40,6 +44,7 @@ impl Peer {
     /// `first` is the sequence number of the first datagram.
     pub fn new(first: u32) -> Self {
         Self {
+            address: None,
             connection: None,
             demand: Demand::default(),
             sender: Sender::new(first),

@@ -106,7 +106,8 @@ pub struct Verbs<D> {
     pub job: Job,
     pub clock: Clock,
     pub local: Local,
-    pub addresses: Vec<Address>,
+    /// Gives a rank's address, at first contact.
+    pub look_up: Box<dyn Fn(usize) -> Result<Address, Fault> + Send>,
     pub peers: PeerTable<Peer>,
     /// Since when the port has been down, or without its address.
     pub outage_since: Option<Duration>,
@@ -173,7 +174,7 @@ impl<D: Device> Verbs<D> {
             job,
             clock,
             local,
-            addresses: Vec::new(),
+            look_up: Box::new(|_| Err("no address has been published yet".to_owned().into())),
             outage_since: None,
             rc_peers: FxHashMap::default(),
             connections_made: 0,
@@ -206,6 +207,15 @@ impl<D: Device> Verbs<D> {
 
     pub fn address(&self) -> Address {
         self.local.probe.address
+    }
+
+    #[inline]
+    pub fn address_of(&mut self, rank: usize) -> Result<Address, Fault> {
+        if let Some(address) = self.peer(rank).address {
+            return Ok(address);
+        }
+        let address = (self.look_up)(rank)?;
+        Ok(*self.peers[rank].address.insert(address))
     }
 
     #[inline]

@@ -304,7 +304,7 @@ mod tests {
                 has_shm: true,
                 rank,
                 node_of: [0; 2].into(),
-                hosts: [].into(),
+                hosts: crate::topology::Hosts::new(1, |_| String::new()),
                 is_oversubscribed: false,
                 cache,
             };

@@ -150,7 +150,8 @@ impl Cluster {
         let mut noise = vec![0; 1 << 20];
         random.fill(&mut noise);
         for (index, rank) in ranks.iter_mut().enumerate() {
-            rank.verbs.addresses = addresses.clone();
+            let addresses = addresses.clone();
+            rank.verbs.look_up = Box::new(move |rank| Ok(addresses[rank]));
             if pins(index) {
                 // SAFETY: the noise outlives the device, and is only read.
                 let _ = rank.verbs.pin(unsafe { RawSpanMut::of(&mut noise) });

@@ -46,7 +46,7 @@ pub fn inject_datagrams<'a>(datagrams: impl Iterator<Item = &'a [u8]>) {
         mtu: 256,
         ..own
     };
-    rank.addresses = vec![Address { mtu: 256, ..own }, silent];
+    rank.look_up = Box::new(move |rank| Ok([Address { mtu: 256, ..own }, silent][rank]));
     for datagram in datagrams.filter(|datagram| datagram.len() <= 4096) {
         {
             let mut fabric = fabric.lock().unwrap();

@@ -74,7 +74,8 @@ pub fn open(bootstrap: &mut Bootstrap, settings: &Settings) -> Result<Option<Ope
     };
     let epoch = Instant::now();
     let mut verbs = verbs(&fabric, job, Box::new(move || epoch.elapsed()));
-    verbs.addresses = exchange(bootstrap, "verbs", &verbs.address())?;
+    let records = exchange(bootstrap, &(), &verbs.address())?.records;
+    verbs.look_up = Box::new(move |rank| records.look_up(rank));
     let route = Route {
         transport: mode.name(),
         device: Some("sim0:1".into()),

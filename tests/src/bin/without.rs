@@ -1,4 +1,4 @@
-//! `without-userfaultfd PROGRAM...` runs it under a seccomp filter that refuses that call, as a container's does.
+//! `without CALL PROGRAM...` runs it under a seccomp filter that refuses that system call, as a container's does.
 
 use std::io::Error;
 use std::os::unix::process::CommandExt;
@@ -7,6 +7,11 @@ use std::process::Command;
 use nix::libc::{self, BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, sock_filter, sock_fprog};
 
 fn main() {
+    let call = match std::env::args().nth(1).as_deref() {
+        Some("userfaultfd") => libc::SYS_userfaultfd,
+        Some("sched_setaffinity") => libc::SYS_sched_setaffinity,
+        other => panic!("there is no filter for {other:?}"),
+    };
     let instruction = |code: u32, k: u32, jf| sock_filter {
         code: code as u16,
         jt: 0,
@@ -15,7 +20,7 @@ fn main() {
     };
     let mut filter = [
         instruction(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        instruction(BPF_JMP | BPF_JEQ, libc::SYS_userfaultfd as u32, 1),
+        instruction(BPF_JMP | BPF_JEQ, call as u32, 1),
         instruction(BPF_RET, libc::SECCOMP_RET_ERRNO | libc::EPERM as u32, 0),
         instruction(BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
     ];
@@ -27,6 +32,6 @@ fn main() {
     // SAFETY: the program and its instructions are alive, and the kernel copies them.
     let status = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
     assert_eq!(status, 0, "{}", Error::last_os_error());
-    let words: Vec<_> = std::env::args_os().skip(1).collect();
+    let words: Vec<_> = std::env::args_os().skip(2).collect();
     panic!("{}", Command::new(&words[0]).args(&words[1..]).exec());
 }

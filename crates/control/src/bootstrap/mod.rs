@@ -1,0 +1,379 @@
+//! The bootstrap client: how a rank joins its job and exchanges address records, through an agent, a PMI server or
+//! nothing at all. A waiting rank also sleeps here, since a message from its agent must wake it.
+
+mod server;
+mod starter;
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Write};
+use std::os::fd::{OwnedFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use mio::{Events, Interest, Poll, Token, unix::SourceFd};
+use nix::libc;
+
+pub use self::server::Directory;
+use self::server::{Agent, Server, Shared, lock, wrong_answer};
+use self::starter::Starter;
+use crate::fence::{Digest, Publication};
+use crate::framing::Connection;
+use crate::gate::Secret;
+use crate::message::{Failure, FromRank, PREAMBLE, Query, Summary, ToRank, Welcome};
+use crate::pmi::{Pmi1, Pmix, Store};
+use crate::settings::{self, variable};
+use crate::{diagnosis, system};
+
+/// The token of every descriptor. A rank polls all its transports when it wakes, so it need not know which woke it.
+const ANYTHING: Token = Token(0);
+
+/// A rank's connection to whatever started it.
+pub struct Bootstrap {
+    poll: Poll,
+    events: Events,
+    shared: Arc<Mutex<Shared>>,
+    welcome: Welcome,
+    fences: u32,
+    query: Option<Query>,
+    is_alone: bool,
+    is_thread: bool,
+    is_closing: bool,
+    is_released: bool,
+}
+
+impl Bootstrap {
+    /// Joins the job that this process was started in. It works once.
+    pub fn join() -> io::Result<Self> {
+        static HAS_JOINED: AtomicBool = AtomicBool::new(false);
+        // Relaxed: it pairs with nothing, as only the flag itself is shared.
+        if HAS_JOINED.swap(true, Ordering::Relaxed) {
+            return Err(io::Error::other(
+                "this process has already joined its job, and can do so only once",
+            ));
+        }
+        claim_process()?;
+        let singleton = Welcome {
+            rank: 0,
+            size: 1,
+            node: 0,
+            host: system::hostname(),
+            address: None,
+            traced: false,
+            secret: Secret::generate()?,
+        };
+        let client = match Starter::find()? {
+            Starter::Nobody => Self::new(Server::None(Vec::new()), singleton),
+            Starter::Agent(socket) => Self::join_agent(socket, singleton),
+            Starter::Pmi1 { socket, rank, size } => {
+                let store = Box::new(Pmi1::connect(socket, rank)?);
+                Self::join_pmi(
+                    store,
+                    Welcome {
+                        rank,
+                        size,
+                        ..singleton
+                    },
+                )
+            }
+            Starter::Pmix => {
+                let store = Box::new(Pmix::connect()?);
+                let (rank, size) = (store.rank(), store.size()?);
+                starter::check_place(rank, size)?;
+                Self::join_pmi(
+                    store,
+                    Welcome {
+                        rank,
+                        size,
+                        ..singleton
+                    },
+                )
+            }
+        }?;
+        system::start_logging().map_err(io::Error::other)?;
+        Ok(client)
+    }
+
+    /// `placeholder` stands in until the agent's welcome has arrived.
+    fn join_agent(socket: OwnedFd, placeholder: Welcome) -> io::Result<Self> {
+        let mut agent = Agent::new(Connection::new(socket, None, PREAMBLE)?);
+        let answer = agent.ask(&FromRank::Join);
+        let mut client = Self::new(Server::Agent(agent), placeholder)?;
+        // This exits if the job is over, and takes the variables that have come before the welcome.
+        client.check()?;
+        let ToRank::Welcome(welcome) = answer? else {
+            return Err(wrong_answer());
+        };
+        client.welcome = welcome;
+        Ok(client)
+    }
+
+    /// PMI has no welcome, so each rank completes its own, and all take rank 0's secret.
+    fn join_pmi(mut store: Box<dyn Store>, mut welcome: Welcome) -> io::Result<Self> {
+        if welcome.rank == 0 {
+            store.put_value("rmpi-secret", &welcome.secret)?;
+        }
+        store.barrier()?;
+        welcome.secret = store.get_value(0, "rmpi-secret")?;
+        let mut hasher = DefaultHasher::new();
+        system::node_identity().hash(&mut hasher);
+        welcome.node = hasher.finish();
+        settings::supply(vec![(
+            "RMPI_APPNUM".into(),
+            store.application()?.to_string(),
+        )]);
+        Self::new(Server::Pmi(store), welcome)
+    }
+
+    pub(crate) fn for_thread(socket: UnixStream, welcome: Welcome) -> io::Result<Self> {
+        let agent = Agent::new(Connection::new(socket.into(), None, PREAMBLE)?);
+        Ok(Self {
+            is_thread: true,
+            ..Self::new(Server::Agent(agent), welcome)?
+        })
+    }
+
+    fn new(server: Server, welcome: Welcome) -> io::Result<Self> {
+        let poll = Poll::new()?;
+        match &server {
+            Server::Agent(agent) => agent.connection.register(poll.registry(), ANYTHING)?,
+            Server::Pmi(store) => watch(&poll, store.descriptor())?,
+            Server::None(_) => {}
+        }
+        Ok(Self {
+            poll,
+            events: Events::with_capacity(8),
+            is_alone: matches!(server, Server::None(_)),
+            shared: Arc::new(Mutex::new(Shared {
+                server,
+                may_have_unread: false,
+            })),
+            welcome,
+            fences: 0,
+            query: None,
+            is_thread: false,
+            is_closing: false,
+            is_released: false,
+        })
+    }
+
+    /// A client with this one's place in the job, and no connection.
+    pub fn stand_in(&self) -> io::Result<Self> {
+        Self::new(Server::None(Vec::new()), self.welcome.clone())
+    }
+
+    /// A function with which another thread ends a [`Self::sleep`]. There can be only one.
+    pub fn waker(&self) -> io::Result<Box<dyn Fn() + Send + Sync>> {
+        let waker = mio::Waker::new(self.poll.registry(), ANYTHING)?;
+        // Writing to an eventfd cannot fail.
+        Ok(Box::new(move || _ = waker.wake()))
+    }
+
+    /// A function that any thread can call before it exits with a status, so that the other ranks end too. An agent sees
+    /// to that by itself.
+    pub fn aborter(&self) -> Box<dyn Fn(i32) + Send + Sync> {
+        let shared = self.shared.clone();
+        if !matches!(lock(&shared).server, Server::Pmi(_)) {
+            return Box::new(|_| ());
+        }
+        Box::new(move |status| {
+            if let Server::Pmi(store) = &mut lock(&shared).server {
+                let _ = store.abort(status);
+            }
+        })
+    }
+
+    /// This rank's place in the job.
+    pub fn welcome(&self) -> &Welcome {
+        &self.welcome
+    }
+
+    /// Whether the rank is a thread among others, and must leave the process as it is.
+    pub fn is_thread(&self) -> bool {
+        self.is_thread
+    }
+
+    /// Whether the rank was started by itself, so that no agent detects its deadlocks.
+    pub fn is_alone(&self) -> bool {
+        self.is_alone
+    }
+
+    /// Passes the job's next [fence](crate::fence).
+    pub fn fence(&mut self, class: Vec<u8>, record: Vec<u8>) -> io::Result<(Digest, Directory)> {
+        let Welcome {
+            rank, node, size, ..
+        } = self.welcome;
+        let own = Publication {
+            rank,
+            node,
+            class,
+            record,
+        };
+        let number = self.fences;
+        self.fences += 1;
+        let digest = lock(&self.shared).server.fence(number, own, size);
+        self.check()?;
+        Ok((digest?, Directory::new(&self.shared, number)))
+    }
+
+    /// Makes input on `descriptor` end a [`Self::sleep`].
+    pub fn watch(&self, descriptor: RawFd) -> io::Result<()> {
+        watch(&self.poll, descriptor)
+    }
+
+    /// Sleeps until there is new input anywhere, and then does [`Self::check`].
+    pub fn sleep(&mut self, timeout: Option<Duration>) -> io::Result<()> {
+        if !lock(&self.shared).may_have_unread {
+            system::wait(&mut self.poll, &mut self.events, timeout)?;
+        }
+        self.check()
+    }
+
+    /// Handles the messages that have come from the agent or the PMI server. When the job is over, a rank that is a
+    /// process exits here, and one that is a thread gets an error.
+    pub fn check(&mut self) -> io::Result<()> {
+        let mut shared = lock(&self.shared);
+        shared.may_have_unread = false;
+        let reason = match &mut shared.server {
+            Server::Agent(agent) => loop {
+                match agent.receive() {
+                    Ok(None) => return Ok(()),
+                    Ok(Some(ToRank::Query(query))) => self.query = Some(query),
+                    Ok(Some(ToRank::Release)) => self.is_released = true,
+                    Ok(Some(ToRank::Variables(all))) if starter::lacks_agents_variables() => {
+                        settings::supply(all);
+                    }
+                    Ok(Some(ToRank::Stop(reason))) => break reason,
+                    Ok(Some(_)) => {}
+                    Err(error) => break format!("the job's supervisor is gone: {error}"),
+                }
+            },
+            Server::Pmi(store) if self.is_closing && !self.is_released => {
+                self.is_released = store.has_left_barrier()?;
+                return Ok(());
+            }
+            _ => return Ok(()),
+        };
+        if !self.is_thread {
+            exit_at_once(1);
+        }
+        Err(io::Error::new(io::ErrorKind::ConnectionAborted, reason))
+    }
+
+    /// The query that waits for an answer.
+    pub fn take_query(&mut self) -> Option<Query> {
+        self.query.take()
+    }
+
+    /// Sends to the agent, if there is one, and waits until the message has left.
+    pub fn tell(&mut self, message: &FromRank) -> io::Result<()> {
+        if let Server::Agent(agent) = &mut lock(&self.shared).server {
+            return agent.tell(message);
+        }
+        // With no launcher to merge the ranks' warnings, only rank 0 prints its own.
+        if let FromRank::Warning(warning) = message
+            && self.welcome.rank == 0
+        {
+            let _ = writeln!(io::stderr(), "rmpi: warning: {warning}");
+        }
+        Ok(())
+    }
+
+    /// Enters the closing barrier, which [`Self::is_released`] ends.
+    pub fn start_closing(&mut self) -> io::Result<()> {
+        self.is_closing = true;
+        self.is_released = self.is_alone;
+        match &mut lock(&self.shared).server {
+            Server::Agent(agent) => agent.tell(&FromRank::Finalizing),
+            Server::Pmi(store) => store.enter_barrier(),
+            Server::None(_) => Ok(()),
+        }
+    }
+
+    /// Whether every rank has entered the closing barrier.
+    pub fn is_released(&self) -> bool {
+        self.is_released
+    }
+
+    /// Leaves the job after the closing barrier.
+    pub fn leave(&mut self, mut summary: Summary) -> io::Result<()> {
+        let server = &mut lock(&self.shared).server;
+        if let Server::Agent(agent) = server {
+            tracing::debug!(
+                agent.requests,
+                bytes = agent.connection.bytes_read,
+                "leaving"
+            );
+            if let Some(rdma) = summary.rdma.take() {
+                agent.tell(&FromRank::Rdma(rdma))?;
+            }
+            return agent.tell(&FromRank::Finished(summary));
+        }
+        if let Some(warning) = diagnosis::unreceived([&summary]) {
+            let _ = writeln!(io::stderr(), "rmpi: warning: {warning}");
+        }
+        match server {
+            Server::Pmi(store) => store.finalize(),
+            _ => Ok(()),
+        }
+    }
+
+    /// Ends the job. This process lives on for a moment, to exit with a status of its own.
+    pub fn fail(&mut self, failure: Failure, status: i32) {
+        // Errors are ignored: a server that cannot be reached has ended the job already.
+        match &mut lock(&self.shared).server {
+            Server::Agent(agent) => _ = agent.tell(&FromRank::Failed(failure)),
+            Server::Pmi(store) => {
+                let Welcome { rank, host, .. } = &self.welcome;
+                let line = format!("rmpi: rank {rank} on {host}{}\n", failure.message);
+                let _ = io::stderr().write_all(line.as_bytes());
+                let _ = store.abort(status);
+            }
+            Server::None(_) => {}
+        }
+    }
+
+    /// Ends the job for a fault that is not the program's to handle. Under an agent this process ends too, so that
+    /// the user reads the reason once, from the launcher, and not from every rank.
+    pub fn give_up(&mut self, failure: Failure) {
+        self.fail(failure, 1);
+        if !self.is_thread && matches!(lock(&self.shared).server, Server::Agent(_)) {
+            // The agent's `Stop`, or the end of its connection, exits the process from within `check`.
+            while self.check().and_then(|()| self.sleep(None)).is_ok() {}
+        }
+    }
+}
+
+fn watch(poll: &Poll, descriptor: RawFd) -> io::Result<()> {
+    let registry = poll.registry();
+    registry.register(&mut SourceFd(&descriptor), ANYTHING, Interest::READABLE)
+}
+
+/// Which of the launcher's programs this is, counted from 0.
+pub fn application_number() -> i32 {
+    variable("RMPI_APPNUM").ok().flatten().unwrap_or(0)
+}
+
+/// Ends the process with its output flushed. Exit handlers do not run, since they might call rmpi again.
+pub fn exit_at_once(status: i32) -> ! {
+    let _ = io::stdout().flush();
+    // SAFETY: a null stream asks fflush for all of them, and _exit has no preconditions.
+    unsafe {
+        libc::fflush(std::ptr::null_mut());
+        libc::_exit(status)
+    }
+}
+
+/// A Rust program and the C library each have a copy of this code, and of its statics. A lock tells one of the other.
+fn claim_process() -> io::Result<()> {
+    let process = std::fs::File::open("/proc/self")
+        .map_err(|error| io::Error::other(format!("cannot open /proc/self: {error}")))?;
+    if let Err(std::fs::TryLockError::WouldBlock) = process.try_lock() {
+        return Err(io::Error::other(
+            "using both rmpi's Rust API and MPI_Init in one process is not supported\n  Use one of the two.",
+        ));
+    }
+    std::mem::forget(process);
+    Ok(())
+}

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use clap::{CommandFactory, Parser, ValueEnum, ValueHint};
@@ -18,7 +18,7 @@ Examples:
   rmpirun -f hosts --check               are the hosts ready for RDMA?
   rmpirun -f hosts --report ./app        was RDMA used, and who waited?
 
-Press Ctrl-\\ to see what every rank is doing.
+To see what every rank is doing, press Ctrl-\\ or run `rmpirun --status`.
 
 The exit status is that of the first rank to fail (128 + N for signal N), 124 for --timeout, 2 for bad usage or
 input, and 1 for any other failure.";
@@ -26,7 +26,7 @@ input, and 1 for any other failure.";
 /// Starts a program as the ranks of a parallel job.
 #[derive(Parser)]
 #[command(name = "rmpirun", version, after_help = EXAMPLES, args_override_self = true)]
-#[command(mut_arg("command", |arg| arg.required_unless_present_any(["check", "dry_run", "generate"])))]
+#[command(mut_arg("command", |arg| arg.required_unless_present_any(["check", "dry_run", "generate", "status"])))]
 pub struct Args {
     #[command(flatten)]
     pub first: Part,
@@ -76,7 +76,7 @@ pub struct Args {
     /// Like -x, but for every program of the job
     #[arg(long, value_name = "NAME=VALUE", help_heading = "Starting")]
     pub genv: Vec<OsString>,
-    /// Reach hosts with `COMMAND HOST SHELL-LINE` [default: ssh, or the scheduler's own]
+    /// Use this in place of ssh; it is run as `COMMAND HOST SHELL-LINE` [default: ssh, or the scheduler's own]
     #[arg(long, aliases = ["launcher-exec", "bootstrap-exec"], value_name = "COMMAND", help_heading = "Starting")]
     pub rsh: Option<String>,
     /// Log in to at most this many hosts at once
@@ -86,16 +86,16 @@ pub struct Args {
     #[arg(long, alias = "preload-binary", help_heading = "Starting")]
     pub stage: bool,
 
-    /// What may carry messages: some of shm, verbs, rc, ud and tcp
+    /// The transports to allow, with commas: shm, tcp, verbs (or rc or ud, for one kind of queue pair)
     #[arg(long, value_name = "LIST", help_heading = "Networks")]
     pub transport: Option<Transports>,
     /// The RDMA port, such as mlx5_0:1 [default: the fastest active one nearest the rank]
     #[arg(long, value_name = "NAME[:PORT]", help_heading = "Networks")]
     pub device: Option<DeviceChoice>,
-    /// The network of the control ring [default: the one that ssh came in on]
+    /// The network for rmpirun's own traffic between nodes [default: the one that ssh came in on]
     #[arg(long, value_name = "IFACE|CIDR", help_heading = "Networks")]
     pub control_net: Option<NetworkChoice>,
-    /// The network of the tcp transport [default: that of the control ring]
+    /// The network of the tcp transport [default: that of --control-net]
     #[arg(
         long,
         alias = "iface",
@@ -118,12 +118,12 @@ pub struct Args {
         help_heading = "Input and output"
     )]
     pub tag_output: bool,
-    /// Write each rank's output to rank-N.out and rank-N.err there instead
+    /// Write each rank's output to DIR/rank-N.out and DIR/rank-N.err, not to the terminal
     #[arg(long, alias = "output-filename", value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Input and output")]
     pub output_dir: Option<PathBuf>,
-    /// The rank that reads standard input
-    #[arg(long, value_name = "RANK|none", default_value = "0", value_parser = stdin_choice, help_heading = "Input and output")]
-    pub stdin: StdinChoice,
+    /// The rank that reads standard input [default: that of --debug, or 0]
+    #[arg(long, value_name = "RANK|none", value_parser = stdin_choice, help_heading = "Input and output")]
+    stdin: Option<StdinChoice>,
 
     /// Show what every rank is doing after this long, and end the job
     #[arg(long, value_name = "SECONDS", value_parser = seconds, help_heading = "Diagnosis")]
@@ -131,7 +131,7 @@ pub struct Args {
     /// The variable that has set it, if no option has.
     #[arg(skip)]
     pub timeout_variable: Option<&'static str>,
-    /// End the job when a host or the fabric has been silent for this long
+    /// End the job when a host or the fabric is silent for this long. Warn of waiting ranks that move no message for 4/5 of it
     #[arg(long, value_name = "SECONDS", default_value = "30", value_parser = seconds, help_heading = "Diagnosis")]
     pub peer_timeout: Duration,
     /// Show where the ranks run, what carried their messages, and how long each waited
@@ -140,7 +140,13 @@ pub struct Args {
     /// Write a timeline of all calls and messages, for Perfetto
     #[arg(long, value_name = "FILE", help_heading = "Diagnosis")]
     pub trace: Option<PathBuf>,
-    /// Examine the hosts instead of running a program
+    /// Run one rank under a tool, such as 3:gdb, 3:valgrind or '3:perf record'
+    #[arg(long, value_name = "RANK:COMMAND", value_parser = debugger, help_heading = "Diagnosis")]
+    pub debug: Vec<Debugger>,
+    /// Show what the ranks of your running jobs are doing, from the launching machine or any of their nodes
+    #[arg(long, conflicts_with_all = ["command", "check", "dry_run"], help_heading = "Diagnosis")]
+    pub status: bool,
+    /// Check each host's login, rmpirun version, lock limit and RDMA ports, and run no program
     #[arg(long, conflicts_with = "command", help_heading = "Diagnosis")]
     pub check: bool,
 
@@ -159,19 +165,19 @@ pub struct Part {
     /// The number of ranks [default: one for each slot, or for each CPU of this machine]
     #[arg(short = 'n', long = "np", value_name = "N", value_parser = count, help_heading = PART)]
     pub ranks: Option<usize>,
-    /// Hosts and their slots, such as a:2,b:2 or node[01-16]:4
+    /// Hosts and their slots (a slot holds one rank), such as a:2,b:2 or node[01-16]:4
     #[arg(short = 'H', long, alias = "hosts", value_name = "LIST", help_heading = PART)]
     pub host: Vec<String>,
     /// A file of hosts, in the format of Open MPI, MPICH, Grid Engine, PBS or LSF
     #[arg(short = 'f', long, aliases = ["machinefile", "machine", "default-hostfile"], value_name = "FILE", conflicts_with = "host", help_heading = PART)]
     pub hostfile: Option<PathBuf>,
-    /// Set a variable in the ranks, or pass on one that would be left behind
+    /// Set a variable in the ranks, or pass on one that they would not get, such as DISPLAY
     #[arg(short = 'x', value_name = "NAME[=VALUE]", help_heading = PART)]
     pub export: Vec<OsString>,
     /// The ranks' working directory [default: this one]
     #[arg(long, alias = "wd", value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = PART)]
     pub wdir: Option<PathBuf>,
-    /// The program and its arguments. A `:` starts another program, unless `--` came before this one
+    /// The program and its arguments. A `:` starts another program; to pass `:` as an argument, put `--` before the program
     #[arg(value_name = "PROGRAM", trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
 }
@@ -179,6 +185,11 @@ pub struct Part {
 const PART: &str = "For each program";
 
 impl Args {
+    pub fn stdin_rank(&self) -> Option<usize> {
+        let default = self.debug.first().map_or(0, |debugger| debugger.rank);
+        self.stdin.map_or(Some(default), |choice| choice.rank)
+    }
+
     /// What has set the time limit, for messages.
     pub fn timeout_name(&self) -> &'static str {
         self.timeout_variable.unwrap_or("--timeout")
@@ -201,14 +212,14 @@ pub enum MapBy {
     /// Fill each host's slots in turn
     #[value(aliases = ["core", "hwthread"])]
     Slot,
-    /// Deal ranks round the hosts
+    /// Place ranks on the hosts round-robin
     Node,
-    /// Fill each host in turn, and deal its ranks round its sockets
+    /// Fill each host in turn, round-robin over its sockets
     #[value(alias = "package")]
     Socket,
-    /// The same, round its NUMA nodes
+    /// Fill each host in turn, round-robin over its NUMA nodes
     Numa,
-    /// The same, round its level-3 caches
+    /// Fill each host in turn, round-robin over its level-3 caches
     #[value(alias = "l3cache")]
     L3,
 }
@@ -219,7 +230,7 @@ pub enum BindTo {
     Auto,
     /// One core of that share, or as many as --cpus-per-rank says
     Core,
-    /// The same, but hardware threads
+    /// One hardware thread of that share, or as many as --cpus-per-rank says
     #[value(alias = "thread")]
     Hwthread,
     /// The whole socket in which that share begins
@@ -235,8 +246,33 @@ pub enum BindTo {
 }
 
 #[derive(Clone, Copy)]
-pub struct StdinChoice {
-    pub rank: Option<usize>,
+struct StdinChoice {
+    rank: Option<usize>,
+}
+
+/// A value of `--debug`.
+#[derive(Clone)]
+pub struct Debugger {
+    pub rank: usize,
+    /// The words that go before the program.
+    pub words: Vec<String>,
+}
+
+fn debugger(text: &str) -> Result<Debugger, &'static str> {
+    let parse = || {
+        let (rank, command) = text.split_once(':')?;
+        let mut words = shlex::split(command)?;
+        // gdb would take the program's arguments for its own.
+        if Path::new(words.first()?).ends_with("gdb") && !words.iter().any(|word| word == "--args")
+        {
+            words.push("--args".into());
+        }
+        Some(Debugger {
+            rank: rank.parse().ok()?,
+            words,
+        })
+    };
+    parse().ok_or("give a rank and a command, such as 3:valgrind or '0:gdb -ex run'")
 }
 
 #[derive(ValueEnum, Clone, Copy)]
@@ -277,7 +313,7 @@ pub fn seconds(text: &str) -> Result<Duration, &'static str> {
         .filter(|seconds| (0.001..=1e9).contains(seconds));
     seconds
         .map(Duration::from_secs_f64)
-        .ok_or("give a number of seconds above 0")
+        .ok_or("give a number of seconds from 0.001 to 1e9")
 }
 
 fn stdin_choice(text: &str) -> Result<StdinChoice, &'static str> {

@@ -80,6 +80,7 @@ pub fn for_job(args: &Args, scheduler: Option<Scheduler>) -> Result<Environment,
         ),
         ("RMPI_PORT_RANGE", args.port_range.map(|it| it.to_string())),
         ("RMPI_PROGRESS", args.progress.clone()),
+        ("RMPI_REPORT", args.report.then(|| "1".into())),
     ];
     for (name, value) in options {
         if let Some(value) = value {

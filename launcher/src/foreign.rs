@@ -78,6 +78,7 @@ const REFUSED: &[(&[&str], &str)] = &[
         "Use --output-dir or --tag-output.",
     ),
     (&["xterm", "gdb", "tv"], "Use --debug."),
+    (&["xml", "xml-file"], "Use --tag-output."),
 ];
 
 const HOST_FILES: [&str; 4] = [
@@ -301,7 +302,9 @@ pub fn apply_variables(args: &mut Args) -> Result<(), String> {
         args.timeout_variable = Some(name);
     }
     args.oversubscribe |= variable("OMPI_MCA_rmaps_base_oversubscribe").is_some_and(|it| it != "0");
-    let Some((name, path)) = first_set(&HOST_FILES).filter(|_| !args.first.names_hosts()) else {
+    let Some((name, path)) = first_set(&HOST_FILES)
+        .filter(|(_, path)| !args.first.names_hosts() && !is_placeholder(path))
+    else {
         return Ok(());
     };
     if scheduler::allocation(&variable).is_some() {
@@ -324,4 +327,12 @@ pub fn apply_variables(args: &mut Args) -> Result<(), String> {
             Some(args::count(&text).map_err(|advice| format!("I_MPI_PERHOST={text:?}: {advice}"))?);
     }
     Ok(())
+}
+
+/// Open MPI takes "none" for no host file, and installs one that has only comments.
+fn is_placeholder(path: &str) -> bool {
+    let is_blank = |line: &str| line.trim().chars().next().is_none_or(|first| first == '#');
+    let is_small = std::fs::metadata(path).is_ok_and(|file| file.is_file() && file.len() < 1 << 16);
+    path == "none"
+        || is_small && std::fs::read_to_string(path).is_ok_and(|text| text.lines().all(is_blank))
 }

@@ -19,6 +19,7 @@ mod remote;
 mod signals;
 mod slurm;
 mod spellings;
+mod status;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -70,6 +71,9 @@ fn launch(arguments: Vec<OsString>) -> io::Result<u8> {
     if let Some(page) = args.generate {
         page.write(&mut io::stdout())?;
         return Ok(0);
+    }
+    if args.status {
+        return status::run();
     }
     foreign::apply_variables(&mut args).map_err(usage_error)?;
     let plan = Plan::resolve(&args).map_err(usage_error)?;

@@ -25,7 +25,8 @@ pub struct Placer {
     programs: Vec<Request>,
     order: Order,
     slots: Slots,
-    stdin_rank: Option<usize>,
+    /// The ranks that options name, each after its option.
+    named_ranks: Vec<(&'static str, usize)>,
 }
 
 /// What one program asks for.
@@ -80,6 +81,7 @@ impl Placer {
         let hosts: Vec<Host> = text::distinct(lists.iter().flat_map(|list| &list.hosts))
             .cloned()
             .collect();
+        let debugged = args.debug.iter().map(|debugger| ("--debug", debugger.rank));
         Ok(Self {
             indices: hosts.iter().cloned().zip(0..).collect(),
             hosts,
@@ -99,7 +101,9 @@ impl Placer {
                 (.., Some(_)) => Slots::WithCores(binding),
                 _ => Slots::AsWritten,
             },
-            stdin_rank: args.stdin.rank,
+            named_ranks: debugged
+                .chain(args.stdin_rank().map(|rank| ("--stdin", rank)))
+                .collect(),
         })
     }
 
@@ -133,9 +137,9 @@ impl Placer {
                     .map(move |host| indices[host]),
             );
         }
-        if let Some(rank) = self.stdin_rank.filter(|&rank| rank >= total) {
+        if let Some((option, rank)) = self.named_ranks.iter().find(|&&(_, rank)| rank >= total) {
             return Err(format!(
-                "--stdin {rank}: the job has only {}",
+                "{option} {rank}: the job has only {}",
                 text::counted(total, "rank")
             ));
         }

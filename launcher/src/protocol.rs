@@ -1,5 +1,5 @@
 //! What the launcher and an agent say to each other over the agent's standard input and output, and what agents say
-//! to each other round their ring. All must be of one release, so this may change whenever the version does.
+//! to each other round their ring. All must be of one release, so this may change whenever [`PREAMBLE`] does.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -18,14 +18,17 @@ use rmpi_control::rdma::{Overrides, Probe, Unusable};
 use rmpi_control::termination::{Tally, Verdict};
 use serde::{Deserialize, Serialize};
 
-/// The version is the release's major, minor and patch number, with [`VERSION_PART_BITS`] for each.
+/// The version is [`REVISION`], and then the package's major, minor and patch number with [`VERSION_PART_BITS`] for each.
 pub const PREAMBLE: Preamble = Preamble {
     magic: *b"\0rmpi-ag",
-    version: version_part(env!("CARGO_PKG_VERSION_MAJOR")) << (2 * VERSION_PART_BITS)
+    version: REVISION << (3 * VERSION_PART_BITS)
+        | version_part(env!("CARGO_PKG_VERSION_MAJOR")) << (2 * VERSION_PART_BITS)
         | version_part(env!("CARGO_PKG_VERSION_MINOR")) << VERSION_PART_BITS
         | version_part(env!("CARGO_PKG_VERSION_PATCH")),
 };
 const VERSION_PART_BITS: u32 = 10;
+/// From 0 to 3. It tells apart the protocols of releases that have one version number.
+const REVISION: u32 = 1;
 
 const fn version_part(digits: &str) -> u32 {
     match u32::from_str_radix(digits, 10) {
@@ -37,10 +40,13 @@ const fn version_part(digits: &str) -> u32 {
 /// The release that a preamble's version stands for.
 pub fn release(version: u32) -> String {
     let mask = (1 << VERSION_PART_BITS) - 1;
-    let major = version >> (2 * VERSION_PART_BITS);
+    let major = (version >> (2 * VERSION_PART_BITS)) & mask;
     let minor = (version >> VERSION_PART_BITS) & mask;
     let patch = version & mask;
-    format!("{major}.{minor}.{patch}")
+    match version >> (3 * VERSION_PART_BITS) {
+        0 => format!("{major}.{minor}.{patch}"),
+        revision => format!("{major}.{minor}.{patch}+{revision}"),
+    }
 }
 
 /// A connection of this protocol. An event for `token` means that it may get further.
@@ -71,6 +77,14 @@ const _: () = assert!(READ_REPORT_BYTES <= LOGIN_WINDOW_BYTES);
 pub struct PeerTimeout(pub Duration);
 
 impl PeerTimeout {
+    /// A rank is stalled once its agent has found it unmoved at so many looks in a row. They span [`Self::silence`].
+    pub const STALL_LOOKS: u32 = 5;
+
+    /// The time between those looks.
+    pub fn stall_interval(self) -> Duration {
+        self.silence() / (Self::STALL_LOOKS - 1)
+    }
+
     /// The time between heartbeats.
     pub fn heartbeat(self) -> Duration {
         (self.0 / 10).min(Duration::from_secs(3))
@@ -104,6 +118,8 @@ pub enum ToAgent {
     QueryStates {
         with_traffic: bool,
     },
+    /// Answers [`FromAgent::StatusRequest`].
+    Status(String),
     /// Kill the ranks after `grace`. Those that wait in a call exit at once, unless they got a signal to handle.
     Abort {
         grace: Duration,
@@ -120,6 +136,8 @@ pub enum ToAgent {
 #[derive(Serialize, Deserialize)]
 pub struct Invitation {
     pub secret: Secret,
+    /// The [`Hello::identity`] of the launcher's node.
+    pub identity: String,
     pub addresses: Vec<IpAddr>,
     pub port: u16,
     /// Each node's name, and the number with which its agent greets the launcher.
@@ -166,6 +184,12 @@ pub struct Start {
     pub binding: Binding,
     pub stdin_rank: Option<usize>,
     pub traced: bool,
+    /// For each rank of `--debug`, the words that go before its program.
+    pub debuggers: BTreeMap<usize, Vec<String>>,
+    /// Slurm sends the SIGQUIT of `scancel` to the ranks too, and it must not kill them.
+    pub ignores_quit: bool,
+    /// Tells this job from the user's others, for `--status`.
+    pub job_number: u32,
 }
 
 impl Start {
@@ -289,6 +313,12 @@ pub enum FromAgent {
     Verdict(Verdict),
     /// Each rank that waits in a call, and what for.
     States(Vec<(usize, Waiting)>),
+    /// The same for ranks that have just been found [stalled](PeerTimeout::STALL_LOOKS).
+    Stalled(Vec<(usize, Waiting)>),
+    /// Somebody has run `rmpirun --status` on this node.
+    StatusRequest,
+    /// The agent has got SIGQUIT.
+    Quit,
     Warning(String),
     Failed(Failure),
     /// The time in the ping, and the node's own.
@@ -315,12 +345,16 @@ impl Stream {
     }
 }
 
-#[derive(Serialize, Deserialize, Clone, Copy)]
+#[derive(Serialize, Deserialize)]
 pub struct RankExit {
     pub rank: usize,
     pub exit: Exit,
     /// Whether the rank had called `run` or `MPI_Init`.
     pub had_joined: bool,
+    /// The call of rmpi that a signal has killed it in.
+    pub call: Option<String>,
+    /// Where its core file is, as a sentence, if it has left one.
+    pub core_file: Option<String>,
 }
 
 #[derive(Serialize, Deserialize, Clone, Copy, PartialEq)]

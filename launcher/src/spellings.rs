@@ -117,12 +117,7 @@ fn is_short_options(letters: &str) -> bool {
     match letter {
         "n" | "N" => value.chars().all(|it| it.is_ascii_digit()),
         "f" => value.is_empty() || Path::new(value).exists(),
-        "x" => {
-            value.contains('=')
-                || !value.contains(char::is_lowercase)
-                || std::env::var_os(value).is_some()
-        }
-        "H" => true,
+        "H" | "x" => true,
         _ => false,
     }
 }

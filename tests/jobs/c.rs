@@ -99,7 +99,7 @@ fn threads_work_at_every_level() {
         with_program("threads", &format!("rmpirun -n 3 ./t abort-{level} 0"))
             .failed(42, &["rank 1 called MPI_Abort with status 42"]);
     }
-    with_program("threads", "rmpirun -n 2 --progress thread ./t multiple 100").succeeded();
+    with_program("threads", "for _ in {1..10}; do rmpirun -n 2 --timeout 60 --progress thread ./t multiple 100 || exit; done").succeeded();
 }
 
 #[test]

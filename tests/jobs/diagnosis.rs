@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 
-use crate::harness::{DEADLOCKS, process, run, signal, start};
+use crate::c::with_prefix;
+use crate::harness::{DEADLOCKS, eventually, process, run, signal, start};
 
 #[test]
 fn deadlocks_say_who_waits_for_whom() {
@@ -257,4 +258,195 @@ fn a_trace_joins_each_send_to_its_receive() {
         2,
     );
     run("rmpirun --trace /nowhere/t.json true").failed(2, &["--trace /nowhere/t.json"]);
+}
+
+/// Runs a job until it has printed a standstill's notice, waits for as long again, and ends it.
+pub fn until_notice(job: &str) -> String {
+    format!(
+        "log=$(mktemp); {job} 2>$log <&0 & until grep -q 'job goes on' $log || ! kill -0 $!; do sleep 0.1; done
+         sleep 4; kill $!; wait $!; status=$?; cat $log >&2; rm $log; exit $status"
+    )
+}
+
+#[test]
+fn a_standstill_without_proof_is_reported_once_and_the_job_goes_on() {
+    let every = "warning: every rank has only waited or polled";
+    let cases: [(&str, usize, &[&str]); 5] = [
+        (
+            "poll-first",
+            2,
+            &[
+                every,
+                "rank 0  is_done for start_recv from rank 1, tag 7 (polling)",
+            ],
+        ),
+        (
+            "doze-first",
+            3,
+            &[
+                every,
+                "ranks 0-2  is_done for start_recv from own rank + 1, tag 7 (polling)",
+            ],
+        ),
+        (
+            "receive-shared",
+            2,
+            &[every, "rank 1  recv from rank 0, tag 7"],
+        ),
+        (
+            "await-first",
+            2,
+            &[every, "rank 1  await for start_recv from rank 0, tag 7"],
+        ),
+        (
+            "cycle",
+            4,
+            &["could end the wait of ranks 0-2", "running, not waiting"],
+        ),
+    ];
+    let start = |(mistake, ranks, _)| {
+        start(&until_notice(&format!(
+            "rmpirun -n {ranks} --peer-timeout 4 scenario {mistake}"
+        )))
+    };
+    for (job, (_, _, words)) in cases.map(start).into_iter().zip(cases) {
+        let err = job.finish().exited(143, words).err;
+        assert_eq!(err.matches("job goes on").count(), 1, "{err}");
+    }
+}
+
+#[test]
+fn ranks_that_wait_for_one_that_computes_draw_no_warning() {
+    for job in ["manage", "straggle"].map(|name| {
+        start(&format!(
+            "rmpirun -n 3 --peer-timeout 4 scenario {name} 8000"
+        ))
+    }) {
+        assert_eq!(job.finish().succeeded().err, "");
+    }
+}
+
+#[test]
+fn polling_counts_as_waiting_in_the_report_and_the_trace() {
+    let job = run("rmpirun -n 3 --report --trace t scenario poll 1500; cat t").succeeded();
+    let mut shares = job.err.lines().filter(|line| line.contains("%  "));
+    let most = shares.next_back().unwrap();
+    assert!(most.ends_with("rank 0"), "{}", job.err);
+    let longest = job
+        .err
+        .lines()
+        .skip_while(|line| !line.contains("waited longest"))
+        .nth(1)
+        .unwrap();
+    assert!(
+        longest.contains("try_probe  tests/src/bin/scenario.rs:"),
+        "{}",
+        job.err
+    );
+    let busiest = job
+        .err
+        .lines()
+        .skip_while(|line| !line.contains("most traffic"))
+        .nth(1)
+        .unwrap();
+    assert_eq!(busiest, "  2 KiB  from rank 2 to rank 1");
+    assert_eq!(
+        job.out.matches("try_probe (polling)").count(),
+        2,
+        "{}",
+        job.out
+    );
+}
+
+#[test]
+fn status_shows_a_running_job() {
+    let mut job = start("exec rmpirun -n 3 scenario straggle 600000");
+    job.ready(3);
+    let heading = format!("scenario: 3 ranks, started by process {} on ", job.pid());
+    eventually("the status shows the barrier", || {
+        let out = run("rmpirun --status").out;
+        let mut own = out.lines().skip_while(|line| !line.starts_with(&heading));
+        out.matches(&heading).count() == 1
+            && own.nth(1).unwrap().starts_with("  ranks 0-1  barrier")
+    });
+}
+
+/// Runs `line` with the C program of mistakes as `./t`.
+fn with_mistakes(line: &str) -> crate::harness::Finished {
+    with_prefix(&format!("$P/bin/rmpicc -g $C/mistakes.c -o t && {line}"))
+}
+
+#[test]
+fn a_c_program_that_polls_shows_what_for_and_where() {
+    for (mistake, words) in [
+        (
+            "test",
+            "rank 0  MPI_Test for MPI_Irecv from rank 1, tag 7 (polling",
+        ),
+        (
+            "testall",
+            "rank 0  MPI_Testall for MPI_Irecv from rank 1, tag 7 (polling",
+        ),
+    ] {
+        let err = with_mistakes(&format!("rmpirun -n 2 --timeout 2 ./t {mistake}"))
+            .failed(124, &[words])
+            .err;
+        let offset = err.split(" t+").nth(1).unwrap().lines().next().unwrap();
+        let line = format!(
+            "sed -n $(addr2line -e t {offset} | sed 's/.*:\\([0-9]*\\).*/\\1/')p $C/mistakes.c | grep MPI_Test"
+        );
+        with_mistakes(&line).succeeded();
+    }
+}
+
+#[test]
+#[ignore = "needs gdb, which tests/run installs"]
+fn a_crash_names_its_call_and_leads_to_a_backtrace() {
+    let crash = "rank 0 on ";
+    let words = [
+        crash,
+        "killed by SIGSEGV in MPI_Send (process ",
+        "--debug '0:gdb -batch -ex run -ex bt'",
+    ];
+    with_mistakes("ulimit -c 0; RMPI_KERNEL_COPY=0 rmpirun -n 2 ./t buffer").failed(139, &words);
+    with_mistakes("ulimit -c 0; rmpirun -n 2 ./t null")
+        .failed(139, &[crash, "killed by SIGSEGV (process "]);
+    with_mistakes("rmpirun -n 2 --transport tcp ./t buffer")
+        .failed(1, &[crash, "is not valid memory"]);
+    let debugged = with_mistakes("rmpirun -n 2 --debug '0:gdb -batch -ex run -ex bt' ./t null");
+    assert!(debugged.exited(1, &[]).out.contains("in main ("));
+    let commands = with_mistakes(
+        "printf 'break main\\nrun\\ncontinue\\n' | rmpirun -n 2 --debug 1:gdb ./t none",
+    );
+    assert!(commands.succeeded().out.contains("Breakpoint 1, main"));
+    run("rmpirun -n 2 --debug 2:gdb true").failed(2, &["--debug 2: the job has only 2 ranks"]);
+    run("rmpirun -n 2 --debug 1:no-such-tool true").failed(1, &["cannot run no-such-tool"]);
+
+    let dumped = with_mistakes(
+        "ulimit -c unlimited; rmpirun -n 2 ./t null 2>err; cat err >&2; eval $(sed -n 's/.*run there: //p' err)",
+    );
+    if std::fs::read_to_string("/proc/sys/kernel/core_pattern")
+        .unwrap()
+        .starts_with(['|', '@'])
+    {
+        assert!(dumped.err.contains("handed its core file") || dumped.err.contains("coredumpctl"));
+    } else {
+        assert!(
+            dumped
+                .exited(0, &["Its core file is "])
+                .out
+                .contains("in main (")
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs Valgrind, which tests/run installs"]
+fn valgrind_reports_nothing_false() {
+    for transport in ["shm", "tcp"] {
+        let job = with_mistakes(&format!(
+            "rmpirun -n 2 --transport {transport} --debug '1:valgrind -q' ./t long"
+        ));
+        assert_eq!(job.succeeded().err, "");
+    }
 }

@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use crate::harness::{Rig, Undo};
-use crate::programs::readme_command;
+use crate::programs::{readme_command, recipe};
 
 const FABRIC_RULES: &str = "nft 'table bridge t { chain c { type filter hook forward priority 0; iifname \"fabric*\" RULE drop; }; }'";
 
@@ -340,4 +340,49 @@ fn the_kernel_copies_between_ranks_unless_tracing_is_forbidden() {
             .succeeded();
         assert_eq!(job.err.contains("kernel copy"), is_allowed, "{}", job.err);
     }
+}
+
+#[test]
+#[ignore = "needs the guests of tests/run"]
+fn a_dead_fabric_and_a_stuck_transfer_are_named_for_ranks_that_poll() {
+    let rig = Rig::guests();
+    // The second rule lets the RTS through, and drops the data.
+    for (transport, bytes, rule, words) in [
+        (
+            "ud",
+            8,
+            "",
+            "the fabric may have failed: nothing arrives from node1 to node2",
+        ),
+        (
+            "rc",
+            1_000_000,
+            "udp dport 4791 udp length > 2000",
+            "Rank 1 has not finished an RDMA transfer of 976.6 KiB from rank 0 on node1",
+        ),
+    ] {
+        let job = format!(
+            "rmpirun -H node1,node2 --transport {transport} --peer-timeout 10 scenario poll-later {bytes}"
+        );
+        let mut job = rig.start(&crate::diagnosis::until_notice(&job));
+        assert_eq!(job.line(), "ready");
+        let _loss = dropping(&rig, rule);
+        writeln!(job.child.stdin.as_ref().unwrap()).unwrap();
+        let job = job.wait();
+        assert!(job.err.contains(words), "{job:#?}");
+    }
+}
+
+#[test]
+#[ignore = "needs the guests of tests/run"]
+fn the_manuals_last_step_for_a_new_guest_measures_its_link() {
+    let commands = recipe("--stage --check").replace("fabric ", "fabric --seconds 0 ");
+    let out = Rig::guests()
+        .run(&format!("set -e\n{commands}"))
+        .succeeded()
+        .out;
+    assert!(
+        out.contains("will use verbs") && out.contains("Gb/s"),
+        "{out}"
+    );
 }

@@ -155,7 +155,18 @@ fn every_benchmark_checks_its_data_in_every_format() {
     let job = run(&format!(
         "rmpirun -n 5 rmpi-bench {all} --sizes 0,8,200K --seconds 0 --json | tee 'a<b.json' && rmpi-bench --runs 'a<b.json' --plot p.svg && cat p.svg >&2"
     ));
-    let job = job.exited(0, &["<svg", "a&lt;b", "reduce-scatter", "</svg>"]);
+    let job = job.exited(
+        0,
+        &[
+            "<svg",
+            "a&lt;b",
+            "reduce-scatter",
+            "Gb/s",
+            "5 ranks on ",
+            " over shm",
+            "</svg>",
+        ],
+    );
     let rows: Vec<serde_json::Value> = job
         .out
         .lines()
@@ -175,14 +186,26 @@ fn every_benchmark_checks_its_data_in_every_format() {
         "{csv}"
     );
     run("rmpi-bench pingpong").exited(1, &["needs two ranks"]);
+    run(r#"echo '{"benchmark":"bandwidth","bytes":1000,"median_us":1,"rated_gbit_per_s":100}' >a; rmpi-bench --runs a --plot p; grep 'link: 100 Gb/s' p"#)
+        .succeeded();
     run("touch a.json; rmpi-bench --runs a.json --plot p.svg")
         .exited(1, &["a.json: there are no rows"]);
 }
 
 /// The README's blocks of one language.
 pub fn readme_blocks(language: &str) -> Vec<String> {
-    let readme = std::fs::read_to_string(ROOT.join("README.md")).unwrap();
-    readme
+    blocks("README.md", language)
+}
+
+/// The recipe that has these `words`.
+pub fn recipe(words: &str) -> String {
+    let mut recipes = blocks("docs/recipes.md", "sh").into_iter();
+    recipes.find(|recipe| recipe.contains(words)).unwrap()
+}
+
+fn blocks(page: &str, language: &str) -> Vec<String> {
+    std::fs::read_to_string(ROOT.join(page))
+        .unwrap()
         .split("```")
         .skip(1)
         .step_by(2)

@@ -1,6 +1,7 @@
 //! Jobs under real Slurm and Grid Engine. `ssh` is made to fail, so the schedulers' own ways must be used.
 
 use crate::harness::Rig;
+use crate::programs::recipe;
 
 const CONFORMS: &str = "4 ranks conform over tcp with seed 1";
 const NO_SSH: &str = "cd $(mktemp -d); trap 'rm -r $PWD' EXIT; ln -s /bin/false ssh; export PATH=$PWD:$PATH LONG=$(printf %0120000d 1);";
@@ -104,4 +105,43 @@ fn several_programs_and_heterogeneous_jobs_run_under_slurm() {
         "{NO_SSH} {script}; sbatch -Q --wait -o out -N1 -n2 -w n1 : -N1 -n1 -w n2 job; cat out"
     ))
     .printed(&["[2, 2, 1]"]);
+}
+
+#[test]
+#[ignore = "needs the hosts of tests/run"]
+fn a_batch_job_shows_its_ranks_to_status_and_to_scancel() {
+    let job = Rig::hosts().run(&format!(
+        "{NO_SSH} id=$(sbatch --parsable -N2 -n3 -o out --wrap 'rmpirun scenario straggle 600000')
+         until [[ $(grep -sc ready out) = 3 ]]; do sleep 0.1; done
+         until /usr/bin/ssh n2 $BIN/rmpirun --status | grep 'ranks 0-1  barrier'; do :; done
+         scancel --signal=QUIT $id; until grep 'ranks are at' out; do sleep 0.1; done
+         /usr/bin/ssh n1 $BIN/rmpirun --status | grep -o 'rank 2     running'; scancel $id; rmpirun --status"
+    ));
+    assert_eq!(job.exited(1, &["no job of yours"]).out.lines().count(), 3);
+}
+
+#[test]
+#[ignore = "needs the hosts of tests/run"]
+fn the_manuals_job_scripts_run() {
+    for (words, submit, expected) in [
+        (
+            "--ntasks-per-node=2",
+            "sbatch -Q --wait",
+            "report: 4 ranks on 2 nodes",
+        ),
+        ("#$ -pe", "qsub -sync y -j y", "report: 4 ranks on 2 nodes"),
+        (
+            "OMP_NUM_THREADS",
+            "sbatch -Q --wait",
+            "rank 1 on n2 is bound to CPUs",
+        ),
+    ] {
+        let script = recipe(words);
+        let line = format!(
+            "{NO_SSH} ln -s $BIN/examples/pi app; cat >job <<'END'\n{script}END\n{submit} -o out job; cat out >&2"
+        );
+        Rig::hosts()
+            .run(&line)
+            .exited(0, &[expected, "pi is about 3.14"]);
+    }
 }

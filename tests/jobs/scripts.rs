@@ -113,6 +113,7 @@ fn hosts_and_limits_may_come_from_variables() {
     ] {
         assert_eq!(hosts(&format!("{name}=hosts rmpirun --dry-run")), "aabb");
         assert_eq!(hosts(&format!("{name}=hosts rmpirun --dry-run -H c")), "c");
+        run(&format!("echo '# none yet' >empty; for file in none empty; do {name}=$file rmpirun true || exit; done")).succeeded();
         run(&format!("{name}=missing rmpirun true")).failed(2, &[name]);
     }
     assert_eq!(

@@ -42,6 +42,9 @@ fn only_a_ranks_own_processes_get_in() {
 #[test]
 fn a_rank_may_run_a_program_on_its_own() {
     run("rmpirun -n 2 env -u RMPI_LINK scenario nodes").printed(&["[1]", "[1]"]);
+    run("rmpirun -n 2 sh -c 'scenario nodes; env -i $BIN/scenario nodes'")
+        .printed(&["[2, 2]", "[1]", "[1]"]);
+    run("RMPI_RANK=0 SLURM_STEP_NUM_TASKS=4 hello").exited(1, &["one of 4 tasks"]);
 }
 
 #[test]

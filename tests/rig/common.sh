@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# What both rigs need: hosts that are sets of namespaces, and keys for ssh between them.
+# What the rigs share: hosts that are sets of namespaces, and keys for ssh between them.
 
 state=${RMPI_RIG_STATE:-/var/tmp/rmpi-rig}/$(basename "$0")
 

@@ -9,14 +9,15 @@ use rmpi::{Any, Comm, Result, Tag, op::Sum};
 pub const STEPS: usize = 40;
 
 /// Runs the program of `seed`. Now and then one rank pauses for `pause` while the others wait. At step `omitted`, one
-/// rank leaves its call out.
+/// rank leaves its call out. A program that pauses also polls, and receives on other threads.
 pub fn run(world: &Comm, seed: u64, pause: Duration, omitted: Option<usize>) -> Result<()> {
     let mut random = Rng::with_seed(seed);
     let me = world.rank();
     let size = world.size();
+    let shared = (!pause.is_zero()).then(|| world.share()).transpose()?;
     for step in 0..STEPS {
         let actor = random.usize(..size);
-        let kind = random.u8(..7);
+        let kind = random.u8(..if shared.is_some() { 10 } else { 7 });
         let is_long = random.u8(..5) == 0;
         let partner = (actor + random.usize(1..size)) % size;
         let tag = Tag(step as u32);
@@ -43,6 +44,24 @@ pub fn run(world: &Comm, seed: u64, pause: Duration, omitted: Option<usize>) -> 
                 &mut [0],
                 tag,
             )?),
+            7 | 8 if me == actor => world.send(partner, tag, &data)?,
+            7 if me == partner => {
+                let receive = world.start_recv(actor, tag, data)?;
+                while !receive.is_done() {}
+                receive.wait()?;
+            }
+            8 if me == partner => {
+                while world.try_probe(actor, tag)?.is_none() {
+                    std::thread::sleep(Duration::from_millis(1));
+                }
+                world.recv(actor, tag, &mut data)?;
+            }
+            9 => std::thread::scope(|scope| {
+                let shared = shared.as_ref().expect("only then is there such a step");
+                let receiver = scope.spawn(|| shared.recv((me + 1) % size, tag, &mut [0u8]));
+                shared.send((me + size - 1) % size, tag, &[0u8])?;
+                receiver.join().expect("it does not panic").map(drop)
+            })?,
             _ => {}
         }
     }

@@ -1,4 +1,4 @@
-//! Makes the exports, the header and the manual's list from `functions.txt`, compiles the reductions that need C's types,
+//! Makes the exports, the header and the manual's list from `functions.txt`, compiles `native.c`,
 //! and gives the library the standard's soname.
 
 mod exports;

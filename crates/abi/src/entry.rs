@@ -5,11 +5,11 @@ use std::io::Write;
 
 use rmpi_engine::Engine;
 
-use crate::api::error;
 use crate::call::Mpi;
 use crate::constants::{
     COMM_SELF, COMM_WORLD, ERRORS_ARE_FATAL, ERRORS_RETURN, THREAD_FUNNELED, THREAD_MULTIPLE,
 };
+use crate::errors;
 use crate::failure::{Class, Failure, Outcome, Recipient};
 use crate::identity::{Identity, PROCESS, Process};
 
@@ -48,11 +48,11 @@ pub fn raise(function: &str, comm: usize, Failure(failure): Failure) -> c_int {
         message => format!("{function}: {message}"),
     };
     let Recipient { mut comm, handler } = failure.recipient.unwrap_or_else(|| recipient(comm));
-    let function = error::user_handler(handler);
+    let function = errors::user_handler(handler);
     if function.is_none() && handler != ERRORS_RETURN {
         abort(Cause::Error(message))
     }
-    error::remember(failure.code, message);
+    errors::remember(failure.code, message);
     if let Some(function) = function {
         // SAFETY: the program gave it as an error handler, which takes these arguments.
         unsafe { function(&mut comm, &mut { failure.code }) };

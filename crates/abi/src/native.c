@@ -1,9 +1,12 @@
-/* The predefined reductions on types that Rust lacks: long double, pairs that have one or have an index that is no int, and
+/* What needs C: line buffering, a call's return address, and some reductions.
+ *
+ * Those are the predefined ones on types that Rust lacks: long double, pairs that have one or have an index that is no int, and
  * complex numbers. They have the form of a user's operation, and are run like one. */
 #include <complex.h>
 #include <mpi.h>
 #include <stddef.h>
 #include <stdio.h>
+#include <unwind.h>
 
 #define ELEMENTWISE(name, T, result)                                         \
     static void name(void *in, void *inout, int *count, MPI_Datatype *type) { \
@@ -48,6 +51,23 @@ MPI_User_function *rmpi_native_reduction(MPI_Op op, MPI_Datatype type) {
 void rmpi_buffer_lines(void) {
     fflush(stdout);
     setvbuf(stdout, NULL, _IOLBF, BUFSIZ);
+}
+
+/* The linker puts these at the start of this library, and at the end of its code. */
+extern const char __ehdr_start[] __attribute__((visibility("hidden"))), _etext[] __attribute__((visibility("hidden")));
+
+static _Unwind_Reason_Code stop_outside(struct _Unwind_Context *frame, void *found) {
+    _Unwind_Ptr address = _Unwind_GetIP(frame);
+    if (address >= (_Unwind_Ptr)__ehdr_start && address < (_Unwind_Ptr)_etext) return _URC_NO_REASON;
+    *(_Unwind_Ptr *)found = address;
+    return _URC_END_OF_STACK;
+}
+
+/* It unwinds only this library's frames, whose tables are known to be sound. */
+const void *rmpi_return_address(void) {
+    _Unwind_Ptr found = 0;
+    _Unwind_Backtrace(stop_outside, &found);
+    return (const void *)found;
 }
 
 _Static_assert(sizeof(long double) == 16 && sizeof(long) == 8, "the table of predefined types assumes these sizes");

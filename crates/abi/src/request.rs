@@ -1,13 +1,14 @@
 //! What lies behind a request handle.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::rc::Rc;
 
-use rmpi_engine::{Engine, Request};
+use rmpi_engine::{Engine, Message, Request, Selector, SendMode};
 
-use crate::api::generalized::Generalized;
-use crate::api::persistent::Transfer;
-use crate::buffer::Buffer;
+use crate::buffer::{Address, Buffer};
+use crate::callback::{CancelRequest, FreeRequest, QueryRequest};
+use crate::communicator::Comm;
 use crate::constants::PREDEFINED_HANDLES;
 use crate::failure::{Failure, Outcome, Recipient};
 use crate::pointer::Pointer;
@@ -64,6 +65,30 @@ pub enum Kind {
     Ordinary,
     Persistent(Rc<Transfer>),
     Generalized(Rc<Generalized>),
+}
+
+/// The checked arguments of a persistent request.
+pub struct Transfer {
+    pub comm: Rc<Comm>,
+    pub buffer: Buffer,
+    pub operation: Operation,
+}
+
+pub enum Operation {
+    Send(Option<Message>, SendMode),
+    BufferedSend(Option<Message>),
+    Receive(Option<Selector>),
+}
+
+/// The callbacks of a generalized request.
+pub struct Generalized {
+    pub query: Option<QueryRequest>,
+    pub free: Option<FreeRequest>,
+    pub cancel: Option<CancelRequest>,
+    pub state: Address,
+    pub is_complete: Cell<bool>,
+    /// Whether the program has freed it before completing it.
+    pub is_abandoned: Cell<bool>,
 }
 
 impl Pending {

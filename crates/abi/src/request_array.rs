@@ -44,9 +44,13 @@ impl RequestArray {
     /// Finds a finished request, and makes progress if there is none.
     pub fn find_done(self, mode: Mode) -> Outcome<Found> {
         let start = self.cursor();
-        let found = self
-            .mpi
-            .call(|engine| self.progress_until_done(engine, start, mode))??;
+        let found = self.mpi.call(|engine| {
+            let found = self.progress_until_done(engine, start, mode)?;
+            if let Ok(Found::Unfinished(request)) = found {
+                engine.tested_in_vain(request)?;
+            }
+            Ok(found)
+        })??;
         if let Found::Done { index } = found {
             self.set_cursor(index);
         }
@@ -74,12 +78,16 @@ impl RequestArray {
         let mut indices = self.indices_from(self.cursor()).peekable();
         let mut failure = None;
         self.mpi.call(|engine| {
-            engine.poll_until(|engine| {
+            let mut unfinished = Request::Done;
+            let are_done = engine.poll_until(|engine| {
                 let _lock = self.mpi.lock();
                 while let Some(&index) = indices.peek() {
                     match self.get(engine, index) {
                         Ok(None | Some(Request::Done)) => indices.next(),
-                        Ok(Some(_)) => return false,
+                        Ok(Some(request)) => {
+                            unfinished = request;
+                            return false;
+                        }
                         Err(invalid) => {
                             failure = Some(invalid);
                             break;
@@ -87,7 +95,11 @@ impl RequestArray {
                     };
                 }
                 true
-            })
+            })?;
+            if !are_done {
+                engine.tested_in_vain(unfinished)?;
+            }
+            Ok(())
         })?;
         if let Some(failure) = failure {
             return Err(failure);

@@ -4,20 +4,18 @@ use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
 use std::rc::Rc;
 
-use rmpi_engine::{Engine, Request};
+use rmpi_engine::{Engine, Probed, Request};
 use rustc_hash::FxHashMap;
 
-use crate::api::buffered::Attached;
-use crate::api::probe::Message;
-use crate::attribute::Attributes;
 use crate::buffer::{Address, Buffer, DenseType, Elements};
 use crate::communicator::Comm;
 use crate::constants::{COMM_SELF, COMM_WORLD, DATATYPE_NULL, GROUP_EMPTY, REQUEST_NULL};
 use crate::count;
 use crate::datatype::{self, PREDEFINED_TYPES, Type};
-use crate::failure::{Class, Failure, Outcome};
+use crate::failure::{Class, Failure, Outcome, Recipient};
 use crate::group::Group;
 use crate::identity::no_comm;
+use crate::keyval::Attributes;
 use crate::operation::UserOperation;
 use crate::packed::{Access, Packed};
 use crate::pointer::Pointer;
@@ -50,6 +48,22 @@ pub struct State {
     pub awaited: Cell<Vec<Request>>,
     /// The lengths of what `MPI_Alloc_mem` has handed out, by address.
     pub allocations: RefCell<FxHashMap<usize, usize>>,
+}
+
+/// What lies behind an `MPI_Message`.
+#[derive(Clone, Copy)]
+pub struct Message {
+    pub probed: Probed,
+    pub recipient: Recipient,
+}
+
+/// The buffer for buffered sends that the program has attached.
+pub struct Attached {
+    pub address: Address,
+    /// Absent for `MPI_BUFFER_AUTOMATIC`.
+    pub size: Option<usize>,
+    pub used: Rc<Cell<usize>>,
+    pub sends: Backlog,
 }
 
 impl State {

@@ -1,7 +1,7 @@
 /* A timed model of an InfiniBand adapter, preloaded over libibverbs, so that any runtime runs on it unchanged.
  *
  * Each process is a node with one port. Packets cross a shared file and are held back until hardware would deliver
- * them; calls spin for what they would cost. docs/performance.md has the constants, and what is not modelled.
+ * them; calls spin for what they would cost. docs/benchmarks.md has the constants, and what is not modelled.
  */
 #define _GNU_SOURCE
 #include <errno.h>

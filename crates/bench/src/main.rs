@@ -51,7 +51,7 @@ struct Args {
     /// Print comma-separated values
     #[arg(long)]
     csv: bool,
-    /// Draw the times as an SVG file
+    /// Draw the results as an SVG file
     #[arg(long, value_name = "FILE")]
     plot: Option<PathBuf>,
     /// Draw these files of --json output too

@@ -1,4 +1,4 @@
-//! Draws time against size on logarithmic axes: a panel for each benchmark, and a line for each run.
+//! Draws time, or for a stream bandwidth, against size: a panel for each benchmark, and a line for each run.
 
 use std::path::Path;
 
@@ -14,6 +14,7 @@ const PANEL: (f64, f64) = (420.0, 300.0);
 /// Room around a panel's axes: left, right, top and bottom.
 const MARGINS: [f64; 4] = [62.0, 24.0, 30.0, 44.0];
 const LEGEND_ROW: f64 = 20.0;
+const CAPTION_ROW: f64 = 14.0;
 
 /// A name, and its rows.
 pub type Run = (String, Vec<Row>);
@@ -66,7 +67,12 @@ pub fn draw(runs: &[Run]) -> String {
     let columns = benchmarks.len().clamp(1, 2);
     let legend_height = LEGEND_ROW * (runs.len().div_ceil(2 * columns) as f64 + 0.5);
     let width = PANEL.0 * columns as f64;
-    let height = legend_height + PANEL.1 * benchmarks.len().div_ceil(columns) as f64;
+    let caption_rows = benchmarks
+        .iter()
+        .map(|name| captions(name, runs).len())
+        .max();
+    let panel_height = PANEL.1 + CAPTION_ROW * caption_rows.unwrap_or(0) as f64;
+    let height = legend_height + panel_height * benchmarks.len().div_ceil(columns) as f64;
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{height}' font-family='sans-serif' font-size='12'>\n\
          <rect width='100%' height='100%' fill='white'/>\n"
@@ -83,7 +89,7 @@ pub fn draw(runs: &[Run]) -> String {
     }
     for (index, benchmark) in benchmarks.iter().enumerate() {
         let x = PANEL.0 * (index % columns) as f64;
-        let y = legend_height + PANEL.1 * (index / columns) as f64;
+        let y = legend_height + panel_height * (index / columns) as f64;
         svg += &format!(
             "<g transform='translate({x} {y})'>\n{}</g>\n",
             panel(benchmark, runs)
@@ -92,43 +98,98 @@ pub fn draw(runs: &[Run]) -> String {
     svg + "</svg>\n"
 }
 
-fn panel(benchmark: &str, runs: &[Run]) -> String {
-    let points = |rows: &[Row]| -> Vec<(f64, f64)> {
-        let measured = rows
-            .iter()
-            .filter(|row| row.benchmark == benchmark)
-            .map(|row| &row.measurement)
-            .filter(|it| it.median_us > 0.0);
-        measured
-            .map(|it| ((it.bytes.max(1) as f64).log2(), it.median_us.log10()))
-            .collect()
+/// The rows of a run that have a time for `benchmark`.
+fn measured<'a>(benchmark: &str, (_, rows): &'a Run) -> impl Iterator<Item = &'a Row> {
+    rows.iter()
+        .filter(move |row| row.benchmark == benchmark && row.measurement.median_us > 0.0)
+}
+
+/// Where the runs were measured, each with the colour of its line. Runs that are all alike share one caption.
+fn captions(benchmark: &str, runs: &[Run]) -> Vec<(String, &'static str)> {
+    let caption = |(run, colour): (&Run, &&'static str)| {
+        Some((measured(benchmark, run).next()?.setting()?, *colour))
     };
-    let lines: Vec<Vec<(f64, f64)>> = runs.iter().map(|(_, rows)| points(rows)).collect();
-    let bounds = |axis: fn(&(f64, f64)) -> f64| {
-        let low = lines
-            .iter()
-            .flatten()
-            .map(axis)
-            .fold(f64::MAX, f64::min)
-            .floor();
+    let captions: Vec<_> = runs
+        .iter()
+        .zip(COLOURS.iter().cycle())
+        .filter_map(caption)
+        .collect();
+    match &captions[..] {
+        [(first, _), rest @ ..] if rest.iter().all(|(other, _)| other == first) => {
+            vec![(first.clone(), "#555")]
+        }
+        _ => captions,
+    }
+}
+
+/// The whole powers that enclose some logarithms.
+fn bounds(logarithms: impl Iterator<Item = f64> + Clone) -> (f64, f64) {
+    let low = logarithms.clone().fold(f64::MAX, f64::min).floor();
+    (low, logarithms.fold(low + 1.0, f64::max).ceil())
+}
+
+/// The heights and labels of a linear axis from 0 to past `most`, in round steps.
+fn linear_ticks(most: f64) -> Vec<(f64, String)> {
+    let most = most.clamp(1e-6, 1e9);
+    let power = (most / 5.0).log10().floor();
+    let mut steps = [1.0, 2.0, 5.0]
+        .map(|digit| digit * 10f64.powf(power))
+        .into_iter();
+    let step = steps
+        .find(|step| most / step < 7.0)
+        .unwrap_or(10f64.powf(power + 1.0));
+    let decimals = (-power).max(0.0) as usize;
+    let heights = (0..=(most / step) as u32 + 1).map(|index| f64::from(index) * step);
+    heights
+        .map(|height| (height, format!("{height:.decimals$}")))
+        .collect()
+}
+
+fn panel(benchmark: &str, runs: &[Run]) -> String {
+    let is_stream = benchmark == "bandwidth";
+    let point = |row: &Row| {
+        let bytes = row.measurement.bytes as f64;
+        let time_us = row.measurement.median_us;
+        let height = if is_stream {
+            8.0 * bytes / time_us / 1000.0
+        } else {
+            time_us.log10()
+        };
+        (bytes.max(1.0).log2(), height)
+    };
+    let lines: Vec<Vec<(f64, f64)>> = runs
+        .iter()
+        .map(|run| measured(benchmark, run).map(point).collect())
+        .collect();
+    let rate_of = |run| measured(benchmark, run).next()?.rated_gbit_per_s;
+    let mut rates: Vec<f64> = runs
+        .iter()
+        .filter_map(rate_of)
+        .filter(|_| is_stream)
+        .collect();
+    rates.dedup();
+    let heights = lines.iter().flatten().map(|point| point.1);
+    let (unit, ticks) = if is_stream {
         (
-            low,
-            lines
-                .iter()
-                .flatten()
-                .map(axis)
-                .fold(low + 1.0, f64::max)
-                .ceil(),
+            "Gb/s",
+            linear_ticks(heights.chain(rates.clone()).fold(0.0, f64::max)),
+        )
+    } else {
+        let (low, high) = bounds(heights);
+        let tick = |power: i32| (power.into(), 10f64.powi(power).to_string());
+        (
+            "median microseconds",
+            (low as i32..=high as i32).map(tick).collect(),
         )
     };
-    let (left, right) = bounds(|point| point.0);
-    let (low, high) = bounds(|point| point.1);
+    let (left, right) = bounds(lines.iter().flatten().map(|point| point.0));
+    let (low, high) = (ticks[0].0, ticks[ticks.len() - 1].0);
     let top = MARGINS[2];
     let bottom = PANEL.1 - MARGINS[3];
     let x = |power: f64| {
         MARGINS[0] + (power - left) / (right - left) * (PANEL.0 - MARGINS[0] - MARGINS[1])
     };
-    let y = |power: f64| bottom - (power - low) / (high - low) * (bottom - top);
+    let y = |height: f64| bottom - (height - low) / (high - low) * (bottom - top);
 
     let (middle, centred) = (x((left + right) / 2.0), "text-anchor='middle'");
     let mut svg = text(
@@ -142,8 +203,17 @@ fn panel(benchmark: &str, runs: &[Run]) -> String {
         -(top + bottom) / 2.0,
         16.0,
         "text-anchor='middle' transform='rotate(-90)'",
-        "median microseconds",
+        unit,
     );
+    for (row, (caption, colour)) in (0..).zip(captions(benchmark, runs)) {
+        let style = format!("{centred} font-size='11' fill='{colour}'");
+        svg += &text(
+            middle,
+            bottom + 50.0 + CAPTION_ROW * f64::from(row),
+            &style,
+            &caption,
+        );
+    }
     for power in (left as i32..=right as i32).step_by(((right - left) / 7.0).ceil() as usize) {
         svg += &format!(
             "<path d='M{:.1} {top}V{bottom}' stroke='#ddd'/>\n",
@@ -160,18 +230,25 @@ fn panel(benchmark: &str, runs: &[Run]) -> String {
             ),
         );
     }
-    for power in low as i32..=high as i32 {
-        svg += &format!(
-            "<path d='M{} {:.1}H{}' stroke='#ddd'/>\n",
+    let rule = |height: f64, style: &str| {
+        format!(
+            "<path d='M{} {:.1}H{}' {style}/>\n",
             x(left),
-            y(power.into()),
+            y(height),
             x(right)
-        );
+        )
+    };
+    for (height, label) in &ticks {
+        svg += &rule(*height, "stroke='#ddd'");
+        svg += &text(x(left) - 6.0, y(*height) + 4.0, "text-anchor='end'", label);
+    }
+    for rate in rates {
+        svg += &rule(rate, "stroke='#555' stroke-dasharray='5 3'");
         svg += &text(
-            x(left) - 6.0,
-            y(power.into()) + 4.0,
-            "text-anchor='end'",
-            &10f64.powi(power).to_string(),
+            x(left) + 4.0,
+            y(rate) - 4.0,
+            "fill='#555'",
+            &format!("link: {rate} Gb/s"),
         );
     }
     // The first run is drawn last, on top.

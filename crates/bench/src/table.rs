@@ -45,8 +45,27 @@ pub struct Row {
     ranks: usize,
     hosts: String,
     transport: String,
+    /// The speed of rank 0's port, if it uses one that has a rating.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rated_gbit_per_s: Option<f64>,
     #[serde(flatten)]
     pub measurement: Measurement,
+}
+
+impl Row {
+    /// "2 ranks on a, b over tcp on eth0", if the row says where it was measured.
+    pub fn setting(&self) -> Option<String> {
+        let hosts: Vec<&str> = self.hosts.split_whitespace().collect();
+        let hosts = match hosts[..] {
+            [] => return None,
+            [first, _, _, .., last] => format!("{} hosts, {first} to {last},", hosts.len()),
+            _ => hosts.join(", "),
+        };
+        Some(format!(
+            "{} ranks on {hosts} over {}",
+            self.ranks, self.transport
+        ))
+    }
 }
 
 const COLUMNS: [&str; 9] = [
@@ -89,8 +108,10 @@ impl Table {
         };
         let mut hosts = Vec::new();
         let mut transports = Vec::new();
+        let mut rated_gbit_per_s = None;
         for &rank in ranks.iter().filter(|_| self.is_printed) {
             let route = world.route(rank)?;
+            rated_gbit_per_s = rated_gbit_per_s.or(route.gbit_per_s);
             let transport = route.device.map_or(route.transport.into(), |device| {
                 format!("{} on {device}", route.transport)
             });
@@ -129,6 +150,7 @@ impl Table {
             ranks: ranks.len(),
             hosts,
             transport,
+            rated_gbit_per_s,
             measurement: Measurement::default(),
         };
         Ok(())

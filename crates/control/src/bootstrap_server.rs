@@ -1,18 +1,13 @@
 //! The other end of the bootstrap clients of one node's ranks. An agent has one, and so has `rmpi::local`.
 
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 
 use mio::{Registry, Token};
-use nix::sys::socket::{UnixAddr, bind};
-use nix::sys::stat::fstat;
 
 use crate::fence::{Digest, Publication};
 use crate::framing::Connection;
-use crate::message::{
-    AddressRecord, Failure, FromRank, PREAMBLE, Query, RANK_SOCKET_PREFIX, ToRank, Waiting, Welcome,
-};
+use crate::message::{AddressRecord, Failure, FromRank, PREAMBLE, Query, ToRank, Waiting, Welcome};
 use crate::termination::Tally;
 
 /// The first version of the protocol in which ranks look records up.
@@ -39,12 +34,15 @@ struct Client {
     version: u32,
     has_joined: bool,
     is_finalizing: bool,
+    /// The number of the last query that it was sent.
+    asked: u64,
     last_answer: Option<Answer>,
 }
 
 struct Answer {
     query: u64,
     waiting: Waiting,
+    is_computing: bool,
 }
 
 /// How much of [`Waiting`] a query asks for.
@@ -61,12 +59,6 @@ impl BootstrapServer {
     /// [`Self::receive`] may have a message from it.
     pub fn add_client(&mut self, registry: &Registry, token: Token) -> io::Result<UnixStream> {
         let (ours, theirs) = UnixStream::pair()?;
-        let name = format!("{RANK_SOCKET_PREFIX}{}", fstat(&theirs)?.st_ino);
-        // Only a rank with no environment needs the name, so it is no failure if somebody has taken that.
-        let _ = bind(
-            theirs.as_raw_fd(),
-            &UnixAddr::new_abstract(name.as_bytes())?,
-        );
         self.clients.push(Client::default());
         self.reconnect(self.clients.len() - 1, ours, registry, token)?;
         Ok(theirs)
@@ -82,7 +74,10 @@ impl BootstrapServer {
     ) -> io::Result<()> {
         let connection = Connection::new(socket.into(), None, PREAMBLE)?;
         connection.register(registry, token)?;
-        self.clients[local_rank].connection = Some(connection);
+        self.clients[local_rank] = Client {
+            connection: Some(connection),
+            ..Client::default()
+        };
         Ok(())
     }
 
@@ -113,8 +108,18 @@ impl BootstrapServer {
                     return Some(FromRank::Join);
                 }
                 Ok(Some(FromRank::Waiting(query, waiting))) => {
-                    let waiting = *waiting;
-                    client.last_answer = Some(Answer { query, waiting });
+                    client.last_answer = Some(Answer {
+                        query,
+                        waiting: *waiting,
+                        is_computing: false,
+                    });
+                }
+                Ok(Some(FromRank::Computing(query, waiting))) => {
+                    client.last_answer = Some(Answer {
+                        query,
+                        waiting: *waiting,
+                        is_computing: true,
+                    });
                 }
                 Ok(Some(FromRank::Finalizing)) => client.is_finalizing = true,
                 Ok(Some(FromRank::AddressRecord(record))) => {
@@ -144,17 +149,12 @@ impl BootstrapServer {
         }
     }
 
-    /// Answers a rank's `Join`. `variables` are the `RMPI_*` ones that it was started with.
-    pub fn welcome(
-        &mut self,
-        local_rank: usize,
-        welcome: Welcome,
-        variables: Vec<(String, String)>,
-    ) {
+    /// Answers a rank's `Join`. An older rank gets none of the `preface`.
+    pub fn welcome(&mut self, local_rank: usize, preface: Vec<ToRank>, welcome: Welcome) {
         let client = &mut self.clients[local_rank];
         if let Some(connection) = &mut client.connection {
-            if client.version >= LOOK_UP_VERSION {
-                connection.queue(&ToRank::Variables(variables));
+            for message in preface.iter().filter(|_| client.version >= LOOK_UP_VERSION) {
+                connection.queue(message);
             }
             connection.send(&ToRank::Welcome(welcome));
         }
@@ -207,12 +207,36 @@ impl BootstrapServer {
 
     /// Asks every rank what it waits for, and returns the number of the query.
     pub fn query(&mut self, detail: Detail) -> u64 {
+        self.query_those(detail, |_| true)
+    }
+
+    /// The same for the ranks that have answered their last query. So queries do not pile up for one that computes.
+    pub fn query_responsive(&mut self) -> u64 {
+        self.query_those(Detail::Brief, |client| {
+            client.has_joined
+                && client.last_answer.as_ref().map_or(0, |answer| answer.query) == client.asked
+        })
+    }
+
+    fn query_those(&mut self, detail: Detail, is_asked: fn(&Client) -> bool) -> u64 {
         self.last_query += 1;
-        self.broadcast(&ToRank::Query(Query {
+        let query = ToRank::Query(Query {
             number: self.last_query,
             traffic: detail == Detail::WithTraffic,
-        }));
+        });
+        for client in self.clients.iter_mut().filter(|client| is_asked(client)) {
+            client.asked = self.last_query;
+            if let Some(connection) = &mut client.connection {
+                connection.send(&query);
+            }
+        }
         self.last_query
+    }
+
+    /// A rank's answer to `query` or to a later one, if it has given one and does nothing but wait or poll.
+    pub fn idle_answer(&self, local_rank: usize, query: u64) -> Option<&Waiting> {
+        let answer = self.clients[local_rank].last_answer.as_ref()?;
+        (answer.query >= query && !answer.is_computing).then_some(&answer.waiting)
     }
 
     /// Each rank's answer to `query` or to a later one, if it has given one.

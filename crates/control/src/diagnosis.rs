@@ -1,8 +1,9 @@
 //! Turns the ranks' answers into the report that a user reads when a job is stuck.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
-use crate::message::{Summary, Waiting};
+use crate::message::{ANY_RANK, Summary, Waiting};
 use crate::text;
 
 const MAX_ROWS: usize = 24;
@@ -195,8 +196,68 @@ fn finalized_too_early(ranks: &[RankState]) -> Option<String> {
     })
 }
 
-/// Names the nodes between which frames are lost.
-pub fn fabric_failure(ranks: &[RankState]) -> String {
+/// Of the `stalled` ranks, those that wait only for each other. It is indexed by rank.
+pub fn stuck(stalled: &[Option<&Waiting>]) -> Vec<usize> {
+    let mut is_stuck: Vec<bool> = stalled.iter().map(Option::is_some).collect();
+    let waits = || {
+        (0..)
+            .zip(stalled)
+            .filter_map(|(rank, it)| Some((rank, (*it)?)))
+    };
+    if is_stuck.contains(&false) {
+        // A rank may go on if any rank at all could end its wait, or if one that it needs may go on.
+        let waits_for_anyone = |waiting: &Waiting| {
+            waiting.needs.contains(&ANY_RANK)
+                || waiting.needs.is_empty() && waiting.tally.blocked > 0
+        };
+        let mut free: Vec<usize> = (0..stalled.len())
+            .filter(|&rank| stalled[rank].is_none_or(waits_for_anyone))
+            .collect();
+        let mut dependants = BTreeMap::<usize, Vec<usize>>::new();
+        for (rank, waiting) in waits() {
+            for &needed in &waiting.needs {
+                dependants.entry(needed).or_default().push(rank);
+            }
+        }
+        while let Some(rank) = free.pop() {
+            is_stuck[rank] = false;
+            free.extend(dependants.remove(&rank).unwrap_or_default());
+        }
+    }
+    // A rank that has finalized waits for nothing but the others' end.
+    let is_blocked =
+        |(rank, waiting): &(usize, &Waiting)| is_stuck[*rank] && waiting.tally.blocked > 0;
+    waits().filter(is_blocked).map(|(rank, _)| rank).collect()
+}
+
+/// The notice that the `stuck` ranks have not moved for `time`.
+pub fn standstill(ranks: &[RankState], stuck: &[usize], time: Duration) -> String {
+    let are_all_still = ranks.iter().enumerate().all(|(rank, it)| {
+        stuck.binary_search(&rank).is_ok()
+            || it.state.is_ok_and(|waiting| waiting.tally.blocked == 0)
+    });
+    let who = match are_all_still {
+        true => "every rank has only waited or polled".into(),
+        false => format!(
+            "only waiting ranks could end the wait of {}",
+            text::ranks(stuck)
+        ),
+    };
+    let lost = lost_paths(ranks).filter(|_| are_all_still);
+    let lost = lost.map(|paths| format!("the fabric may have failed: nothing arrives {paths}"));
+    let cause = lost
+        .or_else(|| mismatch(ranks))
+        .or_else(|| finalized_too_early(ranks));
+    format!(
+        "warning: {who}, and no message has moved there for {time:.0?}\n{}{}\n  \
+         This is no proof of a deadlock, so the job goes on.",
+        activities(ranks),
+        cause.map_or(String::new(), |cause| format!("\n  Note: {cause}.")),
+    )
+}
+
+/// "from a to b", for the nodes between which frames have been sent and not received.
+fn lost_paths(ranks: &[RankState]) -> Option<String> {
     // Frames sent less frames received, by the sending and the receiving host.
     let mut missing = BTreeMap::<(&str, &str), i128>::new();
     for (rank, waiting) in waiting(ranks) {
@@ -211,14 +272,15 @@ pub fn fabric_failure(ranks: &[RankState]) -> String {
         .filter(|(_, count)| **count > 0)
         .map(|((from, to), _)| format!("from {from} to {to}"))
         .collect();
-    let paths = if paths.is_empty() {
-        "between the nodes".into()
-    } else {
-        text::names(paths.iter().map(String::as_str))
-    };
+    (!paths.is_empty()).then(|| text::names(paths.iter().map(String::as_str)))
+}
+
+/// Names the nodes between which frames are lost.
+pub fn fabric_failure(ranks: &[RankState]) -> String {
     format!(
-        "the fabric has failed: nothing arrives {paths}\n{}\n  Check the ports, cables and firewalls of those hosts; \
+        "the fabric has failed: nothing arrives {}\n{}\n  Check the ports, cables and firewalls of those hosts; \
          `rmpirun --check` shows their ports.",
+        lost_paths(ranks).unwrap_or("between the nodes".into()),
         activities(ranks),
     )
 }
@@ -281,6 +343,31 @@ mod tests {
             state: Ok(&waiting),
         }]);
         assert!(report.contains("nothing arrives from a to b"), "{report}");
+    }
+
+    #[test]
+    fn only_ranks_that_nobody_can_free_are_stuck() {
+        // `None` computes, and a rank that needs no one in particular receives from any.
+        let stuck_among = |needs: &[Option<&[usize]>]| {
+            let wait = |needs: &[usize]| Waiting {
+                tally: Tally {
+                    blocked: 1,
+                    ..Tally::default()
+                },
+                needs: needs.into(),
+                ..Waiting::default()
+            };
+            let waits: Vec<_> = needs.iter().map(|needs| needs.map(wait)).collect();
+            stuck(&waits.iter().map(Option::as_ref).collect::<Vec<_>>())
+        };
+        assert_eq!(
+            stuck_among(&[Some(&[1]), Some(&[0]), Some(&[1]), Some(&[4]), None]),
+            [0, 1, 2]
+        );
+        assert_eq!(stuck_among(&[Some(&[1]), Some(&[0, 2]), None]), []);
+        assert_eq!(stuck_among(&[Some(&[1]), Some(&[0, ANY_RANK]), None]), []);
+        assert_eq!(stuck_among(&[Some(&[1]), Some(&[]), None]), []);
+        assert_eq!(stuck_among(&[Some(&[1]), Some(&[])]), [0, 1]);
     }
 
     #[test]

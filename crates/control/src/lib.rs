@@ -6,6 +6,7 @@
 
 pub mod bootstrap;
 pub mod bootstrap_server;
+pub mod call_slot;
 pub mod codec;
 pub mod diagnosis;
 pub mod fence;

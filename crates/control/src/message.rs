@@ -13,6 +13,7 @@ use std::os::unix::net::SocketAddr;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
+use crate::call_slot::SlotAddress;
 use crate::fence::Digest;
 use crate::framing::Preamble;
 use crate::gate::Secret;
@@ -62,6 +63,8 @@ pub enum ToRank {
     Digest(Digest),
     /// Answers [`FromRank::LookUp`]. Since version 3.
     Records(Vec<Vec<u8>>),
+    /// Comes before `Welcome`, and says where to note each call. Since version 3.
+    CallSlot(SlotAddress),
 }
 
 /// From a rank to its agent.
@@ -101,6 +104,33 @@ pub enum FromRank {
         /// Whose they are.
         ranks: Vec<usize>,
     },
+    /// Answers a query like `Waiting`, from a rank that computes between its polls. Since version 3.
+    Computing(u64, Box<Waiting>),
+    /// Comes before `Finished` under `--report`. Since version 3.
+    Profile(Profile),
+}
+
+/// The most entries in each list of a [`Profile`].
+pub const PROFILE_ENTRIES: usize = 8;
+
+/// Where most of a rank's waiting and most of its bytes went.
+#[derive(Serialize, Deserialize, Debug, Clone, Default)]
+pub struct Profile {
+    /// The longest first.
+    pub sites: Vec<SiteWait>,
+    /// World ranks, each with the bytes sent to it, the most first.
+    pub peers: Vec<(usize, u64)>,
+}
+
+/// How long one place in the program has waited.
+#[derive(Serialize, Deserialize, Debug, Clone)]
+pub struct SiteWait {
+    /// The call that it makes.
+    pub call: String,
+    /// See [`Waiting::site`].
+    pub site: String,
+    /// The sum of its waits.
+    pub waited_ns: u64,
 }
 
 /// A rank's place in its job.
@@ -127,7 +157,7 @@ pub struct Welcome {
 pub struct Query {
     /// Rises with each query, so that an old answer is not taken for a new one.
     pub number: u64,
-    /// Whether to fill in [`Waiting::traffic`], which grows with the number of nodes.
+    /// Whether to fill in [`Waiting::traffic`], which grows with the number of nodes, and to hand in the trace so far.
     pub traffic: bool,
 }
 
@@ -142,9 +172,9 @@ pub struct Waiting {
     pub peer: Option<usize>,
     /// The text after the peer: ", tag 7".
     pub detail: String,
-    /// The program's source file and line, or nothing.
+    /// The program's source file and line, a place in its machine code, or nothing.
     pub site: String,
-    /// The world ranks that could end the wait; a few of them, if there are many.
+    /// The world ranks that could end the wait; a few of them and [`ANY_RANK`], if there are many.
     pub needs: Vec<usize>,
     /// The collective that the rank is in.
     pub collective: Option<CollectiveCall>,
@@ -152,6 +182,16 @@ pub struct Waiting {
     pub hints: Vec<String>,
     /// Frames exchanged with other nodes.
     pub traffic: Vec<Traffic>,
+}
+
+/// In [`Waiting::needs`], it stands for ranks that are not listed.
+pub const ANY_RANK: usize = usize::MAX;
+
+impl Waiting {
+    /// The frames sent and received. They are equal in two answers only if the rank has moved no message in between.
+    pub fn frames(&self) -> [u64; 2] {
+        [self.tally.sent, self.tally.received]
+    }
 }
 
 /// Identifies one collective call across ranks, and says what a rank passed to it.

@@ -181,7 +181,7 @@ impl fmt::Display for Port {
 }
 
 /// The value of `--device`: an adapter, and perhaps one of its ports.
-#[derive(Serialize, Deserialize, Debug, Clone)]
+#[derive(Debug, Clone)]
 pub struct DeviceChoice {
     device: String,
     port: Option<u8>,

@@ -43,6 +43,10 @@ pub struct Settings {
     pub cache_bytes: Option<usize>,
     /// `RMPI_PROGRESS`.
     pub progress: Progress,
+    /// `RMPI_REPORT`, which `--report` sets: whether the launcher wants a [`crate::message::Profile`].
+    pub is_profiled: bool,
+    /// Valgrind sees no write to memory by another process or by an adapter, and does not know `userfaultfd`.
+    pub is_under_valgrind: bool,
 }
 
 /// What moves non-blocking operations along.
@@ -86,6 +90,8 @@ impl Default for Settings {
             is_oversubscribed: None,
             cache_bytes: None,
             progress: Progress::default(),
+            is_profiled: false,
+            is_under_valgrind: false,
         }
     }
 }
@@ -103,7 +109,11 @@ impl Settings {
     pub fn read(lookup: &dyn Fn(&str) -> Option<String>) -> Result<Self, String> {
         let default = Self::default();
         let up_to = |name: &str, most: usize| parse(lookup, name, |text| number(text, most));
+        let is_under_valgrind =
+            lookup("LD_PRELOAD").is_some_and(|list| list.contains("vgpreload_memcheck"));
         Ok(Self {
+            is_under_valgrind,
+            is_profiled: up_to("RMPI_REPORT", 1)? == Some(1),
             transports: parse(lookup, "RMPI_TRANSPORT", str::parse)?,
             device: parse(lookup, "RMPI_DEVICE", str::parse)?,
             data_net: parse(lookup, "RMPI_DATA_NET", str::parse)?,
@@ -116,13 +126,15 @@ impl Settings {
             service_level: up_to("RMPI_SERVICE_LEVEL", 15)?
                 .map_or(default.service_level, |level| level as u8),
             traffic_class: up_to("RMPI_TRAFFIC_CLASS", 255)?.map(|class| class as u8),
-            has_registration_cache: up_to("RMPI_REG_CACHE", 1)? != Some(0),
+            has_registration_cache: up_to("RMPI_REG_CACHE", 1)? != Some(0) && !is_under_valgrind,
             has_relaxed_ordering: up_to("RMPI_RELAXED_ORDERING", 1)? != Some(0),
             rc_limit: up_to("RMPI_RC_LIMIT", crate::MAX_RANKS)?.unwrap_or(default.rc_limit),
             unexpected_budget: parse(lookup, "RMPI_UNMATCHED_BUDGET", size)?
                 .unwrap_or(default.unexpected_budget),
             sync_sends: up_to("RMPI_SYNC_SENDS", 1)? == Some(1),
-            cma: up_to("RMPI_KERNEL_COPY", 1)?.map(|value| value == 1),
+            cma: up_to("RMPI_KERNEL_COPY", 1)?
+                .map(|value| value == 1)
+                .or(is_under_valgrind.then_some(false)),
             is_oversubscribed: up_to("RMPI_OVERSUBSCRIBED", 1)?.map(|value| value == 1),
             cache_bytes: parse(lookup, "RMPI_CACHE_SIZE", size)?,
             progress: parse(lookup, "RMPI_PROGRESS", str::parse)?.unwrap_or_default(),

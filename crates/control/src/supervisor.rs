@@ -29,8 +29,12 @@ pub enum Ending {
     Failed(usize),
     /// The ranks were stopped with this report.
     Deadlock(String),
+    /// Likewise, since the time limit has passed.
+    TimedOut(String),
 }
 
+/// How long the ranks get to say what they do, once the time limit has passed.
+const ANSWER_TIME: Duration = Duration::from_millis(500);
 /// So many take few enough descriptors for the usual limit, which then stays as the program has set it.
 const FEW_RANKS: usize = 16;
 
@@ -62,17 +66,31 @@ impl Supervisor {
         Ok((Self { poll, server, size }, clients))
     }
 
-    /// Returns when the job has finished, failed or deadlocked. Ranks that still wait are woken with an error.
-    pub fn run(mut self) -> io::Result<Ending> {
+    /// Returns when the job has finished, failed or deadlocked, or `limit` has passed. Ranks that still wait or poll
+    /// get an error.
+    pub fn run(mut self, limit: Option<Duration>) -> io::Result<Ending> {
         let mut events = Events::with_capacity(64);
         // Threads have no fabric that could fail.
         let mut detector = Detector::new(Duration::MAX, Instant::now());
         let mut summaries = Vec::new();
         let mut wave_query = None;
+        let mut deadline = limit.and_then(|limit| Instant::now().checked_add(limit));
+        let mut last_query = None;
         while summaries.len() < self.size {
-            let timeout = detector
-                .due()
-                .map(|due| due.saturating_duration_since(Instant::now()));
+            if let Some(limit) = limit
+                && deadline.is_some_and(|deadline| deadline <= Instant::now())
+            {
+                if let Some(query) = last_query {
+                    return Ok(Ending::TimedOut(self.stop(query, |states| {
+                        let activities = diagnosis::activities(states);
+                        format!("the time limit of {limit:?} has passed. The ranks were at:\n{activities}")
+                    })));
+                }
+                last_query = Some(self.server.query(Detail::Brief));
+                deadline = Some(Instant::now() + ANSWER_TIME);
+            }
+            let due = detector.due().into_iter().chain(deadline).min();
+            let timeout = due.map(|due| due.saturating_duration_since(Instant::now()));
             system::wait(&mut self.poll, &mut events, timeout)?;
             for Token(rank) in events.iter().map(|event| event.token()) {
                 while let Some(message) = self.server.receive(rank) {
@@ -105,7 +123,7 @@ impl Supervisor {
                 wave_query = None;
                 match detector.judge(sums, Instant::now()) {
                     Some(Verdict::Finished) => self.server.broadcast(&ToRank::Release),
-                    Some(_) => return Ok(self.stop_deadlocked(query)),
+                    Some(_) => return Ok(Ending::Deadlock(self.stop(query, diagnosis::deadlock))),
                     None => {}
                 }
             }
@@ -116,14 +134,15 @@ impl Supervisor {
         Ok(Ending::Finished(diagnosis::unreceived(&summaries)))
     }
 
-    fn stop_deadlocked(&mut self, query: u64) -> Ending {
+    /// Stops the ranks with what `describe` makes of their answers to `query`, and returns that.
+    fn stop(&mut self, query: u64, describe: impl FnOnce(&[RankState]) -> String) -> String {
         let host = system::hostname();
         let states = self.server.answers(query).map(|answer| RankState {
             host: &host,
             state: answer.ok_or("running"),
         });
-        let report = diagnosis::deadlock(&states.collect::<Vec<_>>());
+        let report = describe(&states.collect::<Vec<_>>());
         self.server.broadcast(&ToRank::Stop(report.clone()));
-        Ending::Deadlock(report)
+        report
     }
 }

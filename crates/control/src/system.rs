@@ -84,6 +84,13 @@ pub fn clock_ns() -> u64 {
         .map_or(0, |time| Duration::from(time).as_nanos() as u64)
 }
 
+/// The processor time that this process has used.
+pub fn cpu_time() -> Duration {
+    ClockId::CLOCK_PROCESS_CPUTIME_ID
+        .now()
+        .map_or(Duration::ZERO, Duration::from)
+}
+
 /// How many bytes this process may lock, or `None` for any amount.
 pub fn memory_lock_limit() -> Option<usize> {
     soft_limit(Resource::RLIMIT_MEMLOCK).map(|bytes| bytes as usize)

@@ -9,13 +9,14 @@ use std::io::{Read, Write};
 use std::net::IpAddr;
 use std::os::unix::net::UnixStream;
 
+use rmpi_control::call_slot::SlotAddress;
 use rmpi_control::codec;
 use rmpi_control::fence::{Column, Digest, RankMap};
 use rmpi_control::framing::Connection;
 use rmpi_control::gate::Secret;
 use rmpi_control::message::{
-    AddressRecord, CollectiveCall, Failure, FromRank, PREAMBLE, Query, RdmaSummary, Summary,
-    ToRank, TraceEvent, Traffic, Volume, Waiting, Welcome,
+    AddressRecord, CollectiveCall, Failure, FromRank, PREAMBLE, Profile, Query, RdmaSummary,
+    SiteWait, Summary, ToRank, TraceEvent, Traffic, Volume, Waiting, Welcome,
 };
 use rmpi_control::termination::Tally;
 use serde::{Serialize, de::DeserializeOwned};
@@ -136,6 +137,10 @@ fn messages_to_a_rank() {
                 "06000000 04000000 0100000000000000 00000000 02000000 02000000 \
                  0100000000000000 0100000000000000 aa 04000000 0100000000000000 00000000 01000000 04000000";
         }
+        ToRank::CallSlot(_) => {
+            ToRank::CallSlot(SlotAddress { path: "p".into(), identity: (1, 2), index: 3 }) =>
+                "08000000 0100000000000000 70 0100000000000000 0200000000000000 0300000000000000";
+        }
         ToRank::Records(_) => {
             ToRank::Records(vec![vec![0xaa]]) => "07000000 0100000000000000 0100000000000000 aa";
         }
@@ -254,6 +259,21 @@ fn messages_from_a_rank() {
         FromRank::Publish { .. } => {
             FromRank::Publish { class: vec![0xaa], record: vec![0xbb] } =>
                 "0a000000 0100000000000000 aa 0100000000000000 bb";
+        }
+        FromRank::Computing(..) => {
+            FromRank::Computing(1, Box::default()) =>
+                "0c000000 0100000000000000
+                 0000000000000000 0000000000000000 0000000000000000 0000000000000000
+                 0000000000000000 00 0000000000000000 0000000000000000
+                 0000000000000000 00 0000000000000000 0000000000000000";
+        }
+        FromRank::Profile(_) => {
+            FromRank::Profile(Profile {
+                sites: vec![SiteWait { call: "c".into(), site: "s".into(), waited_ns: 1 }],
+                peers: vec![(2, 3)],
+            }) =>
+                "0d000000 0100000000000000 0100000000000000 63 0100000000000000 73 0100000000000000 \
+                 0100000000000000 0200000000000000 0300000000000000";
         }
         FromRank::LookUp { .. } => {
             FromRank::LookUp { fence: 1, ranks: vec![7] } => "0b000000 01000000 0100000000000000 0700000000000000";

@@ -143,6 +143,10 @@ impl Core {
     #[inline]
     pub fn progress(&mut self) -> Result<bool> {
         let mut has_moved = self.poll()? | self.flush()?;
+        if !self.held_schedules.is_empty() && !self.is_on_helper {
+            self.resume_schedules()?;
+            has_moved = true;
+        }
         while let Some(id) = self.p2p.next_woken() {
             match id.checked_sub(FIRST_WATCHER) {
                 Some(watcher) => self.notified.push(watcher),

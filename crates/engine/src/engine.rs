@@ -6,15 +6,16 @@ use std::panic::Location;
 use std::time::{Duration, Instant};
 
 use rmpi_control::bootstrap::Bootstrap;
-use rmpi_control::message::{Failure, FromRank, RdmaSummary, Summary};
+use rmpi_control::message::{Failure, FromRank, Profile, RdmaSummary, Summary};
 use rmpi_control::settings::{Progress, Settings};
 use rmpi_control::system::{self, clock_ns};
 use rmpi_transport::{Fault, RawSpanMut, Route, Router, Topology, Transport};
 
 use crate::coll::Workspace;
 use crate::core::Core;
-use crate::diagnose::{Awaited, Trace};
+use crate::diagnose::{Awaited, Sites, Trace};
 use crate::error::{Error, ErrorKind, Result, panic_message};
+use crate::polling::Polling;
 use crate::threads::{Threads, Watchers};
 use crate::tuning::TRACE_EVENTS;
 
@@ -38,12 +39,19 @@ pub struct Engine {
     /// See [`Self::update_unusual`].
     pub(crate) is_unusual: bool,
     pub(crate) is_traced: bool,
-    is_alone: bool,
     /// Polls since the last look at the bootstrap client, by a rank that never blocks.
     pub(crate) unchecked_polls: u32,
     started: Instant,
     pub(crate) waited: Duration,
+    pub(crate) polling: Polling,
+    /// Under `--report`.
+    pub(crate) sites: Option<Sites>,
+    /// See [`Self::locate_calls_with`].
+    pub(crate) locator: Locator,
 }
+
+/// Finds the site of this thread's current call.
+type Locator = fn() -> Option<String>;
 
 /// The call of a face that the engine is serving.
 #[derive(Clone, Copy)]
@@ -59,6 +67,11 @@ impl Call {
     pub(crate) fn place(&self) -> Option<String> {
         self.site
             .map(|site| format!("{}:{}", site.file(), site.line()))
+    }
+
+    /// The same, or else what `locator` finds, or nothing.
+    pub(crate) fn locate(&self, locator: Locator) -> String {
+        self.place().or_else(locator).unwrap_or_default()
     }
 }
 
@@ -79,9 +92,9 @@ impl Engine {
         let opened = settings.map_err(Fault::from).and_then(|settings| {
             let router = Router::open(&mut bootstrap, &settings)?;
             let trace = is_traced.then(|| Trace::new(clock_ns));
-            Ok((Core::new(router, &settings, trace), settings.progress))
+            Ok((Core::new(router, &settings, trace), settings))
         });
-        let (core, progress) = opened.map_err(|fault| {
+        let (core, settings) = opened.map_err(|fault| {
             bootstrap.give_up(Failure {
                 message: format!(": {}", fault.message()),
                 is_echo: false,
@@ -89,7 +102,8 @@ impl Engine {
             Error::new(ErrorKind::Startup, fault.message())
         })?;
         let mut engine = Self::new(core, bootstrap);
-        if progress == Progress::Thread {
+        engine.sites = settings.is_profiled.then(Sites::default);
+        if settings.progress == Progress::Thread {
             engine
                 .start_helper()
                 .map_err(|error| engine.give_up(error))?;
@@ -104,7 +118,6 @@ impl Engine {
             core,
             threads: Threads::default(),
             watchers: Watchers::default(),
-            is_alone: bootstrap.is_alone(),
             bootstrap,
             workspace: Workspace::default(),
             call: Call {
@@ -119,6 +132,9 @@ impl Engine {
             unchecked_polls: 0,
             started: Instant::now(),
             waited: Duration::ZERO,
+            polling: Polling::new(),
+            sites: None,
+            locator: || None,
         }
     }
 
@@ -126,10 +142,12 @@ impl Engine {
     pub(crate) fn stand_in(&self) -> io::Result<Self> {
         let router = Router::without_transports(self.topology().clone());
         let core = Core::new(router, &Settings::default(), None);
-        Ok(Self {
-            is_alone: self.is_alone,
-            ..Self::new(core, self.bootstrap.stand_in()?)
-        })
+        Ok(Self::new(core, self.bootstrap.stand_in()?))
+    }
+
+    /// For a face whose calls come without a site. `locator` is used only for a diagnosis, and may be slow.
+    pub fn locate_calls_with(&mut self, locator: fn() -> Option<String>) {
+        self.locator = locator;
     }
 
     /// Notes why an operation could not start, while the program has not been told. A diagnosis then names that.
@@ -157,7 +175,9 @@ impl Engine {
         if self.is_unusual {
             self.begin_unusual_call()?;
         }
+        self.bootstrap.call_slot().enter(call.name);
         let result = body(self);
+        self.bootstrap.call_slot().leave();
         if self.is_unusual {
             self.end_unusual_call();
         }
@@ -173,12 +193,7 @@ impl Engine {
         if let Some(trace) = self.core.p2p.trace() {
             trace.begin_call();
         }
-        let begun = self.check_alive().and_then(|()| {
-            self.core
-                .resume_schedules()
-                .map_err(|error| self.give_up(error))
-        });
-        begun.inspect_err(|_| self.end_unusual_call())
+        self.check_alive().inspect_err(|_| self.end_unusual_call())
     }
 
     #[cold]
@@ -209,7 +224,7 @@ impl Engine {
     #[cold]
     fn end_traced_call(&mut self) {
         if let Some(trace) = self.core.p2p.trace() {
-            trace.end_call(self.call.name, self.call.place().unwrap_or_default());
+            trace.end_call(self.call.name, || self.call.place().unwrap_or_default());
         }
         self.flush_trace(TRACE_EVENTS);
     }
@@ -263,7 +278,7 @@ impl Engine {
 
     /// Whether there is no launcher to tell the user of a failure.
     pub fn is_alone(&self) -> bool {
-        self.is_alone
+        self.bootstrap.is_alone()
     }
 
     /// Keeps `memory` registered with the adapter, if there is one, until [`Self::forget_registered`].
@@ -295,6 +310,15 @@ impl Engine {
         self.end_traced_call();
         self.flush_trace(1);
         *self.core.p2p.trace() = None;
+        if let Some(sites) = self.sites.take() {
+            let profile = Profile {
+                sites: sites.longest(),
+                peers: self.core.p2p.busiest_peers(),
+            };
+            self.bootstrap
+                .tell(&FromRank::Profile(profile))
+                .map_err(|error| self.stopped(error))?;
+        }
         let mut summary = Summary {
             elapsed_ns: self.started.elapsed().as_nanos() as u64,
             waited_ns: self.waited.as_nanos() as u64,

@@ -30,6 +30,8 @@ pub enum ErrorKind {
     Finalized,
     /// The program's own error.
     Other,
+    /// The time limit of `local_within` has passed. The job has ended.
+    TimedOut,
 }
 
 /// One pointer wide, so that results on the fast path stay in registers.

@@ -192,7 +192,9 @@ impl Engine {
     /// The message that a receive would get, if it has come.
     pub fn try_probe(&mut self, comm: &Communicator, from: Selector) -> Result<Option<Status>> {
         let pattern = self.pattern(comm, from)?;
-        self.poll_until(|engine| engine.find_unexpected(comm, &pattern).is_some())?;
+        if !self.poll_until(|engine| engine.find_unexpected(comm, &pattern).is_some())? {
+            self.polled_in_vain(Awaited::Message(pattern))?;
+        }
         Ok(self.find_unexpected(comm, &pattern))
     }
 

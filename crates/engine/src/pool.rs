@@ -59,6 +59,11 @@ impl<T> Pool<T> {
         self.places.get(id)?.as_ref()
     }
 
+    /// All values.
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.places.iter().flatten()
+    }
+
     /// See [`Self::get`].
     #[inline(always)]
     pub fn get_mut(&mut self, id: usize) -> Option<&mut T> {

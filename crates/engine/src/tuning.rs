@@ -21,6 +21,14 @@ pub const SPIN: Duration = Duration::from_micros(20);
 pub const YIELD: Duration = Duration::from_millis(10);
 /// Less when ranks share cores: those seldom halt, and each yield takes time from a rank that works.
 pub const OVERSUBSCRIBED_YIELD: Duration = Duration::from_millis(2);
+/// A test that finds nothing takes less processor time than this. If a loop of them takes more each, it also computes.
+pub const EMPTY_POLL: Duration = Duration::from_micros(5);
+/// The same for a loop that sleeps between its tests, since going to sleep and waking take time too.
+pub const SLEEPY_POLL: Duration = Duration::from_micros(200);
+/// Such tests between readings of the clock, while they follow each other quickly.
+pub const EMPTY_POLLS_PER_CLOCK: u32 = 16;
+/// How often a loop of them looks for a query from its agent.
+pub const POLLING_CHECK: Duration = Duration::from_millis(10);
 /// Non-blocking calls between looks at the bootstrap client, which cost a system call.
 pub const POLLS_PER_CHECK: u32 = 4096;
 

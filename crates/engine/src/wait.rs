@@ -1,4 +1,4 @@
-//! Waiting politely for the core: spin, then yield, then sleep. All that blocks or reads a clock for a call is here.
+//! Waiting politely for the core: spin, then yield, then sleep.
 
 use std::time::{Duration, Instant};
 
@@ -18,6 +18,18 @@ use crate::tuning::{
     FAST_PATH_POLLS, FAST_PATH_YIELDS, MAX_ROUNDS, NETWORK_POLLS_PER_CLOCK, OVERSUBSCRIBED_YIELD,
     POLLS_PER_CHECK, POLLS_PER_CLOCK, SPIN, YIELD,
 };
+
+/// Whether a rank that answers a query can go on without a message.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Prospect {
+    /// It cannot.
+    Blocked,
+    /// It sleeps, but has a deadline or other threads.
+    MayGoOn,
+    Polling,
+    /// It polls between other work.
+    Computing,
+}
 
 impl Engine {
     /// Whether [`Self::wait`] would return at once.
@@ -58,7 +70,12 @@ impl Engine {
             engine.is_done(request) || engine.time_left() == Some(Duration::ZERO)
         });
         self.deadline = None;
-        waited.map(|()| self.is_done(request))
+        waited?;
+        let is_done = self.is_done(request);
+        if !is_done {
+            self.tested_in_vain(request)?;
+        }
+        Ok(is_done)
     }
 
     /// Waits until one of `requests` is done, and gives its index. There must be at least one.
@@ -130,7 +147,7 @@ impl Engine {
             }
             let since = Instant::now();
             std::thread::yield_now();
-            self.waited += since.elapsed();
+            self.count_wait(since.elapsed());
         }
     }
 
@@ -211,8 +228,16 @@ impl Engine {
                 self.progress()?
             };
         }
-        self.waited += since.elapsed();
+        self.count_wait(since.elapsed());
         Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn count_wait(&mut self, time: Duration) {
+        self.waited += time;
+        if let Some(sites) = &mut self.sites {
+            sites.add(time, self.call.name, || self.call.locate(self.locator));
+        }
     }
 
     fn time_left(&self) -> Option<Duration> {
@@ -248,21 +273,14 @@ impl Engine {
         let may_go_on =
             self.deadline.is_some() || self.core.is_on_helper || self.threads.is_shared();
         let is_stuck = !may_go_on || matches!(awaited, Awaited::Release);
-        if !self.core.is_on_helper
-            && let Some(query) = self.bootstrap.take_query()
-        {
-            let mut waiting = self.describe(awaited);
-            // A verdict needs two equal waves. A rank that may go on without a message never gives the same tally twice.
-            if !is_stuck {
-                waiting.tally.pending += 1 + query.number;
-            }
-            if query.traffic {
-                waiting.traffic = self.core.router.traffic(self.core.p2p.backlogged());
-            }
-            let answer = FromRank::Waiting(query.number, waiting.into());
-            self.bootstrap
-                .tell(&answer)
-                .map_err(|error| self.stopped(error))?;
+        let prospect = if is_stuck {
+            Prospect::Blocked
+        } else {
+            Prospect::MayGoOn
+        };
+        // The progress thread speaks for the rank only while futures wait.
+        let is_silent = self.core.is_on_helper && matches!(awaited, Awaited::Requests([]));
+        if !is_silent && self.answer_query(awaited, prospect)? {
             return Ok(false);
         }
         let armed = self.core.router.arm(self.core.p2p.backlogged());
@@ -282,9 +300,39 @@ impl Engine {
         Ok(has_moved || self.progress()?)
     }
 
+    /// Says what this rank waits for if its agent has asked, and whether it has.
+    pub(crate) fn answer_query(&mut self, awaited: Awaited, prospect: Prospect) -> Result<bool> {
+        let Some(query) = self.bootstrap.take_query() else {
+            return Ok(false);
+        };
+        let mut waiting = Box::new(self.describe(awaited));
+        // A verdict needs two equal waves. A rank that may go on without a message never gives the same tally twice.
+        if prospect != Prospect::Blocked {
+            waiting.tally.pending += 1 + query.number;
+            waiting.needs.extend(self.core.other_needs(awaited));
+        }
+        if query.traffic {
+            waiting.traffic = self.core.router.traffic(self.core.p2p.backlogged());
+            self.flush_trace(1);
+        }
+        waiting.detail += match prospect {
+            Prospect::Blocked | Prospect::MayGoOn => "",
+            Prospect::Polling => " (polling)",
+            Prospect::Computing => " (polling between other work)",
+        };
+        let answer = match prospect {
+            Prospect::Computing => FromRank::Computing(query.number, waiting),
+            _ => FromRank::Waiting(query.number, waiting),
+        };
+        self.bootstrap
+            .tell(&answer)
+            .map_err(|error| self.stopped(error))?;
+        Ok(true)
+    }
+
     fn describe(&self, awaited: Awaited) -> Waiting {
         let mut waiting = self.core.describe(self.call.name, awaited);
-        waiting.site = self.call.place().unwrap_or_default();
+        waiting.site = self.call.locate(self.locator);
         let hint = |error| format!("{}{error}", diagnosis::NOT_STARTED);
         waiting.hints.extend(self.unreported.as_ref().map(hint));
         waiting

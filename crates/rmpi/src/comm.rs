@@ -12,7 +12,8 @@ use crate::{Access, AnyThread, Error, ErrorKind, OneThread, Result};
 
 /// A group of ranks, and a space in which their messages meet no others.
 ///
-/// It is neither `Send` nor `Sync`, so no call takes a lock; other threads may compute, or use a [`SharedComm`].
+/// It is neither `Send` nor `Sync`, so no call takes a lock until the rank shares a communicator or has a progress
+/// thread; other threads may compute, or use a [`SharedComm`].
 /// Dropping one involves no other rank. One that outlives [`run`](crate::run) returns errors.
 ///
 /// Every rank of a communicator must make the same collective calls on it, in the same order and with the same root,
@@ -192,10 +193,8 @@ impl<A: Access> Comm<A> {
 
     #[track_caller]
     pub(crate) fn is_done(&self, handle: Handle) -> bool {
-        self.call("is_done", |engine, _| {
-            engine.poll_until(|engine| engine.is_done(handle))
-        })
-        .unwrap_or(true)
+        self.call("is_done", |engine, _| engine.test(handle))
+            .unwrap_or(true)
     }
 
     /// See [`Engine::between_calls`].
@@ -243,7 +242,7 @@ impl<A: Access> Comm<A> {
         served.unwrap_or_else(|| Err(reentered(call.name)))
     }
 
-    /// Ends the job. `message` read on from "rank 3 on node7".
+    /// Ends the job. `message` reads on from "rank 3 on node7".
     pub(crate) fn abort(&self, message: String, status: i32) {
         // If the engine is busy this is inside a reduction, where nothing can have been started.
         self.access.enter(|engine| engine.abort(message, status));

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::Write;
 use std::panic::{self, AssertUnwindSafe, Location};
 use std::thread;
+use std::time::Duration;
 
 use rmpi_engine::supervisor::{Ending, Supervisor};
 use rmpi_engine::{Bootstrap, Call, Engine, Settings, panic_message};
@@ -78,9 +79,41 @@ pub fn local<R: Send>(ranks: usize, body: impl Fn(&Comm) -> Result<R> + Sync) ->
     try_local(ranks, body)
 }
 
+/// A [`local`] with a time limit, for ranks that poll or share a communicator: their deadlock cannot be proved.
+///
+/// Once `limit` has passed, every rank's calls fail, and this returns [`ErrorKind::TimedOut`] with what each rank was
+/// doing. A thread cannot be killed, so it still waits for a rank that never calls rmpi again.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// let error = rmpi::local_within(Duration::from_millis(50), 2, |world| {
+///     while world.try_probe(1 - world.rank(), rmpi::Tag(7))?.is_none() {}
+///     Ok(())
+/// });
+/// assert_eq!(error.unwrap_err().kind(), rmpi::ErrorKind::TimedOut);
+/// ```
+#[track_caller]
+pub fn local_within<R: Send>(
+    limit: Duration,
+    ranks: usize,
+    body: impl Fn(&Comm) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    run_threads(Some(limit), ranks, body)
+}
+
 /// A [`local`] whose body has an error type of its own, such as `anyhow::Error`.
 #[track_caller]
 pub fn try_local<R: Send, E: From<Error> + Display + Send>(
+    ranks: usize,
+    body: impl Fn(&Comm) -> Result<R, E> + Sync,
+) -> Result<Vec<R>, E> {
+    run_threads(None, ranks, body)
+}
+
+#[track_caller]
+fn run_threads<R: Send, E: From<Error> + Display + Send>(
+    limit: Option<Duration>,
     ranks: usize,
     body: impl Fn(&Comm) -> Result<R, E> + Sync,
 ) -> Result<Vec<R>, E> {
@@ -132,7 +165,7 @@ pub fn try_local<R: Send, E: From<Error> + Display + Send>(
             .map(spawn)
             .collect::<Result<_, _>>()
             .map_err(failed)?;
-        let ending = supervisor.run();
+        let ending = supervisor.run(limit);
         let mut outcomes: Vec<_> = threads.into_iter().map(|thread| thread.join()).collect();
         match ending.map_err(failed)? {
             Ending::Finished(None) => {}
@@ -140,6 +173,7 @@ pub fn try_local<R: Send, E: From<Error> + Display + Send>(
                 drop(writeln!(std::io::stderr(), "rmpi: warning: {warning}"))
             }
             Ending::Failed(first) => outcomes.swap(0, first),
+            Ending::TimedOut(report) => return Err(Error::new(ErrorKind::TimedOut, report).into()),
             Ending::Deadlock(report) => {
                 return Err(Error::from_engine(rmpi_engine::Error::of_standstill(report)).into());
             }

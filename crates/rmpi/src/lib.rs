@@ -41,7 +41,7 @@ pub use bytemuck::Pod;
 pub use comm::{Comm, Route, SharedComm};
 pub use error::{Error, Result};
 pub use grid::Grid;
-pub use job::{local, run, try_local};
+pub use job::{local, local_within, run, try_local};
 pub use op::Located;
 pub use pending::{Pending, wait_any};
 pub use point::{Any, Source, Status, Tag, TagFilter};

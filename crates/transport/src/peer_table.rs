@@ -36,6 +36,11 @@ impl<T> PeerTable<T> {
         self.by_rank[rank].get_or_insert_with(|| first_contact(&mut self.in_use, rank, make))
     }
 
+    /// Every entry with its rank.
+    pub fn iter(&self) -> impl Iterator<Item = (usize, &T)> {
+        self.in_use.iter().map(|&rank| (rank, &self[rank]))
+    }
+
     /// Every entry, in the order in which they were made.
     pub fn values(&self) -> impl Iterator<Item = &T> {
         self.in_use.iter().map(|&rank| &self[rank])

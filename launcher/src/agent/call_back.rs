@@ -1,7 +1,7 @@
 //! How an agent reaches the launcher from a Slurm job step, in which all agents share one standard input and output.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
@@ -31,13 +31,14 @@ pub fn connect(poll: &mut Poll, token: Token) -> io::Result<Connection> {
         )));
     };
     let interfaces = network::interfaces(None).map_err(io::Error::other)?;
-    let mut addresses = network::by_promise(&invitation.addresses, &interfaces);
-    // The launcher may be on this node.
-    let shared = invitation
-        .addresses
-        .iter()
-        .filter(|address| !addresses.contains(address));
-    addresses.extend(shared.copied().collect::<Vec<_>>());
+    // On any other node, one of its own addresses would lead to a stranger, who must not see the secret.
+    let addresses = if invitation.identity == system::node_identity() {
+        vec![Ipv4Addr::LOCALHOST.into()]
+    } else {
+        let mut far = network::by_promise(&invitation.addresses, &interfaces);
+        far.retain(|address| !address.is_loopback());
+        far
+    };
     let addresses = addresses
         .into_iter()
         .map(|address| SocketAddr::new(address, invitation.port));

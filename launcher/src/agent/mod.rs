@@ -6,6 +6,7 @@
 mod binding;
 mod call_back;
 mod connector;
+mod core_file;
 mod fence;
 mod inventory;
 mod node;
@@ -15,6 +16,7 @@ mod ring;
 mod source;
 mod spawn;
 mod stage;
+mod stall;
 mod stdio;
 mod subreaper;
 mod termination;
@@ -43,7 +45,7 @@ use crate::protocol::{
     FromAgent, PREAMBLE, PeerTimeout, READ_REPORT_BYTES, RingMessage, Setup, Start, ToAgent,
 };
 use crate::remote::CALL_BACK_OPTION;
-use crate::signals::Signals;
+use crate::signals::{self, Signals};
 
 /// The timeout until [`Setup`] brings the user's.
 const INITIAL_PEER_TIMEOUT: PeerTimeout = PeerTimeout(Duration::from_secs(120));
@@ -109,6 +111,7 @@ impl Agent {
             Signal::SIGTERM,
             Signal::SIGINT,
             Signal::SIGHUP,
+            Signal::SIGQUIT,
         ];
         let signals = Signals::catch(caught, poll.registry(), Source::Other.token())?;
         let launcher = if calls_back {
@@ -138,13 +141,27 @@ impl Agent {
     /// Returns when the launcher has gone, or a signal asks the agent to end.
     fn serve(mut self) -> io::Result<()> {
         let mut events = Events::with_capacity(256);
-        while self.signals.next_request_to_end().is_none() && self.progress(&events) {
+        while self.read_signals() && self.progress(&events) {
             let node_due = self.node.as_ref().and_then(Node::due);
             let due = node_due.map_or(self.next_heartbeat, |due| due.min(self.next_heartbeat));
             let timeout = due.saturating_duration_since(Instant::now());
             system::wait(&mut self.poll, &mut events, Some(timeout))?;
         }
         Ok(())
+    }
+
+    /// Says whether the agent may go on.
+    fn read_signals(&mut self) -> bool {
+        while let Some(signal) = self.signals.next() {
+            if signals::is_request_to_end(signal) {
+                return false;
+            }
+            // `scancel` signals the agents of all nodes at once, and one table is enough.
+            if signal == Signal::SIGQUIT && self.node.as_ref().is_some_and(Node::is_first) {
+                self.launcher.queue(&FromAgent::Quit);
+            }
+        }
+        true
     }
 
     /// Deals with all that has happened, and says whether the launcher is still there.
@@ -264,7 +281,7 @@ impl Agent {
             &start,
         )?;
         // The node is kept even if a rank fails to start, so that those before it are reaped and reported.
-        let node = self.node.insert(Node::new(start, &setup, ring));
+        let node = self.node.insert(Node::new(start, &setup, ring, registry));
         node.start_ranks(
             &machine,
             self.stage_folder.as_deref(),

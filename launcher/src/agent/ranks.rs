@@ -1,13 +1,12 @@
 //! The processes of a node's ranks: signalling them and reaping them.
 
-use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use rmpi_control::system;
 
 use super::subreaper;
-use crate::protocol::Exit;
 
 /// The process of each local rank that has been started, until it has been reaped.
 #[derive(Default)]
@@ -26,17 +25,13 @@ impl Ranks {
         }
     }
 
-    /// A local rank that has ended, and how. Adopted orphans are reaped on the way.
-    pub fn reap(&mut self) -> Option<(usize, Exit)> {
+    /// A local rank that has ended, with its process id and status. Adopted orphans are reaped on the way.
+    pub fn reap(&mut self) -> Option<(usize, Pid, ExitStatus)> {
         loop {
             let (pid, status) = subreaper::try_reap().ok()??;
             if let Some(local_rank) = self.0.iter().position(|known| *known == Some(pid)) {
                 self.0[local_rank] = None;
-                let exit = match status.signal() {
-                    Some(signal) => Exit::Signal(signal),
-                    None => Exit::Status(status.code().unwrap_or(1) as u8),
-                };
-                return Some((local_rank, exit));
+                return Some((local_rank, pid, status));
             }
         }
     }

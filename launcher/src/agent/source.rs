@@ -6,7 +6,7 @@ use mio::Token;
 pub enum Source {
     /// The launcher, the ring, signals or standard input. Those are few, so every pass of the loop polls them all.
     Other,
-    /// The listener for ranks whose wrappers have closed their descriptors.
+    /// The listeners: for `--status`, and for ranks whose wrappers have closed their descriptors.
     Caller,
     /// The bootstrap client of this local rank.
     Bootstrap(usize),

@@ -1,20 +1,22 @@
 //! Starts a rank's process, with its directory, variables, limits and CPUs.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::{self, ErrorKind};
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
-use nix::sys::signal::Signal;
+use nix::sys::signal::{SigHandler, Signal, signal};
+use nix::sys::socket::{UnixAddr, bind};
 use nix::sys::stat::{Mode, fstat, umask};
 use nix::unistd::{AccessFlags, Pid, access, setpgid};
-use rmpi_control::message::BOOTSTRAP_VARIABLE;
+use rmpi_control::message::{BOOTSTRAP_VARIABLE, RANK_SOCKET_PREFIX};
 use rmpi_control::system::{self, Limit};
 use rmpi_control::text;
 
@@ -26,10 +28,13 @@ const THIS_PROCESS: Pid = Pid::from_raw(0);
 /// The kernel's default, which a launcher has if nobody has chosen a limit.
 const USUAL_STACK_BYTES: u64 = 8 << 20;
 
+/// If another launcher has started rmpirun, a program that a rank runs on its own must not join that one's job.
+const OUTER_LAUNCHER_VARIABLES: [&str; 3] = ["PMIX_NAMESPACE", "PMI_FD", "PMI_SIZE"];
+
 /// Where one program is on this node.
-struct Located {
-    file: PathBuf,
-    wdir: PathBuf,
+pub struct Located {
+    pub file: PathBuf,
+    pub wdir: PathBuf,
 }
 
 /// What the ranks of this node are started with.
@@ -140,9 +145,9 @@ impl Spawner {
         tried.is_ok()
     }
 
-    /// The file of the program with this index.
-    pub fn file(&self, program: usize) -> &Path {
-        &self.programs[&program].file
+    /// The program with this index.
+    pub fn located(&self, program: usize) -> &Located {
+        &self.programs[&program]
     }
 
     /// Starts one rank, with `bootstrap` as its end of the connection to the agent. With no `cpus` it is not bound.
@@ -154,8 +159,14 @@ impl Spawner {
         cpus: &[usize],
     ) -> io::Result<Child> {
         let mut command = self.command(start, local_rank);
-        let socket_name = format!("{}:{}", bootstrap.as_raw_fd(), fstat(&bootstrap)?.st_ino);
-        command.env(BOOTSTRAP_VARIABLE, socket_name);
+        let inode = fstat(&bootstrap)?.st_ino;
+        command.env(
+            BOOTSTRAP_VARIABLE,
+            format!("{}:{inode}", bootstrap.as_raw_fd()),
+        );
+        // Only a rank with no environment needs the name, so it is no failure if somebody has taken that.
+        let name = UnixAddr::new_abstract(format!("{RANK_SOCKET_PREFIX}{inode}").as_bytes())?;
+        let _ = bind(bootstrap.as_raw_fd(), &name);
         let mut cpu_set = CpuSet::new();
         for &cpu in cpus {
             cpu_set.set(cpu)?;
@@ -183,6 +194,12 @@ impl Spawner {
         };
         // SAFETY: `prepare` makes only system calls.
         unsafe { signals::prepare_child(&mut command, Signal::SIGKILL, prepare) };
+        if start.ignores_quit {
+            // SAFETY: it is one system call, and installs no handler.
+            unsafe {
+                command.pre_exec(|| Ok(signal(Signal::SIGQUIT, SigHandler::SigIgn).map(drop)?))
+            };
+        }
         command.spawn()
     }
 
@@ -194,8 +211,18 @@ impl Spawner {
         } else {
             Stdio::null()
         };
-        let mut command = Command::new(file);
-        for name in slurm::AGENT_VARIABLES {
+        let debugger = start
+            .debuggers
+            .get(&start.ranks[local_rank])
+            .into_iter()
+            .flatten();
+        let mut words = debugger.map(OsStr::new).chain([file.as_os_str()]);
+        let mut command = Command::new(words.next().unwrap_or_default());
+        command.args(words);
+        for name in slurm::AGENT_VARIABLES
+            .iter()
+            .chain(&OUTER_LAUNCHER_VARIABLES)
+        {
             command.env_remove(name);
         }
         command
@@ -213,6 +240,15 @@ impl Spawner {
 
     /// Adds the program, the rank and a remedy to the error with which a rank failed to start.
     pub fn explain(&self, start: &Start, local_rank: usize, error: io::Error) -> io::Error {
+        if let Some([debugger, ..]) = start
+            .debuggers
+            .get(&start.ranks[local_rank])
+            .map(Vec::as_slice)
+        {
+            return io::Error::other(format!(
+                "--debug: cannot run {debugger}: {error}\n  Install it on that host."
+            ));
+        }
         let advice = match error.kind() {
             ErrorKind::NotFound => {
                 "\n  The file exists, but the interpreter on its #! line does not. Has it Windows line ends?"
@@ -222,7 +258,7 @@ impl Spawner {
         };
         io::Error::other(format!(
             "cannot start {} as rank {}: {}{advice}",
-            self.file(start.program_of(local_rank)).display(),
+            self.located(start.program_of(local_rank)).file.display(),
             start.ranks[local_rank],
             system::explain(&error)
         ))

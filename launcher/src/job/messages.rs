@@ -41,11 +41,14 @@ impl Job<'_> {
                 let rank = &mut self.ranks[ended.rank];
                 rank.exit = Some(ended.exit);
                 let had_finalized = rank.summary.is_some();
-                self.outcome.on_exit(ended, host, had_finalized);
+                self.outcome.on_exit(ended, host, rank.pid, had_finalized);
             }
             FromAgent::Verdict(Verdict::Deadlock) => self.query_states(Reason::Deadlock),
             FromAgent::Verdict(Verdict::FabricFailed) => self.query_states(Reason::FabricFailed),
             FromAgent::States(states) => self.on_states(node, states),
+            FromAgent::Stalled(states) => self.on_stalled(states),
+            FromAgent::StatusRequest => self.query_states(Reason::Status(Some(node))),
+            FromAgent::Quit => self.query_states(Reason::UserRequest),
             FromAgent::Warning(warning) => self.warn(Some(host), warning),
             FromAgent::Failed(failure) => self.outcome.on_agent_failure(host, failure),
             FromAgent::Clock {
@@ -81,6 +84,7 @@ impl Job<'_> {
             }
             FromRank::Finished(summary) => self.ranks[rank].summary = Some(summary),
             FromRank::Rdma(summary) => self.ranks[rank].rdma = Some(summary),
+            FromRank::Profile(profile) => self.ranks[rank].profile = profile,
             FromRank::Warning(warning) => self.warn(None, warning),
             FromRank::Attached(routes) => {
                 self.ranks[rank].routes = Some(routes);
@@ -99,6 +103,7 @@ impl Job<'_> {
             | FromRank::Publish { .. }
             | FromRank::LookUp { .. }
             | FromRank::Waiting(..)
+            | FromRank::Computing(..)
             | FromRank::Finalizing => {}
         }
     }

@@ -25,21 +25,22 @@ use mio::Waker;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::{Signal, raise};
 use nix::sys::stat::{Mode, umask};
-use rmpi_control::message::{RdmaSummary, Summary, Waiting};
-use rmpi_control::{diagnosis, system};
+use rmpi_control::message::{Profile, RdmaSummary, Summary, Waiting};
+use rmpi_control::{diagnosis, gate, system};
 
 use self::agents::Agents;
 use self::input::Input;
 use self::outcome::Outcome;
 use self::output::{Output, Written};
 use self::report::RingInterface;
-use self::states::{Reason, StateQuery};
+use self::states::{Reason, Standstill, StateQuery};
 use self::timeline::Timeline;
 use crate::args::Args;
 use crate::plan::Plan;
 use crate::protocol::{Exit, Limits, RingPosition, Start, ToAgent};
+use crate::remote::Remote;
 use crate::signals::{self, exit_status};
-use crate::{FAILURE, TIMED_OUT, say};
+use crate::{FAILURE, TIMED_OUT, say, status};
 
 /// How long ranks get to exit by themselves after a failure.
 const GRACE: Duration = Duration::from_secs(1);
@@ -60,6 +61,9 @@ struct Rank {
     exit: Option<Exit>,
     /// Its answer to the latest state query.
     waiting: Option<Waiting>,
+    /// What it waited for when its agent last found it stalled.
+    stalled: Option<Box<Waiting>>,
+    profile: Profile,
 }
 
 struct Job<'a> {
@@ -73,6 +77,10 @@ struct Job<'a> {
     timeline: Option<Timeline>,
     outcome: Outcome,
     state_query: Option<StateQuery>,
+    standstill: Standstill,
+    /// Tells this job from the user's others, for `--status`.
+    number: u32,
+    status_listener: status::Listener,
     timeout_at: Option<Instant>,
     /// Whether the agents have been told to abort, or have all finished.
     is_ending: bool,
@@ -114,12 +122,16 @@ pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
     let placement = agents.place_ranks()?;
     let output = Output::start(args, placement.hosts.len(), waker.clone())?;
 
+    let number = u32::from_ne_bytes(gate::random()?);
     let mut job = Job {
         args,
+        number,
+        status_listener: status::Listener::new(number, agents.poll.registry(), agents::NOT_A_NODE),
+        standstill: Standstill::default(),
         agents,
         ranks: placement.hosts.iter().map(|_| Rank::default()).collect(),
         busy_nodes: HashSet::new(),
-        input: args.stdin.rank.map(|_| Input::start(waker)).transpose()?,
+        input: args.stdin_rank().map(|_| Input::start(waker)).transpose()?,
         output,
         timeline,
         outcome: Outcome::default(),
@@ -174,8 +186,16 @@ impl<'a> Job<'a> {
                 next_addresses: addresses[position.next()].clone(),
                 previous_host: self.host_of_node(ring[position.previous()]).into(),
                 binding: plan.binding,
-                stdin_rank: self.args.stdin.rank,
+                stdin_rank: self.args.stdin_rank(),
                 traced: self.timeline.is_some(),
+                debuggers: self
+                    .args
+                    .debug
+                    .iter()
+                    .map(|it| (it.rank, it.words.clone()))
+                    .collect(),
+                ignores_quit: matches!(plan.remote, Remote::Slurm(_)),
+                job_number: self.number,
             };
             for &rank in &start.ranks {
                 self.ranks[rank].node = node;
@@ -213,6 +233,7 @@ impl<'a> Job<'a> {
             self.timeout_at,
             self.leave_at,
             self.outcome.due(),
+            self.standstill.due,
             self.state_query.as_ref().map(|query| query.deadline),
         ];
         for node in self.agents.wait(deadlines.into_iter().flatten().min())? {
@@ -236,6 +257,10 @@ impl<'a> Job<'a> {
         if self.timeout_at.take_if(|at| *at <= now).is_some() {
             self.query_states(Reason::Timeout);
         }
+        if self.status_listener.has_new_caller() {
+            self.query_states(Reason::Status(None));
+        }
+        self.examine_standstill(now);
         self.finish_state_query(now);
         if self.outcome.has_failed(now) && !self.is_ending {
             self.is_ending = true;
@@ -250,7 +275,7 @@ impl<'a> Job<'a> {
     /// Sends on standard input, and returns credit to the agents for the output that has been written.
     fn forward_streams(&mut self) {
         if let Some(input) = &mut self.input
-            && let Some(rank) = self.args.stdin.rank
+            && let Some(rank) = self.args.stdin_rank()
         {
             while let Some(chunk) = input.next() {
                 self.agents.nodes[self.ranks[rank].node].send(&ToAgent::Stdin(chunk));

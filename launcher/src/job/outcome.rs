@@ -84,26 +84,19 @@ impl Outcome {
         }
     }
 
-    pub fn on_exit(&mut self, ended: RankExit, host: &str, had_finalized: bool) {
+    pub fn on_exit(&mut self, ended: RankExit, host: &str, pid: u32, had_finalized: bool) {
         let who = format!("rank {} on {host}", ended.rank);
         match ended.exit {
             Exit::Signal(number) => {
                 let name = Signal::try_from(number)
                     .map_or(format!("signal {number}"), |signal| signal.to_string());
-                let hint = match Signal::try_from(number) {
-                    Ok(Signal::SIGKILL) => {
-                        "\n  If nobody sent it, the node may have run out of memory."
-                    }
-                    Ok(Signal::SIGXFSZ) => {
-                        "\n  A file has grown past the limit. Raise `ulimit -f`."
-                    }
-                    Ok(Signal::SIGXCPU) => "\n  Its processor time is used up. Raise `ulimit -t`.",
-                    _ => "",
-                };
-                self.fail(
-                    format!("{who} was killed by {name}{hint}"),
-                    128 + number as u8,
-                );
+                let call = ended
+                    .call
+                    .as_ref()
+                    .map_or(String::new(), |call| format!(" in {call}"));
+                let mut lines = vec![format!("{who} was killed by {name}{call} (process {pid})")];
+                lines.extend(advice(number, ended));
+                self.fail(lines.join("\n  "), 128 + number as u8);
             }
             Exit::Status(status) if ended.had_joined && !had_finalized => {
                 let message = format!("{who} exited with status {status} without finalizing");
@@ -151,4 +144,35 @@ impl Outcome {
         }
         Some(cause)
     }
+}
+
+/// What to do about a rank that the signal of this `number` has killed, a line at a time.
+fn advice(number: i32, ended: RankExit) -> Vec<String> {
+    use Signal::*;
+    let signal = Signal::try_from(number);
+    let cause = match signal {
+        Ok(SIGKILL) => Some("If nobody sent it, the node may have run out of memory."),
+        Ok(SIGXFSZ) => Some("A file has grown past the limit. Raise `ulimit -f`."),
+        Ok(SIGXCPU) => Some("Its processor time is used up. Raise `ulimit -t`."),
+        Ok(SIGSEGV | SIGBUS) if ended.call.is_some() => {
+            Some("Check the buffers and counts of that call, and of unfinished ones.")
+        }
+        _ => None,
+    };
+    let is_crash = matches!(
+        signal,
+        Ok(SIGSEGV | SIGBUS | SIGABRT | SIGFPE | SIGILL | SIGTRAP)
+    );
+    let without_core = is_crash.then(|| {
+        format!(
+            "It left no core file. For a backtrace, run again after `ulimit -c unlimited`, or with \
+             --debug '{}:gdb -batch -ex run -ex bt'.",
+            ended.rank
+        )
+    });
+    cause
+        .map(String::from)
+        .into_iter()
+        .chain(ended.core_file.or(without_core))
+        .collect()
 }

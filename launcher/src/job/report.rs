@@ -1,5 +1,8 @@
 //! The two halves of `--report`. Alike ranks share a row, so a thousand fit on a screen.
 
+use std::cmp::Reverse;
+use std::time::Duration;
+
 use rmpi_control::message::{RdmaSummary, Summary};
 use rmpi_control::text;
 
@@ -8,6 +11,9 @@ use super::Rank;
 const MAX_ROWS: usize = 16;
 /// Up to this many ranks, each has a row.
 const FEW_RANKS: usize = 12;
+
+/// The rows of the calls that waited longest, and of the busiest pairs.
+const TOP_ROWS: usize = 5;
 
 /// The interface on which the ring has reached a host.
 pub struct RingInterface<'a> {
@@ -97,10 +103,12 @@ pub fn totals(ranks: &[Rank]) -> Option<String> {
         return None;
     }
     Some(format!(
-        "report: traffic\n{}{}\n  time spent waiting, least first (a straggler waits least):\n{}",
+        "report: traffic\n{}{}\n  time spent waiting, least first (a straggler waits least):\n{}{}{}",
         traffic(&summaries),
         rdma(ranks),
-        waiting_times(ranks)
+        waiting_times(ranks),
+        longest_waits(ranks),
+        busiest_pairs(ranks),
     ))
 }
 
@@ -197,4 +205,58 @@ fn waiting_times(ranks: &[Rank]) -> String {
         rows.push(vec![band, text::ranks(&members)]);
     }
     text::table(&rows, MAX_ROWS)
+}
+
+/// The `rows` with the largest keys under a `title`, on lines of their own, or nothing if there are none.
+fn top(title: &str, mut rows: Vec<(u64, Vec<String>)>) -> String {
+    if rows.is_empty() {
+        return String::new();
+    }
+    rows.sort_by_key(|&(key, _)| Reverse(key));
+    let rows: Vec<_> = rows
+        .into_iter()
+        .take(TOP_ROWS)
+        .map(|(_, cells)| cells)
+        .collect();
+    format!("\n  {title}:\n{}", text::table(&rows, TOP_ROWS))
+}
+
+fn longest_waits(ranks: &[Rank]) -> String {
+    let waits = ranks.iter().enumerate().flat_map(|(index, rank)| {
+        let sites = rank.profile.sites.iter();
+        sites.map(move |wait| ((&wait.call, &wait.site), (index, wait.waited_ns)))
+    });
+    let rows = text::group(waits).into_iter().map(|((call, site), waits)| {
+        let (members, times): (Vec<usize>, Vec<u64>) = waits.into_iter().unzip();
+        let total_ns = times.into_iter().fold(0, u64::saturating_add);
+        let time = format!("{:.1?}", Duration::from_nanos(total_ns));
+        (
+            total_ns,
+            vec![time, call.clone(), site.clone(), text::ranks(&members)],
+        )
+    });
+    top(
+        "calls that waited longest, summed over their ranks",
+        rows.collect(),
+    )
+}
+
+fn busiest_pairs(ranks: &[Rank]) -> String {
+    let pairs = ranks.iter().enumerate().flat_map(|(from, rank)| {
+        let peers = rank
+            .profile
+            .peers
+            .iter()
+            .filter(move |&&(to, _)| to != from);
+        peers
+            .take(TOP_ROWS)
+            .map(move |&(to, bytes)| (bytes, from, to))
+    });
+    let row = |(bytes, from, to)| {
+        (
+            bytes,
+            vec![text::bytes(bytes), format!("from rank {from} to rank {to}")],
+        )
+    };
+    top("pairs with the most traffic", pairs.map(row).collect())
 }

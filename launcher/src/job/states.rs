@@ -1,53 +1,84 @@
 //! Asks every rank what it is doing, and turns the answers into a diagnosis.
 
 use std::collections::HashSet;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use rmpi_control::diagnosis::{self, RankState};
 use rmpi_control::message::Waiting;
+use rmpi_control::{system, text};
 
 use super::{GRACE, Job, SIGNAL_GRACE};
-use crate::protocol::ToAgent;
+use crate::protocol::{PeerTimeout, ToAgent};
 use crate::{FAILURE, TIMED_OUT};
 
 /// How long agents get to answer.
 const ANSWER_TIME: Duration = Duration::from_millis(1500);
+/// A program that is often still for long should not fill its log with notices.
+const MAX_NOTICES: usize = 4;
 
-/// Why the ranks are asked, the most serious last.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
+/// Why the ranks are asked.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Reason {
+    /// `rmpirun --status`, here or on this node.
+    Status(Option<usize>),
     /// SIGQUIT.
     UserRequest,
+    /// Stalled ranks seem to wait for each other.
+    Standstill,
+    // The rest end the job, and the most serious is last.
     Timeout,
     FabricFailed,
     Deadlock,
 }
 
+impl Reason {
+    /// Whether the ranks also give their traffic, and hand in their trace.
+    fn needs_detail(self) -> bool {
+        matches!(self, Self::Standstill | Self::Timeout | Self::FabricFailed)
+    }
+}
+
 /// A query that is under way.
 pub struct StateQuery {
-    reason: Reason,
+    reasons: Vec<Reason>,
     awaited_nodes: HashSet<usize>,
     pub deadline: Instant,
 }
 
+/// What the launcher keeps about ranks that have been still for long.
+#[derive(Default)]
+pub struct Standstill {
+    /// When to examine them, once the other agents have had their next look.
+    pub due: Option<Instant>,
+    notices: HashSet<String>,
+}
+
 impl Job<'_> {
-    /// Starts a query, unless one is under way for a reason that is at least as serious.
+    /// Starts a query, unless one is under way that serves `reason` too.
     pub(super) fn query_states(&mut self, reason: Reason) {
-        let is_superfluous = self
-            .state_query
-            .as_ref()
-            .is_some_and(|query| query.reason >= reason);
-        if self.is_ending || is_superfluous {
+        if self.is_ending {
             return;
         }
+        if let Some(query) = &mut self.state_query
+            && (reason < Reason::Standstill || query.reasons.iter().any(|&other| other >= reason))
+        {
+            query.reasons.push(reason);
+            return;
+        }
+        let mut reasons = self
+            .state_query
+            .take()
+            .map_or(Vec::new(), |query| query.reasons);
+        reasons.push(reason);
         for rank in &mut self.ranks {
             rank.waiting = None;
         }
         self.agents.broadcast(&ToAgent::QueryStates {
-            with_traffic: reason == Reason::FabricFailed,
+            with_traffic: reason.needs_detail(),
         });
         self.state_query = Some(StateQuery {
-            reason,
+            reasons,
             awaited_nodes: self.busy_nodes.clone(),
             deadline: Instant::now() + ANSWER_TIME,
         });
@@ -62,42 +93,122 @@ impl Job<'_> {
         }
     }
 
+    pub(super) fn on_stalled(&mut self, states: Vec<(usize, Waiting)>) {
+        for (rank, waiting) in states {
+            self.ranks[rank].stalled = Some(waiting.into());
+        }
+        let delay = PeerTimeout(self.args.peer_timeout).stall_interval() * 3 / 2;
+        self.standstill.due.get_or_insert(Instant::now() + delay);
+    }
+
+    /// Asks the ranks again if the stalled ones cannot go on, since some may have moved since.
+    pub(super) fn examine_standstill(&mut self, now: Instant) {
+        if self.standstill.due.take_if(|due| *due <= now).is_some()
+            && self.standstill.notices.len() < MAX_NOTICES
+            && !self.stuck_ranks().is_empty()
+        {
+            self.query_states(Reason::Standstill);
+        }
+    }
+
+    fn stuck_ranks(&self) -> Vec<usize> {
+        let stalled: Vec<_> = self
+            .ranks
+            .iter()
+            .map(|rank| rank.stalled.as_deref())
+            .collect();
+        diagnosis::stuck(&stalled)
+    }
+
     /// Gives the diagnosis, if every node has answered or the deadline has passed.
     pub(super) fn finish_state_query(&mut self, now: Instant) {
         let is_over =
             |query: &mut StateQuery| query.awaited_nodes.is_empty() || query.deadline <= now;
-        let Some(query) = self.state_query.take_if(is_over) else {
+        let Some(StateQuery { mut reasons, .. }) = self.state_query.take_if(is_over) else {
             return;
         };
-        let mut states = Vec::new();
-        for (index, rank) in self.ranks.iter().enumerate() {
+        reasons.sort_unstable();
+        reasons.dedup();
+        // The job keeps the first cause that it is given.
+        for reason in reasons.into_iter().rev() {
+            self.diagnose(reason);
+        }
+    }
+
+    fn states(&self) -> Vec<RankState<'_>> {
+        let state = |(index, rank): (usize, _)| {
+            let rank: &super::Rank = rank;
             let instead = match rank.exit {
                 Some(_) => "has exited",
                 None => "running, not waiting in rmpi",
             };
-            states.push(RankState {
+            RankState {
                 host: self.host_of_rank(index),
                 state: rank.waiting.as_ref().ok_or(instead),
-            });
-        }
-        match query.reason {
-            Reason::UserRequest => {
-                let activities = diagnosis::activities(&states);
-                self.output.say(format!("the ranks are at:\n{activities}"));
             }
+        };
+        self.ranks.iter().enumerate().map(state).collect()
+    }
+
+    fn diagnose(&mut self, reason: Reason) {
+        let activities = |job: &Self| diagnosis::activities(&job.states());
+        match reason {
+            Reason::Status(node) => {
+                let program = self
+                    .args
+                    .first
+                    .command
+                    .first()
+                    .map_or(Path::new(""), Path::new);
+                let text = format!(
+                    "{}: {}, started by process {} on {}\n{}",
+                    program.display(),
+                    text::counted(self.ranks.len(), "rank"),
+                    std::process::id(),
+                    system::hostname(),
+                    activities(self)
+                );
+                match node {
+                    Some(node) => self.send(node, &ToAgent::Status(text)),
+                    None => self.status_listener.answer(&text),
+                }
+            }
+            Reason::UserRequest => self
+                .output
+                .say(format!("the ranks are at:\n{}", activities(self))),
+            Reason::Standstill => self.confirm_standstill(),
             Reason::Timeout => {
-                let activities = diagnosis::activities(&states);
+                let limit = self.args.timeout_name();
                 let message = format!(
-                    "{} has passed. The ranks were at:\n{activities}",
-                    self.args.timeout_name()
+                    "{limit} has passed. The ranks were at:\n{}",
+                    activities(self)
                 );
                 self.outcome.fail(message, TIMED_OUT);
                 self.leave_at = Some(Instant::now() + GRACE + SIGNAL_GRACE);
             }
             Reason::FabricFailed => self
                 .outcome
-                .fail(diagnosis::fabric_failure(&states), FAILURE),
-            Reason::Deadlock => self.outcome.fail(diagnosis::deadlock(&states), FAILURE),
+                .fail(diagnosis::fabric_failure(&self.states()), FAILURE),
+            Reason::Deadlock => self
+                .outcome
+                .fail(diagnosis::deadlock(&self.states()), FAILURE),
+        }
+    }
+
+    fn confirm_standstill(&mut self) {
+        for rank in &mut self.ranks {
+            let frames = rank.waiting.as_ref().map(Waiting::frames);
+            rank.stalled
+                .take_if(|stalled| frames != Some(stalled.frames()));
+        }
+        let stuck = self.stuck_ranks();
+        if stuck.is_empty() {
+            return;
+        }
+        let time = PeerTimeout(self.args.peer_timeout).silence();
+        let notice = diagnosis::standstill(&self.states(), &stuck, time);
+        if self.standstill.notices.insert(notice.clone()) {
+            self.output.say(notice);
         }
     }
 }

@@ -2,14 +2,13 @@
 //! connects back to the launcher by TCP.
 
 use std::io;
-use std::net::Ipv4Addr;
 
 use mio::net::TcpStream;
 use mio::{Registry, Token};
 use rmpi_control::framing::Connection;
 use rmpi_control::gate::Gate;
 use rmpi_control::network;
-use rmpi_control::system::Limit;
+use rmpi_control::system::{self, Limit};
 
 use super::login::{self, Login};
 use super::node::Node;
@@ -71,7 +70,8 @@ impl Starter<'_> {
             Login::start(command, self.descriptor_limit, self.registry, self.token)?;
         streams.send(&Invitation {
             secret: *secret,
-            addresses: addresses.chain([Ipv4Addr::LOCALHOST.into()]).collect(),
+            identity: system::node_identity(),
+            addresses: addresses.collect(),
             port,
             nodes: hosts
                 .iter()

@@ -14,7 +14,6 @@ use serde::{Serialize, de::DeserializeOwned};
 #[path = "../../../launcher/src/protocol.rs"]
 mod protocol;
 
-
 /// How the fuzzer's bytes become a stream.
 #[derive(Clone, Copy)]
 enum Shape {

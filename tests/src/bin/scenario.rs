@@ -48,6 +48,25 @@ fn mistake(world: &Comm, name: &str) -> Option<Result<()>> {
             .share()
             .and_then(|it| it.recv(next, Tag(7), &mut [0u8]))
             .map(drop),
+        "poll-first" | "doze-first" => world.start_recv(next, Tag(7), vec![0u8]).map(|receive| {
+            while !receive.is_done() {
+                sleep(Duration::from_millis(if name == "doze-first" {
+                    5
+                } else {
+                    0
+                }));
+            }
+        }),
+        "await-first" => world
+            .share()
+            .and_then(|it| pollster::block_on(it.start_recv(next, Tag(7), vec![0u8])?))
+            .map(drop),
+        "cycle" if is_odd => loop {
+            sleep(Duration::from_secs(1));
+        },
+        "cycle" => world
+            .recv(usize::from(me == 0), Tag(7), &mut [0u8])
+            .map(drop),
         "send-first" => world
             .send(next, Tag(7), &[0u8])
             .and_then(|()| world.recv(Any, Tag(7), &mut [0u8]).map(drop)),
@@ -124,6 +143,45 @@ fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
             });
             world.barrier()?;
             say(&(cpu_microseconds() - before));
+        }
+        // As "straggle", with a loop of probes. Rank 1 also computes in its loop.
+        "poll" if me == last => {
+            sleep(milliseconds(0));
+            (0..last).try_for_each(|rank| world.send(rank, Tag(0), &vec![0u8; 1024 << rank]))?;
+        }
+        "poll" => {
+            while world.try_probe(last, Tag(0))?.is_none() {
+                let until = cpu_microseconds() + 1000;
+                while me == 1 && cpu_microseconds() < until {}
+            }
+            world.recv_vec::<u8>(last, Tag(0))?;
+        }
+        // Rank 0 polls for each of the others in turn. They wait for it, except the last, which computes.
+        "manage" if me == 0 => {
+            let start = |rank| world.start_recv(rank, Tag(0), vec![0u8]);
+            let receives = (1..size).map(start).collect::<Result<Vec<_>>>()?;
+            while !receives.iter().any(|receive| receive.is_done()) {}
+            drop(receives);
+            (1..last).try_for_each(|rank| world.send(rank, Tag(0), &[0u8]))?;
+        }
+        "manage" if me == last => {
+            sleep(milliseconds(0));
+            world.send(0, Tag(0), &[0u8])?;
+        }
+        "manage" => drop(world.recv(0, Tag(0), &mut [0u8])?),
+        // When rank 0 has read a line, it sends this many bytes to the last, which polls for them.
+        "poll-later" => {
+            world.barrier()?;
+            if me == 0 {
+                println!("ready");
+                std::io::stdin().lines().next();
+                world.send(last, Tag(0), &vec![0u8; given[0]])?;
+            }
+            let receive =
+                world.start_recv(if me == 0 { last } else { 0 }, Tag(0), vec![0u8; given[0]])?;
+            while !receive.is_done() {
+                sleep(Duration::from_millis(1));
+            }
         }
         "local" => drop(rmpi::local(given[0], Comm::barrier)?),
         // As "straggle", with a future.

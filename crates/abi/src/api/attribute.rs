@@ -5,14 +5,15 @@ use std::sync::OnceLock;
 
 use rmpi_engine::application_number;
 
-use super::error::LAST_USED_CODE;
-pub use crate::attribute::Owner::{Comm, Type};
-use crate::attribute::{self, Keyval, Owner};
+use crate::attribute;
 use crate::buffer::Address;
 use crate::call::Mpi;
 use crate::callback::{CopyAttribute, DeleteAttribute};
 use crate::constants::{ANY_SOURCE, COMM_NULL, COMM_SELF, COMM_WORLD, DATATYPE_NULL, PROC_NULL};
+use crate::errors::LAST_USED_CODE;
 use crate::failure::Outcome;
+pub use crate::keyval::Owner::{Comm, Type};
+use crate::keyval::{Keyval, Owner};
 use crate::pointer::Pointer;
 
 const KEYVAL_INVALID: c_int = 0;

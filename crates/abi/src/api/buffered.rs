@@ -17,18 +17,11 @@ use crate::failure::{Class, Outcome};
 use crate::pointer::Pointer;
 use crate::request::{Backlog, FINISHED_SEND, Pending, Role};
 use crate::scratch::Scratch;
+use crate::state::Attached;
 
 const BUFFER_AUTOMATIC: usize = 2;
 /// Stands for the process where a communicator could own a buffer.
 const PROCESS: usize = COMM_NULL;
-
-pub struct Attached {
-    address: Address,
-    /// Absent for `MPI_BUFFER_AUTOMATIC`.
-    size: Option<usize>,
-    used: Rc<Cell<usize>>,
-    sends: Backlog,
-}
 
 /// A message's copy, which counts as used until it is dropped.
 struct Share {

@@ -54,6 +54,7 @@ fn start(thread_level: c_int) -> Outcome {
         site: None,
     };
     let (aborter, sharer) = state.engine.get_mut().serve(call, |engine| {
+        engine.locate_calls_with(crate::site::of_call);
         let sharer = (thread_level == THREAD_MULTIPLE).then(|| engine.share());
         Ok((engine.aborter(), sharer.transpose()?))
     })?;

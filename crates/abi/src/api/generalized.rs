@@ -13,18 +13,8 @@ use crate::call::Mpi;
 use crate::callback::{CancelRequest, FreeRequest, QueryRequest};
 use crate::failure::{self, Class, Outcome};
 use crate::pointer::Pointer;
-use crate::request::{Kind, Pending, Role};
+use crate::request::{Generalized, Kind, Pending, Role};
 use crate::status::Status;
-
-pub struct Generalized {
-    query: Option<QueryRequest>,
-    free: Option<FreeRequest>,
-    cancel: Option<CancelRequest>,
-    state: Address,
-    is_complete: Cell<bool>,
-    /// Whether the program has freed it before completing it.
-    is_abandoned: Cell<bool>,
-}
 
 impl Generalized {
     pub fn query(&self, mpi: Mpi, status: Pointer<Status>) -> Outcome {

@@ -1,4 +1,4 @@
-//! Info objects. Any thread may use them, before `MPI_Init` too. rmpi takes no hints from them.
+//! Info objects. Any thread may use them, before `MPI_Init` too. The only hint that rmpi takes is `mpi_hw_resource_type`.
 
 use std::ffi::{c_char, c_int};
 use std::os::unix::ffi::OsStringExt;

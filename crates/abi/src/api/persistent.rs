@@ -3,18 +3,17 @@
 use std::ffi::c_int;
 use std::rc::Rc;
 
-use rmpi_engine::{Message, Request, Selector, SendMode};
+use rmpi_engine::{Request, SendMode};
 
 pub use self::Direction::{BufferedSend, Receive, StandardSend, SynchronousSend};
 use super::buffered;
 use super::point::{message, post_receive, post_send, selector};
-use crate::buffer::{Buffer, Elements};
+use crate::buffer::Elements;
 use crate::call::Mpi;
-use crate::communicator::Comm;
 use crate::count;
 use crate::failure::{Class, Outcome};
 use crate::pointer::Pointer;
-use crate::request::{Kind, Pending, Role};
+use crate::request::{Kind, Operation, Pending, Role, Transfer};
 
 #[derive(Clone, Copy)]
 pub enum Direction {
@@ -22,18 +21,6 @@ pub enum Direction {
     SynchronousSend,
     BufferedSend,
     Receive,
-}
-
-enum Operation {
-    Send(Option<Message>, SendMode),
-    BufferedSend(Option<Message>),
-    Receive(Option<Selector>),
-}
-
-pub struct Transfer {
-    comm: Rc<Comm>,
-    buffer: Buffer,
-    operation: Operation,
 }
 
 impl Transfer {

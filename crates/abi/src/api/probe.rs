@@ -2,26 +2,20 @@
 
 use std::ffi::c_int;
 
-use rmpi_engine::{Probed, Request};
+use rmpi_engine::Request;
 
 use super::point::selector;
 use crate::buffer::Elements;
 use crate::call::Mpi;
 use crate::completion::{self, Mode};
-use crate::failure::{Class, Outcome, Recipient};
+use crate::failure::{Class, Outcome};
 use crate::pointer::Pointer;
 use crate::request::{Pending, Role};
+use crate::state::Message;
 use crate::status::Status;
 
 const MESSAGE_NULL: usize = 0x128;
 const MESSAGE_NO_PROC: usize = 0x129;
-
-/// What lies behind an `MPI_Message`.
-#[derive(Clone, Copy)]
-pub struct Message {
-    probed: Probed,
-    recipient: Recipient,
-}
 
 /// Says whether there is a message. With a place for its handle, the probe is a matched one.
 fn find(

@@ -146,11 +146,15 @@ fn test_one(
     let handle = request.get()?;
     let mut state = Ok(None);
     let is_done = mpi.call(|engine| {
-        engine.poll_until(|engine| {
+        let is_done = engine.poll_until(|engine| {
             let _lock = mpi.lock();
             state = completion::unfinished(mpi, engine, handle);
             !matches!(state, Ok(Some(request)) if request != Request::Done)
-        })
+        })?;
+        if let (false, Ok(Some(request))) = (is_done, &state) {
+            engine.tested_in_vain(*request)?;
+        }
+        Ok(is_done)
     })?;
     state?;
     flag.set(is_done.into())?;

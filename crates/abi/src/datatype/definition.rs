@@ -7,8 +7,6 @@ use std::rc::Rc;
 
 use rmpi_engine::{Element, Layout, Reducer};
 
-use super::signature::Signature;
-
 #[derive(Default)]
 pub struct Type {
     /// Where one element's data lies. Its extent is the datatype's.
@@ -28,6 +26,30 @@ pub struct Type {
     pub handle: Cell<Option<usize>>,
     /// The handle and the name of the predefined type that it is, or is a duplicate of.
     pub basis: Option<(usize, &'static str)>,
+}
+
+/// The sequence of basic elements that a type consists of.
+#[derive(Default)]
+pub struct Signature {
+    /// Set in a basic type. A complex number is one element of two words.
+    pub word: Option<Word>,
+    /// In any other type, how many of which types follow each other. Each of those is basic or has
+    /// several parts, so a walk visits fewer types than elements.
+    pub(super) parts: Vec<(usize, Rc<Type>)>,
+    pub elements: usize,
+    /// The size in the representation `external32`.
+    pub external_bytes: usize,
+}
+
+/// A number that is converted to `external32` as one.
+#[derive(Clone, Copy)]
+pub enum Word {
+    /// It has this many bytes in both representations.
+    Plain(usize),
+    Long,
+    UnsignedLong,
+    WideChar,
+    LongDouble,
 }
 
 /// Which constructor has made a type.

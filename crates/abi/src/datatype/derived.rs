@@ -6,8 +6,7 @@ use std::rc::Rc;
 
 use rmpi_engine::{Element, Layout};
 
-use super::definition::Type;
-use super::signature::Signature;
+use super::definition::{Signature, Type};
 use crate::failure::{Class, Failure, Outcome};
 
 /// Elements of one type in a row.
@@ -164,8 +163,9 @@ impl Summary {
             .checked_add(old.lower_bound)?
             .checked_add(old.extent())?;
         let widen = |bounds: &mut Option<Range<isize>>| {
-            let so_far = bounds.take().unwrap_or(lower..upper);
-            *bounds = Some(so_far.start.min(lower)..so_far.end.max(upper));
+            // The compiler would compare before it tests for `None`, and Valgrind would report that.
+            let so_far = std::hint::black_box(bounds.get_or_insert(lower..upper));
+            *so_far = so_far.start.min(lower)..so_far.end.max(upper);
         };
         if old.size() > 0 {
             let is_first = self.data_bounds.is_none();

@@ -1,19 +1,8 @@
 //! The portable representation `external32`: big-endian, with a long of 4 bytes, a wide character
 //! of 2, and a long double in IEEE quadruple precision.
 
-use super::definition::Type;
+use super::definition::{Type, Word};
 use crate::failure::{Class, Outcome};
-
-/// A number that is converted as one.
-#[derive(Clone, Copy)]
-pub enum Word {
-    /// It has this many bytes in both representations.
-    Plain(usize),
-    Long,
-    UnsignedLong,
-    WideChar,
-    LongDouble,
-}
 
 /// A long double has the 80-bit format of the x87, whose significand shows its leading bit.
 const IS_X87: bool = cfg!(target_arch = "x86_64");

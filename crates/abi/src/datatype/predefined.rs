@@ -8,10 +8,8 @@ use rmpi_engine::Operation::{
 };
 use rmpi_engine::{Element, Layout, Number, Operation, Reducer};
 
-use super::definition::Type;
+use super::definition::{Signature, Type, Word};
 use super::derived::{Block, Padding, listed};
-use super::external::Word;
-use super::signature::Signature;
 use crate::constants::{DATATYPE_NULL, PREDEFINED_HANDLES};
 
 /// Their handles are this many, from `MPI_DATATYPE_NULL` on.

@@ -2,20 +2,7 @@
 
 use std::rc::Rc;
 
-use super::definition::Type;
-use super::external::Word;
-
-#[derive(Clone, Default)]
-pub struct Signature {
-    /// Set in a basic type. A complex number is one element of two words.
-    pub word: Option<Word>,
-    /// In any other type, how many of which types follow each other. Each of those is basic or has
-    /// several parts, so a walk visits fewer types than elements.
-    pub(super) parts: Vec<(usize, Rc<Type>)>,
-    pub elements: usize,
-    /// The size in the representation `external32`.
-    pub external_bytes: usize,
-}
+use super::definition::{Signature, Type, Word};
 
 impl Signature {
     pub(super) fn basic(word: Word, words: usize) -> Self {

@@ -18,6 +18,7 @@ use nix::libc;
 pub use self::server::Directory;
 use self::server::{Agent, Server, Shared, lock, wrong_answer};
 use self::starter::Starter;
+use crate::call_slot::CallSlot;
 use crate::fence::{Digest, Publication};
 use crate::framing::Connection;
 use crate::gate::Secret;
@@ -35,6 +36,7 @@ pub struct Bootstrap {
     events: Events,
     shared: Arc<Mutex<Shared>>,
     welcome: Welcome,
+    call_slot: CallSlot,
     fences: u32,
     query: Option<Query>,
     is_alone: bool,
@@ -100,7 +102,7 @@ impl Bootstrap {
         let mut agent = Agent::new(Connection::new(socket, None, PREAMBLE)?);
         let answer = agent.ask(&FromRank::Join);
         let mut client = Self::new(Server::Agent(agent), placeholder)?;
-        // This exits if the job is over, and takes the variables that have come before the welcome.
+        // This exits if the job is over, and takes what has come before the welcome.
         client.check()?;
         let ToRank::Welcome(welcome) = answer? else {
             return Err(wrong_answer());
@@ -149,6 +151,7 @@ impl Bootstrap {
                 server,
                 may_have_unread: false,
             })),
+            call_slot: CallSlot::unread(welcome.rank),
             welcome,
             fences: 0,
             query: None,
@@ -160,7 +163,10 @@ impl Bootstrap {
 
     /// A client with this one's place in the job, and no connection.
     pub fn stand_in(&self) -> io::Result<Self> {
-        Self::new(Server::None(Vec::new()), self.welcome.clone())
+        Ok(Self {
+            is_alone: self.is_alone,
+            ..Self::new(Server::None(Vec::new()), self.welcome.clone())?
+        })
     }
 
     /// A function with which another thread ends a [`Self::sleep`]. There can be only one.
@@ -178,7 +184,16 @@ impl Bootstrap {
             return Box::new(|_| ());
         }
         Box::new(move |status| {
-            if let Server::Pmi(store) = &mut lock(&shared).server {
+            // A signal handler may have interrupted the holder of the lock, so the wait for it is bounded.
+            let try_lock = |_| {
+                shared
+                    .try_lock()
+                    .inspect_err(|_| std::thread::sleep(Duration::from_millis(1)))
+                    .ok()
+            };
+            if let Some(mut shared) = (0..1000).find_map(try_lock)
+                && let Server::Pmi(store) = &mut shared.server
+            {
                 let _ = store.abort(status);
             }
         })
@@ -187,6 +202,12 @@ impl Bootstrap {
     /// This rank's place in the job.
     pub fn welcome(&self) -> &Welcome {
         &self.welcome
+    }
+
+    /// Where this rank notes the call that it is in.
+    #[inline(always)]
+    pub fn call_slot(&self) -> CallSlot {
+        self.call_slot
     }
 
     /// Whether the rank is a thread among others, and must leave the process as it is.
@@ -243,6 +264,9 @@ impl Bootstrap {
                     Ok(Some(ToRank::Release)) => self.is_released = true,
                     Ok(Some(ToRank::Variables(all))) if starter::lacks_agents_variables() => {
                         settings::supply(all);
+                    }
+                    Ok(Some(ToRank::CallSlot(address))) => {
+                        self.call_slot = CallSlot::open(&address)
                     }
                     Ok(Some(ToRank::Stop(reason))) => break reason,
                     Ok(Some(_)) => {}

@@ -79,7 +79,7 @@ impl Starter {
             let inherited = name.split_once(':').and_then(|(descriptor, inode)| {
                 inherited_socket(descriptor.parse().ok()?, Some(inode.parse().ok()?))
             });
-            let socket = inherited.or_else(call_agent);
+            let socket = inherited.or_else(|| call_agent().filter(is_admitted).map(OwnedFd::from));
             return socket.map(Self::Agent).ok_or_else(closed_connection);
         }
         if let Some(pmi) = Self::pmi1()? {
@@ -90,12 +90,19 @@ impl Starter {
         if is_set("PMIX_NAMESPACE") && !is_only_task {
             return Ok(Self::Pmix);
         }
-        // A rank has unset BOOTSTRAP_VARIABLE alone, to run a program on its own.
-        if !lacks_agents_variables() {
-            return Ok(Self::Nobody);
-        }
-        if let Some(socket) = search_descriptors().or_else(call_agent) {
-            return Ok(Self::Agent(socket));
+        // If they are there, a rank has unset BOOTSTRAP_VARIABLE alone, to run a program on its own.
+        let is_stripped = lacks_agents_variables();
+        if is_stripped {
+            match call_agent() {
+                Some(socket) if is_admitted(&socket) => return Ok(Self::Agent(socket.into())),
+                // Another process is that rank already.
+                Some(_) => return Ok(Self::Nobody),
+                None => {}
+            }
+            // In a PID namespace of its own, the process cannot see its agent.
+            if let Some(socket) = search_descriptors() {
+                return Ok(Self::Agent(socket));
+            }
         }
         let counted = tasks.into_iter().find_map(|(name, count)| {
             count
@@ -107,13 +114,17 @@ impl Starter {
                 .filter(|&task| task > 0)
                 .map(|task| format!("task {task} of several ({name})"))
         });
-        if let Some(task) = counted.or(numbered) {
+        // An agent sets some of those numbers too.
+        if let Some(task) = counted.or(numbered.filter(|_| is_stripped)) {
             return Err(io::Error::other(format!(
                 "this is {task}, but their launcher gives them no way to meet\n  {HOW_TO_START}"
             )));
         }
         let has_launchers_variables = is_set("SLURM_JOB_ID") || TASK_COUNTS.into_iter().any(is_set);
-        if !has_launchers_variables && let Some(daemon) = daemon_above() {
+        if is_stripped
+            && !has_launchers_variables
+            && let Some(daemon) = daemon_above()
+        {
             let _ = writeln!(
                 io::stderr(),
                 "rmpi: warning: this runs as a job of one rank, since none of the variables of {daemon} has reached it\n  \
@@ -178,23 +189,25 @@ fn search_descriptors() -> Option<OwnedFd> {
     inherited_socket(descriptors.find(is_ranks_socket)?, None)
 }
 
-/// A new connection to the agent among this process's ancestors, if that takes the process for one of its ranks.
-fn call_agent() -> Option<OwnedFd> {
-    let socket = system::ancestry(getppid()).find_map(|ancestor| {
+/// A new connection to the agent among this process's ancestors.
+fn call_agent() -> Option<UnixStream> {
+    system::ancestry(getppid()).find_map(|ancestor| {
         let socket = UnixStream::connect_addr(&agent_address(ancestor).ok()?).ok()?;
         // Anybody can listen on that name.
         let listener = getsockopt(&socket, sockopt::PeerCredentials).ok()?;
         let is_own = listener.pid() == ancestor.as_raw() && listener.uid() == geteuid().as_raw();
         is_own.then_some(socket)
-    })?;
-    // The agent answers with its preamble, or closes the connection.
-    let peeked = loop {
+    })
+}
+
+/// Whether the agent takes this process for one of its ranks. It answers with its preamble, or closes the connection.
+fn is_admitted(socket: &UnixStream) -> bool {
+    loop {
         match recv(socket.as_raw_fd(), &mut [0], MsgFlags::MSG_PEEK) {
             Err(Errno::EINTR) => {}
-            peeked => break peeked,
+            peeked => return peeked == Ok(1),
         }
-    };
-    (peeked == Ok(1)).then(|| socket.into())
+    }
 }
 
 /// The name of another launcher's daemon among this process's ancestors.

@@ -77,6 +77,7 @@ impl Core {
     }
 
     /// Goes on with the schedules that the progress thread has left at a reduction in C.
+    #[cold]
     pub fn resume_schedules(&mut self) -> Result<()> {
         while let Some(id) = self.held_schedules.pop() {
             self.advance(id)?;

@@ -8,6 +8,10 @@ pub struct Trace {
     clock_ns: fn() -> u64,
     events: Vec<TraceEvent>,
     call_start_ns: u64,
+    /// Whether the current call is a test or a probe that has found nothing.
+    pub is_empty_poll: bool,
+    /// Whether the last call was one.
+    was_empty_poll: bool,
     counts: FxHashMap<usize, Counts>,
 }
 
@@ -24,6 +28,8 @@ impl Trace {
             clock_ns,
             events: Vec::new(),
             call_start_ns: 0,
+            is_empty_poll: false,
+            was_empty_poll: false,
             counts: FxHashMap::default(),
         }
     }
@@ -32,11 +38,26 @@ impl Trace {
         self.call_start_ns = (self.clock_ns)();
     }
 
-    pub fn end_call(&mut self, name: &'static str, site: String) {
+    /// A run of empty polls becomes one slice, which is named after the first.
+    pub fn end_call(&mut self, name: &'static str, site: impl FnOnce() -> String) {
         let end_ns = (self.clock_ns)();
+        let is_empty_poll = std::mem::take(&mut self.is_empty_poll);
+        if std::mem::replace(&mut self.was_empty_poll, is_empty_poll)
+            && is_empty_poll
+            && let Some(TraceEvent::Call {
+                end_ns: run_end_ns, ..
+            }) = self.events.last_mut()
+        {
+            *run_end_ns = end_ns;
+            return;
+        }
         self.events.push(TraceEvent::Call {
-            name: name.into(),
-            site,
+            name: if is_empty_poll {
+                format!("{name} (polling)").into()
+            } else {
+                name.into()
+            },
+            site: site(),
             start_ns: self.call_start_ns,
             end_ns,
         });

@@ -1,6 +1,6 @@
 //! Says what a blocked rank waits for, when its agent asks. None of this costs anything until then.
 
-use rmpi_control::message::{CollectiveCall, Waiting};
+use rmpi_control::message::{ANY_RANK, CollectiveCall, Waiting};
 use rmpi_control::termination::Tally;
 use rmpi_control::text;
 
@@ -10,6 +10,7 @@ use crate::matching::Pattern;
 use crate::p2p::state::SendState;
 use crate::p2p::{Arrival, Send};
 use crate::request::Request;
+use crate::status::Status;
 
 /// How many of a wait's requests, and of the unexpected messages, a description looks at.
 const MAX_EXAMINED: usize = 64;
@@ -76,12 +77,32 @@ impl Core {
             }),
             Awaited::Release => {}
         }
-        waiting.needs = needs.iter().filter_map(Need::peer).collect();
+        waiting.needs = needs
+            .iter()
+            .map(|need| need.peer().unwrap_or(ANY_RANK))
+            .collect();
+        waiting
+            .needs
+            .extend((needs.len() >= MAX_EXAMINED).then_some(ANY_RANK));
         if let Some(need) = needs.first() {
             self.describe_need(call, need, &mut waiting);
         }
+        waiting.hints.extend(self.get_hint());
         waiting.hints.extend(self.budget_hint());
         waiting
+    }
+
+    /// The ranks that could let a program go on which may also poll for, or wait on another thread for, more than `awaited`.
+    pub fn other_needs(&self, awaited: Awaited) -> Vec<usize> {
+        let mut peers: Vec<_> = self.p2p.peers_of_requests().take(MAX_EXAMINED).collect();
+        // A probe leaves no request behind.
+        if peers.len() == MAX_EXAMINED || matches!(awaited, Awaited::Message(_)) {
+            peers.push(None);
+        }
+        peers
+            .into_iter()
+            .map(|peer| peer.unwrap_or(ANY_RANK))
+            .collect()
     }
 
     fn list_needs<'a>(&'a self, requests: &[Request], needs: &mut Vec<Need<'a>>) {
@@ -208,6 +229,18 @@ impl Core {
                     envelope.tag()
                 ))
             })
+    }
+
+    /// An adapter moves this data without frames, so the counts of those do not show that it is stuck.
+    fn get_hint(&self) -> Option<String> {
+        let Status { source, bytes, .. } = self.p2p.unfinished_get()?;
+        let topology = self.router.topology();
+        Some(format!(
+            "Rank {} has not finished an RDMA transfer of {} from rank {source} on {}.",
+            topology.rank,
+            text::bytes(bytes as u64),
+            topology.host(source),
+        ))
     }
 
     fn budget_hint(&self) -> Option<String> {

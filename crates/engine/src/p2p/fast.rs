@@ -33,6 +33,7 @@ impl P2p {
     ) -> Result<Request, Fault> {
         let are_sends_watched = self.are_sends_watched;
         let peer = self.peer(message.peer);
+        peer.sent_bytes += message.data.len() as u64;
         let is_clear = !(are_sends_watched | peer.refuses_eager | peer.is_backlogged);
         let mut sent = None;
         if let Some(bytes) = message.data.contiguous()

@@ -27,6 +27,9 @@ pub mod state;
 
 use std::ops::ControlFlow;
 
+use std::cmp::Reverse;
+
+use rmpi_control::message::PROFILE_ENTRIES;
 use rmpi_control::settings::Settings;
 use rmpi_transport::{Event, Header, PeerTable, Span, Topology};
 
@@ -38,12 +41,14 @@ use self::flow::Budget;
 use self::peer::{Fragments, Peer};
 pub use self::request::{Origin, Outgoing, Receive, Send, SendMode};
 
+use self::state::RecvState;
 use crate::comm::Contexts;
 use crate::diagnose::{Mismatches, Strays, Trace};
 use crate::error::{Error, ErrorKind};
 use crate::matching::{PostedQueue, UnexpectedQueue};
 use crate::packet::{MAX_EAGER_BYTES, Packet, Violation, require};
 use crate::pool::Pool;
+use crate::status::Status;
 
 pub struct P2p {
     sends: Pool<Send>,
@@ -60,13 +65,15 @@ pub struct P2p {
     gets: usize,
     /// Non-blocking collectives, and one more during a call that does not block.
     pub unattended: usize,
-    /// How many requests have become done, and the non-blocking collectives that they belong to.
+    /// How many requests have become done, and the owners that those have yet to wake.
     completions: u64,
     woken: Vec<u32>,
     budget: Budget,
     /// `RMPI_SYNC_SENDS`.
     is_eager_forbidden: bool,
-    /// Whether sends must avoid the fast path, to be traced or because of the above.
+    /// Whether only this process may write to a receive's buffer, so that Valgrind sees the data arrive.
+    copies_all: bool,
+    /// Whether sends must avoid the fast path, to be traced or because of `RMPI_SYNC_SENDS`.
     are_sends_watched: bool,
     non_temporal_bytes: usize,
     /// Something found while polling that ends the job.
@@ -95,6 +102,7 @@ impl P2p {
             woken: Vec::new(),
             budget: Budget::new(settings.unexpected_budget),
             is_eager_forbidden: settings.sync_sends,
+            copies_all: settings.is_under_valgrind,
             are_sends_watched: settings.sync_sends || trace.is_some(),
             non_temporal_bytes: topology.cache.non_temporal_bytes(),
             fatal: None,
@@ -259,6 +267,40 @@ impl P2p {
     /// How much work waits for a transport, and not for a rank.
     pub fn transport_work(&self) -> usize {
         self.backlogged.len() + self.puts + self.gets
+    }
+
+    /// A message whose data a transport is getting.
+    pub fn unfinished_get(&self) -> Option<Status> {
+        let mut receives = (self.gets > 0).then(|| self.receives.values())?;
+        Some(
+            receives
+                .find(|receive| receive.state == RecvState::Getting)?
+                .status,
+        )
+    }
+
+    /// The peer of each send and receive, or `None` for a receive from any rank.
+    pub fn peers_of_requests(&self) -> impl Iterator<Item = Option<usize>> {
+        let sources = self
+            .receives
+            .values()
+            .map(|it| it.pattern.source.map(|source| source as usize));
+        self.sends
+            .values()
+            .map(|send| Some(send.message.peer))
+            .chain(sources)
+    }
+
+    /// The peers that have been sent the most bytes, each with that number.
+    pub fn busiest_peers(&self) -> Vec<(usize, u64)> {
+        let sent = self
+            .peers
+            .iter()
+            .map(|(rank, peer)| (rank, peer.sent_bytes));
+        let mut peers: Vec<_> = sent.filter(|&(_, bytes)| bytes > 0).collect();
+        peers.sort_by_key(|&(_, bytes)| Reverse(bytes));
+        peers.truncate(PROFILE_ENTRIES);
+        peers
     }
 
     pub fn is_eager_forbidden(&self) -> bool {

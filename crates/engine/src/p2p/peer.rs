@@ -9,6 +9,8 @@ use crate::packet::Packet;
 
 #[derive(Default)]
 pub struct Peer {
+    /// The lengths of all messages to it, for `--report`.
+    pub sent_bytes: u64,
     /// What the messages sent to it since its last packet may cost it.
     pub unheard_bytes: usize,
     /// Whether it has withdrawn this rank's credit for eager messages.

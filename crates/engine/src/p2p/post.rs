@@ -213,7 +213,7 @@ impl P2p {
         }
     }
 
-    /// Rises whenever a send or a receive becomes done, and whenever that wakes a collective.
+    /// Rises whenever a send or a receive becomes done, and whenever that wakes its owner.
     #[inline(always)]
     pub fn completions(&self) -> u64 {
         self.completions

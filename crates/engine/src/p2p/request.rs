@@ -65,7 +65,7 @@ pub struct Send {
     pub call: &'static str,
     pub message: Outgoing,
     pub state: SendState,
-    /// The non-blocking collective that it is a step of.
+    /// The schedule or the watcher to wake when it is done.
     pub(super) owner: Option<u32>,
     /// How much has gone eagerly, or has been cleared.
     pub(super) offset: usize,
@@ -85,7 +85,7 @@ pub struct Receive {
     pub(super) vector: Option<LentVec>,
     pub(super) state: RecvState,
     pub(super) ticket: Ticket,
-    /// The non-blocking collective that it is a step of.
+    /// The schedule or the watcher to wake when it is done.
     pub(super) owner: Option<u32>,
     /// Its message, once it has one. The source is a world rank.
     pub(super) status: Status,

@@ -209,7 +209,10 @@ impl P2p {
             let Rendezvous {
                 source, cleared, ..
             } = *self.rendezvous(id);
-            let buffer = self.receives[id].destination.in_place();
+            let buffer = self.receives[id]
+                .destination
+                .in_place()
+                .filter(|_| !self.copies_all);
             let rest = buffer.map(|buffer| buffer.part(cleared..wanted));
             let like = Payload::Contiguous(rest.map_or(Span::EMPTY, |rest| rest.span()));
             let capabilities = router.capabilities(peer, like);
@@ -230,7 +233,10 @@ impl P2p {
         let inflow = self.inflow(id);
         let bytes = inflow.wanted;
         inflow.missing = bytes;
-        let buffer = self.receives[id].destination.in_place();
+        let buffer = self.receives[id]
+            .destination
+            .in_place()
+            .filter(|_| !self.copies_all);
         Claim {
             bytes,
             target: buffer.map(|buffer| buffer.part(0..bytes)),

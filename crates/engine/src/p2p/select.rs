@@ -1,4 +1,4 @@
-//! Chooses how a message travels. Nothing else in the engine compares a message's length with a transport's limits.
+//! Chooses how a message travels. Apart from the fast path, nothing else in the engine compares a message's length with a transport's limits.
 
 use rmpi_transport::{Capabilities, Completion, MIN_EAGER_BYTES};
 

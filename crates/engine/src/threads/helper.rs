@@ -13,7 +13,7 @@ use rmpi_transport::spawn_without_signals;
 
 use super::{Held, Hub};
 use crate::diagnose::Awaited;
-use crate::engine::Engine;
+use crate::engine::{Call, Engine};
 use crate::error::{Error, ErrorKind, Result};
 use crate::tuning::{MAX_ROUNDS, THREAD_PAUSES};
 
@@ -71,7 +71,11 @@ impl Engine {
             mode.adopt();
         }
         if may_sleep {
-            self.sleep(Awaited::Requests(&[]))?;
+            self.call = Call {
+                name: "await",
+                site: None,
+            };
+            self.sleep(Awaited::Requests(self.watchers.awaited().as_slice()))?;
         }
         for _ in 0..MAX_ROUNDS {
             if hub.baton.is_wanted() || !self.core.notified.is_empty() || !self.spin()? {

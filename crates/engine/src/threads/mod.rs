@@ -315,11 +315,9 @@ impl Engine {
         // SAFETY: as above.
         unsafe { ptr::write(self, *engine.0) };
         (self.call, self.workspace, self.threads.stand_in) = own;
+        self.bootstrap.call_slot().enter(self.call.name);
         self.deadline = deadline;
         self.update_unusual();
-        self.check_alive()?;
-        // The progress thread may have had a turn.
-        let resumed = self.core.resume_schedules();
-        resumed.map(|()| true).map_err(|error| self.give_up(error))
+        self.check_alive().map(|()| true)
     }
 }

@@ -14,7 +14,7 @@ pub struct Watch(usize);
 
 enum Watcher {
     /// Without a waker once that is due.
-    Future(Option<Waker>),
+    Future(Request, Option<Waker>),
     /// The request, and what it uses.
     Orphan(
         Request,
@@ -31,6 +31,14 @@ pub struct Watchers {
 }
 
 impl Watchers {
+    /// The request of some future that has yet to be woken.
+    pub fn awaited(&self) -> Option<Request> {
+        self.entries.iter().find_map(|(_, watcher)| match watcher {
+            Watcher::Future(request, Some(_)) => Some(*request),
+            _ => None,
+        })
+    }
+
     pub fn has_orphans(&self) -> bool {
         self.orphans > 0
     }
@@ -43,7 +51,7 @@ impl Engine {
         let id = self
             .watchers
             .entries
-            .insert(Watcher::Future(Some(waker.clone())));
+            .insert(Watcher::Future(request, Some(waker.clone())));
         self.core.notify_when_done(request, id);
         Ok(Watch(id))
     }
@@ -51,7 +59,7 @@ impl Engine {
     /// Must come before a watched request is ended. Gives the waker back, unless that is due.
     pub fn unwatch(&mut self, watch: &mut Option<Watch>) -> Option<Waker> {
         match self.watchers.entries.remove(watch.take()?.0) {
-            Watcher::Future(waker) => waker,
+            Watcher::Future(_, waker) => waker,
             Watcher::Orphan(..) => None,
         }
     }
@@ -93,7 +101,7 @@ impl Engine {
         }
         while let Some(id) = self.core.notified.pop() {
             match self.watchers.entries.get_mut(id) {
-                Some(Watcher::Future(waker)) => self.watchers.due.extend(waker.take()),
+                Some(Watcher::Future(_, waker)) => self.watchers.due.extend(waker.take()),
                 Some(&mut Watcher::Orphan(request, _))
                     if has_ended || self.core.is_done(request) =>
                 {

@@ -216,6 +216,9 @@ impl<'a> Opening<'a> {
                 mode: self.mode,
                 rc_limit: self.settings.rc_limit,
                 cache_veto: match self.settings.has_registration_cache {
+                    false if self.settings.is_under_valgrind => {
+                        Some("the rank runs under Valgrind")
+                    }
                     false => Some("RMPI_REG_CACHE is 0"),
                     true if library.is_fork_safe() => None,
                     true => {

@@ -22,7 +22,7 @@ use crate::fault::Fault;
 use crate::peer_table::PeerTable;
 use crate::span::RawSpan;
 
-/// The time since start-up, which the simulator makes up. A path with no timers never reads it.
+/// The time since start-up, which the simulator makes up. A frame on RC does not read it unless a timer is running.
 pub type Clock = Box<dyn Fn() -> Duration + Send>;
 
 /// What never changes during a job.

@@ -1,38 +1,35 @@
 //! An agent's work once the job has started: it passes messages between its ranks, the ring and the launcher.
 
-use std::io;
-use std::path::Path;
+mod processes;
+
 use std::time::{Duration, Instant};
 
 use mio::net::UnixListener;
-use mio::{Events, Interest, Registry};
+use mio::{Events, Registry};
 use nix::sys::signal::Signal;
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
-use nix::unistd::{Pid, geteuid, getpid};
 use rmpi_control::bootstrap_server::{BootstrapServer, Detail};
+use rmpi_control::call_slot::CallSlots;
 use rmpi_control::fence::Publication;
 use rmpi_control::framing::Connection;
 use rmpi_control::gate::Secret;
-use rmpi_control::message::{Failure, FromRank, ToRank, Welcome, agent_address};
+use rmpi_control::message::{Failure, FromRank, ToRank, Welcome};
 
-use super::binding::{self, Claims};
+use super::binding::Claims;
 use super::fence::Fence;
+use super::inventory;
 use super::other_mpi::Suspect;
 use super::ranks::Ranks;
 use super::ring::Ring;
 use super::source::Source;
 use super::spawn::{self, Spawner};
+use super::stall::Stalls;
 use super::stdio::Forwarder;
 use super::termination::Termination;
-use super::{inventory, subreaper};
-use crate::environment;
-use crate::machine::Machine;
-use crate::protocol::{Extent, FromAgent, RankExit, RingMessage, Setup, Start, ToAgent};
+use crate::protocol::{FromAgent, RingMessage, Setup, Start, ToAgent};
+use crate::{environment, status};
 
 /// How long a rank gets to say what it waits for.
 const ANSWER_TIME: Duration = Duration::from_millis(500);
-/// How long processes that the ranks have left behind may go on writing.
-const LINGER: Duration = Duration::from_millis(500);
 /// With this much unsent to the launcher, the agent stops reading its ranks' messages. That holds back `--trace`.
 const MAX_UNSENT_BYTES: usize = 4 << 20;
 
@@ -46,6 +43,10 @@ pub struct Node {
     /// For ranks whose wrappers have closed their descriptors.
     listener: Option<UnixListener>,
     suspects: Vec<Suspect>,
+    /// Absent if `ulimit -f` forbids even so small a file.
+    call_slots: Option<CallSlots>,
+    stalls: Stalls,
+    status_listener: status::Listener,
     stdio: Forwarder,
     server: BootstrapServer,
     pub ring: Ring,
@@ -77,8 +78,15 @@ struct StateQuery {
 }
 
 impl Node {
-    pub fn new(start: Start, setup: &Setup, ring: Ring) -> Self {
+    pub fn new(start: Start, setup: &Setup, ring: Ring, registry: &Registry) -> Self {
         Self {
+            call_slots: CallSlots::new(start.ranks.len()).ok(),
+            stalls: Stalls::new(start.ranks.len(), setup.peer_timeout),
+            status_listener: status::Listener::new(
+                start.job_number,
+                registry,
+                Source::Caller.token(),
+            ),
             fence: Fence::new(&start),
             termination: Termination::new(start.position, setup.peer_timeout.silence()),
             start,
@@ -101,128 +109,8 @@ impl Node {
         }
     }
 
-    /// Starts the ranks, up to the first that fails to start.
-    pub fn start_ranks(
-        &mut self,
-        machine: &Machine,
-        stage_folder: Option<&Path>,
-        registry: &Registry,
-        launcher: &mut Connection,
-    ) -> io::Result<()> {
-        self.spawner = Spawner::new(&self.start, stage_folder)?;
-        // An agent in another PID namespace may have this name. Then only such wrappers fail, and are told why.
-        self.listener = UnixListener::bind_addr(&agent_address(getpid())?).ok();
-        if let Some(listener) = &mut self.listener {
-            registry.register(listener, Source::Caller.token(), Interest::READABLE)?;
-        }
-        let plan = self.plan_binding(machine);
-        for warning in self.spawner.warnings.drain(..) {
-            launcher.send(&FromAgent::Warning(warning));
-        }
-        for (local_rank, cpus) in plan.into_iter().enumerate() {
-            let rank = self.start.ranks[local_rank];
-            let pid = self
-                .start_rank(local_rank, &cpus, registry)
-                .map_err(|error| self.spawner.explain(&self.start, local_rank, error))?;
-            // Sent at once: starting many ranks takes a while, and the launcher must not take this node for frozen.
-            launcher.send(&FromAgent::Started { rank, pid, cpus });
-        }
-        Ok(())
-    }
-
-    fn plan_binding(&mut self, machine: &Machine) -> Vec<Vec<usize>> {
-        let start = &mut self.start;
-        let ranks = start.ranks.len();
-        if start.binding.extent != Extent::Unbound && !self.spawner.may_bind() {
-            start.binding.extent = Extent::Unbound;
-        }
-        let plan = binding::plan(machine, start.binding, ranks, |core| {
-            self.claims.claim(core)
-        });
-        // The value may be a list, whose first number is for the outermost level.
-        let threads_of = |local_rank| -> Option<u16> {
-            let program = &start.programs[start.program_of(local_rank)];
-            let value = program.variable("OMP_NUM_THREADS", &start.environment)?;
-            value.to_str()?.split(',').next()?.trim().parse().ok()
-        };
-        let threads: Vec<usize> = (0..ranks)
-            .map(|rank| threads_of(rank).map_or(1, usize::from))
-            .collect();
-        if !start.binding.may_oversubscribe {
-            self.spawner.warnings.extend(binding::shortage(
-                machine,
-                start.binding,
-                &plan,
-                &threads,
-            ));
-        }
-        // A rank sees its CPU mask, but not that a quota makes it share.
-        if ranks > machine.usable_cpus && machine.has_quota() {
-            start
-                .environment
-                .entry("RMPI_OVERSUBSCRIBED".into())
-                .or_insert("1".into());
-        }
-        plan
-    }
-
-    fn start_rank(
-        &mut self,
-        local_rank: usize,
-        cpus: &[usize],
-        registry: &Registry,
-    ) -> io::Result<u32> {
-        let token = Source::Bootstrap(local_rank).token();
-        let bootstrap = self.server.add_client(registry, token)?;
-        let child = self
-            .spawner
-            .spawn(&self.start, local_rank, bootstrap, cpus)?;
-        let pid = child.id();
-        self.ranks.push(pid);
-        let begins_program = local_rank == 0
-            || self.start.program_of(local_rank - 1) != self.start.program_of(local_rank);
-        if begins_program && self.start.size > 1 {
-            self.suspects.push(Suspect::new(local_rank, pid));
-        }
-        self.stdio
-            .add_rank(self.start.ranks[local_rank], child, registry)?;
-        Ok(pid)
-    }
-
-    /// Connects each caller that descends from a rank which has not joined. Any other is hung up on.
-    fn answer_callers(&mut self, registry: &Registry) {
-        while let Some(Ok((socket, _))) = self.listener.as_ref().map(UnixListener::accept) {
-            if let Ok(caller) = getsockopt(&socket, PeerCredentials)
-                && caller.uid() == geteuid().as_raw()
-                && let Some(local_rank) = self.ranks.owner_of(Pid::from_raw(caller.pid()))
-                && !self.server.has_joined(local_rank)
-            {
-                let token = Source::Bootstrap(local_rank).token();
-                // After a failure the caller finds its connection closed, and says so.
-                let _ = self
-                    .server
-                    .reconnect(local_rank, socket.into(), registry, token);
-            }
-        }
-    }
-
-    fn examine_suspects(&mut self, launcher: &mut Connection) {
-        self.suspects.retain_mut(|suspect| {
-            if self.server.has_joined(suspect.local_rank) {
-                return false;
-            }
-            let index = self.start.program_of(suspect.local_rank);
-            let has_exited = self.ranks.has_exited(suspect.local_rank);
-            match suspect.examine(
-                self.spawner.file(index),
-                &self.start.programs[index],
-                has_exited,
-            ) {
-                Some(warning) => launcher.queue(&FromAgent::Warning(warning)),
-                None => return !has_exited,
-            }
-            false
-        });
+    pub fn is_first(&self) -> bool {
+        self.start.position.node == 0
     }
 
     /// When [`Self::progress`] has something to do even if nothing arrives.
@@ -234,6 +122,7 @@ impl Node {
             self.termination.due(),
             self.state_query.as_ref().map(|query| query.deadline),
             self.kill_at,
+            Some(self.stalls.next_look),
             self.suspects.iter().map(|suspect| suspect.next_look).min(),
         ];
         deadlines.into_iter().flatten().min()
@@ -248,6 +137,7 @@ impl Node {
                     self.ranks.signal(signal);
                 }
             }
+            ToAgent::Status(text) => self.status_listener.answer(&text),
             ToAgent::Pause => self.ranks.signal(Signal::SIGSTOP),
             ToAgent::Resume => self.ranks.signal(Signal::SIGCONT),
             ToAgent::QueryStates { with_traffic } => {
@@ -295,6 +185,9 @@ impl Node {
         self.read_ranks(launcher);
         if has_callers {
             self.answer_callers(registry);
+            if self.status_listener.has_new_caller() {
+                launcher.queue(&FromAgent::StatusRequest);
+            }
         }
         self.form_ring(registry, launcher);
         self.welcome_ranks();
@@ -306,6 +199,7 @@ impl Node {
             launcher.queue(&FromAgent::Output(stream, bytes));
         }
         self.answer_state_query(launcher);
+        self.report_stalls(launcher);
         self.report_exits(launcher);
         self.examine_suspects(launcher);
         self.clean_up(launcher);
@@ -394,7 +288,13 @@ impl Node {
                 .filter(|(name, _)| environment::is_setting(name));
             let as_text = settings
                 .map(|(name, value)| (name.display().to_string(), value.display().to_string()));
-            self.server.welcome(local_rank, welcome, as_text.collect());
+            let mut preface = vec![ToRank::Variables(as_text.collect())];
+            let slot = self
+                .call_slots
+                .as_ref()
+                .and_then(|slots| slots.address(local_rank).ok());
+            preface.extend(slot.map(ToRank::CallSlot));
+            self.server.welcome(local_rank, preface, welcome);
         }
     }
 
@@ -451,35 +351,13 @@ impl Node {
         launcher.queue(&FromAgent::States(states.collect()));
     }
 
-    fn report_exits(&mut self, launcher: &mut Connection) {
-        while let Some((local_rank, exit)) = self.ranks.reap() {
-            // The launcher judges an exit by whether the rank had finalized or failed, so forward its messages first.
-            while let Some(message) = self.server.receive(local_rank) {
-                self.on_rank_message(local_rank, message, launcher);
-            }
-            launcher.queue(&FromAgent::Exited(RankExit {
-                rank: self.start.ranks[local_rank],
-                exit,
-                had_joined: self.server.has_joined(local_rank),
-            }));
+    fn report_stalls(&mut self, launcher: &mut Connection) {
+        let mut stalled = self.stalls.look(&mut self.server);
+        for (rank, _) in &mut stalled {
+            *rank = self.start.ranks[*rank];
         }
-    }
-
-    /// Kills the processes whose time is up, and tells the launcher when no rank and no output is left.
-    fn clean_up(&mut self, launcher: &mut Connection) {
-        if self.ranks.have_exited() && self.stdio.is_drained() {
-            self.kill_at = None;
-            if !self.is_done {
-                self.is_done = true;
-                launcher.queue(&FromAgent::Done);
-            }
-        } else if self.kill_at.is_some_and(|at| at <= Instant::now()) {
-            self.ranks.signal(Signal::SIGKILL);
-            subreaper::kill_children();
-            // The children of those processes become this one's, and are killed in the next round.
-            self.kill_at = Some(Instant::now() + LINGER);
-        } else if self.ranks.have_exited() {
-            self.kill_at.get_or_insert(Instant::now() + LINGER);
+        if !stalled.is_empty() {
+            launcher.queue(&FromAgent::Stalled(stalled));
         }
     }
 }

@@ -202,10 +202,13 @@ fn on_each_transport(program: &str, ranks: usize, arguments: &str) -> [Finished;
     })
 }
 
+/// Callgrind, without what a loop of polls does as time passes. That depends on the machine's load, not on the requests.
+const CALLGRIND: &str = "valgrind -q --tool=callgrind '--toggle-collect=*::sample_polling'";
+
 /// The instructions that `test` of costs.c takes for each N in `sizes`.
 fn instructions<const RUNS: usize>(test: &str, sizes: [u64; RUNS]) -> [u64; RUNS] {
     sizes.map(|n| {
-        let valgrind = "valgrind -q --tool=callgrind --callgrind-out-file=counts";
+        let valgrind = format!("{CALLGRIND} --collect-atstart=yes --callgrind-out-file=counts");
         let line = format!("{valgrind} ./t {test} {n} && sed -n 's/^totals: //p' counts");
         with_program("costs", &line).number()
     })
@@ -247,9 +250,9 @@ fn many_objects_cost_in_proportion_to_their_number() {
 #[test]
 #[ignore = "needs Valgrind, which tests/run installs"]
 fn a_poll_does_not_cost_more_for_each_outstanding_collective() {
-    let counts = [500, 1000, 2000].map(|n| {
+    let [few, many] = [500, 2000].map(|n| {
         // Only rank 0 is counted, and only while it waits for nothing.
-        let valgrind = "valgrind -q --tool=callgrind --toggle-collect=start_and_poll";
+        let valgrind = format!("{CALLGRIND} --toggle-collect=start_and_poll");
         let output = "--callgrind-out-file=counts%q{RMPI_RANK}";
         let job = format!("rmpirun -n 2 {valgrind} {output} ./t polled_collectives {n}");
         with_program(
@@ -258,7 +261,8 @@ fn a_poll_does_not_cost_more_for_each_outstanding_collective() {
         )
         .number()
     });
-    assert_linear("polled_collectives", counts);
+    // A send costs more when rank 1 is slow to make room, so the counts vary by a tenth. A quadratic cost gives up to 16.
+    assert!(many < 6 * few, "{few}, {many}");
 }
 
 #[test]

@@ -261,8 +261,9 @@ fn a_poll_does_not_cost_more_for_each_outstanding_collective() {
         )
         .number()
     });
-    // A send costs more when rank 1 is slow to make room, so the counts vary by a tenth. A quadratic cost gives up to 16.
-    assert!(many < 6 * few, "{few}, {many}");
+    // A send that finds no room passes through the backlog, which adds up to a third. So a linear cost gives 4 to 5
+    // times as many instructions, and a quadratic one up to 16.
+    assert!(many < 7 * few, "{few}, {many}");
 }
 
 #[test]

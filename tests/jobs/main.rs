@@ -2,17 +2,22 @@
 
 mod api;
 mod c;
+mod c_defaults;
 mod diagnosis;
 mod guests;
 mod harness;
 mod hosts;
 mod imports;
+mod joining;
 mod launch;
+mod memory;
 mod owned;
 mod programs;
 mod rdma;
 mod release;
 mod schedulers;
 mod scripts;
+mod sites;
+mod threads;
 mod values;
 mod wrappers;

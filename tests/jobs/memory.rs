@@ -1,0 +1,1 @@
+//! Registered memory never goes stale, and the process stays the program's.

@@ -1,0 +1,1 @@
+//! Adapters, ports and networks as real sites have them.

@@ -1,0 +1,1 @@
+//! Threads of the program and of rmpi, in one rank.

@@ -31,7 +31,7 @@ pub fn connect(poll: &mut Poll, token: Token) -> io::Result<Connection> {
         )));
     };
     let interfaces = network::interfaces(None).map_err(io::Error::other)?;
-    // On any other node, one of its own addresses would lead to a stranger, who must not see the secret.
+    // On any other node, one of its own addresses would lead back to that node.
     let addresses = if invitation.identity == system::node_identity() {
         vec![Ipv4Addr::LOCALHOST.into()]
     } else {
@@ -42,8 +42,13 @@ pub fn connect(poll: &mut Poll, token: Token) -> io::Result<Connection> {
     let addresses = addresses
         .into_iter()
         .map(|address| SocketAddr::new(address, invitation.port));
-    let greeting = invitation.secret.greeting(*number, LAUNCHER);
-    let mut connector = Connector::new(addresses.collect(), greeting, PATIENCE);
+    let mut connector = Connector::new(
+        addresses.collect(),
+        invitation.secret,
+        *number,
+        LAUNCHER,
+        PATIENCE,
+    );
     let mut events = Events::with_capacity(8);
     loop {
         match connector.progress(poll.registry(), token) {

@@ -2,12 +2,14 @@
 //! attempts are staggered and overlap, as in Happy Eyeballs.
 
 use std::collections::VecDeque;
+use std::io;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use mio::net::TcpStream;
-use mio::{Registry, Token};
+use mio::{Interest, Registry, Token};
 use rmpi_control::framing::Connection;
+use rmpi_control::gate::{Call, Secret};
 
 use crate::protocol::connection_over;
 
@@ -15,9 +17,12 @@ use crate::protocol::connection_over;
 const ATTEMPT_DELAY: Duration = Duration::from_millis(700);
 
 pub struct Connector {
-    greeting: Vec<u8>,
+    secret: Secret,
+    /// The numbers of this member of the job, and of the one that it calls.
+    from: usize,
+    to: usize,
     untried: VecDeque<SocketAddr>,
-    attempts: Vec<(SocketAddr, Connection)>,
+    attempts: Vec<(SocketAddr, TcpStream, Call)>,
     /// Each address that has failed, with its error.
     failures: Vec<String>,
     next_attempt_at: Instant,
@@ -26,10 +31,18 @@ pub struct Connector {
 
 impl Connector {
     /// `addresses` come the likeliest first.
-    pub fn new(addresses: VecDeque<SocketAddr>, greeting: Vec<u8>, patience: Duration) -> Self {
+    pub fn new(
+        addresses: VecDeque<SocketAddr>,
+        secret: Secret,
+        from: usize,
+        to: usize,
+        patience: Duration,
+    ) -> Self {
         let now = Instant::now();
         Self {
-            greeting,
+            secret,
+            from,
+            to,
             untried: addresses,
             attempts: Vec::new(),
             failures: Vec::new(),
@@ -47,14 +60,14 @@ impl Connector {
         }
     }
 
-    /// The connection, once the host has admitted one. An error lists the addresses, each with what went wrong.
+    /// The connection, once the host has proved that it has the secret. An error lists the addresses, each with what went wrong.
     pub fn progress(
         &mut self,
         registry: &Registry,
         token: Token,
     ) -> Result<Option<Connection>, String> {
         loop {
-            if let Some(connection) = self.take_admitted() {
+            if let Some(connection) = self.take_answered(registry, token) {
                 return Ok(Some(connection));
             }
             let now = Instant::now();
@@ -69,27 +82,34 @@ impl Connector {
                 return Ok(None);
             };
             self.next_attempt_at = now + ATTEMPT_DELAY;
-            match TcpStream::connect(address)
-                .and_then(|stream| connection_over(stream, registry, token))
-            {
-                Ok(mut connection) => {
-                    connection.send_before_preamble(&self.greeting);
-                    self.attempts.push((address, connection));
-                }
-                Err(error) => self.failures.push(format!("{address} ({error})")),
+            if let Err(error) = self.call(address, registry, token) {
+                self.failures.push(format!("{address} ({error})"));
             }
         }
     }
 
-    /// An attempt on which the host has sent its preamble.
-    fn take_admitted(&mut self) -> Option<Connection> {
-        for (address, mut connection) in std::mem::take(&mut self.attempts) {
-            // Read before flushing, which would consume the error of a refused connection.
-            let version = connection.version();
-            connection.flush();
-            match version {
-                Ok(Some(_)) => return Some(connection),
-                Ok(None) => self.attempts.push((address, connection)),
+    fn call(&mut self, address: SocketAddr, registry: &Registry, token: Token) -> io::Result<()> {
+        let (mut stream, call) = Call::start(address, &self.secret, self.from, self.to)?;
+        registry.register(&mut stream, token, Interest::READABLE | Interest::WRITABLE)?;
+        self.attempts.push((address, stream, call));
+        Ok(())
+    }
+
+    /// The first attempt whose handshake ends. The others go no further, so the host admits only that one.
+    fn take_answered(&mut self, registry: &Registry, token: Token) -> Option<Connection> {
+        for (address, mut stream, mut call) in std::mem::take(&mut self.attempts) {
+            let connection = match call.advance(&stream) {
+                Ok(false) => {
+                    self.attempts.push((address, stream, call));
+                    continue;
+                }
+                Ok(true) => registry
+                    .deregister(&mut stream)
+                    .and_then(|()| connection_over(stream, registry, token)),
+                Err(error) => Err(error),
+            };
+            match connection {
+                Ok(connection) => return Some(connection),
                 Err(error) => self.failures.push(format!("{address} ({error})")),
             }
         }
@@ -100,7 +120,7 @@ impl Connector {
         let silent = self
             .attempts
             .iter()
-            .map(|(address, _)| format!("{address} (no answer)"));
+            .map(|(address, ..)| format!("{address} (no answer)"));
         let tried: Vec<String> = silent.chain(self.failures.iter().cloned()).collect();
         if tried.is_empty() {
             "any address: it has none of its own".into()

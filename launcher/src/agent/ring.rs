@@ -58,10 +58,11 @@ impl Ring {
             next_host: start.next_host.clone(),
             gate,
             connector: has_peers.then(|| {
-                let greeting = setup.secret.greeting(position.node, position.next());
                 Connector::new(
                     start.next_addresses.clone().into(),
-                    greeting,
+                    setup.secret,
+                    position.node,
+                    position.next(),
                     setup.peer_timeout.silence(),
                 )
             }),
@@ -92,10 +93,7 @@ impl Ring {
             && let Some((_, stream)) = gate.admit(registry)?.pop()
         {
             self.address = Some(stream.local_addr()?.ip().to_canonical());
-            let mut previous = connection_over(stream, registry, self.token)?;
-            // This sends the preamble, which tells the previous node that it has been admitted.
-            previous.flush();
-            self.previous = Some(previous);
+            self.previous = Some(connection_over(stream, registry, self.token)?);
             // Only the previous node ever connects, so stop listening.
             self.gate = None;
         }

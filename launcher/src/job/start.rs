@@ -163,7 +163,6 @@ impl Agents<'_> {
         for mut step in std::mem::take(&mut self.steps) {
             for (index, stream) in step.admit(self.poll.registry())? {
                 let node = &mut self.nodes[index];
-                // An agent may get through at two addresses. It takes the one that answers.
                 if node.connection.is_none() {
                     node.connection =
                         Some(connection_over(stream, self.poll.registry(), Token(index))?);

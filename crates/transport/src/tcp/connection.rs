@@ -11,13 +11,14 @@ use std::os::fd::{AsFd, AsRawFd};
 use mio::net::TcpStream;
 use nix::errno::Errno;
 use nix::sys::socket::{MsgFlags, sendmsg};
+use rmpi_control::gate::Call;
 use slab::Slab;
 
 use crate::Sink;
 use crate::frame::{Event, Header};
 use crate::rma::Region;
 use crate::span::{RawSpan, RawSpanMut, Span};
-use crate::tuning::TCP_FRAME_BYTES;
+use crate::tuning::{TCP_EAGER_BYTES, TCP_FRAME_BYTES};
 
 const PREFIX_BYTES: usize = 4 + size_of::<Header>();
 /// In place of a length: what follows comes after all that was sent on the peer's other connection.
@@ -36,6 +37,8 @@ pub type Regions = Slab<(usize, RawSpanMut)>;
 
 pub struct Connection {
     stream: TcpStream,
+    /// The handshake, until the peer has proved itself. No record is written or read before that.
+    call: Option<Box<Call>>,
     pub peer: usize,
     /// What the kernel has not taken yet: first these bytes, and then the rest of a put, with its token.
     unsent: Vec<u8>,
@@ -47,12 +50,13 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// One that will send `unsent` first.
-    pub fn new(stream: TcpStream, peer: usize, unsent: Vec<u8>) -> Self {
+    /// One that the gate has admitted, or that has yet to finish its `call`.
+    pub fn new(stream: TcpStream, peer: usize, call: Option<Call>) -> Self {
         Self {
             stream,
             peer,
-            unsent,
+            call: call.map(Box::new),
+            unsent: Vec::new(),
             put: None,
             input: Vec::new(),
             filled: 0,
@@ -62,7 +66,28 @@ impl Connection {
 
     /// Whether the kernel has yet to take something.
     pub fn has_unsent(&self) -> bool {
-        !self.unsent.is_empty() || self.put.is_some()
+        !self.unsent.is_empty() || self.put.is_some() || self.is_calling()
+    }
+
+    /// Whether the handshake is under way, so that no record has left.
+    pub fn is_calling(&self) -> bool {
+        self.call.is_some()
+    }
+
+    /// Whether [`Self::send`] may be called. During the handshake this connection buffers in the kernel's place, so that
+    /// the first sends do not wait for a peer that computes.
+    pub fn has_room(&self) -> bool {
+        if self.is_calling() {
+            self.put.is_none() && self.unsent.len() < TCP_EAGER_BYTES
+        } else {
+            !self.has_unsent()
+        }
+    }
+
+    /// Gives up the call, and takes the `stream` on which the peer has called in its place.
+    pub fn replace_call(&mut self, stream: TcpStream) {
+        self.stream = stream;
+        self.call = None;
     }
 
     /// Sends a frame, and keeps what the kernel does not take. No put may be under way.
@@ -96,6 +121,12 @@ impl Connection {
 
     /// Writes what the kernel takes, and says what that has done for a put.
     pub fn flush(&mut self) -> io::Result<Option<Event<'static>>> {
+        if let Some(call) = &mut self.call
+            && !call.advance(&self.stream)?
+        {
+            return Ok(None);
+        }
+        self.call = None;
         let mut has_moved = false;
         loop {
             let data = self.put.map_or(RawSpan::EMPTY, |(data, _)| data);
@@ -112,6 +143,8 @@ impl Connection {
                 return Ok(has_moved.then_some(Event::Progress));
             }
             if taken == data.len() {
+                // Only during the handshake does more than one frame wait here.
+                self.unsent.shrink_to(PREFIX_BYTES + TCP_FRAME_BYTES);
                 return Ok(self.put.take().map(|(_, token)| Event::PutDone(token)));
             }
         }
@@ -134,6 +167,9 @@ impl Connection {
         regions: &Regions,
         sink: &mut Sink,
     ) -> io::Result<Option<bool>> {
+        if self.is_calling() {
+            return Ok(Some(false));
+        }
         if !self.input[..self.filled].starts_with(&MOVED) {
             let was_in_put = !self.awaited.1.is_empty();
             match self.read_once(regions) {
@@ -283,7 +319,7 @@ mod tests {
                 .and(stream.set_nodelay(true))
                 .unwrap();
             setsockopt(&stream, sockopt::SndBuf, &100_001).unwrap();
-            Connection::new(TcpStream::from_std(stream), peer, Vec::new())
+            Connection::new(TcpStream::from_std(stream), peer, None)
         })
     }
 

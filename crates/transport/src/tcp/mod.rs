@@ -2,6 +2,7 @@
 //!
 //! A connection is made at the first send and then serves both ways, so that acknowledgements ride on replies. If two
 //! ranks call each other at once, the higher closes its own and moves over, with a mark that keeps the order.
+//! A connection opens with the handshake of [`rmpi_control::gate`], which polls and the progress thread carry on.
 
 mod connection;
 
@@ -15,7 +16,7 @@ use mio::{Events, Interest, Poll, Token};
 use nix::errno::Errno;
 use nix::sys::resource::Resource;
 use rmpi_control::bootstrap::Bootstrap;
-use rmpi_control::gate::{Gate, Secret};
+use rmpi_control::gate::{Call, Gate, Secret};
 use rmpi_control::message::{Summary, Volume};
 use rmpi_control::network::Interface;
 use rmpi_control::settings::Settings;
@@ -162,22 +163,25 @@ pub fn open(
 }
 
 impl Tcp {
-    fn add(&mut self, mut stream: TcpStream, peer: usize, unsent: Vec<u8>) -> io::Result<usize> {
-        let index = self.connections.len();
+    fn watch(&self, stream: &mut TcpStream, index: usize) -> io::Result<()> {
         stream.set_nodelay(true)?;
-        self.poll.registry().register(
-            &mut stream,
-            Token(index),
-            Interest::READABLE | Interest::WRITABLE,
-        )?;
-        self.connections.push(Connection::new(stream, peer, unsent));
+        let interest = Interest::READABLE | Interest::WRITABLE;
+        self.poll
+            .registry()
+            .register(stream, Token(index), interest)
+    }
+
+    fn add(&mut self, mut stream: TcpStream, peer: usize, call: Option<Call>) -> io::Result<usize> {
+        let index = self.connections.len();
+        self.watch(&mut stream, index)?;
+        self.connections.push(Connection::new(stream, peer, call));
         self.outgoing[peer].get_or_insert(index as u32);
         Ok(index)
     }
 
     fn connect(&mut self, peer: usize) -> Result<usize, Fault> {
-        let index = TcpStream::connect(self.addresses.look_up(peer)?)
-            .and_then(|stream| self.add(stream, peer, self.secret.greeting(self.rank, peer)))
+        let index = Call::start(self.addresses.look_up(peer)?, &self.secret, self.rank, peer)
+            .and_then(|(stream, call)| self.add(stream, peer, Some(call)))
             .map_err(|error| self.fault(peer, error))?;
         self.unflushed.push(index);
         Ok(index)
@@ -236,25 +240,31 @@ impl Tcp {
         if self.readable.pop_if(|index| *index == GATE.0).is_some() {
             for (peer, stream) in self.gate.admit(self.poll.registry())? {
                 if peer < self.outgoing.len() {
-                    let index = self.add(stream, peer, Vec::new())?;
+                    let index = self.accept(peer, stream)?;
                     self.readable.push(index);
-                    self.move_over(peer, index);
                 }
             }
         }
         Ok(())
     }
 
-    /// Sends to `peer` on its connection from now on, if this rank has one too and is the one to give way.
-    fn move_over(&mut self, peer: usize, theirs: usize) {
+    /// Takes the connection that `peer` has made, and sends on it from now on if this rank is the one to give way.
+    fn accept(&mut self, peer: usize, mut stream: TcpStream) -> io::Result<usize> {
         let own = self.outgoing[peer]
             .map(|own| own as usize)
-            .filter(|&own| own != theirs && self.rank > peer);
+            .filter(|_| self.rank > peer);
+        if let Some(own) = own.filter(|&own| self.connections[own].is_calling()) {
+            self.watch(&mut stream, own)?;
+            self.connections[own].replace_call(stream);
+            return Ok(own);
+        }
+        let theirs = self.add(stream, peer, None)?;
         if own.is_some_and(|own| self.connections[own].close()) {
             self.outgoing[peer] = Some(theirs as u32);
             self.connections[theirs].mark_as_moved();
             self.unflushed.push(theirs);
         }
+        Ok(theirs)
     }
 
     fn write_and_read(&mut self, sink: &mut Sink) -> Result<(), Fault> {
@@ -312,7 +322,7 @@ impl Transport for Tcp {
     ) -> Result<Option<usize>, Fault> {
         let is_new = self.outgoing[peer].is_none();
         let index = match self.outgoing[peer] {
-            Some(index) if self.connections[index as usize].has_unsent() => return Ok(None),
+            Some(index) if !self.connections[index as usize].has_room() => return Ok(None),
             Some(index) => index as usize,
             None => self.connect(peer)?,
         };
@@ -320,6 +330,7 @@ impl Transport for Tcp {
         if self.last_read != Some(index) {
             self.direct_reads_left = 0;
         }
+        let is_listed = self.connections[index].has_unsent();
         let payload = payload.first(TCP_FRAME_BYTES);
         let bytes = payload.contiguous().unwrap_or_else(|| {
             self.packed.resize(payload.len().max(self.packed.len()), 0);
@@ -331,7 +342,7 @@ impl Transport for Tcp {
             .map_err(|error| self.fault(peer, error))?;
         if is_new {
             self.flush()?;
-        } else if self.connections[index].has_unsent() {
+        } else if !is_listed && self.connections[index].has_unsent() {
             self.unflushed.push(index);
         }
         header.count(payload.len(), &mut self.volume);
@@ -400,6 +411,8 @@ impl Transport for Tcp {
 
 impl Network for Tcp {
     fn advance(&mut self) -> Result<bool, Fault> {
+        // A peer that calls waits for the answer to its challenge.
+        self.collect_events()?;
         self.flush().map(|()| false)
     }
 

@@ -90,12 +90,13 @@ pub fn calling_agent(own_path: &Path) -> [OsString; 4] {
 }
 
 /// Whether what ssh has printed means that a server dropped the connection before the login, as sshd does to some of
-/// those past its `MaxStartups`.
+/// those past its `MaxStartups`. Newer clients say only that the connection was closed.
 pub fn was_dropped(printed: &str) -> bool {
     [
         "_exchange_identification",
         "banner exchange",
         "Connection reset by",
+        "Connection closed by",
     ]
     .iter()
     .any(|words| printed.contains(words))

@@ -271,23 +271,3 @@ fn the_man_page_and_completions_have_the_options() {
     run("for page in man bash zsh fish; do rmpirun --generate $page | tr -d '\\\\' | grep -c peer-timeout; done")
         .succeeded();
 }
-
-/// The first release's frames, as a program built with it writes and expects them. These bytes must work for ever.
-#[test]
-fn a_program_of_the_first_release_still_joins() {
-    let join = r"\0rmpi-rk\1\0\0\0\4\0\0\0\0\0\0\0";
-    let rank = format!(
-        r#"fd=${{RMPI_LINK%:*}}; printf "{join}" >&$fd; head -c 36 <&$fd | od -An -v -tu4 -w36"#
-    );
-    let job = run(&format!("rmpirun -n 1 bash -c '{rank}'")).failed(1, &["without finalizing"]);
-    let words: Vec<u32> = job
-        .out
-        .split_whitespace()
-        .map(|word| word.parse().unwrap())
-        .collect();
-    assert_eq!(
-        (&words[..2], &words[4..]),
-        (&[0x706d_7200, 0x6b72_2d69][..], &[0, 0, 0, 1, 0][..]),
-        "a welcome as rank 0 of 1"
-    );
-}

@@ -1,4 +1,4 @@
-//! Whole jobs. The tests that need a rig or the git history are marked as ignored, and `tests/run` runs them.
+//! Whole jobs. The tests that need a rig or a package are marked as ignored, and `tests/run` runs them.
 
 mod api;
 mod c;
@@ -14,7 +14,6 @@ mod memory;
 mod owned;
 mod programs;
 mod rdma;
-mod release;
 mod schedulers;
 mod scripts;
 mod sites;

@@ -5,15 +5,10 @@ use std::os::unix::net::UnixStream;
 
 use mio::{Registry, Token};
 
-use crate::fence::{Digest, Publication};
+use crate::fence::{Digest, Publication, RecordId};
 use crate::framing::Connection;
-use crate::message::{AddressRecord, Failure, FromRank, PREAMBLE, Query, ToRank, Waiting, Welcome};
+use crate::message::{Failure, FromRank, PREAMBLE, Query, ToRank, Waiting, Welcome};
 use crate::termination::Tally;
-
-/// The first version of the protocol in which ranks look records up.
-const LOOK_UP_VERSION: u32 = 3;
-/// Older ranks get the whole table, in batches of this many records, so that no frame is too long.
-const BATCH_RECORDS: usize = 4096;
 
 /// The connections to the ranks of one node, by their local rank.
 #[derive(Default)]
@@ -30,8 +25,6 @@ pub struct BootstrapServer {
 struct Client {
     /// Absent once the rank has closed its end.
     connection: Option<Connection>,
-    /// That of the rank's preamble, once it has sent a message.
-    version: u32,
     has_joined: bool,
     is_finalizing: bool,
     /// The number of the last query that it was sent.
@@ -81,8 +74,8 @@ impl BootstrapServer {
         Ok(())
     }
 
-    /// The next message from a rank, except those that are only recorded or answered here. An older rank's
-    /// `AddressRecord` appears as `Publish`. A rank that breaks the protocol appears to have sent `Failed`.
+    /// The next message from a rank, except those that are only recorded or answered here. A rank that breaks the
+    /// protocol appears to have sent `Failed`.
     pub fn receive(&mut self, local_rank: usize) -> Option<FromRank> {
         let failed = |message: &str| {
             Some(FromRank::Failed(Failure {
@@ -95,8 +88,7 @@ impl BootstrapServer {
             let connection = client.connection.as_mut()?;
             connection.flush();
             let received = connection.receive();
-            client.version = connection.known_version().unwrap_or(0);
-            if client.version > PREAMBLE.version {
+            if connection.known_version() > Some(PREAMBLE.version) {
                 client.connection = None;
                 return failed(
                     " was built with a newer rmpi than this rmpirun\n  Install the newer rmpirun.",
@@ -122,14 +114,12 @@ impl BootstrapServer {
                     });
                 }
                 Ok(Some(FromRank::Finalizing)) => client.is_finalizing = true,
-                Ok(Some(FromRank::AddressRecord(record))) => {
-                    let class = Vec::new();
-                    return Some(FromRank::Publish { class, record });
-                }
-                Ok(Some(FromRank::LookUp { fence, ranks })) => {
-                    let record =
-                        |&rank: &usize| self.tables.get(fence as usize)?.get(rank).cloned();
-                    let Some(records) = ranks.iter().map(record).collect() else {
+                Ok(Some(FromRank::LookUp(ids))) => {
+                    let record = |id: RecordId| {
+                        let record = self.tables.get(id.fence as usize)?.get(id.rank)?;
+                        Some((id, record.clone()))
+                    };
+                    let Some(records) = ids.into_iter().map(record).collect() else {
                         return failed(
                             " asked its agent for an address that no rank has published",
                         );
@@ -149,15 +139,9 @@ impl BootstrapServer {
         }
     }
 
-    /// Answers a rank's `Join`. An older rank gets none of the `preface`.
-    pub fn welcome(&mut self, local_rank: usize, preface: Vec<ToRank>, welcome: Welcome) {
-        let client = &mut self.clients[local_rank];
-        if let Some(connection) = &mut client.connection {
-            for message in preface.iter().filter(|_| client.version >= LOOK_UP_VERSION) {
-                connection.queue(message);
-            }
-            connection.send(&ToRank::Welcome(welcome));
-        }
+    /// Answers a rank's `Join`.
+    pub fn welcome(&mut self, local_rank: usize, welcome: Welcome) {
+        self.send(local_rank, &ToRank::Welcome(welcome));
     }
 
     /// Takes publications for the current fence, and ends that once it has those of all `size` ranks.
@@ -168,20 +152,7 @@ impl BootstrapServer {
         }
         let mut publications = std::mem::take(&mut self.publications);
         publications.sort_unstable_by_key(|it| it.rank);
-        let digest = ToRank::Digest(Digest::of(&publications));
-        for local_rank in 0..self.clients.len() {
-            if self.clients[local_rank].version >= LOOK_UP_VERSION {
-                self.send(local_rank, &digest);
-                continue;
-            }
-            for batch in publications.chunks(BATCH_RECORDS) {
-                let records = batch.iter().map(|it| AddressRecord {
-                    rank: it.rank,
-                    bytes: it.record.clone(),
-                });
-                self.send(local_rank, &ToRank::AddressRecords(records.collect()));
-            }
-        }
+        self.broadcast(&ToRank::Digest(Digest::of(&publications)));
         let table = publications.into_iter().map(|it| it.record);
         self.tables.push(table.collect());
     }

@@ -24,6 +24,14 @@ pub struct Publication {
     pub record: Vec<u8>,
 }
 
+/// Names the address record that `rank` has published in a `fence`, counted from 0.
+#[derive(Serialize, Deserialize, Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "the fields' names say it all")]
+pub struct RecordId {
+    pub fence: u32,
+    pub rank: usize,
+}
+
 /// What every rank takes from a fence.
 #[derive(Serialize, Deserialize, Debug, Clone)]
 pub struct Digest {

@@ -1,8 +1,4 @@
 //! What a rank and its agent say to each other.
-//!
-//! Programs outlive their launcher, so these encodings never change: a release may only append variants, and must
-//! then raise [`PREAMBLE`]'s version and send no new variant to a rank that announced an older one.
-//! `tests/rank_protocol.rs` pins the bytes.
 
 use std::borrow::Cow;
 use std::io;
@@ -14,7 +10,7 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::call_slot::SlotAddress;
-use crate::fence::Digest;
+use crate::fence::{Digest, RecordId};
 use crate::framing::Preamble;
 use crate::gate::Secret;
 use crate::termination::Tally;
@@ -34,37 +30,21 @@ pub fn agent_address(agent: Pid) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("rmpi-agent-{agent}"))
 }
 
-/// What other ranks need in order to reach one rank.
-#[derive(Serialize, Deserialize, Debug, Clone)]
-pub struct AddressRecord {
-    /// The rank that has published it.
-    pub rank: usize,
-    /// Only ranks look inside, so that it can change without the launcher.
-    pub bytes: Vec<u8>,
-}
-
 /// From the agent to a rank.
 #[derive(Serialize, Deserialize, Debug)]
 pub enum ToRank {
     /// Answers [`FromRank::Join`].
     Welcome(Welcome),
-    /// Answers [`FromRank::AddressRecord`], with some of the fence's records. Each comes once, and all before any of the
-    /// next fence.
-    AddressRecords(Vec<AddressRecord>),
     /// Asks for a [`FromRank::Waiting`] as soon as the rank can do nothing but wait.
     Query(Query),
     /// Every rank is finalizing and no frame is under way.
     Release,
     /// The job has failed, for this reason.
     Stop(String),
-    /// Comes before `Welcome`, with the `RMPI_*` variables that the rank was started with. Since version 3.
-    Variables(Vec<(String, String)>),
-    /// Answers [`FromRank::Publish`], once every rank has sent that. Since version 3.
+    /// Answers [`FromRank::Publish`], once every rank has sent that.
     Digest(Digest),
-    /// Answers [`FromRank::LookUp`]. Since version 3.
-    Records(Vec<Vec<u8>>),
-    /// Comes before `Welcome`, and says where to note each call. Since version 3.
-    CallSlot(SlotAddress),
+    /// Answers [`FromRank::LookUp`].
+    Records(Vec<(RecordId, Vec<u8>)>),
 }
 
 /// From a rank to its agent.
@@ -72,8 +52,6 @@ pub enum ToRank {
 pub enum FromRank {
     /// The program has called `run` or `MPI_Init`.
     Join,
-    /// What `Publish` was before version 3. That fence ends when the rank has every rank's record.
-    AddressRecord(Vec<u8>),
     /// Answers the query of this number.
     Waiting(u64, Box<Waiting>),
     /// The rank has entered the closing barrier.
@@ -88,25 +66,18 @@ pub enum FromRank {
     Attached(String),
     /// Part of the rank's timeline.
     Trace(Vec<TraceEvent>),
-    /// Comes before `Finished` from a rank that has used verbs. Since version 2.
-    Rdma(RdmaSummary),
-    /// Enters a [fence](crate::fence). Since version 3.
+    /// Enters a [fence](crate::fence).
     Publish {
         /// What every rank is to know of this one.
         class: Vec<u8>,
         /// What its peers will look up.
         record: Vec<u8>,
     },
-    /// Asks for address records. Since version 3.
-    LookUp {
-        /// The fence in which they were published, counted from 0.
-        fence: u32,
-        /// Whose they are.
-        ranks: Vec<usize>,
-    },
-    /// Answers a query like `Waiting`, from a rank that computes between its polls. Since version 3.
+    /// Asks for address records.
+    LookUp(Vec<RecordId>),
+    /// Answers a query like `Waiting`, from a rank that computes between its polls.
     Computing(u64, Box<Waiting>),
-    /// Comes before `Finished` under `--report`. Since version 3.
+    /// Comes before `Finished` under `--report`.
     Profile(Profile),
 }
 
@@ -150,6 +121,27 @@ pub struct Welcome {
     pub traced: bool,
     /// The job's secret.
     pub secret: Secret,
+    /// The `RMPI_*` variables that the rank was started with, in case a wrapper has cleared them.
+    pub variables: Vec<(String, String)>,
+    /// Where to note each call.
+    pub call_slot: Option<SlotAddress>,
+}
+
+impl Welcome {
+    /// A place in a job that has only this node, and no agent.
+    pub(crate) fn here(rank: usize, size: usize, secret: Secret) -> Self {
+        Self {
+            rank,
+            size,
+            node: 0,
+            host: crate::system::hostname(),
+            address: None,
+            traced: false,
+            secret,
+            variables: Vec::new(),
+            call_slot: None,
+        }
+    }
 }
 
 /// See [`ToRank::Query`].
@@ -241,8 +233,7 @@ pub struct Summary {
     pub waited_ns: u64,
     /// How many messages came to it and were never received, and a description of one of them.
     pub unreceived: Option<(u64, String)>,
-    /// It travels as [`FromRank::Rdma`], since the encoding of this struct is fixed.
-    #[serde(skip)]
+    /// If it has used verbs.
     pub rdma: Option<RdmaSummary>,
 }
 

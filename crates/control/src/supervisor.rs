@@ -48,18 +48,9 @@ impl Supervisor {
         let poll = Poll::new()?;
         let mut server = BootstrapServer::default();
         let secret = Secret::generate()?;
-        let host = system::hostname();
         let mut clients = Vec::with_capacity(size);
         for rank in 0..size {
-            let welcome = Welcome {
-                rank,
-                size,
-                node: 0,
-                host: host.clone(),
-                address: None,
-                traced: false,
-                secret,
-            };
+            let welcome = Welcome::here(rank, size, secret);
             let socket = server.add_client(poll.registry(), Token(rank))?;
             clients.push(Bootstrap::for_thread(socket, welcome)?);
         }

@@ -1,6 +1,7 @@
 //! How ranks learn each other's addresses at start-up: [fences](rmpi_control::fence) with types.
 
 use std::marker::PhantomData;
+use std::os::fd::RawFd;
 
 use rmpi_control::bootstrap::{Bootstrap, Directory};
 use rmpi_control::codec;
@@ -28,11 +29,24 @@ impl<C, R> Exchanged<C, R> {
     }
 }
 
-/// The ranks' address records. Each use asks the node's agent or PMI server.
+/// The ranks' address records. The first use of each asks the node's agent or PMI server.
 #[derive(Clone)]
 pub struct Records<R>(Directory, PhantomData<fn() -> R>);
 
 impl<R: DeserializeOwned> Records<R> {
+    /// See [`Directory::try_look_up`].
+    #[allow(dead_code, reason = "the transports still wait for their look-ups")]
+    pub fn try_look_up(&self, rank: usize) -> Result<Option<R>, Fault> {
+        self.0.try_look_up(rank)?.as_deref().map(decode).transpose()
+    }
+
+    /// See [`Directory::descriptor`].
+    #[allow(dead_code, reason = "the transports still wait for their look-ups")]
+    pub fn descriptor(&self) -> Result<RawFd, Fault> {
+        Ok(self.0.descriptor()?)
+    }
+
+    /// It waits, so it is not for the engine's core.
     pub fn look_up(&self, rank: usize) -> Result<R, Fault> {
         Ok(self.look_up_all(&[rank])?.swap_remove(0))
     }
@@ -64,8 +78,11 @@ where
 }
 
 fn decode_all<T: DeserializeOwned>(encodings: &[Vec<u8>]) -> Result<Vec<T>, Fault> {
-    let decode = |bytes: &Vec<u8>| codec::decode(bytes).map_err(|_| mixed_releases());
-    encodings.iter().map(decode).collect()
+    encodings.iter().map(|bytes| decode(bytes)).collect()
+}
+
+fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault> {
+    codec::decode(bytes).map_err(|_| mixed_releases())
 }
 
 pub fn mixed_releases() -> Fault {

@@ -83,7 +83,6 @@ impl Job<'_> {
                 self.outcome.on_rank_failure(rank, host, failure);
             }
             FromRank::Finished(summary) => self.ranks[rank].summary = Some(summary),
-            FromRank::Rdma(summary) => self.ranks[rank].rdma = Some(summary),
             FromRank::Profile(profile) => self.ranks[rank].profile = profile,
             FromRank::Warning(warning) => self.warn(None, warning),
             FromRank::Attached(routes) => {
@@ -99,9 +98,8 @@ impl Job<'_> {
                 }
             }
             // Agents handle these, and do not forward them.
-            FromRank::AddressRecord(_)
-            | FromRank::Publish { .. }
-            | FromRank::LookUp { .. }
+            FromRank::Publish { .. }
+            | FromRank::LookUp(_)
             | FromRank::Waiting(..)
             | FromRank::Computing(..)
             | FromRank::Finalizing => {}

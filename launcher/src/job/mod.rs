@@ -25,7 +25,7 @@ use mio::Waker;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::{Signal, raise};
 use nix::sys::stat::{Mode, umask};
-use rmpi_control::message::{Profile, RdmaSummary, Summary, Waiting};
+use rmpi_control::message::{Profile, Summary, Waiting};
 use rmpi_control::{diagnosis, gate, system};
 
 use self::agents::Agents;
@@ -57,7 +57,6 @@ struct Rank {
     routes: Option<String>,
     /// Present once it has finalized.
     summary: Option<Summary>,
-    rdma: Option<RdmaSummary>,
     exit: Option<Exit>,
     /// Its answer to the latest state query.
     waiting: Option<Waiting>,

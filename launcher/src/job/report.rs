@@ -143,7 +143,7 @@ fn rdma(ranks: &[Rank]) -> String {
     let summaries = || {
         (0..)
             .zip(ranks)
-            .filter_map(|(index, rank)| Some((index, rank.rdma.as_ref()?)))
+            .filter_map(|(index, rank)| Some((index, rank.summary.as_ref()?.rdma.as_ref()?)))
     };
     if summaries().next().is_none() {
         return String::new();

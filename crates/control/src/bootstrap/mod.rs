@@ -1,8 +1,10 @@
 //! The bootstrap client: how a rank joins its job and exchanges address records, through an agent, a PMI server or
 //! nothing at all. A waiting rank also sleeps here, since a message from its agent must wake it.
 
+mod directory;
 mod server;
 mod starter;
+mod wakeup;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
@@ -12,14 +14,16 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use mio::{Events, Interest, Poll, Token, unix::SourceFd};
+use mio::{Events, Interest, Poll, Registry, Token, unix::SourceFd};
 use nix::libc;
 
-pub use self::server::Directory;
-use self::server::{Agent, Server, Shared, lock, wrong_answer};
+pub use self::directory::Directory;
+use self::directory::{Shared, lock};
+use self::server::{Agent, Server, wrong_answer};
 use self::starter::Starter;
+pub(crate) use self::wakeup::Wakeup;
 use crate::call_slot::CallSlot;
-use crate::fence::{Digest, Publication};
+use crate::fence::{Digest, Publication, RecordId};
 use crate::framing::Connection;
 use crate::gate::Secret;
 use crate::message::{Failure, FromRank, PREAMBLE, Query, Summary, ToRank, Welcome};
@@ -41,7 +45,6 @@ pub struct Bootstrap {
     query: Option<Query>,
     is_alone: bool,
     is_thread: bool,
-    is_closing: bool,
     is_released: bool,
 }
 
@@ -56,17 +59,9 @@ impl Bootstrap {
             ));
         }
         claim_process()?;
-        let singleton = Welcome {
-            rank: 0,
-            size: 1,
-            node: 0,
-            host: system::hostname(),
-            address: None,
-            traced: false,
-            secret: Secret::generate()?,
-        };
+        let singleton = Welcome::here(0, 1, Secret::generate()?);
         let client = match Starter::find()? {
-            Starter::Nobody => Self::new(Server::None(Vec::new()), singleton),
+            Starter::Nobody => Self::new(Server::None, singleton),
             Starter::Agent(socket) => Self::join_agent(socket, singleton),
             Starter::Pmi1 { socket, rank, size } => {
                 let store = Box::new(Pmi1::connect(socket, rank)?);
@@ -102,11 +97,17 @@ impl Bootstrap {
         let mut agent = Agent::new(Connection::new(socket, None, PREAMBLE)?);
         let answer = agent.ask(&FromRank::Join);
         let mut client = Self::new(Server::Agent(agent), placeholder)?;
-        // This exits if the job is over, and takes what has come before the welcome.
+        // This exits if the job is over.
         client.check()?;
-        let ToRank::Welcome(welcome) = answer? else {
+        let ToRank::Welcome(mut welcome) = answer? else {
             return Err(wrong_answer());
         };
+        if starter::lacks_agents_variables() {
+            settings::supply(std::mem::take(&mut welcome.variables));
+        }
+        if let Some(address) = &welcome.call_slot {
+            client.call_slot = CallSlot::open(address);
+        }
         client.welcome = welcome;
         Ok(client)
     }
@@ -138,25 +139,18 @@ impl Bootstrap {
 
     fn new(server: Server, welcome: Welcome) -> io::Result<Self> {
         let poll = Poll::new()?;
-        match &server {
-            Server::Agent(agent) => agent.connection.register(poll.registry(), ANYTHING)?,
-            Server::Pmi(store) => watch(&poll, store.descriptor())?,
-            Server::None(_) => {}
-        }
+        let shared = Shared::new(server)?;
+        shared.register(poll.registry())?;
         Ok(Self {
             poll,
             events: Events::with_capacity(8),
-            is_alone: matches!(server, Server::None(_)),
-            shared: Arc::new(Mutex::new(Shared {
-                server,
-                may_have_unread: false,
-            })),
+            is_alone: matches!(shared.server, Server::None),
+            shared: Arc::new(Mutex::new(shared)),
             call_slot: CallSlot::unread(welcome.rank),
             welcome,
             fences: 0,
             query: None,
             is_thread: false,
-            is_closing: false,
             is_released: false,
         })
     }
@@ -165,7 +159,7 @@ impl Bootstrap {
     pub fn stand_in(&self) -> io::Result<Self> {
         Ok(Self {
             is_alone: self.is_alone,
-            ..Self::new(Server::None(Vec::new()), self.welcome.clone())?
+            ..Self::new(Server::None, self.welcome.clone())?
         })
     }
 
@@ -225,14 +219,19 @@ impl Bootstrap {
         let Welcome {
             rank, node, size, ..
         } = self.welcome;
+        let number = self.fences;
+        self.fences += 1;
+        let id = RecordId {
+            fence: number,
+            rank,
+        };
+        lock(&self.shared).records.insert(id, Some(record.clone()));
         let own = Publication {
             rank,
             node,
             class,
             record,
         };
-        let number = self.fences;
-        self.fences += 1;
         let digest = lock(&self.shared).server.fence(number, own, size);
         self.check()?;
         Ok((digest?, Directory::new(&self.shared, number)))
@@ -240,14 +239,12 @@ impl Bootstrap {
 
     /// Makes input on `descriptor` end a [`Self::sleep`].
     pub fn watch(&self, descriptor: RawFd) -> io::Result<()> {
-        watch(&self.poll, descriptor)
+        watch(self.poll.registry(), descriptor)
     }
 
     /// Sleeps until there is new input anywhere, and then does [`Self::check`].
     pub fn sleep(&mut self, timeout: Option<Duration>) -> io::Result<()> {
-        if !lock(&self.shared).may_have_unread {
-            system::wait(&mut self.poll, &mut self.events, timeout)?;
-        }
+        system::wait(&mut self.poll, &mut self.events, timeout)?;
         self.check()
     }
 
@@ -255,29 +252,29 @@ impl Bootstrap {
     /// process exits here, and one that is a thread gets an error.
     pub fn check(&mut self) -> io::Result<()> {
         let mut shared = lock(&self.shared);
-        shared.may_have_unread = false;
-        let reason = match &mut shared.server {
+        if matches!(shared.server, Server::Pmi(_)) {
+            shared.read_ahead()?;
+        }
+        let stop = match &mut shared.server {
             Server::Agent(agent) => loop {
                 match agent.receive() {
-                    Ok(None) => return Ok(()),
+                    Ok(None) => break None,
                     Ok(Some(ToRank::Query(query))) => self.query = Some(query),
                     Ok(Some(ToRank::Release)) => self.is_released = true,
-                    Ok(Some(ToRank::Variables(all))) if starter::lacks_agents_variables() => {
-                        settings::supply(all);
-                    }
-                    Ok(Some(ToRank::CallSlot(address))) => {
-                        self.call_slot = CallSlot::open(&address)
-                    }
-                    Ok(Some(ToRank::Stop(reason))) => break reason,
+                    Ok(Some(ToRank::Stop(reason))) => break Some(reason),
                     Ok(Some(_)) => {}
-                    Err(error) => break format!("the job's supervisor is gone: {error}"),
+                    Err(error) => break Some(format!("the job's supervisor is gone: {error}")),
                 }
             },
-            Server::Pmi(store) if self.is_closing && !self.is_released => {
-                self.is_released = store.has_left_barrier()?;
-                return Ok(());
+            Server::Pmi(store) => {
+                self.is_released = store.has_left_barrier();
+                None
             }
-            _ => return Ok(()),
+            Server::None => None,
+        };
+        shared.keep_records();
+        let Some(reason) = stop else {
+            return Ok(());
         };
         if !self.is_thread {
             exit_at_once(1);
@@ -306,12 +303,11 @@ impl Bootstrap {
 
     /// Enters the closing barrier, which [`Self::is_released`] ends.
     pub fn start_closing(&mut self) -> io::Result<()> {
-        self.is_closing = true;
         self.is_released = self.is_alone;
         match &mut lock(&self.shared).server {
             Server::Agent(agent) => agent.tell(&FromRank::Finalizing),
             Server::Pmi(store) => store.enter_barrier(),
-            Server::None(_) => Ok(()),
+            Server::None => Ok(()),
         }
     }
 
@@ -321,7 +317,7 @@ impl Bootstrap {
     }
 
     /// Leaves the job after the closing barrier.
-    pub fn leave(&mut self, mut summary: Summary) -> io::Result<()> {
+    pub fn leave(&mut self, summary: Summary) -> io::Result<()> {
         let server = &mut lock(&self.shared).server;
         if let Server::Agent(agent) = server {
             tracing::debug!(
@@ -329,9 +325,6 @@ impl Bootstrap {
                 bytes = agent.connection.bytes_read,
                 "leaving"
             );
-            if let Some(rdma) = summary.rdma.take() {
-                agent.tell(&FromRank::Rdma(rdma))?;
-            }
             return agent.tell(&FromRank::Finished(summary));
         }
         if let Some(warning) = diagnosis::unreceived([&summary]) {
@@ -354,7 +347,7 @@ impl Bootstrap {
                 let _ = io::stderr().write_all(line.as_bytes());
                 let _ = store.abort(status);
             }
-            Server::None(_) => {}
+            Server::None => {}
         }
     }
 
@@ -369,8 +362,7 @@ impl Bootstrap {
     }
 }
 
-fn watch(poll: &Poll, descriptor: RawFd) -> io::Result<()> {
-    let registry = poll.registry();
+fn watch(registry: &Registry, descriptor: RawFd) -> io::Result<()> {
     registry.register(&mut SourceFd(&descriptor), ANYTHING, Interest::READABLE)
 }
 

@@ -1,17 +1,18 @@
-//! The other end of the bootstrap client, and the directory through which any thread looks address records up there.
+//! The other end of the bootstrap client, as the rank sees it.
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use crate::fence::{Digest, Publication};
+use mio::{Interest, Registry, Token, unix::SourceFd};
+
+use crate::fence::{Digest, Publication, RecordId};
 use crate::framing::Connection;
 use crate::message::{FromRank, ToRank};
 use crate::pmi::Store;
 
 pub enum Server {
-    /// The program was started by itself, as a job of one rank. These are its own records, one for each fence.
-    None(Vec<Vec<u8>>),
+    /// The program was started by itself, as a job of one rank.
+    None,
     /// An agent, or a [`crate::supervisor::Supervisor`] in this process.
     Agent(Agent),
     Pmi(Box<dyn Store>),
@@ -19,8 +20,10 @@ pub enum Server {
 
 pub struct Agent {
     pub connection: Connection,
-    /// Messages that came while an answer was awaited.
+    /// Messages that were read on the way to an answer.
     set_aside: VecDeque<ToRank>,
+    /// Answers to look-ups that have been read.
+    records: Vec<(RecordId, Vec<u8>)>,
     pub requests: usize,
 }
 
@@ -29,6 +32,7 @@ impl Agent {
         Self {
             connection,
             set_aside: VecDeque::new(),
+            records: Vec::new(),
             requests: 0,
         }
     }
@@ -37,8 +41,29 @@ impl Agent {
     pub fn receive(&mut self) -> io::Result<Option<ToRank>> {
         match self.set_aside.pop_front() {
             Some(message) => Ok(Some(message)),
-            None => self.connection.receive(),
+            None => self.read(),
         }
+    }
+
+    /// The next message on the connection that is not an answer to a look-up.
+    fn read(&mut self) -> io::Result<Option<ToRank>> {
+        self.connection.flush();
+        loop {
+            match self.connection.receive()? {
+                Some(ToRank::Records(records)) => self.records.extend(records),
+                other => return Ok(other),
+            }
+        }
+    }
+
+    /// Keeps a message for [`Self::receive`]. An error means that the job is over.
+    fn put_aside(&mut self, message: ToRank) -> io::Result<()> {
+        let result = match &message {
+            ToRank::Stop(reason) => Err(io::Error::other(reason.clone())),
+            _ => Ok(()),
+        };
+        self.set_aside.push_back(message);
+        result
     }
 
     /// Sends a message, and waits until it has left.
@@ -56,16 +81,10 @@ impl Agent {
         self.requests += 1;
         self.tell(request)?;
         loop {
-            match self.connection.receive()? {
+            match self.read()? {
                 None => self.connection.wait_for_input()?,
-                Some(ToRank::Stop(reason)) => {
-                    self.set_aside.push_back(ToRank::Stop(reason.clone()));
-                    return Err(io::Error::other(reason));
-                }
-                Some(answer @ (ToRank::Welcome(_) | ToRank::Digest(_) | ToRank::Records(_))) => {
-                    return Ok(answer);
-                }
-                Some(other) => self.set_aside.push_back(other),
+                Some(answer @ (ToRank::Welcome(_) | ToRank::Digest(_))) => return Ok(answer),
+                Some(other) => self.put_aside(other)?,
             }
         }
     }
@@ -78,10 +97,7 @@ pub fn wrong_answer() -> io::Error {
 impl Server {
     pub fn fence(&mut self, number: u32, own: Publication, size: usize) -> io::Result<Digest> {
         match self {
-            Self::None(records) => {
-                records.push(own.record.clone());
-                Ok(Digest::of(&[own]))
-            }
+            Self::None => Ok(Digest::of(&[own])),
             Self::Pmi(store) => store.fence(number, own, size),
             Self::Agent(agent) => {
                 let Publication { class, record, .. } = own;
@@ -93,55 +109,70 @@ impl Server {
         }
     }
 
-    fn look_up(&mut self, fence: u32, ranks: &[usize]) -> io::Result<Vec<Vec<u8>>> {
+    /// Reports `token` whenever there may be news from the server, or room for a request that was held back.
+    pub fn register(&self, registry: &Registry, token: Token) -> io::Result<()> {
         match self {
-            Self::None(records) => Ok(vec![records[fence as usize].clone(); ranks.len()]),
-            Self::Pmi(store) => ranks
-                .iter()
-                .map(|&rank| store.look_up(fence, rank))
-                .collect(),
-            Self::Agent(agent) => {
-                let ranks = ranks.to_vec();
-                let count = ranks.len();
-                match agent.ask(&FromRank::LookUp { fence, ranks })? {
-                    ToRank::Records(records) if records.len() == count => Ok(records),
-                    _ => Err(wrong_answer()),
-                }
+            Self::None => Ok(()),
+            Self::Agent(agent) => agent.connection.register(registry, token),
+            Self::Pmi(store) => {
+                let interest = Interest::READABLE | Interest::WRITABLE;
+                registry.register(&mut SourceFd(&store.descriptor()), token, interest)
             }
         }
     }
-}
 
-/// A server that the rank shares with its directories.
-pub struct Shared {
-    pub server: Server,
-    /// A look-up may have read other messages along with its answer, and those would not end a sleep.
-    pub may_have_unread: bool,
-}
-
-pub fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// The address records that the ranks have published in one fence.
-#[derive(Clone)]
-pub struct Directory {
-    shared: Weak<Mutex<Shared>>,
-    fence: u32,
-}
-
-impl Directory {
-    pub(super) fn new(shared: &Arc<Mutex<Shared>>, fence: u32) -> Self {
-        let shared = Arc::downgrade(shared);
-        Self { shared, fence }
+    /// Asks for address records, without waiting.
+    pub fn start_look_up(&mut self, ids: Vec<RecordId>) -> io::Result<()> {
+        match self {
+            Self::None => Err(io::Error::other(
+                "a job of one rank has no other to look up",
+            )),
+            Self::Pmi(store) => ids.into_iter().try_for_each(|id| store.start_look_up(id)),
+            Self::Agent(agent) => {
+                agent.requests += 1;
+                agent.connection.send(&FromRank::LookUp(ids));
+                Ok(())
+            }
+        }
     }
 
-    /// The records of `ranks`. It waits for an answer from this node's agent or PMI server.
-    pub fn look_up(&self, ranks: &[usize]) -> io::Result<Vec<Vec<u8>>> {
-        let shared = self.shared.upgrade();
-        let shared = shared.ok_or_else(|| io::Error::other("this rank has left its job"))?;
-        let mut shared = lock(&shared);
-        shared.may_have_unread = true;
-        shared.server.look_up(self.fence, ranks)
+    /// Reads what has come, without waiting, and says whether that was anything but address records.
+    pub fn read_ahead(&mut self) -> io::Result<bool> {
+        match self {
+            Self::None => Ok(false),
+            Self::Pmi(store) => {
+                let had_left = store.has_left_barrier();
+                store.progress()?;
+                Ok(store.has_left_barrier() != had_left)
+            }
+            Self::Agent(agent) => {
+                let before = agent.set_aside.len();
+                while let Some(message) = agent.read()? {
+                    agent.put_aside(message)?;
+                }
+                Ok(agent.set_aside.len() > before)
+            }
+        }
+    }
+
+    /// The address records that have been read since the last call.
+    pub fn take_records(&mut self) -> Vec<(RecordId, Vec<u8>)> {
+        match self {
+            Self::None => Vec::new(),
+            Self::Pmi(store) => store.take_records(),
+            Self::Agent(agent) => std::mem::take(&mut agent.records),
+        }
+    }
+
+    /// Blocks until [`Self::read_ahead`] may get further with a look-up.
+    pub fn wait(&mut self) -> io::Result<()> {
+        match self {
+            Self::None => Ok(()),
+            Self::Pmi(store) => store.wait(),
+            Self::Agent(agent) if agent.connection.unsent_bytes() > 0 => {
+                agent.connection.wait_for_room()
+            }
+            Self::Agent(agent) => agent.connection.wait_for_input(),
+        }
     }
 }

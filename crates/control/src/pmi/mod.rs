@@ -12,7 +12,7 @@ use serde::{Serialize, de::DeserializeOwned};
 pub use self::pmi1::Pmi1;
 pub use self::pmix::Pmix;
 use crate::codec;
-use crate::fence::{Column, Digest, Publication};
+use crate::fence::{Column, Digest, Publication, RecordId};
 
 /// How many parts of a digest one rank merges. Each level of the tree costs a barrier.
 const FAN_IN: usize = 32;
@@ -23,12 +23,20 @@ pub trait Store: Send {
     fn put(&mut self, key: &str, value: &[u8]) -> io::Result<()>;
     fn get(&mut self, rank: usize, key: &str) -> io::Result<Vec<u8>>;
     fn barrier(&mut self) -> io::Result<()>;
-    /// Enters a barrier without waiting for its end, since the rank must go on answering its peers.
+    /// Asks for an address record without waiting.
+    fn start_look_up(&mut self, id: RecordId) -> io::Result<()>;
+    /// Enters the last barrier without waiting for its end, since the rank must go on answering its peers.
     fn enter_barrier(&mut self) -> io::Result<()>;
-    /// Whether the barrier of [`Self::enter_barrier`] has ended.
-    fn has_left_barrier(&mut self) -> io::Result<bool>;
-    /// It becomes readable when that barrier ends.
+    /// Takes the look-ups and that barrier as far as they go without waiting.
+    fn progress(&mut self) -> io::Result<()>;
+    /// Blocks until [`Self::progress`] may get further with a look-up.
+    fn wait(&mut self) -> io::Result<()>;
+    /// It has an event, for reading or writing, whenever [`Self::progress`] may get further.
     fn descriptor(&self) -> RawFd;
+    /// The look-ups that have ended since the last call.
+    fn take_records(&mut self) -> Vec<(RecordId, Vec<u8>)>;
+    /// Whether the barrier of [`Self::enter_barrier`] has ended.
+    fn has_left_barrier(&self) -> bool;
     /// Which of the launcher's programs this is, counted from 0.
     fn application(&mut self) -> io::Result<u32>;
     fn finalize(&mut self) -> io::Result<()>;
@@ -82,11 +90,6 @@ impl dyn Store {
         }
         self.barrier()?;
         self.get_value(holder(0, level), &key(level))
-    }
-
-    /// The record that `rank` has published in the fence of this `number`.
-    pub fn look_up(&mut self, number: u32, rank: usize) -> io::Result<Vec<u8>> {
-        self.get(rank, &record_key(number))
     }
 }
 

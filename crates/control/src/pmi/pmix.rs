@@ -1,20 +1,23 @@
 //! A client of PMIx, which `srun --mpi=pmix` and Open MPI's `mpirun` serve. The library is loaded when a job needs it.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::io::{self, ErrorKind, Read, Write};
-use std::os::fd::{AsRawFd, RawFd};
-use std::os::unix::net::UnixStream;
+use std::io;
+use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
+use std::sync::{Arc, mpsc};
 
 use nix::libc;
 
-use super::Store;
+use super::{Store, record_key};
+use crate::bootstrap::Wakeup;
+use crate::fence::RecordId;
 use crate::system;
 
 const SONAME: &CStr = c"libpmix.so.2";
 const SUCCESS: c_int = 0;
 /// A non-blocking call has finished at once, and will not call back.
 const OPERATION_SUCCEEDED: c_int = -157;
+const TYPE_MISMATCH: c_int = -18;
 const RANK_WILDCARD: u32 = u32::MAX - 1;
 const SCOPE_GLOBAL: u8 = 3;
 const TYPE_BOOL: u16 = 1;
@@ -51,6 +54,16 @@ struct Bytes {
     len: usize,
 }
 
+impl Bytes {
+    /// # Safety
+    /// The library must have made `self`, and not freed its bytes. Its pointer is null if there are none.
+    unsafe fn copy(self) -> Vec<u8> {
+        // SAFETY: the caller's.
+        let bytes = unsafe { ptr::slice_from_raw_parts(self.start, self.len).as_ref() };
+        bytes.unwrap_or_default().to_vec()
+    }
+}
+
 /// `pmix_info_t`.
 #[repr(C)]
 struct Info {
@@ -60,6 +73,7 @@ struct Info {
 }
 
 type Callback = unsafe extern "C" fn(c_int, *mut c_void);
+type ValueCallback = unsafe extern "C" fn(c_int, *const Value, *mut c_void);
 
 macro_rules! functions {
     ($($name:ident($($argument:ty),*) -> $result:ty;)*) => {
@@ -93,15 +107,46 @@ functions! {
     PMIx_Fence(*const Process, usize, *const Info, usize) -> c_int;
     PMIx_Fence_nb(*const Process, usize, *const Info, usize, Callback, *mut c_void) -> c_int;
     PMIx_Get(*const Process, *const c_char, *const Info, usize, *mut *mut Value) -> c_int;
+    PMIx_Get_nb(*const Process, *const c_char, *const Info, usize, ValueCallback, *mut c_void) -> c_int;
     PMIx_Error_string(c_int) -> *const c_char;
 }
 
 pub struct Pmix {
     library: Functions,
     me: Process,
-    /// The closing barrier's status arrives here, from the library's thread.
-    barrier_end: UnixStream,
-    barrier_end_writer: UnixStream,
+    completions: mpsc::Receiver<Completion>,
+    completer: Completer,
+    records: Vec<(RecordId, Vec<u8>)>,
+    has_left_barrier: bool,
+}
+
+/// The end of a non-blocking call, with its status.
+enum Completion {
+    Barrier(c_int),
+    LookUp(c_int, RecordId, Vec<u8>),
+}
+
+/// How the library's thread passes those on.
+#[derive(Clone)]
+struct Completer {
+    sender: mpsc::Sender<Completion>,
+    wakeup: Arc<Wakeup>,
+}
+
+impl Completer {
+    fn complete(&self, completion: Completion) {
+        // The rank may have left its job.
+        let _ = self.sender.send(completion);
+        self.wakeup.wake();
+    }
+}
+
+/// A get that is under way. The library does not copy its arguments.
+struct LookUp {
+    id: RecordId,
+    owner: Process,
+    key: CString,
+    completer: Completer,
 }
 
 impl Pmix {
@@ -112,8 +157,8 @@ impl Pmix {
                  Put its folder in LD_LIBRARY_PATH, or start the program with `rmpirun` or `srun --mpi=pmi2`."
             ))
         })?;
-        let (barrier_end, barrier_end_writer) = UnixStream::pair()?;
-        barrier_end.set_nonblocking(true)?;
+        let (sender, completions) = mpsc::channel();
+        let wakeup = Arc::new(Wakeup::new()?);
         let mut me = Process {
             namespace: [0; 256],
             rank: 0,
@@ -125,8 +170,10 @@ impl Pmix {
         let pmix = Self {
             library,
             me,
-            barrier_end,
-            barrier_end_writer,
+            completions,
+            completer: Completer { sender, wakeup },
+            records: Vec::new(),
+            has_left_barrier: false,
         };
         pmix.check("PMIx_Init", status).map(|()| pmix)
     }
@@ -180,11 +227,28 @@ impl Pmix {
 }
 
 /// # Safety
-/// `writer` must be a `Box<UnixStream>` that nothing else uses.
-unsafe extern "C" fn on_barrier_end(status: c_int, writer: *mut c_void) {
+/// `completer` must be a `Box<Completer>` that nothing else uses.
+unsafe extern "C" fn on_barrier_end(status: c_int, completer: *mut c_void) {
     // SAFETY: the caller's.
-    let mut writer = unsafe { Box::from_raw(writer.cast::<UnixStream>()) };
-    let _ = writer.write_all(&status.to_ne_bytes());
+    let completer = unsafe { Box::from_raw(completer.cast::<Completer>()) };
+    completer.complete(Completion::Barrier(status));
+}
+
+/// # Safety
+/// `look_up` must be a `Box<LookUp>` that nothing else uses, and `value` null or one of the library's.
+unsafe extern "C" fn on_value(status: c_int, value: *const Value, look_up: *mut c_void) {
+    // SAFETY: the caller's, and the union's field is that of the value's type.
+    let (look_up, record) = unsafe {
+        let value = value.as_ref().filter(|value| value.kind == TYPE_BYTES);
+        let record = value.map(|value| value.data.bytes.copy());
+        (Box::from_raw(look_up.cast::<LookUp>()), record)
+    };
+    let status = match (status, &record) {
+        (SUCCESS, None) => TYPE_MISMATCH,
+        _ => status,
+    };
+    let completion = Completion::LookUp(status, look_up.id, record.unwrap_or_default());
+    look_up.completer.complete(completion);
 }
 
 impl Store for Pmix {
@@ -205,12 +269,10 @@ impl Store for Pmix {
 
     fn get(&mut self, rank: usize, key: &str) -> io::Result<Vec<u8>> {
         let data = self.data(rank as u32, &CString::new(key)?, TYPE_BYTES)?;
-        // SAFETY: `data` has checked the type. The bytes are from malloc, and their pointer is null if there are none.
+        // SAFETY: `data` has checked the type. The bytes are from malloc.
         unsafe {
-            let Bytes { start, len } = data.bytes;
-            let bytes = ptr::slice_from_raw_parts(start, len).as_ref();
-            let copy = bytes.unwrap_or_default().to_vec();
-            libc::free(start.cast_mut().cast());
+            let copy = data.bytes.copy();
+            libc::free(data.bytes.start.cast_mut().cast());
             Ok(copy)
         }
     }
@@ -234,8 +296,32 @@ impl Store for Pmix {
         self.check("PMIx_Fence", status)
     }
 
+    fn start_look_up(&mut self, id: RecordId) -> io::Result<()> {
+        let look_up = Box::into_raw(Box::new(LookUp {
+            id,
+            owner: Process {
+                rank: id.rank as u32,
+                ..self.me
+            },
+            key: CString::new(record_key(id.fence))?,
+            completer: self.completer.clone(),
+        }));
+        // SAFETY: the arguments live until the callback. The library calls back once if it returns success, and otherwise
+        // not at all.
+        unsafe {
+            let owner = &raw const (*look_up).owner;
+            let key = (*look_up).key.as_ptr();
+            let status =
+                (self.library.PMIx_Get_nb)(owner, key, ptr::null(), 0, on_value, look_up.cast());
+            if status != SUCCESS {
+                on_value(status, ptr::null(), look_up.cast());
+            }
+        }
+        Ok(())
+    }
+
     fn enter_barrier(&mut self) -> io::Result<()> {
-        let writer = Box::into_raw(Box::new(self.barrier_end_writer.try_clone()?)).cast();
+        let completer = Box::into_raw(Box::new(self.completer.clone())).cast();
         // SAFETY: the library calls back once if it returns success, and otherwise not at all.
         unsafe {
             match (self.library.PMIx_Fence_nb)(
@@ -244,29 +330,46 @@ impl Store for Pmix {
                 ptr::null(),
                 0,
                 on_barrier_end,
-                writer,
+                completer,
             ) {
                 SUCCESS => {}
-                OPERATION_SUCCEEDED => on_barrier_end(SUCCESS, writer),
-                failure => on_barrier_end(failure, writer),
+                OPERATION_SUCCEEDED => on_barrier_end(SUCCESS, completer),
+                failure => on_barrier_end(failure, completer),
             }
         }
         Ok(())
     }
 
-    fn has_left_barrier(&mut self) -> io::Result<bool> {
-        let mut status = [0; size_of::<c_int>()];
-        match self.barrier_end.read_exact(&mut status) {
-            Ok(()) => self
-                .check("PMIx_Fence_nb", c_int::from_ne_bytes(status))
-                .map(|()| true),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
-            Err(error) => Err(error),
+    fn progress(&mut self) -> io::Result<()> {
+        for completion in self.completions.try_iter() {
+            match completion {
+                Completion::Barrier(status) => {
+                    self.check("PMIx_Fence_nb", status)?;
+                    self.has_left_barrier = true;
+                }
+                Completion::LookUp(status, id, record) => {
+                    self.check("PMIx_Get_nb", status)?;
+                    self.records.push((id, record));
+                }
+            }
         }
+        Ok(())
+    }
+
+    fn wait(&mut self) -> io::Result<()> {
+        self.completer.wakeup.wait()
     }
 
     fn descriptor(&self) -> RawFd {
-        self.barrier_end.as_raw_fd()
+        self.completer.wakeup.descriptor()
+    }
+
+    fn take_records(&mut self) -> Vec<(RecordId, Vec<u8>)> {
+        std::mem::take(&mut self.records)
+    }
+
+    fn has_left_barrier(&self) -> bool {
+        self.has_left_barrier
     }
 
     fn application(&mut self) -> io::Result<u32> {

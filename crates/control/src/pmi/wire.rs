@@ -49,7 +49,8 @@ impl Reply {
         fields.find_map(|field| field.strip_prefix(key)?.strip_prefix('='))
     }
 
-    fn refuse(&self, reason: &str) -> io::Error {
+    /// The error for this reply. `reason` reads on from its text.
+    pub fn refuse(&self, reason: &str) -> io::Error {
         io::Error::other(format!("the PMI server answered {:?}{reason}", self.0))
     }
 }

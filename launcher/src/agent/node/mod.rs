@@ -272,6 +272,14 @@ impl Node {
             return;
         }
         for local_rank in self.unwelcomed_ranks.drain(..) {
+            let place = spawn::place(&self.start, local_rank);
+            let settings = place
+                .iter()
+                .chain(&self.start.environment)
+                .filter(|(name, _)| environment::is_setting(name));
+            let as_text = settings
+                .map(|(name, value)| (name.display().to_string(), value.display().to_string()));
+            let slots = self.call_slots.as_ref();
             let welcome = Welcome {
                 rank: self.start.ranks[local_rank],
                 size: self.start.size,
@@ -280,21 +288,10 @@ impl Node {
                 address: self.ring.address,
                 traced: self.start.traced,
                 secret: self.secret,
+                variables: as_text.collect(),
+                call_slot: slots.and_then(|slots| slots.address(local_rank).ok()),
             };
-            let place = spawn::place(&self.start, local_rank);
-            let settings = place
-                .iter()
-                .chain(&self.start.environment)
-                .filter(|(name, _)| environment::is_setting(name));
-            let as_text = settings
-                .map(|(name, value)| (name.display().to_string(), value.display().to_string()));
-            let mut preface = vec![ToRank::Variables(as_text.collect())];
-            let slot = self
-                .call_slots
-                .as_ref()
-                .and_then(|slots| slots.address(local_rank).ok());
-            preface.extend(slot.map(ToRank::CallSlot));
-            self.server.welcome(local_rank, preface, welcome);
+            self.server.welcome(local_rank, welcome);
         }
     }
 

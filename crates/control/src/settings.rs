@@ -4,11 +4,14 @@
 use std::sync::OnceLock;
 use std::{fmt, str::FromStr};
 
+use serde::{Deserialize, Serialize};
+
 use crate::network::{NetworkChoice, PortRange};
 use crate::ports::DeviceChoice;
 use crate::rdma::Overrides;
 
-/// All that a user can set in a rank.
+/// All that a user can set in a rank. Ranks may differ in any of it, so a setting that a choice of the whole job depends on
+/// must be exchanged at start-up, and only the combined value be used.
 #[derive(Debug, Clone)]
 pub struct Settings {
     /// `RMPI_TRANSPORT`.
@@ -210,7 +213,7 @@ pub fn size(text: &str) -> Result<usize, String> {
 }
 
 /// Which queue pairs verbs may use.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Serialize, Deserialize, Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum VerbsMode {
     /// UD, with RC for busy peers.
     Hybrid,
@@ -232,7 +235,7 @@ impl VerbsMode {
 }
 
 /// The value of `--transport`: what may be used.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Serialize, Deserialize, Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Transports {
     /// Shared memory.
     pub shm: bool,
@@ -249,6 +252,19 @@ impl Transports {
         verbs: Some(VerbsMode::Hybrid),
         tcp: true,
     };
+
+    /// What both allow.
+    pub fn intersection(self, other: Self) -> Self {
+        let verbs = match (self.verbs, other.verbs) {
+            (Some(VerbsMode::Hybrid), mode) | (mode, Some(VerbsMode::Hybrid)) => mode,
+            (ours, theirs) => ours.filter(|_| ours == theirs),
+        };
+        Self {
+            shm: self.shm && other.shm,
+            verbs,
+            tcp: self.tcp && other.tcp,
+        }
+    }
 }
 
 impl FromStr for Transports {
@@ -318,6 +334,21 @@ mod tests {
                 .to_string(),
             "shm,verbs"
         );
+    }
+
+    #[test]
+    fn two_lists_of_transports_allow_what_they_share() {
+        for (one, other, shared) in [
+            ("shm,verbs,tcp", "tcp", "tcp"),
+            ("shm,verbs", "ud,tcp", "ud"),
+            ("shm,rc", "shm,ud", "shm"),
+            ("rc", "rc", "rc"),
+            ("verbs", "shm", ""),
+        ] {
+            let [one, other] = [one, other].map(|list| list.parse::<Transports>().unwrap());
+            assert_eq!(one.intersection(other).to_string(), shared);
+            assert_eq!(other.intersection(one).to_string(), shared);
+        }
     }
 
     #[test]

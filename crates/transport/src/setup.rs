@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use rmpi_control::bootstrap::Bootstrap;
+use rmpi_control::fence::Column;
 use rmpi_control::message::FromRank;
 use rmpi_control::ports::{self, Port};
 use rmpi_control::settings::{Settings, Transports, VerbsMode};
@@ -23,6 +24,10 @@ use crate::{shm, tcp, verbs};
 struct NodeClass {
     release: String,
     rdma: Rdma,
+    /// `RMPI_TRANSPORT`.
+    allowed: Transports,
+    /// Whether `RMPI_DEVICE` is set, which rules out TCP as a fallback.
+    is_device_named: bool,
     cache_bytes: Option<usize>,
 }
 
@@ -42,8 +47,9 @@ struct NodeRecord {
 #[derive(Serialize, Deserialize, Clone, Copy, PartialEq, Debug)]
 enum Rdma {
     Active,
-    /// A dead RoCE port is only an unused Ethernet port, but a dead InfiniBand port is a fault.
     InfinibandDown,
+    /// It has other ports, none of them active.
+    Down,
     Absent,
 }
 
@@ -69,6 +75,8 @@ impl Router {
         let class = NodeClass {
             release: RELEASE.into(),
             rdma: Rdma::of(&ports),
+            allowed: settings.transports.unwrap_or(Transports::ALL),
+            is_device_named: settings.device.is_some(),
             cache_bytes: settings
                 .cache_bytes
                 .or_else(|| system::cache_bytes(*cpus.first()?, 2)),
@@ -102,7 +110,14 @@ impl Router {
         let mut network = verbs::simulator::job::open(bootstrap, settings)?;
         #[cfg(not(feature = "simulator"))]
         let mut network = None;
-        let allowed = settings.transports.unwrap_or(Transports::ALL);
+        let lists = classes.distinct.iter().map(|class| class.allowed);
+        let allowed = lists.fold(Transports::ALL, Transports::intersection);
+        let is_device_named = classes.distinct.iter().any(|class| class.is_device_named);
+        let difference = difference(&classes);
+        let with_difference = |error: String| match &difference {
+            Some(difference) => format!("{error}\n  {difference}. Give all ranks the same."),
+            None => error,
+        };
         let has_shm = allowed.shm && network.is_none();
         let level2_bytes = classes
             .distinct
@@ -144,7 +159,8 @@ impl Router {
                 topology.hosts_of(ranks.map(|(rank, _)| rank))
             };
             let kinds: Vec<Rdma> = classes.distinct.iter().map(|class| class.rdma).collect();
-            let choice = choose(allowed, settings.device.is_some(), &kinds, hosts_with)?;
+            let choice =
+                choose(allowed, is_device_named, &kinds, hosts_with).map_err(with_difference)?;
             network = Some(match choice {
                 Choice::Verbs(mode) => {
                     let opening = verbs::Opening {
@@ -158,8 +174,8 @@ impl Router {
                     match opening.open()? {
                         Ok(opened) => opened,
                         Err(reason) => {
-                            let warning =
-                                without_verbs(allowed, settings.device.is_some(), &reason)?;
+                            let warning = without_verbs(allowed, is_device_named, &reason)
+                                .map_err(with_difference)?;
                             open_tcp(bootstrap, settings, &topology, Some(warning))?
                         }
                     }
@@ -168,6 +184,10 @@ impl Router {
             });
         }
 
+        if let Some(difference) = difference.filter(|_| me.rank == 0) {
+            let warning = format!("{difference}, so the job may use only {allowed}");
+            bootstrap.tell(&FromRank::Warning(warning))?;
+        }
         let mut routes = Vec::new();
         if members.len() > 1 || network.is_none() {
             routes.push("shm".to_owned());
@@ -184,6 +204,22 @@ impl Router {
         bootstrap.tell(&FromRank::Attached(routes))?;
         Ok(Self::new(topology, Some(shm), network))
     }
+}
+
+/// Says which ranks allow which transports, unless all allow the same.
+fn difference(classes: &Column<NodeClass>) -> Option<String> {
+    let first = classes.distinct.first()?.allowed;
+    if classes.distinct.iter().all(|class| class.allowed == first) {
+        return None;
+    }
+    let lists: Vec<String> = text::group(classes.values().map(|class| class.allowed).zip(0..))
+        .iter()
+        .map(|(allowed, ranks)| format!("{allowed} on {}", text::ranks(ranks)))
+        .collect();
+    Some(format!(
+        "RMPI_TRANSPORT (--transport) allows {}",
+        lists.join(" but ")
+    ))
 }
 
 /// Whether the ranks of a node outnumber the cores that they share.
@@ -228,8 +264,13 @@ fn without_verbs(
     reason: &str,
 ) -> Result<String, String> {
     if !allowed.tcp || is_device_named {
+        let option = if allowed.tcp {
+            "--device (RMPI_DEVICE)"
+        } else {
+            "--transport"
+        };
         return Err(format!(
-            "verbs was asked for, but {reason}\n  `rmpirun --check` shows the ports. To do without RDMA, pass --transport shm,tcp."
+            "{option} asks for verbs, but {reason}\n  `rmpirun --check` shows the ports. To do without RDMA, pass --transport shm,tcp."
         ));
     }
     Ok(format!(
@@ -243,8 +284,10 @@ impl Rdma {
             Self::Active
         } else if ports.iter().any(|port| port.is_infiniband) {
             Self::InfinibandDown
-        } else {
+        } else if ports.is_empty() {
             Self::Absent
+        } else {
+            Self::Down
         }
     }
 }
@@ -276,6 +319,7 @@ fn choose(
             )?)))
         }
         None if allowed.tcp => Ok(Choice::Tcp(None)),
+        None if !allowed.shm => Err("no transport is allowed on all ranks".into()),
         None => Err(format!(
             "--transport {allowed} cannot join {}\n  Add verbs or tcp to it.",
             hosts_with(|_| true)
@@ -306,6 +350,7 @@ mod tests {
         assert_eq!(chosen("shm,tcp", Active, Active), Ok(Choice::Tcp(None)));
         for (a, b, message) in [
             (Active, Absent, "active on b"),
+            (Absent, Down, "active on a, b"),
             (Absent, InfinibandDown, "subnet manager, on b"),
         ] {
             assert!(

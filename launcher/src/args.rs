@@ -89,8 +89,8 @@ pub struct Args {
     /// The transports to allow, with commas: shm, tcp, verbs (or rc or ud, for one kind of queue pair)
     #[arg(long, value_name = "LIST", help_heading = "Networks")]
     pub transport: Option<Transports>,
-    /// The RDMA port, such as mlx5_0:1 [default: the fastest active one nearest the rank]
-    #[arg(long, value_name = "NAME[:PORT]", help_heading = "Networks")]
+    /// The RDMA adapters or ports to choose among, such as mlx5_0:1,mlx5_1 [default: the fastest active one nearest the rank]
+    #[arg(long, value_name = "NAME[:PORT],...", help_heading = "Networks")]
     pub device: Option<DeviceChoice>,
     /// The network for rmpirun's own traffic between nodes [default: the one that ssh came in on]
     #[arg(long, value_name = "IFACE|CIDR", help_heading = "Networks")]

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use rmpi_control::ports::{LOCKED_BYTES, Port};
+use rmpi_control::ports::{Fabric, LOCKED_BYTES, Port};
 use rmpi_control::rdma::{Probe, Unusable};
 use rmpi_control::settings::VerbsMode;
 use rmpi_control::text;
@@ -32,15 +32,16 @@ pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
             .iter()
             .filter_map(|node| Some((node.host, node.hello.as_deref()?)))
     };
-    // A job takes InfiniBand if every host has it, and else RoCE.
-    let has_link = |is_infiniband| {
-        hellos().all(|(_, hello)| {
-            usable_ports(hello, plan, Some(is_infiniband))
-                .next()
-                .is_some()
-        })
-    };
-    let link = [true, false].into_iter().find(|&it| has_link(it));
+    let apart = |hello, link| obstacle(hello, hellos().next()?, plan, link);
+    // A job takes the first kind of fabric that joins all hosts.
+    let is_on_all =
+        |&link: &Fabric| hellos().all(|(_, hello)| usable_rate(hello, plan, Some(link)).is_some());
+    let common = Fabric::ALL.into_iter().filter(is_on_all);
+    let joining: Vec<Fabric> = common
+        .clone()
+        .filter(|&link| hellos().all(|(_, hello)| apart(hello, Some(link)).is_none()))
+        .collect();
+    let link = joining.iter().copied().chain(common).next();
     let best_rate = hellos()
         .filter_map(|(_, hello)| usable_rate(hello, plan, link))
         .reduce(f64::max);
@@ -60,12 +61,9 @@ pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
             rows.push((row, name));
         }
         if wants_rdma {
-            let apart = hellos()
-                .next()
-                .and_then(|first| obstacle(hello, first, plan, link));
             for problem in rdma_problems(hello, plan, link, best_rate)
                 .into_iter()
-                .chain(apart)
+                .chain(apart(hello, link))
             {
                 problems.push((problem, name));
             }
@@ -93,6 +91,14 @@ pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
         out,
         "No problems. Messages between nodes will use {transport}."
     )?;
+    if let [first, second, ..] = joining[..]
+        && wants_rdma
+    {
+        writeln!(
+            out,
+            "A job tries {first} first, and takes {second} if no datagram gets through."
+        )?;
+    }
     Ok(0)
 }
 
@@ -103,9 +109,12 @@ fn host_rows(host: &Host, hello: &Hello, plan: &Plan) -> Vec<Vec<String>> {
     } else {
         "ok"
     };
-    let lock_limit = hello
-        .lock_limit
-        .map_or("unlimited".into(), |bytes| text::bytes(bytes as u64));
+    let is_waived = usable_ports(hello, plan, None).any(|(_, it)| it.lock_limit.is_none());
+    let lock_limit = match hello.lock_limit.map(|bytes| text::bytes(bytes as u64)) {
+        Some(limit) if is_waived => format!("{limit}, waived"),
+        Some(limit) => limit,
+        None => "unlimited".into(),
+    };
     let host_cells = [
         login.into(),
         protocol::release(PREAMBLE.version),
@@ -135,7 +144,7 @@ fn port_cells(RdmaPort { port, probe }: &RdmaPort) -> [String; 6] {
     [
         port.to_string(),
         state.into(),
-        port.link_layer().into(),
+        port.fabric().to_string(),
         format!("{} Gb/s", port.gbit_per_s),
         mtu,
         function.into(),
@@ -151,19 +160,19 @@ fn allowed_ports<'a>(hello: &'a Hello, plan: &'a Plan) -> impl Iterator<Item = &
         .filter(move |it| choice.is_none_or(|choice| choice.includes(&it.port)))
 }
 
-/// Those that have passed the probe. `link` is whether the job takes InfiniBand, if the hosts agree on that.
+/// Those that have passed the probe. `link` is the kind of fabric that the job takes, if all hosts have one.
 fn usable_ports<'a>(
     hello: &'a Hello,
     plan: &'a Plan,
-    link: Option<bool>,
+    link: Option<Fabric>,
 ) -> impl Iterator<Item = (&'a Port, &'a Probe)> {
     allowed_ports(hello, plan)
-        .filter(move |it| link.is_none_or(|link| link == it.port.is_infiniband))
+        .filter(move |it| link.is_none_or(|link| link == it.port.fabric()))
         .filter_map(|it| Some((&it.port, it.probe.as_ref()?.as_ref().ok()?)))
 }
 
 /// The rate of a host's fastest usable port.
-fn usable_rate(hello: &Hello, plan: &Plan, link: Option<bool>) -> Option<f64> {
+fn usable_rate(hello: &Hello, plan: &Plan, link: Option<Fabric>) -> Option<f64> {
     usable_ports(hello, plan, link)
         .map(|(port, _)| port.gbit_per_s)
         .reduce(f64::max)
@@ -174,7 +183,7 @@ fn obstacle(
     hello: &Hello,
     (first, theirs): (&Host, &Hello),
     plan: &Plan,
-    link: Option<bool>,
+    link: Option<Fabric>,
 ) -> Option<String> {
     let mut found = None;
     for (port, ours) in usable_ports(hello, plan, link) {
@@ -190,22 +199,24 @@ fn obstacle(
 fn rdma_problems(
     hello: &Hello,
     plan: &Plan,
-    link: Option<bool>,
+    link: Option<Fabric>,
     best_rate: Option<f64>,
 ) -> Vec<String> {
+    let mut problems = Vec::new();
     let rate = usable_rate(hello, plan, link);
-    let verdicts =
-        allowed_ports(hello, plan).filter(|it| link != Some(true) || it.port.is_infiniband);
-    let mut problems: Vec<String> = verdicts
-        .filter_map(|it| match it.probe.as_ref()?.as_ref().err()? {
+    // A port that fails matters only if no other serves. A container sees adapters that it has no device node for.
+    if rate.is_none() || link.is_none() {
+        let verdicts =
+            allowed_ports(hello, plan).filter_map(|it| it.probe.as_ref()?.as_ref().err());
+        problems.extend(verdicts.filter_map(|verdict| match verdict {
             Unusable::Broken(problem) => Some(problem.clone()),
             Unusable::Unsupported(reason) if rate.is_none() => Some(format!(
                 "{reason}, so the job cannot use verbs\n  Use another adapter, or pass --transport shm,tcp."
             )),
             Unusable::Unsupported(_) => None,
-        })
-        .collect();
-    problems.dedup();
+        }));
+        problems.dedup();
+    }
     let Some(rate) = rate else {
         let is_rdma_expected = best_rate.is_some()
             || plan.settings.device.is_some()
@@ -234,9 +245,9 @@ fn rdma_problems(
         let problem = "RC needs a shared receive queue, and the adapter has none\n  Pass --transport shm,verbs to use UD.";
         problems.push(problem.into());
     }
-    if hello
-        .lock_limit
-        .is_some_and(|limit| limit < AMPLE_LOCKED_BYTES)
+    if usable_ports(hello, plan, link)
+        .filter_map(|(_, it)| it.lock_limit)
+        .any(|limit| limit < AMPLE_LOCKED_BYTES)
     {
         let least = text::bytes(LOCKED_BYTES as u64);
         let ample = text::bytes(AMPLE_LOCKED_BYTES as u64);

@@ -272,7 +272,51 @@ fn of_two_fabrics_the_job_takes_one_that_all_ranks_reach() {
 
 #[test]
 #[ignore = "needs the guests of tests/run"]
-fn with_no_rdma_anywhere_only_a_dead_infiniband_port_draws_a_warning() {
+fn a_job_takes_roce_if_infiniband_does_not_join_its_hosts() {
+    let rig = Rig::guests();
+    let on_both =
+        |line: &str| format!("for node in node1 node2; do ssh root@$node '{line}' || exit; done");
+    // Each node gets an adapter that leads nowhere, and that sysfs shows as InfiniBand.
+    let port = "/sys/class/infiniband/ib0/ports/1";
+    let _inner = rig.with(
+        &on_both(&format!(
+            "rdma link add ib0 type rxe netdev lo && chmod 666 /dev/infiniband/* && cd /tmp && echo InfiniBand >link_layer && \
+             echo 0x1 >lid && mount --bind link_layer {port}/link_layer && mount --bind lid {port}/lid"
+        )),
+        &on_both(&format!("umount {port}/link_layer {port}/lid; rdma link delete ib0")),
+    );
+    let job = |options| rig.run(&format!("rmpirun -H node1,node2:2 {options}"));
+    job("--report pi").exited(0, &["verbs on rxe0:1"]);
+    job("--device ib0 pi").failed(1, &["no RDMA port of node2 reaches one of node1"]);
+    let check = job("--check").succeeded().out;
+    assert!(
+        check.contains("tries InfiniBand first, and takes RoCE"),
+        "{check}"
+    );
+}
+
+#[test]
+#[ignore = "needs the guests of tests/run"]
+fn the_lock_limit_does_not_bind_a_rank_with_cap_ipc_lock() {
+    let in_pod = |capabilities: &str, line: &str| {
+        Rig::guests().run(&format!(
+            "ssh root@node1 \"cd /tmp; ulimit -l 64; PATH=$BIN:$BIN/examples:/usr/bin setpriv --reuid 1000 \
+             --inh-caps {capabilities} --ambient-caps {capabilities} rmpirun --transport verbs {line}\""
+        ))
+    };
+    in_pod("-ipc_lock", "-n 2 --oversubscribe pi").exited(1, &["the limit is 64 KiB"]);
+    in_pod(
+        "+ipc_lock",
+        "-n 2 --oversubscribe --report scenario repeat 3000000",
+    )
+    .exited(0, &["verbs on rxe0:1", "failed: 0"]);
+    let check = in_pod("+ipc_lock", "--check").succeeded().out;
+    assert!(check.contains("64 KiB, waived"), "{check}");
+}
+
+#[test]
+#[ignore = "needs the guests of tests/run"]
+fn tcp_draws_a_warning_only_if_some_node_has_an_adapter() {
     let rig = Rig::guests();
     let on_both = |line: &str| {
         format!(

@@ -17,7 +17,9 @@ pub struct Port {
     pub number: u8,
     /// "ACTIVE", "INIT" or "DOWN".
     pub state: String,
-    /// InfiniBand, or else RoCE.
+    /// What its adapter speaks.
+    pub protocol: Protocol,
+    /// Whether the link layer is InfiniBand.
     pub is_infiniband: bool,
     /// The rated speed, a multiple of one half.
     pub gbit_per_s: f64,
@@ -29,6 +31,44 @@ pub struct Port {
     pub lid: u16,
     /// Its folder in sysfs.
     pub folder: PathBuf,
+}
+
+/// What an adapter speaks, over whichever link layer.
+#[derive(Serialize, Deserialize, Debug, Clone, Copy, Default, PartialEq)]
+pub enum Protocol {
+    /// InfiniBand's transports, which RoCE carries over Ethernet.
+    #[default]
+    Infiniband,
+    /// AWS's Elastic Fabric Adapter, which has UD but no RC.
+    Efa,
+    /// It has no UD.
+    Iwarp,
+}
+
+/// A kind of fabric. Only ports of one kind can talk to each other.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[allow(missing_docs, reason = "the names say it")]
+pub enum Fabric {
+    Infiniband,
+    Roce,
+    Efa,
+    Iwarp,
+}
+
+impl Fabric {
+    /// In the order in which a job tries them. InfiniBand is first, since a management port may be RoCE and faster on paper.
+    pub const ALL: [Self; 4] = [Self::Infiniband, Self::Roce, Self::Efa, Self::Iwarp];
+}
+
+impl fmt::Display for Fabric {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Infiniband => "InfiniBand",
+            Self::Roce => "RoCE",
+            Self::Efa => "EFA",
+            Self::Iwarp => "iWARP",
+        })
+    }
 }
 
 /// One used entry of a port's GID table.
@@ -50,10 +90,9 @@ pub fn discover() -> Vec<Port> {
 fn discover_in(root: &Path) -> Vec<Port> {
     let mut ports = Vec::new();
     for (device, adapter) in entries(root) {
-        // iWARP and EFA adapters are listed here too, but do not have both RC and UD.
-        if !read(adapter.join("node_type")).ends_with(": CA") {
+        let Some(protocol) = protocol(&adapter) else {
             continue;
-        }
+        };
         for (number, folder) in entries(&adapter.join("ports")) {
             let Ok(number) = number.parse() else {
                 continue;
@@ -64,6 +103,7 @@ fn discover_in(root: &Path) -> Vec<Port> {
                 device: device.clone(),
                 number,
                 state: state.rsplit(' ').next().unwrap_or_default().into(),
+                protocol,
                 is_infiniband: read(folder.join("link_layer")) == "InfiniBand",
                 gbit_per_s: rate(&read(folder.join("rate"))),
                 is_virtual_function: is_virtual_function(&adapter.join("device")),
@@ -74,6 +114,18 @@ fn discover_in(root: &Path) -> Vec<Port> {
         }
     }
     ports
+}
+
+/// `None` for a switch, or for a device that is no RDMA adapter, such as usNIC.
+fn protocol(adapter: &Path) -> Option<Protocol> {
+    const AMAZON: u16 = 0x1d0f;
+    match read(adapter.join("node_type")).rsplit(' ').next()? {
+        "CA" => Some(Protocol::Infiniband),
+        "RNIC" => Some(Protocol::Iwarp),
+        // EFA's node type is "unspecified".
+        _ => (hexadecimal(&read(adapter.join("device/vendor"))) == Some(AMAZON))
+            .then_some(Protocol::Efa),
+    }
 }
 
 /// Reads "200 Gb/sec (4X HDR)" or "2.5 Gb/sec (1X SDR)", and anything else as 0. The kernel prints only whole numbers
@@ -121,12 +173,13 @@ impl Port {
         })
     }
 
-    /// "InfiniBand" or "RoCE".
-    pub fn link_layer(&self) -> &'static str {
-        if self.is_infiniband {
-            "InfiniBand"
-        } else {
-            "RoCE"
+    /// The kind of fabric that it is on.
+    pub fn fabric(&self) -> Fabric {
+        match self.protocol {
+            Protocol::Infiniband if self.is_infiniband => Fabric::Infiniband,
+            Protocol::Infiniband => Fabric::Roce,
+            Protocol::Efa => Fabric::Efa,
+            Protocol::Iwarp => Fabric::Iwarp,
         }
     }
 
@@ -180,17 +233,16 @@ impl fmt::Display for Port {
     }
 }
 
-/// The value of `--device`: an adapter, and perhaps one of its ports.
+/// The value of `--device`: adapters, each perhaps with one of its ports.
 #[derive(Debug, Clone)]
-pub struct DeviceChoice {
-    device: String,
-    port: Option<u8>,
-}
+pub struct DeviceChoice(Vec<(String, Option<u8>)>);
 
 impl DeviceChoice {
     /// Whether the choice includes `port`.
     pub fn includes(&self, port: &Port) -> bool {
-        port.device == self.device && self.port.is_none_or(|number| number == port.number)
+        self.0.iter().any(|(device, number)| {
+            port.device == *device && number.is_none_or(|number| number == port.number)
+        })
     }
 }
 
@@ -198,27 +250,26 @@ impl FromStr for DeviceChoice {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let advice = "give an adapter and perhaps a port, such as mlx5_0 or mlx5_0:1";
-        let (device, port) = match text.split_once(':') {
-            Some((device, port)) => (device, Some(port.parse().map_err(|_| advice)?)),
-            None => (text, None),
+        let item = |text: &str| {
+            let (device, port) = match text.split_once(':') {
+                Some((device, port)) => (device, Some(port.parse().ok()?)),
+                None => (text, None),
+            };
+            (!device.is_empty() && port != Some(0)).then(|| (device.into(), port))
         };
-        if device.is_empty() || port == Some(0) {
-            return Err(advice.into());
-        }
-        Ok(Self {
-            device: device.into(),
-            port,
-        })
+        let items: Option<_> = text.split(',').map(str::trim).map(item).collect();
+        let advice = "give adapters or ports, such as mlx5_0 or mlx5_0:1,mlx5_1:1";
+        items.map(Self).ok_or_else(|| advice.into())
     }
 }
 
 impl fmt::Display for DeviceChoice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.port {
-            Some(port) => write!(f, "{}:{port}", self.device),
-            None => f.write_str(&self.device),
-        }
+        let items = self.0.iter().map(|(device, port)| match port {
+            Some(port) => format!("{device}:{port}"),
+            None => device.clone(),
+        });
+        f.write_str(&items.collect::<Vec<_>>().join(","))
     }
 }
 
@@ -269,9 +320,15 @@ mod tests {
     }
 
     #[test]
-    fn reads_a_virtual_function_and_skips_iwarp() {
+    fn reads_a_virtual_function_and_names_other_adapters() {
         let root = tempfile::tempdir().unwrap();
         for (file, text) in [
+            ("efa_0/node_type", "7: unspecified"),
+            ("efa_0/device/vendor", "0x1d0f"),
+            ("efa_0/ports/1/state", "4: ACTIVE"),
+            ("efa_0/ports/1/link_layer", "Unknown"),
+            ("usnic_0/node_type", "6: usNIC UDP"),
+            ("usnic_0/ports/1/state", "4: ACTIVE"),
             ("iwarp0/node_type", "4: RNIC"),
             ("iwarp0/ports/1/state", "4: ACTIVE"),
             ("mlx5_0/node_type", "1: CA"),
@@ -299,9 +356,21 @@ mod tests {
             fs::create_dir_all(file.parent().unwrap()).unwrap();
             fs::write(file, format!("{text}\n")).unwrap();
         }
-        let [first, second] = &discover_in(root.path())[..] else {
-            panic!("expected two ports")
+        let [efa, iwarp, first, second] = &discover_in(root.path())[..] else {
+            panic!("expected four ports")
         };
+        assert_eq!(
+            [efa, iwarp, first].map(Port::fabric),
+            [Fabric::Efa, Fabric::Iwarp, Fabric::Infiniband]
+        );
+        assert!(efa.is_active());
+        let choice: DeviceChoice = "efa_0, mlx5_0:2".parse().unwrap();
+        assert_eq!(
+            [efa, iwarp, first, second].map(|port| choice.includes(port)),
+            [true, false, false, true]
+        );
+        assert_eq!(choice.to_string(), "efa_0,mlx5_0:2");
+        assert!("mlx5_0,".parse::<DeviceChoice>().is_err());
         assert!(first.is_active() && first.is_infiniband && first.is_virtual_function);
         assert_eq!(
             (first.to_string(), first.lid, first.gbit_per_s),

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use rmpi_control::ports;
-use rmpi_control::rdma::{self, Library, Overrides, Unusable};
+use rmpi_control::rdma::{self, Library, Overrides};
 use rmpi_control::{network, system};
 
 use crate::protocol::{Hello, NodeSize, RdmaPort, Setup};
@@ -40,10 +40,7 @@ fn ssh_address() -> Option<IpAddr> {
 
 /// Probes each active port just as a rank would.
 fn examine_ports(overrides: Overrides) -> Vec<RdmaPort> {
-    let probe = |port: &_| {
-        let library = Library::load().map_err(Unusable::Broken)?;
-        rdma::probe(library, port, overrides).map(|(_, probe)| probe)
-    };
+    let probe = |port: &_| rdma::probe(Library::load, port, overrides).map(|(_, probe)| probe);
     let ports = ports::discover().into_iter();
     ports
         .map(|port| RdmaPort {

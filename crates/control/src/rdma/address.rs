@@ -22,7 +22,7 @@ pub struct Overrides {
 /// What another rank needs to reach this one.
 #[derive(Serialize, Deserialize, Clone, Copy, Debug)]
 pub struct Address {
-    /// InfiniBand, or else RoCE.
+    /// Whether the link layer is InfiniBand.
     pub is_infiniband: bool,
     /// Set on RoCE, and on virtual functions that cannot be reached by LID alone.
     pub needs_global_route: bool,

@@ -10,7 +10,7 @@ use std::ptr::null_mut;
 
 use super::library::Library;
 use super::sys::*;
-use crate::ports::Port;
+use crate::ports::{Port, Protocol};
 
 fn named(verb: &str, error: io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("{verb}: {error}"))
@@ -41,6 +41,7 @@ pub struct Context {
     context: *mut ibv_context,
     domain: *mut ibv_pd,
     port: u8,
+    signals_all_sends: bool,
 }
 
 // SAFETY: libibverbs objects belong to no thread.
@@ -53,6 +54,7 @@ impl Context {
             context: open_device(&library, &port.device)?,
             domain: null_mut(),
             port: port.number,
+            signals_all_sends: port.protocol == Protocol::Efa,
         };
         // SAFETY: the context is open.
         opened.domain = made("ibv_alloc_pd", unsafe {
@@ -79,6 +81,11 @@ impl Context {
     /// The port's number.
     pub fn port(&self) -> u8 {
         self.port
+    }
+
+    /// Whether its queue pairs need `sq_sig_all`. EFA refuses a send that is not signalled.
+    pub fn signals_all_sends(&self) -> bool {
+        self.signals_all_sends
     }
 
     /// The port's present attributes.

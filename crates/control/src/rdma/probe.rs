@@ -2,16 +2,22 @@
 
 use std::io::{self, ErrorKind};
 use std::mem::zeroed;
+use std::num::NonZeroUsize;
 use std::ptr::null_mut;
 
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use serde::{Deserialize, Serialize};
 
 use super::address::{Address, Overrides, choose_gid, choose_pkey};
 use super::context::{Context, made};
 use super::library::Library;
 use super::sys::*;
-use crate::ports::{DeviceChoice, LOCKED_BYTES, Port};
+use crate::ports::{DeviceChoice, LOCKED_BYTES, Port, Protocol};
 use crate::{system, text};
+
+/// The highest lock limit that is put to the test. Where the test passes it pins that much, and a higher limit costs
+/// little speed if it is taken at its word.
+const MAX_TESTED_LOCK_LIMIT: usize = 64 << 20;
 
 /// What a usable port can do.
 #[derive(Serialize, Deserialize, Clone, Copy, Debug)]
@@ -26,7 +32,7 @@ pub struct Probe {
     pub has_shared_receive_queue: bool,
     /// The longest RDMA transfer.
     pub max_message_bytes: usize,
-    /// How much this process may lock, if there is a limit.
+    /// How much this process may lock, if the kernel holds it to a limit.
     pub lock_limit: Option<usize>,
 }
 
@@ -35,53 +41,82 @@ pub struct Probe {
 pub enum Unusable {
     /// It cannot do what rmpi needs, so the node does without it.
     Unsupported(String),
-    /// It should work, so the job stops. The text has the remedy.
+    /// It should work, so the job stops unless another port serves. The text has the remedy.
     Broken(String),
 }
 
-/// The active ports that `device` allows, best first: InfiniBand before RoCE, since a management port may be RoCE and
-/// faster on paper, and then by rate.
-pub fn candidates<'a>(ports: &'a [Port], device: Option<&DeviceChoice>) -> Vec<&'a Port> {
-    let mut active: Vec<&Port> = ports
-        .iter()
-        .filter(|port| port.is_active() && device.is_none_or(|it| it.includes(port)))
-        .collect();
-    active.sort_by_key(|port| std::cmp::Reverse((port.is_infiniband, port.mbit_per_s())));
-    active
+impl Unusable {
+    /// For a failure of `port`. Only InfiniBand and RoCE are expected to work.
+    pub fn failure(port: &Port, problem: String) -> Self {
+        if port.protocol == Protocol::Infiniband {
+            return Self::Broken(problem);
+        }
+        let cause = problem.lines().next().unwrap_or_default();
+        Self::Unsupported(format!("{} does not work ({cause})", port.fabric()))
+    }
+
+    /// The text of an [`Self::Unsupported`].
+    pub fn reason(&self) -> Option<&String> {
+        match self {
+            Self::Unsupported(reason) => Some(reason),
+            Self::Broken(_) => None,
+        }
+    }
+
+    /// The text of a [`Self::Broken`].
+    pub fn problem(&self) -> Option<&String> {
+        match self {
+            Self::Broken(problem) => Some(problem),
+            Self::Unsupported(_) => None,
+        }
+    }
 }
 
-/// Opens `port`, and finds out what it can do.
+/// The active ports that `device` allows.
+pub fn candidates<'a>(ports: &'a [Port], device: Option<&DeviceChoice>) -> Vec<&'a Port> {
+    ports
+        .iter()
+        .filter(|port| port.is_active() && device.is_none_or(|it| it.includes(port)))
+        .collect()
+}
+
+/// Opens `port`, and finds out what it can do. `library` is called only if sysfs leaves hope.
 pub fn probe(
-    library: Library,
+    library: fn() -> Result<Library, String>,
     port: &Port,
     overrides: Overrides,
 ) -> Result<(Context, Probe), Unusable> {
+    if port.protocol == Protocol::Iwarp {
+        return Err(Unusable::Unsupported(format!(
+            "{port} is iWARP, which has no UD queue pairs"
+        )));
+    }
     let gids = port.gids();
     if gids.is_empty() {
         return Err(Unusable::Unsupported(format!(
             "{port} has no GID (RoCE is off, or its interface has no address)"
         )));
     }
-    let lock_limit = system::memory_lock_limit();
-    let broken = |error: io::Error| Unusable::Broken(format!("{port}: {error}"));
-    if lock_limit.is_some_and(|limit| limit < LOCKED_BYTES) {
-        let refusal = ErrorKind::OutOfMemory.into();
-        return Err(broken(lock_failure(LOCKED_BYTES, lock_limit, refusal)));
-    }
-    let context = Context::open(library, port).map_err(|error| {
-        Unusable::Broken(format!(
+    let failure = |problem| Unusable::failure(port, problem);
+    let broken = |error: io::Error| failure(format!("{port}: {error}"));
+    let context = Context::open(library().map_err(failure)?, port).map_err(|error| {
+        failure(format!(
             "{port}: {error}\n  Install its provider (ibverbs-providers), load ib_uverbs and allow access to \
              /dev/infiniband, or pass --transport shm,tcp."
         ))
     })?;
+    let lock_limit = system::memory_lock_limit().filter(|&limit| !is_waived(&context, limit));
+    if lock_limit.is_some_and(|limit| limit < LOCKED_BYTES) {
+        let refusal = ErrorKind::OutOfMemory.into();
+        return Err(broken(lock_failure(LOCKED_BYTES, lock_limit, refusal)));
+    }
     if !is_supported(try_ud(&context)).map_err(broken)? {
         return Err(Unusable::Unsupported(format!(
             "{port} has no UD queue pairs"
         )));
     }
-    let gid = choose_gid(port, &gids, overrides.gid_index).map_err(Unusable::Broken)?;
-    let (pkey_index, pkey) =
-        choose_pkey(port, port.pkeys(), overrides.pkey).map_err(Unusable::Broken)?;
+    let gid = choose_gid(port, &gids, overrides.gid_index).map_err(failure)?;
+    let (pkey_index, pkey) = choose_pkey(port, port.pkeys(), overrides.pkey).map_err(failure)?;
     let attributes = context.port_attributes().map_err(broken)?;
     let device = context.device_attributes().map_err(broken)?;
     let mtu = 128 << attributes.active_mtu.clamp(IBV_MTU_256, IBV_MTU_4096);
@@ -101,12 +136,35 @@ pub fn probe(
         },
         gid_index: gid.index,
         pkey_index,
-        has_shared_receive_queue: is_supported(try_shared_receive_queue(&context))
-            .map_err(broken)?,
+        has_shared_receive_queue: port.protocol != Protocol::Efa
+            && is_supported(try_shared_receive_queue(&context)).map_err(broken)?,
         max_message_bytes: attributes.max_msg_sz as usize,
         lock_limit,
     };
     Ok((context, probe))
+}
+
+/// Whether more than `limit` can be registered. The kernel waives the limit for a process with `CAP_IPC_LOCK`, as in a
+/// Kubernetes pod, but not if it has that only in a user namespace. A refusal comes before any page is pinned.
+fn is_waived(context: &Context, limit: usize) -> bool {
+    if limit > MAX_TESTED_LOCK_LIMIT {
+        return false;
+    }
+    let library = context.library();
+    let bytes = NonZeroUsize::MIN.saturating_add(limit);
+    let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+    // SAFETY: the domain is alive. The mapping is new, is used for nothing else, and outlives its registration.
+    unsafe {
+        let Ok(memory) = mmap_anonymous(None, bytes, access, MapFlags::MAP_PRIVATE) else {
+            return false;
+        };
+        let region = (library.ibv_reg_mr)(context.domain(), memory.as_ptr(), bytes.get(), 0);
+        if !region.is_null() {
+            (library.ibv_dereg_mr)(region);
+        }
+        let _ = munmap(memory, bytes.get());
+        !region.is_null()
+    }
 }
 
 /// Drivers say that they lack a feature in two ways. Any other error is a fault.
@@ -141,6 +199,7 @@ fn try_ud(context: &Context) -> io::Result<()> {
                 max_inline_data: 0,
             },
             qp_type: IBV_QPT_UD,
+            sq_sig_all: context.signals_all_sends().into(),
             ..zeroed()
         };
         let pair = (library.ibv_create_qp)(context.domain(), &mut attributes);

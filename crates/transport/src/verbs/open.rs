@@ -1,27 +1,34 @@
 //! Chooses one fabric for the job, and a port of it for each rank.
 //!
-//! InfiniBand is tried first, and then RoCE. A node's ranks are dealt round its equal ports. Two fabrics can look
-//! alike, so where a rank had a choice, every rank sends rank 0 a datagram. Those that were not heard try their next
-//! port. If one has no port left, rank 0 takes its next, and the others start again.
+//! Each kind of fabric is tried in turn. A node's ranks are dealt round its equal ports. Two fabrics can look alike, so
+//! if any rank has a choice, [`reach`] finds out which ports reach rank 0's. Ranks on the others try their next port. If
+//! one has no port left, rank 0 takes its next, and the others start again.
+
+mod reach;
 
 use std::time::Instant;
 
 use rmpi_control::bootstrap::Bootstrap;
-use rmpi_control::ports::Port;
+use rmpi_control::ports::{Fabric, Port};
 use rmpi_control::rdma::{self, Address, Library, Unusable};
 use rmpi_control::settings::{Settings, VerbsMode};
 use rmpi_control::text;
 use serde::{Deserialize, Serialize};
 
+use self::reach::{Reach, Tree};
 use super::ibverbs::Adapter;
-use super::message::Kind;
 use super::path::Local;
 use super::state::{Job, Verbs};
 use crate::exchange::{Exchanged, Records, exchange, mixed_releases};
 use crate::fault::Fault;
-use crate::progress::{self, Network, Opened};
+use crate::progress::{self, Opened};
 use crate::topology::{Route, Topology};
 use crate::tuning::{HELLO_PAUSE, HELLO_TIMEOUT};
+
+#[cfg(feature = "verbs")]
+const LIBRARY: fn() -> Result<Library, String> = super::linked::library;
+#[cfg(not(feature = "verbs"))]
+const LIBRARY: fn() -> Result<Library, String> = Library::load;
 
 /// What a rank brings to the choice.
 pub struct Opening<'a> {
@@ -38,71 +45,91 @@ pub struct Opening<'a> {
 struct PortClass {
     /// See [`Address::class`].
     address: Address,
-    /// Whether the rank has more ports to try.
-    has_others: bool,
+    name: String,
+    /// Whether its reach must be confirmed: the rank has other ports, or TCP would take this one's place.
+    is_in_doubt: bool,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-struct PortRecord {
-    address: Address,
-    device: String,
-}
+/// A rank with no usable port has no address, and its reasons are its class.
+type Round = Exchanged<Result<PortClass, Vec<String>>, Option<Address>>;
 
-/// A rank with no usable port has no record, and its reasons are its class.
-type Round = Exchanged<Result<PortClass, Vec<String>>, Option<PortRecord>>;
+/// The ranks that have no usable port of some kind, each with what reasons it knows.
+type Lacking = Vec<(usize, Vec<String>)>;
 
-/// How the search on one kind of link has ended.
+/// How the search on one kind of fabric has ended.
 enum Search {
     Found(Opened),
-    /// These ranks have no usable port of the kind, and perhaps know why.
-    Lacking(Vec<(usize, Vec<String>)>),
+    Lacking(Lacking),
+    /// All ranks have one, but they are not on one fabric. The text says where.
+    Apart(String),
 }
 
 impl<'a> Opening<'a> {
     /// Opens verbs on every rank, or says why some node has no port that verbs can use.
     pub fn open(mut self) -> Result<Result<Opened, String>, Fault> {
-        #[cfg(feature = "verbs")]
-        let library = super::linked::library()?;
-        #[cfg(not(feature = "verbs"))]
-        let library = Library::load()?;
         let candidates = rdma::candidates(self.ports, self.settings.device.as_ref());
         if candidates.is_empty() {
             return Err(self.no_such_device());
         }
-        let (infiniband, roce) = candidates.into_iter().partition(|port| port.is_infiniband);
+        let mut broken = None;
+        let mut apart = None;
         let mut lacking = Vec::new();
-        for ports in [infiniband, roce] {
-            match self.search(library, deal(ports, self.cpus, self.local_rank()))? {
+        for fabric in Fabric::ALL {
+            let ports = candidates.iter().filter(|port| port.fabric() == fabric);
+            let ports = deal(ports.copied().collect(), self.cpus, self.local_rank());
+            let is_in_doubt = candidates.len() > 1 || fabric == Fabric::Efa;
+            match self.search(&ports, is_in_doubt, &mut broken)? {
                 Search::Found(opened) => return Ok(Ok(opened)),
-                Search::Lacking(ranks) => lacking.push(ranks),
+                Search::Lacking(ranks) => lacking.push((fabric, ranks)),
+                Search::Apart(problem) => _ = apart.get_or_insert((fabric, problem)),
             }
         }
-        let no_infiniband = text::group(lacking[0].iter().cloned());
-        let with_neither = lacking[1].iter().filter_map(|(rank, reasons)| {
-            let index = no_infiniband
-                .binary_search_by_key(rank, |(rank, _)| *rank)
-                .ok()?;
-            let reasons = [&no_infiniband[index].1[0][..], reasons]
-                .concat()
-                .join(" and ");
-            Some((reasons, *rank))
-        });
-        let reasons: Vec<String> = text::group(with_neither)
+        if let Some(problem) = broken {
+            return Err(problem.into());
+        }
+        // No rank may go on to TCP or to a lesser error, unless all have got past that one.
+        exchange(self.bootstrap, &(), &())?;
+        match apart {
+            Some((Fabric::Efa, problem)) => Ok(Err(format!(
+                "EFA does not get through (a security group must allow all traffic within itself): {}",
+                problem.lines().next().unwrap_or_default()
+            ))),
+            Some((_, problem)) => Err(format!(
+                "{problem}\n  Check that they share a fabric, a subnet and a partition: `rmpirun --check` shows \
+                 their ports. Or pass --transport shm,tcp."
+            )
+            .into()),
+            None => self.why_lacking(&lacking).map(Err),
+        }
+    }
+
+    /// Why some ranks have no usable port at all. It is an error if each has one, but of different kinds.
+    fn why_lacking(&self, lacking: &[(Fabric, Lacking)]) -> Result<String, Fault> {
+        let by_rank = text::group(lacking.iter().flat_map(|(_, ranks)| ranks.iter().cloned()));
+        let with_none = by_rank
+            .into_iter()
+            .filter(|(_, reasons)| reasons.len() == lacking.len())
+            .map(|(rank, reasons)| (reasons.concat().join(" and "), rank));
+        let reasons: Vec<String> = text::group(with_none)
             .into_iter()
             .map(|(reasons, ranks)| format!("on {} {reasons}", self.topology.hosts_of(ranks)))
             .collect();
-        if reasons.is_empty() {
-            let hosts =
-                |ranks: &[(usize, _)]| self.topology.hosts_of(ranks.iter().map(|(rank, _)| *rank));
-            return Err(format!(
-                "the ports are not all InfiniBand or all RoCE: there is no InfiniBand on {}, and no RoCE on {}\n  \
-                 Choose hosts of one fabric, or pass --transport shm,tcp.",
-                hosts(&lacking[0]),
-                hosts(&lacking[1])
-            )
-            .into());
+        if !reasons.is_empty() {
+            return Ok(reasons.join("; "));
         }
-        Ok(Err(reasons.join("; ")))
+        let gaps: Vec<String> = lacking
+            .iter()
+            .filter(|(_, ranks)| ranks.len() < self.topology.size())
+            .map(|(fabric, ranks)| {
+                let hosts = self.topology.hosts_of(ranks.iter().map(|(rank, _)| *rank));
+                format!("no {fabric} on {hosts}")
+            })
+            .collect();
+        Err(format!(
+            "the ports are not all of one kind: there is {}\n  Choose hosts of one fabric, or pass --transport shm,tcp.",
+            gaps.join(", and ")
+        )
+        .into())
     }
 
     fn local_rank(&self) -> usize {
@@ -127,113 +154,173 @@ impl<'a> Opening<'a> {
         trouble.unwrap_or_else(missing).into()
     }
 
-    /// Tries `ports`, which are all of one kind of link, until every rank is on one fabric.
-    fn search(&mut self, library: Library, ports: Vec<&'a Port>) -> Result<Search, Fault> {
+    /// Tries `ports`, which are all of one kind, until every rank is on one fabric. If that fails, and a port that should
+    /// work may be to blame, `broken` has its problem.
+    fn search(
+        &mut self,
+        ports: &[&'a Port],
+        is_in_doubt: bool,
+        broken: &mut Option<String>,
+    ) -> Result<Search, Fault> {
         let me = self.topology.rank;
-        let mut untried = ports.clone();
-        for round in 0.. {
-            let mut reasons = Vec::new();
-            let opened = self.open_first(library, &mut untried, &mut reasons)?;
-            let class = opened.as_ref().ok_or(reasons).map(|verbs| PortClass {
-                address: verbs.address().class(),
-                has_others: untried.len() > 1,
-            });
-            let record = opened.as_ref().map(|verbs| PortRecord {
-                address: verbs.address(),
-                device: untried[0].device.clone(),
-            });
-            let all: Round = exchange(self.bootstrap, &class, &record)?;
+        let mut untried = ports.to_vec();
+        let mut failures = Vec::new();
+        let mut reach = Vec::new();
+        let mut obstacle = None;
+        let mut apart = None;
+        let ending = loop {
+            let opened = self.open_first(&mut untried, &mut failures);
+            let class = match &opened {
+                Some(verbs) => Ok(PortClass {
+                    address: verbs.address().class(),
+                    name: untried[0].to_string(),
+                    is_in_doubt,
+                }),
+                None => Err(failures
+                    .iter()
+                    .filter_map(Unusable::reason)
+                    .cloned()
+                    .collect()),
+            };
+            let all: Round =
+                exchange(self.bootstrap, &class, &opened.as_ref().map(Verbs::address))?;
             let lacking: Vec<_> = (0..)
                 .zip(all.classes.values())
                 .filter_map(|(rank, class)| Some((rank, class.as_ref().err()?.clone())))
                 .collect();
+            let is_first_round = reach.is_empty() && apart.is_none();
+            if is_first_round && !lacking.is_empty() {
+                if opened.is_some() {
+                    failures.clear();
+                }
+                break Search::Lacking(lacking);
+            }
             let Some(mut verbs) = opened.filter(|_| lacking.is_empty()) else {
-                return Ok(Search::Lacking(lacking));
+                if lacking[0].0 == 0 {
+                    break Search::Apart(apart.unwrap_or_default());
+                }
+                let stuck = lacking.iter().map(|(rank, _)| *rank);
+                apart.get_or_insert_with(|| self.describe_apart(stuck, obstacle.as_deref()));
+                reach.clear();
+                if me == 0 {
+                    untried.remove(0);
+                } else {
+                    untried = ports.to_vec();
+                }
+                continue;
             };
             let records = all.records.clone();
-            verbs.look_up = Box::new(move |rank| Ok(record_of(&records, rank)?.address));
-            let has_others: Vec<bool> = all
+            verbs.look_up = Box::new(move |rank| address_of(&records, rank));
+            if !all
                 .classes
-                .values()
+                .distinct
+                .iter()
                 .flatten()
-                .map(|it| it.has_others)
-                .collect();
-            let mut unheard = Vec::new();
-            if round > 0 || has_others.contains(&true) {
-                let own = greet(&mut verbs)?;
-                // The first class is rank 0's.
-                unheard = exchange(self.bootstrap, &own, &())?
-                    .classes
-                    .distinct
-                    .swap_remove(0);
-            }
-            if unheard.is_empty() {
+                .any(|it| it.is_in_doubt)
+            {
                 return self.finish(verbs, untried[0], &all).map(Search::Found);
             }
-            let stuck: Vec<usize> = unheard
-                .iter()
-                .copied()
-                .filter(|&rank| !has_others[rank])
+            let sites: Vec<(usize, &str)> = (0..)
+                .zip(all.classes.values().flatten())
+                .map(|(rank, class)| (self.topology.node(rank), &*class.name))
                 .collect();
-            if !stuck.is_empty() && !has_others[0] {
-                return Err(self.no_common_fabric(&stuck));
-            } else if !stuck.is_empty() && me > 0 {
-                untried = ports.clone();
-            } else if !stuck.is_empty() {
-                untried.remove(0);
-            } else if unheard.binary_search(&me).is_ok() {
-                untried.remove(0);
-                // Nodes are mostly cabled alike.
-                let first = record_of(&all.records, 0)?;
-                untried.sort_by_key(|port| port.device != first.device);
+            let tree = Tree::new(&sites, &reach);
+            reach = self.confirm(&mut verbs, &tree, &mut obstacle)?;
+            if reach.iter().all(|&it| it == Reach::Same) {
+                return self.finish(verbs, untried[0], &all).map(Search::Found);
             }
-        }
-        unreachable!("each round that fails uses up a port")
+            // What any rank of this node has found out holds for this one too.
+            let is_apart = |name: &str| {
+                let mut verdicts = sites.iter().zip(&reach);
+                verdicts.any(|(site, it)| *it == Reach::Other && *site == (sites[me].0, name))
+            };
+            // Rank 0 keeps those ports, since the job may yet have to move to their fabric.
+            untried.retain(|port| me == 0 || !is_apart(&port.to_string()));
+            if reach[me] == Reach::Other {
+                // Nodes are mostly cabled alike.
+                untried.sort_by_key(|port| port.to_string() != sites[0].1);
+            }
+        };
+        let mut problems = failures.iter().filter_map(Unusable::problem);
+        *broken = broken.take().or_else(|| problems.next().cloned());
+        Ok(ending)
     }
 
-    /// Opens the first usable port of `untried`, and removes those before it, each with a reason.
+    /// Sends the datagrams of `tree`, and gives each rank's verdict. `obstacle` keeps the job's first failure to send.
+    fn confirm(
+        &mut self,
+        verbs: &mut Verbs<Adapter>,
+        tree: &Tree,
+        obstacle: &mut Option<String>,
+    ) -> Result<Vec<Reach>, Fault> {
+        // After this exchange every datagram has left. So the time limit is only for resends, and need not grow with the job.
+        let sent = exchange(self.bootstrap, &tree.greet(verbs), &())?;
+        let mut errors = sent
+            .classes
+            .distinct
+            .iter()
+            .filter_map(|it| it.clone().err());
+        *obstacle = obstacle.take().or_else(|| errors.next());
+        let have_sent: Vec<bool> = sent.classes.values().map(Result::is_ok).collect();
+        let start = Instant::now();
+        let unheard = loop {
+            let is_last_look = start.elapsed() >= HELLO_TIMEOUT;
+            if tree.listen(verbs, &have_sent)? || is_last_look {
+                break tree.unheard(verbs);
+            }
+            std::thread::sleep(HELLO_PAUSE);
+        };
+        let all = exchange(self.bootstrap, &unheard, &())?;
+        Ok(tree.verdicts(&all.classes.distinct.concat()))
+    }
+
+    /// Opens the first usable port of `untried`, and removes those before it, each with its failure.
     fn open_first(
         &self,
-        library: Library,
         untried: &mut Vec<&Port>,
-        reasons: &mut Vec<String>,
-    ) -> Result<Option<Verbs<Adapter>>, Fault> {
-        let welcome = self.bootstrap.welcome();
+        failures: &mut Vec<Unusable>,
+    ) -> Option<Verbs<Adapter>> {
         while let Some(&port) = untried.first() {
-            let (context, probe) = match rdma::probe(library, port, self.settings.overrides) {
-                Ok(usable) => usable,
-                Err(Unusable::Broken(problem)) => return Err(problem.into()),
-                Err(Unusable::Unsupported(reason)) => {
-                    reasons.push(reason);
+            match self.open_port(port) {
+                Ok(verbs) => return Some(verbs),
+                Err(failure) => {
+                    tracing::debug!(
+                        rank = self.topology.rank,
+                        ?failure,
+                        "passed over an RDMA port"
+                    );
+                    failures.push(failure);
                     untried.remove(0);
-                    continue;
                 }
-            };
-            let job = Job {
-                rank: welcome.rank,
-                size: welcome.size,
-                secret: welcome.secret,
-                mode: self.mode,
-                rc_limit: self.settings.rc_limit,
-                cache_veto: match self.settings.has_registration_cache {
-                    false if self.settings.is_under_valgrind => {
-                        Some("the rank runs under Valgrind")
-                    }
-                    false => Some("RMPI_REG_CACHE is 0"),
-                    true if library.is_fork_safe() => None,
-                    true => {
-                        Some("a forked child would lack the cached pages: it needs rdma-core 35")
-                    }
-                },
-                port: port.to_string(),
-            };
-            let device = Adapter::new(context, probe, self.settings.has_relaxed_ordering)
-                .map_err(|error| job.port_fault(error))?;
-            let local = Local::new(port, probe, self.settings);
-            let epoch = Instant::now();
-            return Verbs::new(device, local, job, Box::new(move || epoch.elapsed())).map(Some);
+            }
         }
-        Ok(None)
+        None
+    }
+
+    fn open_port(&self, port: &Port) -> Result<Verbs<Adapter>, Unusable> {
+        let welcome = self.bootstrap.welcome();
+        let (context, probe) = rdma::probe(LIBRARY, port, self.settings.overrides)?;
+        let library = *context.library();
+        let job = Job {
+            rank: welcome.rank,
+            size: welcome.size,
+            secret: welcome.secret,
+            mode: self.mode,
+            rc_limit: self.settings.rc_limit,
+            cache_veto: match self.settings.has_registration_cache {
+                false if self.settings.is_under_valgrind => Some("the rank runs under Valgrind"),
+                false => Some("RMPI_REG_CACHE is 0"),
+                true if library.is_fork_safe() => None,
+                true => Some("a forked child would lack the cached pages: it needs rdma-core 35"),
+            },
+            port: port.to_string(),
+        };
+        let failure = |fault: Fault| Unusable::failure(port, fault.message().into());
+        let device = Adapter::new(context, probe, self.settings.has_relaxed_ordering)
+            .map_err(|error| failure(job.port_fault(error)))?;
+        let local = Local::new(port, probe, self.settings);
+        let epoch = Instant::now();
+        Verbs::new(device, local, job, Box::new(move || epoch.elapsed())).map_err(failure)
     }
 
     fn finish(&self, mut verbs: Verbs<Adapter>, port: &Port, all: &Round) -> Result<Opened, Fault> {
@@ -254,23 +341,22 @@ impl<'a> Opening<'a> {
         Ok((progress::start(verbs, self.bootstrap)?, route))
     }
 
-    fn no_common_fabric(&self, stuck: &[usize]) -> Fault {
+    fn describe_apart(&self, stuck: impl Iterator<Item = usize>, obstacle: Option<&str>) -> String {
         format!(
-            "no RDMA port of {} reaches one of {}\n  Check that they share a fabric, a subnet and a partition: \
-             `rmpirun --check` shows their ports. Or pass --transport shm,tcp.",
-            self.topology.hosts_of(stuck.iter().copied()),
-            self.topology.host(0)
+            "no RDMA port of {} reaches one of {}{}",
+            self.topology.hosts_of(stuck),
+            self.topology.host(0),
+            obstacle.map(|it| format!(": {it}")).unwrap_or_default()
         )
-        .into()
     }
 }
 
-/// Once no rank lacks a port, each has a record.
-fn record_of(records: &Records<Option<PortRecord>>, rank: usize) -> Result<PortRecord, Fault> {
+/// Once no rank lacks a port, each has an address.
+fn address_of(records: &Records<Option<Address>>, rank: usize) -> Result<Address, Fault> {
     records.look_up(rank)?.ok_or_else(mixed_releases)
 }
 
-/// Orders `ports`, which come best first, for one rank. Of the fastest, those near its `cpus` come first, starting with a
+/// Orders `ports` for one rank. Of the fastest, those near its `cpus` come first, starting with a
 /// different one for each rank of the node.
 fn deal<'a>(mut ports: Vec<&'a Port>, cpus: &[usize], local_rank: usize) -> Vec<&'a Port> {
     let merit = |port: &&Port| {
@@ -290,58 +376,30 @@ fn deal<'a>(mut ports: Vec<&'a Port>, cpus: &[usize], local_rank: usize) -> Vec<
     ports
 }
 
-/// Every other rank sends rank 0 a datagram. Rank 0 returns those that it has not heard, in order.
-fn greet(verbs: &mut Verbs<Adapter>) -> Result<Vec<usize>, Fault> {
-    let is_first = verbs.job.rank == 0;
-    // A port with no route to rank 0 simply stays unheard.
-    if !is_first
-        && (verbs.address().obstacle(&verbs.address_of(0)?).is_some()
-            || verbs.send_datagram(0, Kind::Hello, &[]).is_err())
-    {
-        return Ok(Vec::new());
-    }
-    let is_over = |verbs: &mut Verbs<Adapter>| match is_first {
-        true => verbs.greeters.len() + 1 >= verbs.job.size,
-        false => verbs.peer(0).sender.is_idle(),
-    };
-    let start = Instant::now();
-    while !is_over(verbs) && start.elapsed() < HELLO_TIMEOUT {
-        std::thread::sleep(HELLO_PAUSE);
-        verbs.advance()?;
-    }
-    let mut heard = std::mem::take(&mut verbs.greeters);
-    heard.sort_unstable();
-    let is_unheard = |rank: &usize| is_first && heard.binary_search(rank).is_err();
-    Ok((1..verbs.job.size).filter(is_unheard).collect())
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn ranks_are_dealt_round_the_fastest_ports_that_are_near() {
-        let port = |device: &str, gbit_per_s, is_infiniband, near| Port {
+        let port = |device: &str, gbit_per_s, near| Port {
             device: device.into(),
             state: "ACTIVE".into(),
             lid: 1,
-            is_infiniband,
+            is_infiniband: true,
             gbit_per_s,
             near_cpus: vec![near],
             ..Port::default()
         };
         let ports = [
-            port("management", 200.0, false, (0, 7)),
-            port("slow", 25.0, true, (0, 7)),
-            port("left0", 100.0, true, (0, 3)),
-            port("left1", 100.0, true, (0, 3)),
-            port("right", 100.0, true, (4, 7)),
+            port("slow", 25.0, (0, 7)),
+            port("left0", 100.0, (0, 3)),
+            port("left1", 100.0, (0, 3)),
+            port("right", 100.0, (4, 7)),
         ];
         let candidates = rdma::candidates(&ports, None);
-        assert_eq!(candidates[4].device, "management");
-        let first = |cpus: &[usize], local_rank| {
-            &*deal(candidates[..4].to_vec(), cpus, local_rank)[0].device
-        };
+        let first =
+            |cpus: &[usize], local_rank| &*deal(candidates.clone(), cpus, local_rank)[0].device;
         assert_eq!(
             [0, 1, 2].map(|rank| first(&[1], rank)),
             ["left0", "left1", "left0"]

@@ -1,6 +1,6 @@
 //! This rank's side of the path to every other port.
 
-use rmpi_control::ports::Port;
+use rmpi_control::ports::{Fabric, Port};
 use rmpi_control::rdma::{Address, Probe};
 use rmpi_control::settings::Settings;
 
@@ -18,8 +18,10 @@ pub struct Local {
 impl Local {
     pub fn new(port: &Port, probe: Probe, settings: &Settings) -> Self {
         // A RoCE site makes one class lossless, and traffic in any other may be dropped.
-        let lossless =
-            || (!port.is_infiniband).then(|| port.traffic_class().unwrap_or(ROCE_TRAFFIC_CLASS));
+        let lossless = || {
+            (port.fabric() == Fabric::Roce)
+                .then(|| port.traffic_class().unwrap_or(ROCE_TRAFFIC_CLASS))
+        };
         Self {
             probe,
             mbit_per_s: port.mbit_per_s(),

@@ -7,7 +7,10 @@ use std::time::Duration;
 
 use clap::{CommandFactory, Parser, ValueEnum, ValueHint};
 use rmpi_control::network::{NetworkChoice, PortRange};
-use rmpi_control::{MAX_RANKS, ports::DeviceChoice, settings::Transports};
+use rmpi_control::{
+    MAX_RANKS,
+    settings::{DeviceChoice, Transports},
+};
 
 const EXAMPLES: &str = "\
 Examples:

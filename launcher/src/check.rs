@@ -2,10 +2,10 @@
 
 use std::io::{self, Write};
 
-use rmpi_control::ports::{Fabric, LOCKED_BYTES, Port};
-use rmpi_control::rdma::{Probe, Unusable};
 use rmpi_control::settings::VerbsMode;
 use rmpi_control::text;
+use rmpi_verbs::ports::{Fabric, LOCKED_BYTES, Port};
+use rmpi_verbs::{Probe, Unusable};
 
 use crate::args::Args;
 use crate::hosts::Host;
@@ -157,7 +157,7 @@ fn allowed_ports<'a>(hello: &'a Hello, plan: &'a Plan) -> impl Iterator<Item = &
     hello
         .rdma
         .iter()
-        .filter(move |it| choice.is_none_or(|choice| choice.includes(&it.port)))
+        .filter(move |it| it.port.is_allowed(choice))
 }
 
 /// Those that have passed the probe. `link` is the kind of fabric that the job takes, if all hosts have one.

@@ -13,9 +13,10 @@ use rmpi_control::framing::{Connection, MAX_FRAME_BYTES, Preamble};
 use rmpi_control::gate::Secret;
 use rmpi_control::message::{Failure, FromRank, Waiting};
 use rmpi_control::network::{Interface, NetworkChoice, PortRange};
-use rmpi_control::ports::Port;
-use rmpi_control::rdma::{Overrides, Probe, Unusable};
+use rmpi_control::settings::Overrides;
 use rmpi_control::termination::{Tally, Verdict};
+use rmpi_verbs::ports::Port;
+use rmpi_verbs::{Probe, Unusable};
 use serde::{Deserialize, Serialize};
 
 /// The version is [`REVISION`], and then the package's major, minor and patch number with [`VERSION_PART_BITS`] for each.

@@ -15,8 +15,6 @@ pub mod gate;
 pub mod message;
 pub mod network;
 mod pmi;
-pub mod ports;
-pub mod rdma;
 pub mod settings;
 pub mod supervisor;
 pub mod system;

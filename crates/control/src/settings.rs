@@ -7,8 +7,6 @@ use std::{fmt, str::FromStr};
 use serde::{Deserialize, Serialize};
 
 use crate::network::{NetworkChoice, PortRange};
-use crate::ports::DeviceChoice;
-use crate::rdma::Overrides;
 
 /// All that a user can set in a rank. Ranks may differ in any of it, so a setting that a choice of the whole job depends on
 /// must be exchanged at start-up, and only the combined value be used.
@@ -210,6 +208,57 @@ pub fn size(text: &str) -> Result<usize, String> {
         .zip(power)
         .and_then(|(count, power)| count.checked_mul(1 << (10 * power)));
     bytes.ok_or_else(|| "give a number of bytes, such as 4096, 64K or 2G".into())
+}
+
+/// The value of `--device`: adapters, each perhaps with one of its ports.
+#[derive(Debug, Clone)]
+pub struct DeviceChoice(Vec<(String, Option<u8>)>);
+
+impl DeviceChoice {
+    /// Whether the choice includes this `port` of this `adapter`.
+    pub fn includes(&self, adapter: &str, port: u8) -> bool {
+        self.0
+            .iter()
+            .any(|(device, number)| adapter == device && number.is_none_or(|number| number == port))
+    }
+}
+
+impl FromStr for DeviceChoice {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let item = |text: &str| {
+            let (device, port) = match text.split_once(':') {
+                Some((device, port)) => (device, Some(port.parse().ok()?)),
+                None => (text, None),
+            };
+            (!device.is_empty() && port != Some(0)).then(|| (device.into(), port))
+        };
+        let items: Option<_> = text.split(',').map(str::trim).map(item).collect();
+        let advice = "give adapters or ports, such as mlx5_0 or mlx5_0:1,mlx5_1:1";
+        items.map(Self).ok_or_else(|| advice.into())
+    }
+}
+
+impl fmt::Display for DeviceChoice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let items = self.0.iter().map(|(device, port)| match port {
+            Some(port) => format!("{device}:{port}"),
+            None => device.clone(),
+        });
+        f.write_str(&items.collect::<Vec<_>>().join(","))
+    }
+}
+
+/// What the user has chosen in place of what an RDMA port offers.
+#[derive(Serialize, Deserialize, Clone, Copy, Debug, Default)]
+pub struct Overrides {
+    /// `RMPI_GID_INDEX`.
+    pub gid_index: Option<u8>,
+    /// `RMPI_PKEY`.
+    pub pkey: Option<u16>,
+    /// `RMPI_MTU`.
+    pub mtu: Option<usize>,
 }
 
 /// Which queue pairs verbs may use.

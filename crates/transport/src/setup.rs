@@ -6,9 +6,9 @@ use std::sync::Arc;
 use rmpi_control::bootstrap::Bootstrap;
 use rmpi_control::fence::Column;
 use rmpi_control::message::FromRank;
-use rmpi_control::ports::{self, Port};
 use rmpi_control::settings::{Settings, Transports, VerbsMode};
 use rmpi_control::{system, text};
+use rmpi_verbs::ports::{self, Port};
 use serde::{Deserialize, Serialize};
 
 use crate::cache::Cache;

@@ -2,9 +2,10 @@
 
 use std::net::IpAddr;
 
-use rmpi_control::ports;
-use rmpi_control::rdma::{self, Library, Overrides};
+use rmpi_control::settings::Overrides;
 use rmpi_control::{network, system};
+use rmpi_verbs::Library;
+use rmpi_verbs::ports;
 
 use crate::protocol::{Hello, NodeSize, RdmaPort, Setup};
 
@@ -40,7 +41,8 @@ fn ssh_address() -> Option<IpAddr> {
 
 /// Probes each active port just as a rank would.
 fn examine_ports(overrides: Overrides) -> Vec<RdmaPort> {
-    let probe = |port: &_| rdma::probe(Library::load, port, overrides).map(|(_, probe)| probe);
+    let probe =
+        |port: &_| rmpi_verbs::probe(Library::load, port, overrides).map(|(_, probe)| probe);
     let ports = ports::discover().into_iter();
     ports
         .map(|port| RdmaPort {

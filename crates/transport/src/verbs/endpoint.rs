@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::io;
 use std::time::Duration;
 
-use rmpi_control::rdma::{Probe, lock_failure};
 use rmpi_control::system;
+use rmpi_verbs::{Probe, lock_failure};
 
 use super::device::{
     Access, Action, Data, Device, Doorbell, QpCapabilities, QueuePair, Receive, Service,

@@ -7,9 +7,9 @@ use std::ops::Range;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::ptr::{self, null_mut};
 
-use rmpi_control::rdma::sys::*;
-use rmpi_control::rdma::{Context, Library, Probe, done, made};
 use rmpi_control::system;
+use rmpi_verbs::sys::*;
+use rmpi_verbs::{Context, Library, Probe, done, made};
 use slab::Slab;
 
 use super::device::{

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use rmpi_control::rdma::Library;
+use rmpi_verbs::Library;
 
 macro_rules! addresses {
     (
@@ -21,7 +21,7 @@ macro_rules! addresses {
     };
 }
 
-rmpi_control::verbs_declarations!(addresses);
+rmpi_verbs::verbs_declarations!(addresses);
 
 pub fn library() -> Result<Library, String> {
     // SAFETY: each address is that of the function of the same name.
@@ -33,7 +33,7 @@ mod tests {
     use std::mem::offset_of;
     use std::process::Command;
 
-    use rmpi_control::rdma::sys;
+    use rmpi_verbs::sys;
 
     fn field_size<S, F>(_: fn(&S) -> &F) -> usize {
         size_of::<F>()
@@ -102,7 +102,7 @@ mod tests {
 
     #[test]
     fn every_declaration_matches_rdma_sys_and_the_c_header() {
-        let mut claims = rmpi_control::verbs_declarations!(check);
+        let mut claims = rmpi_verbs::verbs_declarations!(check);
         for (field, offset) in [
             (
                 "rdma.remote_addr",

@@ -9,10 +9,10 @@ mod reach;
 use std::time::Instant;
 
 use rmpi_control::bootstrap::Bootstrap;
-use rmpi_control::ports::{Fabric, Port};
-use rmpi_control::rdma::{self, Address, Library, Unusable};
 use rmpi_control::settings::{Settings, VerbsMode};
 use rmpi_control::text;
+use rmpi_verbs::ports::{Fabric, Port};
+use rmpi_verbs::{Address, Library, Unusable};
 use serde::{Deserialize, Serialize};
 
 use self::reach::{Reach, Tree};
@@ -67,7 +67,7 @@ enum Search {
 impl<'a> Opening<'a> {
     /// Opens verbs on every rank, or says why some node has no port that verbs can use.
     pub fn open(mut self) -> Result<Result<Opened, String>, Fault> {
-        let candidates = rdma::candidates(self.ports, self.settings.device.as_ref());
+        let candidates = rmpi_verbs::candidates(self.ports, self.settings.device.as_ref());
         if candidates.is_empty() {
             return Err(self.no_such_device());
         }
@@ -141,7 +141,7 @@ impl<'a> Opening<'a> {
 
     fn no_such_device(&self) -> Fault {
         let device = self.settings.device.as_ref();
-        let named = |port: &&Port| device.is_none_or(|it| it.includes(port));
+        let named = |port: &&Port| port.is_allowed(device);
         let trouble = self.ports.iter().filter(named).find_map(Port::trouble);
         let missing = || {
             let known: Vec<String> = self.ports.iter().map(Port::to_string).collect();
@@ -299,7 +299,7 @@ impl<'a> Opening<'a> {
 
     fn open_port(&self, port: &Port) -> Result<Verbs<Adapter>, Unusable> {
         let welcome = self.bootstrap.welcome();
-        let (context, probe) = rdma::probe(LIBRARY, port, self.settings.overrides)?;
+        let (context, probe) = rmpi_verbs::probe(LIBRARY, port, self.settings.overrides)?;
         let library = *context.library();
         let job = Job {
             rank: welcome.rank,
@@ -397,7 +397,7 @@ mod tests {
             port("left1", 100.0, (0, 3)),
             port("right", 100.0, (4, 7)),
         ];
-        let candidates = rdma::candidates(&ports, None);
+        let candidates = rmpi_verbs::candidates(&ports, None);
         let first =
             |cpus: &[usize], local_rank| &*deal(candidates.clone(), cpus, local_rank)[0].device;
         assert_eq!(

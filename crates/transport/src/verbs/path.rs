@@ -1,8 +1,8 @@
 //! This rank's side of the path to every other port.
 
-use rmpi_control::ports::{Fabric, Port};
-use rmpi_control::rdma::{Address, Probe};
 use rmpi_control::settings::Settings;
+use rmpi_verbs::ports::{Fabric, Port};
+use rmpi_verbs::{Address, Probe};
 
 use super::device::{GlobalRoute, Path};
 use crate::tuning::{RC_READS, ROCE_TRAFFIC_CLASS};

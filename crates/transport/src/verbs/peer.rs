@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use rmpi_control::rdma::Address;
+use rmpi_verbs::Address;
 
 use super::credit::{Credits, Window};
 use super::device::{Action, QueuePair};

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use rmpi_control::ports::LOCKED_BYTES;
 use rmpi_control::system;
+use rmpi_verbs::ports::LOCKED_BYTES;
 
 use crate::frame::{GRAIN_BYTES, Header};
 use crate::span::RawSpanMut;

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use rmpi_control::gate::Secret;
 use rmpi_control::message::{RdmaSummary, Volume};
-use rmpi_control::rdma::Address;
 use rmpi_control::settings::VerbsMode;
+use rmpi_verbs::Address;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 

@@ -16,8 +16,8 @@ use std::ops::Range;
 use std::time::Duration;
 
 use rmpi_control::message::RdmaSummary;
-use rmpi_control::rdma::lock_failure;
 use rmpi_control::system;
+use rmpi_verbs::lock_failure;
 use slab::Slab;
 
 use self::cache::Cache;

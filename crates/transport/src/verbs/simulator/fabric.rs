@@ -6,7 +6,7 @@ use std::os::unix::net::UnixDatagram;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rmpi_control::rdma::Probe;
+use rmpi_verbs::Probe;
 use slab::Slab;
 
 use crate::span::{RawSpan, RawSpanMut, Span};

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rmpi_control::gate::Secret;
-use rmpi_control::rdma::Address;
 use rmpi_control::settings::VerbsMode;
+use rmpi_verbs::Address;
 
 use super::fabric::Fabric;
 use super::models::{Setup, model, verbs};

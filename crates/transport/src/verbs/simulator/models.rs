@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fastrand::Rng;
-use rmpi_control::ports::{LOCKED_BYTES, Port};
-use rmpi_control::rdma::{Address, Probe};
 use rmpi_control::settings::Settings;
+use rmpi_verbs::ports::{LOCKED_BYTES, Port};
+use rmpi_verbs::{Address, Probe};
 
 use super::adapter::Adapter;
 use super::fabric::{Fabric, Model};

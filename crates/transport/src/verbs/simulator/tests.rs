@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rmpi_control::message::RdmaSummary;
-use rmpi_control::ports::LOCKED_BYTES;
 use rmpi_control::settings::{self, Settings, VerbsMode};
+use rmpi_verbs::ports::LOCKED_BYTES;
 
 use super::cluster::Cluster;
 use super::fabric::Model;

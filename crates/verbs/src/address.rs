@@ -8,17 +8,6 @@ use crate::ports::{Gid, Port};
 
 const FULL_MEMBER: u16 = 0x8000;
 
-/// What the user has chosen instead.
-#[derive(Serialize, Deserialize, Clone, Copy, Debug, Default)]
-pub struct Overrides {
-    /// `RMPI_GID_INDEX`.
-    pub gid_index: Option<u8>,
-    /// `RMPI_PKEY`.
-    pub pkey: Option<u16>,
-    /// `RMPI_MTU`.
-    pub mtu: Option<usize>,
-}
-
 /// What another rank needs to reach this one.
 #[derive(Serialize, Deserialize, Clone, Copy, Debug)]
 pub struct Address {
@@ -91,7 +80,7 @@ impl Address {
 }
 
 /// RoCE v2 with IPv4 is best, then v2 with IPv6, then v1.
-pub(super) fn choose_gid(port: &Port, gids: &[Gid], index: Option<u8>) -> Result<Gid, String> {
+pub(crate) fn choose_gid(port: &Port, gids: &[Gid], index: Option<u8>) -> Result<Gid, String> {
     let gid = match index {
         Some(index) => gids.iter().find(|gid| gid.index == index),
         None if port.is_infiniband => gids.first(),
@@ -117,7 +106,7 @@ pub(super) fn choose_gid(port: &Port, gids: &[Gid], index: Option<u8>) -> Result
 
 /// The index and the value of the first key with full membership, since two limited members cannot talk to each other.
 /// It reads no further than that: each entry costs a query of the firmware.
-pub(super) fn choose_pkey(
+pub(crate) fn choose_pkey(
     port: &Port,
     table: impl Iterator<Item = u16>,
     wanted: Option<u16>,

@@ -1,8 +1,9 @@
 //! A node's RDMA ports, as sysfs shows them. Reading them needs no verbs library.
 
 use std::path::{Path, PathBuf};
-use std::{fmt, fs, net::Ipv6Addr, str::FromStr};
+use std::{fmt, fs, net::Ipv6Addr};
 
+use rmpi_control::settings::DeviceChoice;
 use serde::{Deserialize, Serialize};
 
 /// What a rank must be able to lock to use a port.
@@ -163,6 +164,11 @@ impl Port {
         self.state.starts_with("ACTIVE") && !(self.is_infiniband && self.lid == 0)
     }
 
+    /// Whether `--device` allows it.
+    pub fn is_allowed(&self, choice: Option<&DeviceChoice>) -> bool {
+        choice.is_none_or(|choice| choice.includes(&self.device, self.number))
+    }
+
     /// Why the port cannot carry traffic, and what to do; or `None` if it can.
     pub fn trouble(&self) -> Option<String> {
         (!self.is_active()).then(|| match self.state.as_str() {
@@ -233,46 +239,6 @@ impl fmt::Display for Port {
     }
 }
 
-/// The value of `--device`: adapters, each perhaps with one of its ports.
-#[derive(Debug, Clone)]
-pub struct DeviceChoice(Vec<(String, Option<u8>)>);
-
-impl DeviceChoice {
-    /// Whether the choice includes `port`.
-    pub fn includes(&self, port: &Port) -> bool {
-        self.0.iter().any(|(device, number)| {
-            port.device == *device && number.is_none_or(|number| number == port.number)
-        })
-    }
-}
-
-impl FromStr for DeviceChoice {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let item = |text: &str| {
-            let (device, port) = match text.split_once(':') {
-                Some((device, port)) => (device, Some(port.parse().ok()?)),
-                None => (text, None),
-            };
-            (!device.is_empty() && port != Some(0)).then(|| (device.into(), port))
-        };
-        let items: Option<_> = text.split(',').map(str::trim).map(item).collect();
-        let advice = "give adapters or ports, such as mlx5_0 or mlx5_0:1,mlx5_1:1";
-        items.map(Self).ok_or_else(|| advice.into())
-    }
-}
-
-impl fmt::Display for DeviceChoice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let items = self.0.iter().map(|(device, port)| match port {
-            Some(port) => format!("{device}:{port}"),
-            None => device.clone(),
-        });
-        f.write_str(&items.collect::<Vec<_>>().join(","))
-    }
-}
-
 fn read(file: PathBuf) -> String {
     fs::read_to_string(file).unwrap_or_default().trim().into()
 }
@@ -305,6 +271,11 @@ mod tests {
 
     #[test]
     fn rates_are_exact_and_raise_no_flag() {
+        // SAFETY: these are the declarations of <fenv.h>, and both functions accept any argument.
+        unsafe extern "C" {
+            safe fn feclearexcept(flags: i32) -> i32;
+            safe fn fetestexcept(flags: i32) -> i32;
+        }
         for (text, expected) in [
             ("2.5 Gb/sec (1X SDR)", 2.5),
             ("56 Gb/sec (4X FDR)", 56.0),
@@ -312,10 +283,9 @@ mod tests {
             ("1600 Gb/sec (8X XDR)", 1600.0),
             ("", 0.0),
         ] {
-            assert_eq!(rate(text), expected);
-            assert!(!crate::raises_floating_point_flag(|| rate(
-                std::hint::black_box(text)
-            )));
+            feclearexcept(!0);
+            let read = std::hint::black_box(rate(std::hint::black_box(text)));
+            assert_eq!((fetestexcept(!0), read), (0, expected));
         }
     }
 
@@ -366,7 +336,7 @@ mod tests {
         assert!(efa.is_active());
         let choice: DeviceChoice = "efa_0, mlx5_0:2".parse().unwrap();
         assert_eq!(
-            [efa, iwarp, first, second].map(|port| choice.includes(port)),
+            [efa, iwarp, first, second].map(|port| port.is_allowed(Some(&choice))),
             [true, false, false, true]
         );
         assert_eq!(choice.to_string(), "efa_0,mlx5_0:2");

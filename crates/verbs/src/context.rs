@@ -8,9 +8,9 @@ use std::io;
 use std::mem::zeroed;
 use std::ptr::null_mut;
 
-use super::library::Library;
-use super::sys::*;
+use crate::library::Library;
 use crate::ports::{Port, Protocol};
+use crate::sys::*;
 
 fn named(verb: &str, error: io::Error) -> io::Error {
     io::Error::new(error.kind(), format!("{verb}: {error}"))
@@ -48,7 +48,7 @@ pub struct Context {
 unsafe impl Send for Context {}
 
 impl Context {
-    pub(super) fn open(library: Library, port: &Port) -> io::Result<Self> {
+    pub(crate) fn open(library: Library, port: &Port) -> io::Result<Self> {
         let mut opened = Self {
             library,
             context: open_device(&library, &port.device)?,
@@ -98,7 +98,7 @@ impl Context {
         }
     }
 
-    pub(super) fn device_attributes(&self) -> io::Result<ibv_device_attr> {
+    pub(crate) fn device_attributes(&self) -> io::Result<ibv_device_attr> {
         // SAFETY: the context is open, and zeros are a valid `ibv_device_attr`.
         unsafe {
             let mut attributes = zeroed();

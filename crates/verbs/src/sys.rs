@@ -161,7 +161,7 @@ macro_rules! declare {
             /// # Safety
             /// An address must be null, or that of the libibverbs function of that name.
             #[allow(clippy::missing_transmute_annotations, reason = "the fields give the types")]
-            pub(super) unsafe fn find(address_of: impl Fn(&str) -> *mut c_void) -> Result<Self, &'static str> {
+            pub(crate) unsafe fn find(address_of: impl Fn(&str) -> *mut c_void) -> Result<Self, &'static str> {
                 // SAFETY: the caller's. A null pointer becomes `None`.
                 unsafe {
                     Ok(Self {

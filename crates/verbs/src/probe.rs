@@ -6,14 +6,15 @@ use std::num::NonZeroUsize;
 use std::ptr::null_mut;
 
 use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use rmpi_control::settings::{DeviceChoice, Overrides};
+use rmpi_control::{system, text};
 use serde::{Deserialize, Serialize};
 
-use super::address::{Address, Overrides, choose_gid, choose_pkey};
-use super::context::{Context, made};
-use super::library::Library;
-use super::sys::*;
-use crate::ports::{DeviceChoice, LOCKED_BYTES, Port, Protocol};
-use crate::{system, text};
+use crate::address::{Address, choose_gid, choose_pkey};
+use crate::context::{Context, made};
+use crate::library::Library;
+use crate::ports::{LOCKED_BYTES, Port, Protocol};
+use crate::sys::*;
 
 /// The highest lock limit that is put to the test. Where the test passes it pins that much, and a higher limit costs
 /// little speed if it is taken at its word.
@@ -76,7 +77,7 @@ impl Unusable {
 pub fn candidates<'a>(ports: &'a [Port], device: Option<&DeviceChoice>) -> Vec<&'a Port> {
     ports
         .iter()
-        .filter(|port| port.is_active() && device.is_none_or(|it| it.includes(port)))
+        .filter(|port| port.is_active() && port.is_allowed(device))
         .collect()
 }
 

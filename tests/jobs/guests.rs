@@ -287,7 +287,9 @@ fn a_job_takes_roce_if_infiniband_does_not_join_its_hosts() {
     );
     let job = |options| rig.run(&format!("rmpirun -H node1,node2:2 {options}"));
     job("--report pi").exited(0, &["verbs on rxe0:1"]);
-    job("--device ib0 pi").failed(1, &["no RDMA port of node2 reaches one of node1"]);
+    let dead = dropping(&rig, "udp dport 4791");
+    job("pi").failed(1, &["no RDMA port of node2 reaches one of node1"]);
+    drop(dead);
     let check = job("--check").succeeded().out;
     assert!(
         check.contains("tries InfiniBand first, and takes RoCE"),

@@ -12,13 +12,13 @@ mod element;
 mod engine;
 mod envelope;
 mod error;
+#[cfg(feature = "half")]
+mod float16;
 #[cfg(any(test, feature = "simulator"))]
 pub mod fuzz;
 pub mod grid;
 mod layout;
 mod matching;
-#[cfg(feature = "half")]
-mod narrow;
 mod p2p;
 mod packet;
 mod point;

@@ -1,6 +1,6 @@
 //! The type of a message's elements, as far as the other side can check it.
 
-use std::any::TypeId;
+use std::any::{TypeId, type_name};
 
 /// Travels with every message, as a byte. Here it fills a word, since a processor stalls when it copies a struct by
 /// words just after storing one byte of it.
@@ -33,14 +33,31 @@ const KNOWN: [(&str, usize); 20] = [
 
 macro_rules! find {
     ($wanted:ty: $($code:literal $name:ty,)*) => {
-        $(if TypeId::of::<$wanted>() == TypeId::of::<$name>() {
+        $(if is_made_of::<$wanted, $name>() {
             return Self($code);
         })*
     };
 }
 
+/// Whether `T` is `Number`, or an array of it at any depth. The optimiser makes this a constant.
+///
+/// A function that takes any `T` can tell an array only by its name, such as "[[f64; 3]; 2]". A user's own type cannot
+/// pass for a number, since its name starts with its crate's.
+#[inline(always)]
+fn is_made_of<T: 'static, Number: 'static>() -> bool {
+    let [b'[', inner @ ..] = type_name::<T>().as_bytes() else {
+        return TypeId::of::<T>() == TypeId::of::<Number>();
+    };
+    let mut innermost = inner;
+    while let [b'[', inner @ ..] = innermost {
+        innermost = inner;
+    }
+    let after_number = innermost.strip_prefix(type_name::<Number>().as_bytes());
+    matches!(after_number, Some([b';', ..]))
+}
+
 impl Element {
-    /// The element of a slice of `T`.
+    /// The element of a slice of `T`. An array counts as its numbers.
     #[inline(always)]
     pub fn of<T: 'static>() -> Self {
         find!(T: 2 u8, 3 i8, 4 u16, 5 i16, 6 u32, 7 i32, 8 u64, 9 i64, 10 u128, 11 i128,);
@@ -77,5 +94,28 @@ impl Element {
         let is_raw = |element: Self| element == Self::OPAQUE || element == Self::of::<u8>();
         self == other
             || (is_raw(self) || is_raw(other)) && self != Self::VALUE && other != Self::VALUE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_array_counts_as_its_numbers() {
+        assert_eq!(Element::of::<[f64; 3]>().name(), "f64");
+        assert_eq!(Element::of::<[[[i128; 1]; 3]; 1000]>().name(), "i128");
+        assert!(!Element::of::<[f64; 3]>().fits(Element::of::<[f32; 3]>()));
+        assert!(Element::of::<[[f64; 3]; 2]>().fits(Element::of::<[u8; 16]>()));
+        #[cfg(feature = "half")]
+        assert_eq!(Element::of::<[half::bf16; 2]>().name(), "bf16");
+    }
+
+    #[test]
+    fn an_array_of_a_users_type_is_opaque() {
+        #[allow(non_camel_case_types)]
+        struct f64;
+        assert_eq!(Element::of::<[f64; 3]>(), Element::OPAQUE);
+        assert_eq!(Element::of::<[Option<[f32; 2]>; 3]>(), Element::OPAQUE);
     }
 }

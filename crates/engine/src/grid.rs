@@ -1,16 +1,25 @@
 //! The arithmetic of Cartesian grids, in which the last dimension varies fastest.
 
-/// The `count` factors of `ranks` that lie closest together, largest first. None if there are no such factors.
+/// The `count` factors of `ranks` whose largest and smallest differ least, largest first. Of equals it gives the first in
+/// lexical order. None if there are no such factors.
 pub fn balanced(ranks: usize, count: usize) -> Option<Vec<usize>> {
     if ranks == 0 {
         return None;
     }
-    let primes = prime_factors(ranks);
-    // Any factor beyond the number of primes is 1, and one such factor stands for all.
-    let searched = count.min(primes.len() + 1);
-    let mut best = closest(ranks, searched, &divisors(&primes), &primes)?;
-    best.resize(count, 1);
-    Some(best)
+    let mut primes = prime_factors(ranks);
+    if count >= primes.len() {
+        primes.reverse();
+        primes.resize(count, 1);
+        return Some(primes);
+    }
+    let mut search = Search {
+        primes: &primes,
+        count,
+        chosen: Vec::new(),
+        best: None,
+    };
+    search.split(ranks, &divisors(&primes));
+    search.best
 }
 
 /// In ascending order, each as often as it divides `number`.
@@ -42,49 +51,51 @@ fn divisors(primes: &[usize]) -> Vec<usize> {
     divisors
 }
 
-/// Splits `ranks` into `count` of the ascending `candidates`, largest first, by branch and bound.
-///
-/// Each possible first factor is followed by the closest split of the rest. The one whose first and last factor differ
-/// least wins, and of equals the one with the smaller first factor.
-fn closest(
-    ranks: usize,
+/// A search for the closest factors, by branch and bound.
+struct Search<'a> {
+    primes: &'a [usize],
     count: usize,
-    candidates: &[usize],
-    primes: &[usize],
-) -> Option<Vec<usize>> {
-    if count == 0 || ranks == 1 {
-        return (ranks == 1).then(|| vec![1; count]);
+    /// The factors so far, largest first.
+    chosen: Vec<usize>,
+    best: Option<Vec<usize>>,
+}
+
+impl Search<'_> {
+    /// Tries the ways to make up `rest` from the ascending `candidates`.
+    fn split(&mut self, rest: usize, candidates: &[usize]) {
+        let missing = (self.count - self.chosen.len()) as u32;
+        if missing == 0 {
+            if rest == 1 && self.chosen[self.count - 1] >= self.least_to_win(self.chosen[0]) {
+                self.best = Some(self.chosen.clone());
+            }
+            return;
+        }
+        // The next factor is the largest of those missing, so it is at least their geometric mean, and any prime in them.
+        let largest_prime = self.primes.iter().rfind(|&&it| rest.is_multiple_of(it));
+        let too_small = candidates.partition_point(|next| {
+            Some(next) < largest_prime || next.saturating_pow(missing) < rest
+        });
+        for (index, &next) in candidates.iter().enumerate().skip(too_small) {
+            let least = self.least_to_win(*self.chosen.first().unwrap_or(&next));
+            // A larger `next` would leave still less for the factors after it.
+            if least.saturating_pow(missing - 1) > rest / next {
+                break;
+            }
+            if rest.is_multiple_of(next) {
+                self.chosen.push(next);
+                self.split(rest / next, &candidates[..=index]);
+                self.chosen.pop();
+            }
+        }
     }
-    // The first factor is at least the geometric mean, and at least the largest prime.
-    let largest_prime = *primes.iter().rfind(|&&prime| ranks.is_multiple_of(prime))?;
-    let too_small = candidates.partition_point(|&first| {
-        first < largest_prime || first.saturating_pow(count as u32) < ranks
-    });
-    let spread = |factors: &[usize]| factors[0] - factors[count - 1];
-    let mut best: Option<Vec<usize>> = None;
-    for (index, &first) in candidates.iter().enumerate().skip(too_small) {
-        let rest = ranks / first;
-        // To win, every other factor must exceed `first` less the best spread. Once their product cannot be that small,
-        // it cannot for any larger first factor either.
-        let least_other = best.as_ref().map_or(1, |best| first - spread(best) + 1);
-        if least_other.saturating_pow(count as u32 - 1) > rest {
-            break;
-        }
-        if !ranks.is_multiple_of(first) {
-            continue;
-        }
-        let Some(mut factors) = closest(rest, count - 1, &candidates[..=index], primes) else {
-            continue;
-        };
-        factors.insert(0, first);
-        if best
+
+    /// What every factor must reach to beat the best so far, whose first factor is no larger than `first`.
+    fn least_to_win(&self, first: usize) -> usize {
+        let spread = |best: &Vec<usize>| best[0] - best[self.count - 1];
+        self.best
             .as_ref()
-            .is_none_or(|best| spread(&factors) < spread(best))
-        {
-            best = Some(factors);
-        }
+            .map_or(1, |best| first - spread(best) + 1)
     }
-    best
 }
 
 /// Where `rank` lies.
@@ -154,24 +165,27 @@ mod tests {
         assert_eq!(balanced(0, 2), None);
     }
 
-    /// The rule of [`closest`], with every first factor tried.
-    fn exhaustive(ranks: usize, count: usize, largest: usize) -> Option<Vec<usize>> {
+    /// Every split into factors of at most `largest`, in lexical order.
+    fn splits(ranks: usize, count: usize, largest: usize) -> Vec<Vec<usize>> {
         if count == 0 || ranks == 1 {
-            return (ranks == 1).then(|| vec![1; count]);
+            return Vec::from_iter((ranks == 1).then(|| vec![1; count]));
         }
+        let starting_with = |first: usize| {
+            let rests = splits(ranks / first, count - 1, first).into_iter();
+            rests.map(move |rest| [vec![first], rest].concat())
+        };
         (2..=largest.min(ranks))
             .filter(|&first| ranks.is_multiple_of(first))
-            .filter_map(|first| {
-                Some([vec![first], exhaustive(ranks / first, count - 1, first)?].concat())
-            })
-            .min_by_key(|factors| factors[0] - factors[count - 1])
+            .flat_map(starting_with)
+            .collect()
     }
 
     #[test]
     fn pruning_changes_no_answer() {
-        for ranks in (1..=1500).chain([5040, 30_030, 55_440, 65_536, 720_720]) {
+        for ranks in (1..=4000).chain([5040, 30_030, 55_440, 65_536, 720_720]) {
             for count in (0..=7).chain([12, 70]) {
-                let expected = exhaustive(ranks, count, ranks);
+                let all = splits(ranks, count, ranks).into_iter();
+                let expected = all.min_by_key(|it| it.first().map(|first| first - it[count - 1]));
                 assert_eq!(balanced(ranks, count), expected, "{ranks} in {count}");
             }
         }

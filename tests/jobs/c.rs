@@ -195,7 +195,7 @@ pub fn with_program(program: &str, line: &str) -> Finished {
 }
 
 /// Runs `program` with `arguments` over each transport.
-fn on_each_transport(program: &str, ranks: usize, arguments: &str) -> [Finished; 2] {
+pub fn on_each_transport(program: &str, ranks: usize, arguments: &str) -> [Finished; 2] {
     TRANSPORTS.map(|transport| {
         let line = format!("rmpirun -n {ranks} {transport} ./t {arguments}");
         with_program(program, &line).succeeded()

@@ -21,7 +21,8 @@ fn export_area(area: &Area) -> String {
     exports.collect()
 }
 
-/// Both names jump to one body, so a profiler that replaces the first can call the second.
+/// Both names jump to one body, so a profiler that replaces the first can call the second. A C++ exception from
+/// a callback unwinds through them to the program.
 fn export(area: &Area, function: &Function) -> String {
     let name = &function.name;
     let parameters = parameters(function);
@@ -35,9 +36,9 @@ fn export(area: &Area, function: &Function) -> String {
     let signature = format!("({declared}) -> {returns}");
     let body = body(area, function, &parameters);
     format!(
-        "#[inline(never)] extern \"C\" fn {name}{signature} {{ {body} }}\n\
-         #[unsafe(no_mangle)] extern \"C\" fn MPI_{name}{signature} {{ {name}({names}) }}\n\
-         #[unsafe(no_mangle)] extern \"C\" fn PMPI_{name}{signature} {{ {name}({names}) }}\n"
+        "#[inline(never)] extern \"C-unwind\" fn {name}{signature} {{ {body} }}\n\
+         #[unsafe(no_mangle)] extern \"C-unwind\" fn MPI_{name}{signature} {{ {name}({names}) }}\n\
+         #[unsafe(no_mangle)] extern \"C-unwind\" fn PMPI_{name}{signature} {{ {name}({names}) }}\n"
     )
 }
 

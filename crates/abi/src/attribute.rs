@@ -2,11 +2,14 @@
 
 use std::ffi::c_int;
 
+use scopeguard::{ScopeGuard, guard};
+
 use crate::buffer::Address;
 use crate::call::Mpi;
 use crate::callback::DeleteAttribute;
 use crate::failure::{self, Outcome};
 use crate::keyval::{Attribute, Keyval, Owner};
+use crate::pointer::Pointer;
 
 /// `MPI_COMM_DUP_FN` and its like, which stand for a function that keeps the value.
 const DUP_FN: usize = 1;
@@ -21,7 +24,7 @@ pub fn set(mpi: Mpi, object: usize, key: c_int, value: Address, owner: Owner) ->
     Ok(())
 }
 
-/// Deletes an attribute, if it is set. It stays if its callback fails.
+/// Deletes an attribute, if it is set. It stays if its callback fails or throws.
 pub fn delete(mpi: Mpi, object: usize, key: c_int) -> Outcome {
     let removed = mpi.attributes.borrow_mut().of(object).shift_remove(&key);
     let Some(attribute) = removed else {
@@ -31,30 +34,37 @@ pub fn delete(mpi: Mpi, object: usize, key: c_int) -> Outcome {
     let value = attribute.value;
     // SAFETY: the program gave it as a delete callback, which takes these arguments.
     let call = |delete: DeleteAttribute| unsafe { delete(object, key, value, state) };
-    let code = mpi.call_back(|| delete.map_or(0, call));
-    if code != 0 {
+    let restore = guard(attribute, |attribute| {
         mpi.attributes
             .borrow_mut()
             .of(object)
             .insert(key, attribute);
-    }
-    failure::of_callback(code, "an attribute's delete callback")
+    });
+    let code = mpi.call_back(|| delete.map_or(0, call));
+    failure::of_callback(code, "an attribute's delete callback")?;
+    ScopeGuard::into_inner(restore);
+    Ok(())
 }
 
-/// Deletes the attributes of an object that is being freed, the latest first, and then its name.
+/// Deletes the attributes of an object that is being freed, the latest first.
 pub fn delete_all(mpi: Mpi, object: usize) -> Outcome {
     let latest = || Some(*mpi.attributes.borrow().by_object.get(&object)?.last()?.0);
     while let Some(key) = latest() {
         delete(mpi, object, key)?;
     }
-    let mut attributes = mpi.attributes.borrow_mut();
-    attributes.by_object.remove(&object);
-    attributes.names.remove(&object);
     Ok(())
 }
 
-/// Gives the duplicate `new` the attributes that their callbacks copy from `old`.
-pub fn copy_all(mpi: Mpi, old: usize, new: usize) -> Outcome {
+/// Gives the duplicate in `made` the attributes that their callbacks copy from `old`. If one fails or throws, the
+/// duplicate is given to `free`.
+pub fn copy_all(
+    mpi: Mpi,
+    old: usize,
+    made: Pointer<usize>,
+    free: fn(Mpi, Pointer<usize>) -> Outcome,
+) -> Outcome {
+    let new = made.get()?;
+    let undo = guard(made, |made| _ = free(mpi, made));
     let originals = mpi.attributes.borrow().by_object.get(&old).cloned();
     for (key, Attribute { keyval, value }) in originals.into_iter().flatten() {
         let Keyval { copy, state, .. } = *keyval;
@@ -72,5 +82,6 @@ pub fn copy_all(mpi: Mpi, old: usize, new: usize) -> Outcome {
             attributes.of(new).insert(key, Attribute { keyval, value });
         }
     }
+    ScopeGuard::into_inner(undo);
     Ok(())
 }

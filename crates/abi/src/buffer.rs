@@ -1,11 +1,13 @@
 //! The three arguments that describe a program's buffer, and their checks.
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use rmpi_engine::{Destination, Element, RawSpanMut, RecvBuffer};
 
 use crate::datatype::Type;
 use crate::failure::{Class, Failure, Outcome};
+use crate::overlap::addresses;
 
 /// Where a buffer starts. Only a C caller makes one, and vouches for the memory that the other
 /// arguments describe until its operation has ended.
@@ -45,6 +47,8 @@ pub struct Buffer {
     pub data: RecvBuffer,
     /// The type whose layout `data` points to, if it has gaps. It must outlive the operation.
     pub datatype: Option<Rc<Type>>,
+    /// What the offsets of that type count from.
+    base: Address,
 }
 
 impl Buffer {
@@ -55,7 +59,11 @@ impl Buffer {
         let data = unsafe { RecvBuffer::new(address.0, count, &datatype.layout) };
         let data = data.ok_or_else(too_large)?;
         let datatype = data.contiguous().is_none().then_some(datatype);
-        Ok(Self { data, datatype })
+        Ok(Self {
+            data,
+            datatype,
+            base: address,
+        })
     }
 
     #[inline(always)]
@@ -63,7 +71,20 @@ impl Buffer {
         Self {
             data: bytes.into(),
             datatype: None,
+            base: Address::NULL,
         }
+    }
+
+    /// From the address of its lowest byte to the end of its highest.
+    #[inline(always)]
+    pub fn bounds(&self) -> Range<usize> {
+        let Some(datatype) = &self.datatype else {
+            return self.data.contiguous().map_or(0..0, addresses);
+        };
+        let count = self.data.len().checked_div(datatype.size()).unwrap_or(0);
+        let Range { start, end } = datatype.true_bounds(count);
+        let address = |offset| self.base.offset(offset).0.addr();
+        address(start)..address(end)
     }
 
     /// C messages are matched by length alone.

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rmpi_engine::{Communicator, grid};
 
 use crate::constants::{COMM_NULL, PROC_NULL, UNDEFINED};
-use crate::failure::{Class, Outcome, Recipient};
+use crate::failure::{Class, Outcome};
 use crate::group::Group;
 use crate::identity::Identity;
 
@@ -94,14 +94,6 @@ impl Comm {
     pub fn publish(&self, handle: usize) {
         self.handle.set(handle);
         self.identity.clone().publish(handle);
-    }
-
-    #[inline(always)]
-    pub fn recipient(&self) -> Recipient {
-        Recipient {
-            comm: self.handle.get(),
-            handler: self.identity.raw_handler(),
-        }
     }
 
     /// For the library's own messages. Neighbourhood collectives use the lower half of the tags,

@@ -82,7 +82,7 @@ fn complete_slowly(
     collect(mpi, handle)?;
     let (kind, finish, recipient) = mpi.pending(handle, |pending| {
         let finish = pending.extra().finish.take();
-        (pending.kind(), finish, pending.recipient)
+        (pending.kind(), finish, pending.recipient.clone())
     })?;
     let finished = finish.map_or(Ok(()), |finish| finish());
     let reported = match &kind {
@@ -106,7 +106,7 @@ fn complete_slowly(
         }
     };
     let outcome = finished.and(reported).and(released);
-    outcome.map_err(|failure| failure.to(recipient))
+    outcome.map_err(|failure| failure.to(&recipient))
 }
 
 /// Waits for the engine's requests, and notes how they have ended, unless that has been done.

@@ -24,6 +24,7 @@ pub const ERRORS_ARE_FATAL: usize = 0x141;
 pub const ERRORS_RETURN: usize = 0x143;
 pub const REQUEST_NULL: usize = 0x180;
 pub const DATATYPE_NULL: usize = 0x200;
+pub const BYTE: usize = 0x247;
 
 /// The standard keeps the handles below this for predefined objects.
 pub const PREDEFINED_HANDLES: usize = 0x400;

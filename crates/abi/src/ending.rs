@@ -42,7 +42,7 @@ pub trait Ending: Sized {
     fn run(
         self,
         mpi: Mpi,
-        comm: &Comm,
+        comm: &Rc<Comm>,
         buffers: Buffers,
         call: impl FnOnce(&mut Engine) -> Started<Self>,
     ) -> Outcome;
@@ -63,7 +63,7 @@ impl Ending for Now {
     fn run(
         self,
         mpi: Mpi,
-        _comm: &Comm,
+        _comm: &Rc<Comm>,
         buffers: Buffers,
         call: impl FnOnce(&mut Engine) -> Started<Self>,
     ) -> Outcome {
@@ -89,12 +89,12 @@ impl Ending for Later {
     fn run(
         self,
         mpi: Mpi,
-        comm: &Comm,
+        comm: &Rc<Comm>,
         buffers: Buffers,
         call: impl FnOnce(&mut Engine) -> Started<Self>,
     ) -> Outcome {
         mpi.issue(self.0, || {
-            let pending = Pending::new(mpi.call(call)?, Role::Collective, comm.recipient());
+            let pending = Pending::new(mpi.call(call)?, Role::Collective, comm.clone());
             Ok(holding(pending, buffers))
         })
     }

@@ -9,9 +9,9 @@ use crate::call::Mpi;
 use crate::constants::{
     COMM_SELF, COMM_WORLD, ERRORS_ARE_FATAL, ERRORS_RETURN, THREAD_FUNNELED, THREAD_MULTIPLE,
 };
-use crate::errors;
 use crate::failure::{Class, Failure, Outcome, Recipient};
 use crate::identity::{Identity, PROCESS, Process};
+use crate::{errors, stdio};
 
 /// Runs the body of `function` if [`Mpi::unshared`] has given nothing. So each body is compiled twice, and a program
 /// without `MPI_THREAD_MULTIPLE` tests for no lock.
@@ -47,7 +47,10 @@ pub fn raise(function: &str, comm: usize, Failure(failure): Failure) -> c_int {
         message if message.starts_with("MPI_") && message.contains(": ") => message,
         message => format!("{function}: {message}"),
     };
-    let Recipient { mut comm, handler } = failure.recipient.unwrap_or_else(|| recipient(comm));
+    let (mut comm, handler) = match &failure.recipient {
+        Some(Recipient { comm, identity }) => (*comm, identity.handler()),
+        None => comm_and_handler(comm),
+    };
     let function = errors::user_handler(handler);
     if function.is_none() && handler != ERRORS_RETURN {
         abort(Cause::Error(message))
@@ -62,18 +65,15 @@ pub fn raise(function: &str, comm: usize, Failure(failure): Failure) -> c_int {
 
 /// An error without a valid communicator goes to the handler of `MPI_COMM_SELF`. Programs from
 /// before MPI 4 set only the world's, so that one decides if `MPI_COMM_SELF` was never given one.
-fn recipient(comm: usize) -> Recipient {
+fn comm_and_handler(comm: usize) -> (usize, usize) {
     let of = |comm: usize, handler: fn(&Identity) -> Option<usize>| {
         let handler = Identity::read(comm, handler).ok()??;
-        Some(Recipient { comm, handler })
+        Some((comm, handler))
     };
     of(comm, |it| Some(it.handler()))
         .or_else(|| of(COMM_SELF, Identity::chosen_handler))
         .or_else(|| of(COMM_WORLD, Identity::chosen_handler))
-        .unwrap_or(Recipient {
-            comm,
-            handler: ERRORS_ARE_FATAL,
-        })
+        .unwrap_or((comm, ERRORS_ARE_FATAL))
 }
 
 /// Why the library ends the job.
@@ -97,6 +97,8 @@ pub fn abort(cause: Cause) -> ! {
         Cause::Program { status } if status as u8 != 0 => status,
         _ => 1,
     };
+    // This comes first, since a launcher that hears of the end may kill this process.
+    stdio::flush_all();
     let process = PROCESS.get();
     let tell_launcher = |engine: &mut Engine| {
         let is_alive = engine.between_calls(|engine| engine.check_alive().is_ok()) == Some(true);
@@ -114,7 +116,8 @@ pub fn abort(cause: Cause) -> ! {
         let _ = writeln!(std::io::stderr(), "{subject}{predicate}");
         process.inspect(|process| (process.aborter)(status));
     }
-    rmpi_engine::exit_at_once(status)
+    // SAFETY: it has no preconditions. Exit handlers must not run, since they might call rmpi again.
+    unsafe { nix::libc::_exit(status) }
 }
 
 /// Another thread may be in a call. `MPI_Abort` does not even wait for that one's turn to end, since a reduction may hang.

@@ -1,8 +1,12 @@
 //! Errors. The code of one that the library raises is its class.
 
 use std::ffi::c_int;
+use std::sync::Arc;
 
 use rmpi_engine::ErrorKind;
+
+use crate::communicator::Comm;
+use crate::identity::Identity;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Class {
@@ -86,11 +90,11 @@ pub struct Details {
     pub recipient: Option<Recipient>,
 }
 
-/// Where an error goes: a communicator, and the handler that it had when an operation began.
-#[derive(Clone, Copy)]
+/// The communicator whose handler gets an error.
 pub struct Recipient {
     pub comm: usize,
-    pub handler: usize,
+    /// It keeps the handle good, even if the program has freed it.
+    pub identity: Arc<Identity>,
 }
 
 pub type Outcome<T = ()> = Result<T, Failure>;
@@ -106,8 +110,11 @@ impl Failure {
     }
 
     #[cold]
-    pub fn to(mut self, recipient: Recipient) -> Self {
-        self.0.recipient = Some(recipient);
+    pub fn to(mut self, comm: &Comm) -> Self {
+        self.0.recipient = Some(Recipient {
+            comm: comm.handle.get(),
+            identity: comm.identity.clone(),
+        });
         self
     }
 }

@@ -84,13 +84,7 @@ impl Identity {
     }
 
     pub fn chosen_handler(&self) -> Option<usize> {
-        Some(self.raw_handler()).filter(|&handler| handler != ERRHANDLER_NULL)
-    }
-
-    /// Null stands for `MPI_ERRORS_ARE_FATAL`.
-    #[inline(always)]
-    pub fn raw_handler(&self) -> usize {
-        self.handler.load(Relaxed)
+        Some(self.handler.load(Relaxed)).filter(|&handler| handler != ERRHANDLER_NULL)
     }
 
     pub fn handler(&self) -> usize {

@@ -78,6 +78,12 @@ impl Attributes {
         }
     }
 
+    /// Leaves nothing for the next object that gets this handle.
+    pub fn forget(&mut self, object: usize) {
+        self.by_object.remove(&object);
+        self.names.remove(&object);
+    }
+
     pub fn of(&mut self, object: usize) -> &mut IndexMap<c_int, Attribute> {
         self.by_object.entry(object).or_default()
     }

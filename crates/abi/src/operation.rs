@@ -41,23 +41,42 @@ unsafe extern "C" {
     pub safe fn native(op: usize, datatype: usize) -> Option<Operator<c_int>>;
 }
 
-#[inline(always)]
-pub fn of_handle(op: usize) -> Operation {
-    match op {
-        0x21 => Operation::Sum,
-        0x22 => Operation::Min,
-        0x23 => Operation::Max,
-        0x24 => Operation::Prod,
-        0x28 => Operation::BitAnd,
-        0x29 => Operation::BitOr,
-        0x2a => Operation::BitXor,
-        0x30 => Operation::And,
-        0x31 => Operation::Or,
-        0x32 => Operation::Xor,
-        0x38 => Operation::MinLoc,
-        0x39 => Operation::MaxLoc,
-        _ => Operation::Custom,
-    }
+/// Defines the look-ups of the predefined operations from one list.
+macro_rules! predefined {
+    ($($handle:literal $name:literal $operation:ident,)*) => {
+        #[inline(always)]
+        pub fn of_handle(op: usize) -> Operation {
+            match op {
+                $($handle => Operation::$operation,)*
+                _ => Operation::Custom,
+            }
+        }
+
+        pub fn predefined_name(op: usize) -> Option<&'static str> {
+            match op {
+                $($handle => Some($name),)*
+                _ => None,
+            }
+        }
+    };
+}
+
+predefined! {
+    0x20 "MPI_OP_NULL" Custom,
+    0x21 "MPI_SUM" Sum,
+    0x22 "MPI_MIN" Min,
+    0x23 "MPI_MAX" Max,
+    0x24 "MPI_PROD" Prod,
+    0x28 "MPI_BAND" BitAnd,
+    0x29 "MPI_BOR" BitOr,
+    0x2a "MPI_BXOR" BitXor,
+    0x30 "MPI_LAND" And,
+    0x31 "MPI_LOR" Or,
+    0x32 "MPI_LXOR" Xor,
+    0x38 "MPI_MINLOC" MinLoc,
+    0x39 "MPI_MAXLOC" MaxLoc,
+    0x3c "MPI_REPLACE" Custom,
+    0x3d "MPI_NO_OP" Custom,
 }
 
 /// Sets `out` to `left` combined with `right`, all of them packed elements of `datatype`. The C

@@ -7,6 +7,7 @@ use rmpi_engine::{Element, Parts, RawSpanMut, RecvBuffer};
 
 use crate::buffer::Buffer;
 use crate::failure::Outcome;
+use crate::overlap::{addresses, overlap};
 use crate::scratch::Scratch;
 
 /// What a call does with a buffer.
@@ -78,6 +79,42 @@ impl Packed {
             packed.pack(0..packed.bytes.len());
         }
         Ok(packed)
+    }
+
+    /// Whether the engine would find the two in the same memory. A copy is packed before the operation and unpacked after
+    /// it, so it overlaps nothing.
+    #[inline(always)]
+    pub fn overlaps(&self, other: &Self) -> bool {
+        overlap(addresses(self.bytes), addresses(other.bytes))
+    }
+
+    /// Itself, or a copy if it overlaps `other`.
+    #[inline(always)]
+    pub fn apart_from(self, other: &Self, access: Access) -> Outcome<Self> {
+        if self.overlaps(other) {
+            return Self::copy_of(self.bytes, self.element, access);
+        }
+        Ok(self)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn copy_of(bytes: RawSpanMut, element: Element, access: Access) -> Outcome<Self> {
+        Self::copied(vec![Buffer::of_bytes(bytes)], element, access)
+    }
+
+    /// As [`Self::apart_from`], but it may lie exactly at `in_place`, where `MPI_IN_PLACE` would put it.
+    #[inline(always)]
+    pub fn same_or_apart(
+        self,
+        in_place: RawSpanMut,
+        other: &Self,
+        access: Access,
+    ) -> Outcome<Self> {
+        if addresses(self.bytes) == addresses(in_place) {
+            return Ok(self);
+        }
+        self.apart_from(other, access)
     }
 
     /// Whether it must be kept until its operation has ended.

@@ -3,6 +3,7 @@
 use rmpi_engine::{Element, Parts, RawSpanMut};
 
 use crate::buffer::{Address, Buffer, Elements, too_large};
+use crate::constants::DATATYPE_NULL;
 use crate::count::{self, Counts};
 use crate::failure::Outcome;
 use crate::packed::{Access, Packed};
@@ -86,8 +87,8 @@ impl PerRank {
     #[inline(never)]
     fn packed_runs(self, state: &State, ranks: usize, access: Access) -> Outcome<(Packed, Parts)> {
         let element = match self.types() {
+            Types::One(DATATYPE_NULL) | Types::Each(_) => Element::OPAQUE,
             Types::One(datatype) => state.committed(datatype)?.checked_element(),
-            Types::Each(_) => Element::OPAQUE,
         };
         Packed::of_runs(self.runs(state, ranks)?, element, access)
     }
@@ -102,12 +103,13 @@ impl PerRank {
     /// The first `len` parts.
     pub fn runs(self, state: &State, len: usize) -> Outcome<Vec<Buffer>> {
         let (common, unit) = match self.types() {
+            // A null type is refused below, unless every count is 0.
+            Types::One(DATATYPE_NULL) | Types::Each(_) => (None, 1),
             Types::One(datatype) => {
                 let datatype = state.committed(datatype)?;
                 let extent = datatype.extent() as i64;
                 (Some(datatype), extent)
             }
-            Types::Each(_) => (None, 1),
         };
         let mut runs = Vec::with_capacity(len);
         for index in 0..len {

@@ -10,7 +10,7 @@ use crate::buffer::{Address, Buffer};
 use crate::callback::{CancelRequest, FreeRequest, QueryRequest};
 use crate::communicator::Comm;
 use crate::constants::PREDEFINED_HANDLES;
-use crate::failure::{Failure, Outcome, Recipient};
+use crate::failure::{Failure, Outcome};
 use crate::pointer::Pointer;
 use crate::status::Status;
 use crate::table::FIRST_HANDLE;
@@ -41,7 +41,8 @@ pub struct Pending {
     /// The one that gives the status.
     pub request: Request,
     pub role: Role,
-    pub recipient: Recipient,
+    /// Its handler gets the request's error.
+    pub recipient: Rc<Comm>,
     /// Absent in a plain send or receive.
     pub extra: Option<Box<Extra>>,
 }
@@ -93,7 +94,7 @@ pub struct Generalized {
 
 impl Pending {
     #[inline(always)]
-    pub fn new(request: Request, role: Role, recipient: Recipient) -> Self {
+    pub fn new(request: Request, role: Role, recipient: Rc<Comm>) -> Self {
         Self {
             request,
             role,
@@ -165,7 +166,7 @@ impl Pending {
                 .map_err(Failure::from)
                 .and_then(|_| Status::EMPTY.store(status)),
         };
-        outcome.map_err(|failure| failure.to(self.recipient))
+        outcome.map_err(|failure| failure.to(&self.recipient))
     }
 }
 

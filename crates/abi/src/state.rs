@@ -9,10 +9,10 @@ use rustc_hash::FxHashMap;
 
 use crate::buffer::{Address, Buffer, DenseType, Elements};
 use crate::communicator::Comm;
-use crate::constants::{COMM_SELF, COMM_WORLD, DATATYPE_NULL, GROUP_EMPTY, REQUEST_NULL};
+use crate::constants::{BYTE, COMM_SELF, COMM_WORLD, DATATYPE_NULL, GROUP_EMPTY, REQUEST_NULL};
 use crate::count;
 use crate::datatype::{self, PREDEFINED_TYPES, Type};
-use crate::failure::{Class, Failure, Outcome, Recipient};
+use crate::failure::{Class, Failure, Outcome};
 use crate::group::Group;
 use crate::identity::no_comm;
 use crate::keyval::Attributes;
@@ -20,6 +20,7 @@ use crate::operation::UserOperation;
 use crate::packed::{Access, Packed};
 use crate::pointer::Pointer;
 use crate::request::{Backlog, Cursors, Pending};
+use crate::retired::Retired;
 use crate::table::{Table, kind};
 
 pub struct State {
@@ -39,6 +40,7 @@ pub struct State {
     pub requests: Table<Pending, { kind::REQUEST }>,
     pub messages: Table<Message, { kind::MESSAGE }>,
     pub attributes: RefCell<Attributes>,
+    pub retired: RefCell<Retired>,
     /// The requests that the program has freed.
     pub freed: RefCell<Backlog>,
     /// The buffers for buffered sends, by communicator. That of the process is under `MPI_COMM_NULL`.
@@ -51,10 +53,10 @@ pub struct State {
 }
 
 /// What lies behind an `MPI_Message`.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Message {
     pub probed: Probed,
-    pub recipient: Recipient,
+    pub recipient: Rc<Comm>,
 }
 
 /// The buffer for buffered sends that the program has attached.
@@ -86,6 +88,7 @@ impl State {
             requests: Table::default(),
             messages: Table::default(),
             attributes: RefCell::default(),
+            retired: RefCell::default(),
             freed: RefCell::default(),
             attached: RefCell::default(),
             cursors: RefCell::default(),
@@ -133,14 +136,37 @@ impl State {
         self.predefined_type(handle)
             .cloned()
             .or_else(|| self.types.get(handle))
-            .ok_or_else(|| Class::Type.because(format_args!("{handle:#x} is no datatype")))
+            .ok_or_else(|| self.wrong_type(handle, "cannot be used here"))
+    }
+
+    /// What an error calls a datatype.
+    #[cold]
+    pub fn type_name(&self, handle: usize) -> String {
+        let found = self.predefined_type(handle).cloned();
+        let Some(datatype) = found.or_else(|| self.types.get(handle)) else {
+            return match handle {
+                DATATYPE_NULL => "MPI_DATATYPE_NULL".into(),
+                _ => "a freed or invalid datatype".into(),
+            };
+        };
+        let given = self.attributes.borrow().names.get(&handle).cloned();
+        let given = given.map(|name| format!("the datatype {:?}", String::from_utf8_lossy(&name)));
+        let combiner = datatype.contents.combiner;
+        let name = datatype.predefined_name().or(given);
+        name.unwrap_or_else(|| format!("a derived datatype ({combiner:?})"))
+    }
+
+    /// An error that says `predicate` of a datatype.
+    #[cold]
+    pub fn wrong_type(&self, handle: usize, predicate: &str) -> Failure {
+        Class::Type.because(format_args!("{} {predicate}", self.type_name(handle)))
     }
 
     /// A type that may be communicated.
     pub fn committed(&self, handle: usize) -> Outcome<Rc<Type>> {
         let datatype = self.datatype(handle)?;
         if !datatype.is_committed.get() {
-            return Err(Class::Type.because("the datatype is not committed"));
+            return Err(self.wrong_type(handle, "is not committed; call MPI_Type_commit"));
         }
         Ok(datatype)
     }
@@ -171,7 +197,8 @@ impl State {
     #[cold]
     #[inline(never)]
     fn buffer_slowly(&self, address: Address, count: usize, datatype: usize) -> Outcome<Buffer> {
-        Buffer::new(address, count, self.committed(datatype)?)
+        let datatype = self.committed(type_for_count(datatype, count))?;
+        Buffer::new(address, count, datatype)
     }
 
     #[inline(always)]
@@ -200,7 +227,7 @@ impl State {
         datatype: usize,
         access: Access,
     ) -> Outcome<Packed> {
-        let datatype = self.committed(datatype)?;
+        let datatype = self.committed(type_for_count(datatype, count))?;
         let element = datatype.checked_element();
         Packed::new(Buffer::new(address, count, datatype)?, element, access)
     }
@@ -230,6 +257,14 @@ impl State {
     ) -> Outcome {
         request.set(REQUEST_NULL)?;
         request.set(self.requests.add(start()?))
+    }
+}
+
+/// With a count of 0, `MPI_DATATYPE_NULL` stands for a type that matches any other.
+pub fn type_for_count(datatype: usize, count: usize) -> usize {
+    match (datatype, count) {
+        (DATATYPE_NULL, 0) => BYTE,
+        _ => datatype,
     }
 }
 

@@ -120,17 +120,14 @@ pub fn get_name(
     owner: Owner,
 ) -> Outcome {
     let predefined = match (owner, object) {
-        (Comm, COMM_NULL) => Some("COMM_NULL"),
-        (Comm, COMM_WORLD) => Some("COMM_WORLD"),
-        (Comm, COMM_SELF) => Some("COMM_SELF"),
+        (Comm, COMM_NULL) => Some("MPI_COMM_NULL".into()),
+        (Comm, COMM_WORLD) => Some("MPI_COMM_WORLD".into()),
+        (Comm, COMM_SELF) => Some("MPI_COMM_SELF".into()),
         (Comm, _) => mpi.comm(object).map(|_| None)?,
-        (Type, DATATYPE_NULL) => Some("DATATYPE_NULL"),
-        (Type, _) => {
-            let basis = mpi.datatype(object)?.basis;
-            basis.and_then(|(handle, name)| (handle == object).then_some(name))
-        }
+        (Type, DATATYPE_NULL) => Some("MPI_DATATYPE_NULL".into()),
+        (Type, _) => mpi.datatype(object)?.predefined_name(),
     };
     let given = mpi.attributes.borrow().names.get(&object).cloned();
-    let text = given.or(predefined.map(|name| format!("MPI_{name}").into()));
+    let text = given.or(predefined.map(String::into_bytes));
     length.set(name.set_text(text.unwrap_or_default(), MAX_OBJECT_NAME)?)
 }

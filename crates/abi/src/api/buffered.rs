@@ -51,7 +51,7 @@ fn with_attached<R>(mpi: Mpi, owner: usize, visit: impl FnOnce(&mut Attached) ->
 }
 
 /// Copies `message`, and starts to send the copy.
-pub fn post(mpi: Mpi, comm: &Comm, message: Option<Message>) -> Outcome {
+pub fn post(mpi: Mpi, comm: &Rc<Comm>, message: Option<Message>) -> Outcome {
     let Some(message) = message else {
         return Ok(());
     };
@@ -78,7 +78,7 @@ pub fn post(mpi: Mpi, comm: &Comm, message: Option<Message>) -> Outcome {
     let message = Some(Message { data, ..message });
     let started = post_send(mpi, comm, message, SendMode::Standard)?;
     if started != Request::Done {
-        let pending = Pending::new(started, Role::Send, comm.recipient()).keeping(Rc::new(share));
+        let pending = Pending::new(started, Role::Send, comm.clone()).keeping(Rc::new(share));
         match mpi.attached.borrow_mut().get_mut(&owner) {
             Some(attached) => attached.sends.push(pending),
             // Another thread has detached it meanwhile.
@@ -146,7 +146,7 @@ fn flush(mpi: Mpi, owner: usize, ending: impl Ending) -> Outcome {
     ending.run_request(mpi, || {
         let sends = with_attached(mpi, owner, |it| it.sends.take()).unwrap_or_default();
         let requests = sends.iter().map(|send| send.request).collect();
-        let all = Pending::new(Request::Done, Role::Send, mpi.comm_self.recipient());
+        let all = Pending::new(Request::Done, Role::Send, mpi.comm_self.clone());
         Ok(all.and(requests).keeping(Rc::new(sends)))
     })
 }

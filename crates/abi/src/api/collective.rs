@@ -9,6 +9,7 @@ use crate::call::Mpi;
 use crate::communicator::Comm;
 use crate::ending::{Buffers, Ending};
 use crate::failure::{Class, Outcome};
+use crate::overlap::{Footprint, addresses};
 use crate::packed::{Access, Packed};
 use crate::per_rank::PerRank;
 
@@ -71,7 +72,7 @@ impl Sides {
                 if direction != Direction::GatherAtMost || own.bytes.len() > own_part.len() {
                     check_own_part(own.bytes, own_part)?;
                 }
-                own
+                own.same_or_apart(own_part, &all, own_access)?
             }
             None => {
                 if all_access == Access::Overwrite {
@@ -225,7 +226,12 @@ pub fn alltoall<E: Ending>(
     let (input, sent) = if input.is_in_place() {
         copy_parts(&out, &received)?
     } else {
-        input.packed(&mpi, ranks, Access::Read)?
+        let (input, sent) = input.packed(&mpi, ranks, Access::Read)?;
+        if input.overlaps(&out) && parts_overlap((&input, &sent), (&out, &received), ranks) {
+            copy_parts(&input, &sent)?
+        } else {
+            (input, sent)
+        }
     };
     let input_bytes = input.bytes;
     let out_bytes = out.bytes;
@@ -248,6 +254,15 @@ pub fn alltoall<E: Ending>(
         let input = (input_bytes.span(), &sent);
         engine.alltoall::<E::Mode>(&comm.inner, element, input, (out_bytes, &received))
     })
+}
+
+/// The parts of one side may lie in the gaps of the other.
+#[cold]
+fn parts_overlap(input: (&Packed, &Parts), out: (&Packed, &Parts), ranks: usize) -> bool {
+    let part =
+        |(buffer, parts): (&Packed, &Parts), rank| addresses(buffer.bytes.part(parts.of(rank)));
+    let written = Footprint::of((0..ranks).map(|rank| part(out, rank)));
+    (0..ranks).any(|rank| written.overlaps(part(input, rank)))
 }
 
 /// A copy of the `parts` of `buffer`. It leaves out the gaps between them, which may be far larger.

@@ -58,10 +58,9 @@ pub fn duplicate(mpi: Mpi, parent: &Comm, topology: Option<Rc<Topology>>) -> Out
     Ok(register(mpi, parent.child(inner, topology)))
 }
 
-/// If a copy callback fails, the duplicate is freed again.
 fn inherit_attributes(mpi: Mpi, parent: usize, handle: usize, made: Pointer<usize>) -> Outcome {
     made.set(handle)?;
-    attribute::copy_all(mpi, parent, handle).inspect_err(|_| _ = comm_free(mpi, made))
+    attribute::copy_all(mpi, parent, made, comm_free)
 }
 
 pub fn comm_rank(comm: usize, rank: Pointer<c_int>) -> Outcome {
@@ -130,16 +129,13 @@ pub fn comm_idup_with_info(
             let started = engine.agree_on_context::<NonBlocking>(&parent.inner, span)?;
             Ok((proposal, started))
         })?;
-        let pending = Pending::new(started, Role::Collective, parent.recipient());
+        let pending = Pending::new(started, Role::Collective, parent.clone());
         Ok(pending.finishing(move || {
             let inner =
                 mpi.call(|engine| engine.open_duplicate(&child.inner, proposal, context.get()))?;
-            mpi.comms.with(handle, |entry| {
-                // The program may have freed the handle, and been given it again.
-                if Rc::ptr_eq(entry, &child) {
-                    *entry = child.moved_to(inner);
-                }
-            });
+            // Holding `child` keeps the handle, even if the program has freed it.
+            mpi.comms
+                .with(handle, |entry| *entry = child.moved_to(inner));
             Ok(())
         }))
     })
@@ -268,12 +264,12 @@ pub fn comm_get_info(mpi: Mpi, comm: usize, made: Pointer<usize>) -> Outcome {
 
 pub fn comm_free(mpi: Mpi, comm: Pointer<usize>) -> Outcome {
     let handle = comm.get()?;
-    let Some(freed) = mpi.comms.get(handle) else {
+    let Some(freed) = mpi.comms.get(handle).filter(|_| !mpi.is_retired(handle)) else {
         return Err(Class::Comm.because("this is no communicator that can be freed"));
     };
-    attribute::delete_all(mpi, handle).map_err(|it| it.to(freed.recipient()))?;
+    attribute::delete_all(mpi, handle).map_err(|it| it.to(&freed))?;
     buffered::abandon(mpi, handle);
-    Identity::withdraw(handle);
-    mpi.comms.remove(handle);
+    drop(freed);
+    mpi.retire(handle);
     comm.set(COMM_NULL)
 }

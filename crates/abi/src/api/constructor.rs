@@ -90,8 +90,7 @@ pub fn type_dup(mpi: Mpi, handle: usize, made: Pointer<usize>) -> Outcome {
     let old = mpi.datatype(handle)?;
     let new = datatype::duplicate(&old);
     Recipe::new(Combiner::Dup, false, [old]).register(mpi, new, made)?;
-    attribute::copy_all(mpi, handle, made.get()?)
-        .inspect_err(|_| _ = super::datatype::type_free(mpi, made))
+    attribute::copy_all(mpi, handle, made, super::datatype::type_free)
 }
 
 pub fn type_contiguous(mpi: Mpi, count: Count, old: usize, made: Pointer<usize>) -> Outcome {

@@ -23,10 +23,13 @@ pub fn type_commit(mpi: Mpi, datatype: Pointer<usize>) -> Outcome {
 pub fn type_free(mpi: Mpi, datatype: Pointer<usize>) -> Outcome {
     let handle = datatype.get()?;
     if mpi.datatype(handle)?.handle.get().is_some() {
-        return Err(Class::Type.because("a predefined datatype cannot be freed"));
+        return Err(mpi.wrong_type(handle, "is predefined, and cannot be freed"));
+    }
+    if mpi.is_retired(handle) {
+        return Err(mpi.wrong_type(handle, "has been freed already"));
     }
     attribute::delete_all(mpi, handle)?;
-    mpi.types.remove(handle);
+    mpi.retire(handle);
     datatype.set(DATATYPE_NULL)
 }
 

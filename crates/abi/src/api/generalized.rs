@@ -67,7 +67,7 @@ pub fn grequest_start(
     state: Address,
     request: Pointer<usize>,
 ) -> Outcome {
-    let recipient = mpi.comm_self.recipient();
+    let recipient = mpi.comm_self.clone();
     let mut pending = Pending::new(rmpi_engine::Request::Done, Role::Receive, recipient);
     pending.extra().kind = Kind::Generalized(Rc::new(Generalized {
         query,

@@ -1,5 +1,5 @@
 //! Neighbourhood collectives: a receive from each source and a send to each destination, on the
-//! communicator's twin. Derived datatypes are packed as they go, with no copy.
+//! communicator's twin. Derived datatypes are packed as they go.
 
 use std::ffi::c_int;
 use std::rc::Rc;
@@ -11,8 +11,10 @@ use crate::call::Mpi;
 use crate::communicator::{Comm, Edge, Topology};
 use crate::ending::Ending;
 use crate::failure::{Class, Outcome};
+use crate::overlap::Footprint;
 use crate::per_rank::PerRank;
 use crate::request::{Pending, Role};
+use crate::scratch::Scratch;
 
 /// The rank is absent beyond the edge of a grid.
 struct Neighbor {
@@ -57,6 +59,18 @@ impl Neighbors {
     }
 }
 
+/// Replaces each of `sent` that a receive might overwrite with a copy, and gives the memory of the copies.
+fn copy_overlapping(sent: &mut [Buffer], received: &[Buffer]) -> Outcome<Vec<Scratch>> {
+    let written = Footprint::of(received.iter().map(Buffer::bounds));
+    let mut copies = Vec::new();
+    for buffer in sent.iter_mut().filter(|it| written.overlaps(it.bounds())) {
+        let copy = Scratch::copy_of(buffer.data.readable())?;
+        *buffer = Buffer::of_bytes(copy.bytes);
+        copies.push(copy);
+    }
+    Ok(copies)
+}
+
 /// `input` gives the buffers for a number of destinations.
 fn start(
     mpi: Mpi,
@@ -66,8 +80,9 @@ fn start(
 ) -> Outcome<Pending> {
     let comm = mpi.comm(comm)?;
     let neighbors = Neighbors::of(&comm)?;
-    let sent = input(neighbors.destinations.len())?;
+    let mut sent = input(neighbors.destinations.len())?;
     let received = out.runs(&mpi, neighbors.sources.len())?;
+    let copies = copy_overlapping(&mut sent, &received)?;
     let twin = comm.twin();
     let requests = mpi.call(|engine| {
         let mut requests = Vec::with_capacity(sent.len() + received.len());
@@ -93,8 +108,10 @@ fn start(
         }
         Ok(requests)
     })?;
-    let pending = Pending::new(Request::Done, Role::Collective, comm.recipient());
-    Ok(pending.and(requests).keeping(Rc::new([sent, received])))
+    let pending = Pending::new(Request::Done, Role::Collective, comm);
+    Ok(pending
+        .and(requests)
+        .keeping(Rc::new((sent, received, copies))))
 }
 
 pub fn allgather(

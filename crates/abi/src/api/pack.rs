@@ -1,16 +1,18 @@
 //! Packing into a program's own buffer. The packed form is the bytes that a message would carry.
 
 use std::ffi::c_char;
+use std::rc::Rc;
 
 use rmpi_engine::{RawSpanMut, Span};
 
 use crate::buffer::{Address, Elements};
 use crate::call::Mpi;
 use crate::count::{self, Counts};
-use crate::datatype::external;
+use crate::datatype::{Type, external};
 use crate::failure::{Class, Outcome};
 use crate::pointer::Pointer;
 use crate::scratch::Scratch;
+use crate::state::type_for_count;
 
 /// The next `len` bytes of a buffer of `size`. It moves `position` past them.
 fn advance(buffer: Address, size: i64, position: Counts, len: usize) -> Outcome<RawSpanMut> {
@@ -61,6 +63,10 @@ pub fn unpack(
     Ok(())
 }
 
+fn type_of(mpi: Mpi, datatype: usize, count: i64) -> Outcome<Rc<Type>> {
+    mpi.datatype(type_for_count(datatype, count::checked(count)?))
+}
+
 fn store_size(count: i64, element_bytes: usize, size: Counts) -> Outcome {
     let limit = match size {
         Counts::Ints(_) => i32::MAX.into(),
@@ -75,7 +81,7 @@ fn store_size(count: i64, element_bytes: usize, size: Counts) -> Outcome {
 
 pub fn pack_size(mpi: Mpi, count: i64, datatype: usize, comm: usize, size: Counts) -> Outcome {
     mpi.comm(comm)?;
-    store_size(count, mpi.datatype(datatype)?.size(), size)
+    store_size(count, type_of(mpi, datatype, count)?.size(), size)
 }
 
 fn check_representation(name: Pointer<c_char>) -> Outcome {
@@ -102,7 +108,8 @@ pub fn pack_external(
     check_representation(representation)?;
     let buffer = mpi.buffer(data)?;
     let native = to_vec(Scratch::copy_of(buffer.data.readable())?.bytes);
-    let converted = external::export(&*mpi.datatype(data.datatype)?, data.count as usize, &native)?;
+    let datatype = type_of(mpi, data.datatype, data.count)?;
+    let converted = external::export(&datatype, data.count as usize, &native)?;
     advance(out, size, position, converted.len())?.copy_from(Span::from(&converted[..]));
     Ok(())
 }
@@ -117,7 +124,7 @@ pub fn unpack_external(
 ) -> Outcome {
     check_representation(representation)?;
     let buffer = mpi.buffer(out)?;
-    let datatype = mpi.datatype(out.datatype)?;
+    let datatype = type_of(mpi, out.datatype, out.count)?;
     let count = out.count as usize;
     let packed = advance(
         input,
@@ -140,7 +147,7 @@ pub fn pack_external_size(
     check_representation(representation)?;
     store_size(
         count,
-        mpi.datatype(datatype)?.signature.external_bytes,
+        type_of(mpi, datatype, count)?.signature.external_bytes,
         size,
     )
 }

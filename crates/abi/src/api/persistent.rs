@@ -33,7 +33,7 @@ impl Transfer {
                 (Request::Done, Role::Send)
             }
             Operation::Receive(from) => {
-                let posted = post_receive(mpi, comm, from, &self.buffer)?;
+                let posted = post_receive(mpi, comm.clone(), from, &self.buffer)?;
                 (posted.request, posted.role)
             }
         })
@@ -58,7 +58,7 @@ pub fn init(
         BufferedSend => Operation::BufferedSend(message()?),
         Receive => Operation::Receive(selector(&comm, peer, tag)?),
     };
-    let mut pending = Pending::new(Request::Done, Role::Inactive, comm.recipient());
+    let mut pending = Pending::new(Request::Done, Role::Inactive, comm.clone());
     pending.extra().kind = Kind::Persistent(Rc::new(Transfer {
         comm,
         buffer,
@@ -73,12 +73,10 @@ pub fn start(mpi: Mpi, request: Pointer<usize>) -> Outcome {
     let (Kind::Persistent(transfer), Role::Inactive) = found else {
         return Err(Class::Request.because("only an inactive persistent request can be started"));
     };
-    let recipient = transfer.comm.recipient();
-    let (posted, role) = transfer.post(mpi).map_err(|it| it.to(recipient))?;
+    let (posted, role) = transfer.post(mpi).map_err(|it| it.to(&transfer.comm))?;
     mpi.pending(handle, |pending| {
         pending.request = posted;
         pending.role = role;
-        pending.recipient = recipient;
         pending.extra().ended = None;
     })
 }

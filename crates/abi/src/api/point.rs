@@ -11,6 +11,7 @@ use crate::call::Mpi;
 use crate::communicator::Comm;
 use crate::constants::{ANY_SOURCE, ANY_TAG, PROC_NULL, REQUEST_NULL};
 use crate::failure::{Class, Outcome};
+use crate::overlap::overlap;
 use crate::pointer::Pointer;
 use crate::request::{self, FINISHED_SEND, Pending, Role};
 use crate::scratch::Scratch;
@@ -70,19 +71,19 @@ pub fn post_send(
 #[inline(always)]
 pub fn post_receive(
     mpi: Mpi,
-    comm: &Comm,
+    comm: Rc<Comm>,
     from: Option<Selector>,
     buffer: &Buffer,
 ) -> Outcome<Pending> {
     let Some(from) = from else {
         let role = Role::ReceiveFromProcNull;
-        return Ok(Pending::new(Request::Done, role, comm.recipient()));
+        return Ok(Pending::new(Request::Done, role, comm));
     };
     let posted = mpi.call(
         #[inline(always)]
         |engine| engine.irecv(&comm.inner, from, buffer.destination()),
     )?;
-    Ok(Pending::new(posted, Role::Receive, comm.recipient()))
+    Ok(Pending::new(posted, Role::Receive, comm))
 }
 
 #[inline(always)]
@@ -131,7 +132,7 @@ pub fn isend(
             if started == Request::Done {
                 return Ok(());
             }
-            let pending = Pending::new(started, Role::Send, comm.recipient());
+            let pending = Pending::new(started, Role::Send, comm);
             request.set(mpi.requests.add(pending.using(buffer)))
         },
     )
@@ -181,7 +182,7 @@ pub fn irecv(
             let from = selector(&comm, from, tag)?;
             // With `Mpi::issue`, the closure's captures would be copied through the stack.
             request.set(REQUEST_NULL)?;
-            let pending = post_receive(mpi, &comm, from, &buffer)?;
+            let pending = post_receive(mpi, comm, from, &buffer)?;
             request.set(mpi.requests.add(pending.using(buffer)))
         },
     )
@@ -216,13 +217,18 @@ impl Exchange {
     ) -> Outcome<Self> {
         let comm = mpi.comm(comm)?;
         let buffer = mpi.buffer(buffer)?;
-        let (data, _sent) = match data {
-            Some(data) => {
-                let sent = mpi.buffer(data)?;
+        let sent = match data {
+            Some(data) => Some(mpi.buffer(data)?),
+            None => None,
+        };
+        let is_one_way = to == PROC_NULL || from == PROC_NULL;
+        let (data, _sent) = match sent {
+            Some(sent) if !overlap(sent.bounds(), buffer.bounds()) || is_one_way => {
                 (sent.data.readable(), Sent::Buffer(sent))
             }
-            None => {
-                let copy = Scratch::copy_of(buffer.data.readable())?;
+            _ => {
+                let copy =
+                    Scratch::copy_of(sent.as_ref().map_or(buffer.data, |it| it.data).readable())?;
                 (copy.bytes.span().into(), Sent::Copy(copy))
             }
         };
@@ -267,7 +273,7 @@ impl Exchange {
 
     fn start(self, mpi: Mpi, request: Pointer<usize>) -> Outcome {
         mpi.issue(request, || {
-            let receive = post_receive(mpi, &self.comm, self.from, &self.buffer)?;
+            let receive = post_receive(mpi, self.comm.clone(), self.from, &self.buffer)?;
             let send = post_send(mpi, &self.comm, self.message, Standard)?;
             Ok(receive.and(vec![send]).keeping(Rc::new(self)))
         })

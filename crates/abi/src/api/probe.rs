@@ -43,7 +43,7 @@ fn find(
         return Ok(false);
     };
     if let Some(probed) = probed {
-        let recipient = comm.recipient();
+        let recipient = comm.clone();
         set_message(mpi.messages.add(Message { probed, recipient }))?;
     }
     Status::of(found).store(status).map(|()| true)
@@ -93,12 +93,12 @@ fn post(mpi: Mpi, buffer: Elements, message: Pointer<usize>) -> Outcome<Pending>
     if handle == MESSAGE_NO_PROC {
         message.set(MESSAGE_NULL)?;
         let role = Role::ReceiveFromProcNull;
-        return Ok(Pending::new(Request::Done, role, mpi.comm_self.recipient()));
+        return Ok(Pending::new(Request::Done, role, mpi.comm_self.clone()));
     }
     let Some(Message { probed, recipient }) = mpi.messages.get(handle) else {
         return Err(Class::Request.because(format_args!("{handle:#x} is no message")));
     };
-    let buffer = mpi.buffer(buffer).map_err(|it| it.to(recipient))?;
+    let buffer = mpi.buffer(buffer).map_err(|it| it.to(&recipient))?;
     let posted = mpi.call(|engine| engine.irecv_probed(probed, buffer.destination()))?;
     mpi.messages.remove(handle);
     message.set(MESSAGE_NULL)?;

@@ -4,18 +4,20 @@ use std::ffi::c_int;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use rmpi_engine::{Combine, Communicator, Engine, Operation, Parts, RawSpan, RawSpanMut, Reducer};
+use rmpi_engine::{
+    Combine, Communicator, Element, Engine, Operation, Parts, RawSpan, RawSpanMut, Reducer,
+};
 
-use crate::buffer::{Address, Buffer, Elements, too_large};
+use crate::buffer::{Address, Elements, too_large};
 use crate::call::Mpi;
 use crate::callback::Operator;
 use crate::communicator::Comm;
-use crate::constants::OP_NULL;
+use crate::constants::{DATATYPE_NULL, OP_NULL};
 use crate::count::{self, Counts};
 use crate::datatype::Type;
 use crate::ending::{Buffers, Ending, Started};
 use crate::entry::{self, Cause};
-use crate::failure::{Class, Outcome};
+use crate::failure::{Class, Failure, Outcome};
 use crate::operation::{self, UserFunction, UserOperation};
 use crate::packed::{Access, Packed};
 use crate::pointer::Pointer;
@@ -32,11 +34,11 @@ struct Reduction {
 
 impl Reduction {
     #[inline(always)]
-    fn new(mpi: Mpi, op: usize, datatype: usize) -> Outcome<Self> {
-        let predefined = mpi.predefined_type(datatype);
+    fn new(mpi: Mpi, op: usize, data: Elements) -> Outcome<Self> {
+        let predefined = mpi.predefined_type(data.datatype);
         match predefined.and_then(|datatype| Self::built_in(op, datatype)) {
             Some(reduction) => Ok(reduction),
-            None => Self::slowly(mpi, op, datatype),
+            None => Self::slowly(mpi, op, data.datatype, data.count),
         }
     }
 
@@ -49,19 +51,26 @@ impl Reduction {
     }
 
     #[cold]
-    fn slowly(mpi: Mpi, op: usize, type_handle: usize) -> Outcome<Self> {
-        let datatype = mpi.committed(type_handle)?;
+    fn slowly(mpi: Mpi, op: usize, type_handle: usize, count: i64) -> Outcome<Self> {
+        if type_handle == DATATYPE_NULL && count == 0 {
+            return Self::of_nothing(mpi, op);
+        }
+        let Ok(datatype) = mpi.committed(type_handle) else {
+            let remedy = "Pass a datatype that is predefined or committed.";
+            return Err(cannot_apply(mpi, Class::Type, op, type_handle, remedy));
+        };
         if let Some(reduction) = Self::built_in(op, &datatype) {
             return Ok(reduction);
         }
         let native = || operation::native(op, datatype.basis?.0).map(UserFunction::from);
         let function = mpi.ops.get(op).map(|op| op.function).or_else(native);
-        let function = function.ok_or_else(|| {
-            Class::Op.because(format_args!("{op:#x} is no operation on this datatype"))
-        })?;
+        let function = function.ok_or_else(|| no_operation(mpi, op, type_handle))?;
+        let borrower = datatype.borrowers.clone();
         let element = datatype.checked_element();
         let size = datatype.size();
         let combine: Rc<Combine> = Rc::new(move |out, left, right| {
+            // This keeps `type_handle` good, even if the program frees it.
+            let _borrower = &borrower;
             let outcome = operation::apply(function, type_handle, &datatype, out, left, right);
             if let Err(failure) = outcome {
                 entry::abort(Cause::Error(failure.0.message));
@@ -75,11 +84,25 @@ impl Reduction {
         })
     }
 
+    /// For a count of 0 without a datatype. The ranks still compare their operations.
+    fn of_nothing(mpi: Mpi, op: usize) -> Outcome<Self> {
+        let operation = operation::of_handle(op);
+        if operation == Operation::Custom && mpi.ops.get(op).is_none() {
+            return Err(no_operation(mpi, op, DATATYPE_NULL));
+        }
+        const NOTHING: &Combine = &|_, _, _| {};
+        Ok(Self {
+            // SAFETY: the function is static.
+            reducer: unsafe { Reducer::lent(operation, Element::OPAQUE, 1, NOTHING) },
+            combine: None,
+        })
+    }
+
     #[inline(always)]
     fn run<E: Ending>(
         self,
         mpi: Mpi,
-        comm: &Comm,
+        comm: &Rc<Comm>,
         Buffers { input, output, .. }: Buffers,
         ending: E,
         algorithm: impl FnOnce(
@@ -109,6 +132,27 @@ impl Reduction {
     }
 }
 
+/// What an error calls an operation.
+fn op_name(mpi: Mpi, op: usize) -> &'static str {
+    match mpi.ops.get(op) {
+        Some(_) => "the program's operation",
+        None => operation::predefined_name(op).unwrap_or("a freed or invalid operation"),
+    }
+}
+
+fn cannot_apply(mpi: Mpi, class: Class, op: usize, datatype: usize, remedy: &str) -> Failure {
+    class.because(format_args!(
+        "cannot apply {} to {}. {remedy}",
+        op_name(mpi, op),
+        mpi.type_name(datatype)
+    ))
+}
+
+fn no_operation(mpi: Mpi, op: usize, datatype: usize) -> Failure {
+    let remedy = "Pass an operation that MPI defines for it, or one from MPI_Op_create.";
+    cannot_apply(mpi, Class::Op, op, datatype, remedy)
+}
+
 /// The buffers of a rank that gets as much as it puts in. In place, the input is a view of the output.
 #[inline(always)]
 fn with_result(mpi: Mpi, input: Address, out: Elements) -> Outcome<Buffers> {
@@ -117,10 +161,9 @@ fn with_result(mpi: Mpi, input: Address, out: Elements) -> Outcome<Buffers> {
         return Ok(Buffers::new(Packed::uncopied(out.bytes, out.element), out));
     }
     let output = mpi.packed(out, Access::Overwrite)?;
-    Ok(Buffers::new(
-        mpi.packed(out.at(input), Access::Read)?,
-        output,
-    ))
+    let input = mpi.packed(out.at(input), Access::Read)?;
+    let input = input.same_or_apart(output.bytes, &output, Access::Read)?;
+    Ok(Buffers::new(input, output))
 }
 
 #[inline(always)]
@@ -132,7 +175,7 @@ pub fn allreduce<E: Ending>(
     comm: usize,
     ending: E,
 ) -> Outcome {
-    let reduction = Reduction::new(mpi, op, out.datatype)?;
+    let reduction = Reduction::new(mpi, op, out)?;
     let comm = mpi.comm(comm)?;
     let buffers = with_result(mpi, input, out)?;
     reduction.run(
@@ -153,7 +196,7 @@ pub fn scan<E: Ending>(
     comm: usize,
     ending: E,
 ) -> Outcome {
-    let reduction = Reduction::new(mpi, op, out.datatype)?;
+    let reduction = Reduction::new(mpi, op, out)?;
     let comm = mpi.comm(comm)?;
     let buffers = with_result(mpi, input, out)?;
     reduction.run(mpi, &comm, buffers, ending, Engine::scan::<E::Mode>)
@@ -168,7 +211,7 @@ pub fn exscan<E: Ending>(
     ending: E,
 ) -> Outcome {
     let comm = mpi.comm(comm)?;
-    let reduction = Reduction::new(mpi, op, out.datatype)?;
+    let reduction = Reduction::new(mpi, op, out)?;
     // Rank 0 gets no result, and need not pass an output.
     let buffers = match comm.inner.rank() {
         0 => Buffers::new(mpi.packed(source(input, out), Access::Read)?, Packed::NONE),
@@ -202,7 +245,7 @@ pub fn reduce<E: Ending>(
     comm: usize,
     ending: E,
 ) -> Outcome {
-    let reduction = Reduction::new(mpi, op, out.datatype)?;
+    let reduction = Reduction::new(mpi, op, out)?;
     let comm = mpi.comm(comm)?;
     let root = comm.checked_root(root)?;
     let buffers = if root == comm.inner.rank() {
@@ -256,22 +299,21 @@ fn scatter_reduced<E: Ending>(
     out: Elements,
     counts: &[i64],
     op: usize,
-    comm: &Comm,
+    comm: &Rc<Comm>,
     ending: E,
 ) -> Outcome {
-    let reduction = Reduction::new(mpi, op, out.datatype)?;
     let count = counts.iter().try_fold(0_i64, |sum, &count| {
         count::checked(count)?;
         sum.checked_add(count).ok_or_else(too_large)
     })?;
-    let mut all = mpi.packed(source(input, Elements { count, ..out }), Access::Read)?;
-    // In place, the result would overwrite input that is still needed.
-    if input.is_in_place() && !all.is_copy() {
-        all = Packed::copied(vec![Buffer::of_bytes(all.bytes)], all.element, Access::Read)?;
-    }
-    let element_bytes = mpi.committed(out.datatype)?.size();
+    let whole = Elements { count, ..out };
+    let reduction = Reduction::new(mpi, op, whole)?;
+    let all = mpi.packed(source(input, whole), Access::Read)?;
+    let element_bytes = all.bytes.len().checked_div(count as usize).unwrap_or(0);
     let parts = Parts::packed(counts.iter().map(|&count| count as usize * element_bytes));
-    let buffers = Buffers::new(all, mpi.packed(out, Access::Overwrite)?);
+    let output = mpi.packed(out, Access::Overwrite)?;
+    // In place too, the result would overwrite input that is still needed.
+    let buffers = Buffers::new(all.apart_from(&output, Access::Read)?, output);
     reduction.run(
         mpi,
         comm,
@@ -285,8 +327,9 @@ fn scatter_reduced<E: Ending>(
 
 pub fn reduce_local(mpi: Mpi, input: Address, out: Elements, op: usize) -> Outcome {
     let input = mpi.packed(out.at(input), Access::Read)?;
-    let reduction = Reduction::new(mpi, op, out.datatype)?;
+    let reduction = Reduction::new(mpi, op, out)?;
     let out = mpi.packed(out, Access::Read)?;
+    let input = input.same_or_apart(out.bytes, &out, Access::Read)?;
     let reducer = reduction.reducer;
     mpi.call_back(|| reducer.combine(out.bytes, input.bytes.span(), out.bytes.span()));
     out.unpack();
@@ -324,19 +367,23 @@ fn register(
     }))
 }
 
+fn wrong_op(mpi: Mpi, op: usize, predicate: &str) -> Failure {
+    Class::Op.because(format_args!("{} {predicate}", op_name(mpi, op)))
+}
+
 pub fn op_commutative(mpi: Mpi, op: usize, flag: Pointer<c_int>) -> Outcome {
     let commutes = match mpi.ops.get(op) {
         Some(op) => op.commutes,
         None if ONE_SIDED_OPS.contains(&op) => false,
         None if operation::of_handle(op) != Operation::Custom => true,
-        None => return Err(Class::Op.because(format_args!("{op:#x} is no operation"))),
+        None => return Err(wrong_op(mpi, op, "cannot be used here")),
     };
     flag.set(commutes.into())
 }
 
 pub fn op_free(mpi: Mpi, op: Pointer<usize>) -> Outcome {
     if mpi.ops.remove(op.get()?).is_none() {
-        return Err(Class::Op.because("this is no operation that can be freed"));
+        return Err(wrong_op(mpi, op.get()?, "cannot be freed"));
     }
     op.set(OP_NULL)
 }

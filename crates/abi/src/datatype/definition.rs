@@ -26,6 +26,8 @@ pub struct Type {
     pub handle: Cell<Option<usize>>,
     /// The handle and the name of the predefined type that it is, or is a duplicate of.
     pub basis: Option<(usize, &'static str)>,
+    /// Each reduction that passes its handle to a function of the program holds a clone.
+    pub borrowers: Rc<()>,
 }
 
 /// The sequence of basic elements that a type consists of.
@@ -53,7 +55,7 @@ pub enum Word {
 }
 
 /// Which constructor has made a type.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Combiner {
     #[default]
     Named = 101,

@@ -3,6 +3,8 @@
 use std::ffi::{c_char, c_int};
 use std::rc::Rc;
 
+use half::{bf16, f16};
+use num_complex::Complex;
 use rmpi_engine::Operation::{
     And, BitAnd, BitOr, BitXor, Max, MaxLoc, Min, MinLoc, Or, Prod, Sum, Xor,
 };
@@ -14,6 +16,9 @@ use crate::constants::{DATATYPE_NULL, PREDEFINED_HANDLES};
 
 /// Their handles are this many, from `MPI_DATATYPE_NULL` on.
 pub const PREDEFINED_TYPES: usize = 0x100;
+
+/// The one type that is not the standard's.
+const BFLOAT16: &str = "BFLOAT16";
 
 const ALL: &[Operation] = &[Sum, Prod, Min, Max, BitAnd, BitOr, BitXor, And, Or, Xor];
 const ARITHMETIC: &[Operation] = &[Sum, Prod, Min, Max];
@@ -99,11 +104,11 @@ pub fn predefined() -> Vec<Option<Rc<Type>>> {
         (0xc1, "INTEGER1", number::<i8>(ALL)),
         (0xc8, "LOGICAL2", number::<i16>(LOGICAL)),
         (0xc9, "INTEGER2", number::<i16>(ALL)),
-        (0xca, "REAL2", opaque(Word::Plain(2), 1)),
+        (0xca, "REAL2", number::<f16>(ARITHMETIC)),
         (0xd0, "LOGICAL4", number::<i32>(LOGICAL)),
         (0xd1, "INTEGER4", number::<i32>(ALL)),
         (0xd2, "REAL4", number::<f32>(ARITHMETIC)),
-        (0xd3, "COMPLEX4", complex(2)),
+        (0xd3, "COMPLEX4", complex_f16()),
         (0xd8, "LOGICAL8", number::<i64>(LOGICAL)),
         (0xd9, "INTEGER8", number::<i64>(ALL)),
         (0xda, "REAL8", number::<f64>(ARITHMETIC)),
@@ -113,6 +118,7 @@ pub fn predefined() -> Vec<Option<Rc<Type>>> {
         (0xe2, "REAL16", opaque(Word::Plain(16), 1)),
         (0xe3, "COMPLEX16", complex(8)),
         (0xeb, "COMPLEX32", complex(16)),
+        (0xfe, BFLOAT16, number::<bf16>(ARITHMETIC)),
     ];
     let mut table = vec![None; PREDEFINED_TYPES];
     for (index, name, datatype) in types {
@@ -133,6 +139,15 @@ pub fn named(table: &[Option<Rc<Type>>], name: &str) -> Option<usize> {
     all.find(|&(_, own)| own == name).map(|(handle, _)| handle)
 }
 
+impl Type {
+    /// "MPI_INT", if this is a named type and not a duplicate of one.
+    pub fn predefined_name(&self) -> Option<String> {
+        let (handle, name) = self.basis?;
+        let prefix = if name == BFLOAT16 { "MPIX" } else { "MPI" };
+        (self.handle.get() == Some(handle)).then(|| format!("{prefix}_{name}"))
+    }
+}
+
 /// A type that the engine has no arithmetic for.
 fn opaque(word: Word, words: usize) -> Type {
     Type {
@@ -145,6 +160,13 @@ fn opaque(word: Word, words: usize) -> Type {
 
 fn complex(part_bytes: usize) -> Type {
     opaque(Word::Plain(part_bytes), 2)
+}
+
+fn complex_f16() -> Type {
+    Type {
+        reducers: number::<Complex<f16>>(&[Sum, Prod]).reducers,
+        ..complex(2)
+    }
 }
 
 fn number<T: Number>(allowed: &[Operation]) -> Type {

@@ -96,7 +96,47 @@ static void all(int n) {
     }
 }
 
+/* A box of a cube of CELL-int cells, or a vector of them with any stride. */
+enum { SIDE = 4, CELL = 1000, INTS = 4 * SIDE * SIDE * SIDE * CELL };
+
+static MPI_Datatype some_cells(MPI_Datatype cell, const int lengths[3], int *first) {
+    int sizes[3] = {SIDE, SIDE, SIDE}, starts[3];
+    MPI_Datatype type;
+    *first = 2 * SIDE * SIDE * SIDE * CELL;
+    for (int d = 0; d < 3; d++) starts[d] = rand() % (SIDE - lengths[d] + 1);
+    if (rand() % 3) MPI_Type_create_subarray(3, sizes, lengths, starts, MPI_ORDER_C, cell, &type);
+    else {
+        int stride = (lengths[2] + rand() % 4) * (rand() % 2 ? 1 : -1);
+        MPI_Type_vector(lengths[0] * lengths[1], lengths[2], stride, cell, &type);
+        *first += rand() % 16 * CELL;
+    }
+    MPI_Type_commit(&type);
+    return type;
+}
+
+/* On two ranks. Rank 1 receives late, so that rank 0 has overwritten all it can before its send reads. */
+static void boxes(int n) {
+    int *shared = allocate(INTS, sizeof(int)), *input = allocate(INTS, sizeof(int)), *proper = allocate(INTS, sizeof(int));
+    int peer = 1 - world_rank();
+    MPI_Datatype cell;
+    MPI_Type_contiguous(CELL, MPI_INT, &cell);
+    for (int i = 0; i < INTS; i++) input[i] = 2 * i + peer;
+    for (int round = 0; round < n; round++) {
+        int lengths[3] = {1 + rand() % 3, 1 + rand() % 3, 1 + rand() % 2}, from, to;
+        MPI_Datatype sent = some_cells(cell, lengths, &from), received = some_cells(cell, lengths, &to);
+        memcpy(shared, input, INTS * sizeof(int));
+        memcpy(proper, input, INTS * sizeof(int));
+        MPI_Sendrecv(input + from, 1, sent, peer, 0, proper + to, 1, received, peer, 0, WORLD, MPI_STATUS_IGNORE);
+        if (peer) MPI_Sendrecv(shared + from, 1, sent, peer, 0, shared + to, 1, received, peer, 0, WORLD, MPI_STATUS_IGNORE);
+        else {
+            MPI_Ssend(input + from, 1, sent, peer, 0, WORLD);
+            MPI_Recv(shared + to, 1, received, peer, 0, WORLD, MPI_STATUS_IGNORE);
+        }
+        REQUIRE(memcmp(shared, proper, INTS * sizeof(int)) == 0);
+    }
+}
+
 int main(int argc, char **argv) {
-    static const struct test tests[] = {{"all", all}};
+    static const struct test tests[] = {{"all", all}, {"boxes", boxes}};
     return run_named(tests, LENGTH(tests), argc, argv);
 }

@@ -190,6 +190,23 @@ static void sparse_reduction(int n) {
     REQUIRE(ends[1] == 100 && ends[n + 1] == 100);
 }
 
+/* A halo exchange along each dimension of a cube, within one array if `is_shared`, or else between two. */
+static void faces(int is_shared) {
+    enum { N = 64 };
+    int sizes[3] = {N, N, N}, *from = allocate(2 * N * N * N, sizeof(int)), *to = is_shared ? from : from + N * N * N;
+    for (int d = 0; d < 3; d++) {
+        int lengths[3] = {N - 2, N - 2, N - 2}, starts[3] = {1, 1, 1};
+        MPI_Datatype face, ghost;
+        lengths[d] = 1;
+        MPI_Type_create_subarray(3, sizes, lengths, starts, MPI_ORDER_C, MPI_INT, &face);
+        starts[d] = N - 1;
+        MPI_Type_create_subarray(3, sizes, lengths, starts, MPI_ORDER_C, MPI_INT, &ghost);
+        MPI_Type_commit(&face);
+        MPI_Type_commit(&ghost);
+        for (int i = 0; i < 20; i++) MPI_Sendrecv(from, 1, face, 0, 0, to, 1, ghost, 0, 0, SELF, MPI_STATUS_IGNORE);
+    }
+}
+
 /* N ranks are split into grids of up to 12 dimensions. */
 static void dims_create(int n) {
     for (int count = 1; count <= 12; count++) {
@@ -215,6 +232,7 @@ int main(int argc, char **argv) {
         {"roomy_receive", roomy_receive},
         {"long_vector", long_vector},
         {"sparse_reduction", sparse_reduction},
+        {"faces", faces},
         {"dims_create", dims_create},
     };
     return run_named(tests, LENGTH(tests), argc, argv);

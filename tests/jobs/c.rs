@@ -288,6 +288,14 @@ fn a_grid_for_a_number_with_many_divisors_is_found_quickly() {
 }
 
 #[test]
+#[ignore = "needs Valgrind, which tests/run installs"]
+fn faces_that_interleave_are_exchanged_without_a_copy() {
+    let [apart, interleaved] = instructions("faces", [0, 1]);
+    // Sixty exchanges, each with its proof that the faces do not overlap.
+    assert!(interleaved < apart + 60 * 1000, "{apart}, {interleaved}");
+}
+
+#[test]
 fn derived_datatypes_arrive_whatever_the_layout_at_each_end() {
     // In ints: the smallest message, one eager fragment, several, and a rendezvous.
     for n in [12, 600, 20_000, 300_000] {

@@ -8,6 +8,7 @@ fn overlapping_buffers_give_what_separate_ones_do() {
     let jobs = "for n in 0 1 300 40000; do rmpirun -n 3 ./t all $n || exit; done; rmpirun -n 4 ./t all 3000";
     with_program("aliased", jobs).succeeded();
     on_each_transport("aliased", 2, "all 20000");
+    with_program("aliased", "RMPI_SYNC_SENDS=1 rmpirun -n 2 ./t boxes 400").succeeded();
 }
 
 #[test]

@@ -5,9 +5,9 @@ use std::rc::Rc;
 
 use rmpi_engine::{Destination, Element, RawSpanMut, RecvBuffer};
 
-use crate::datatype::Type;
+use crate::datatype::{Stripes, Type};
 use crate::failure::{Class, Failure, Outcome};
-use crate::overlap::addresses;
+use crate::overlap::{addresses, overlap};
 
 /// Where a buffer starts. Only a C caller makes one, and vouches for the memory that the other
 /// arguments describe until its operation has ended.
@@ -81,10 +81,38 @@ impl Buffer {
         let Some(datatype) = &self.datatype else {
             return self.data.contiguous().map_or(0..0, addresses);
         };
-        let count = self.data.len().checked_div(datatype.size()).unwrap_or(0);
-        let Range { start, end } = datatype.true_bounds(count);
+        let Range { start, end } = datatype.true_bounds(self.count_of(datatype));
         let address = |offset| self.base.offset(offset).0.addr();
         address(start)..address(end)
+    }
+
+    fn count_of(&self, datatype: &Type) -> usize {
+        self.data.len().checked_div(datatype.size()).unwrap_or(0)
+    }
+
+    /// Whether the two may have a byte in common. Irregular types count as filling their bounds.
+    #[inline(always)]
+    pub fn may_overlap(&self, other: &Self) -> bool {
+        overlap(self.bounds(), other.bounds()) && !self.is_interleaved_with(other)
+    }
+
+    #[inline(never)]
+    fn is_interleaved_with(&self, other: &Self) -> bool {
+        let others = other.stripes();
+        self.stripes()
+            .any(|own| others.clone().any(|it| own.avoids(it)))
+    }
+
+    /// Sets of addresses that each cover all of it.
+    fn stripes(&self) -> impl Iterator<Item = Stripes> + Clone {
+        let base = self.base.0.addr() as isize;
+        let with_gaps = self
+            .datatype
+            .iter()
+            .flat_map(|it| it.stripes_of(self.count_of(it)));
+        let bounds = self.bounds();
+        let whole = Stripes::single(bounds.start as isize, bounds.len());
+        with_gaps.map(move |it| it.moved(base)).chain([whole])
     }
 
     /// C messages are matched by length alone.

@@ -62,8 +62,12 @@ impl Neighbors {
 /// Replaces each of `sent` that a receive might overwrite with a copy, and gives the memory of the copies.
 fn copy_overlapping(sent: &mut [Buffer], received: &[Buffer]) -> Outcome<Vec<Scratch>> {
     let written = Footprint::of(received.iter().map(Buffer::bounds));
+    // The footprint spares most buffers the comparison with each receive.
+    let is_at_risk = |buffer: &Buffer| {
+        written.overlaps(buffer.bounds()) && received.iter().any(|it| it.may_overlap(buffer))
+    };
     let mut copies = Vec::new();
-    for buffer in sent.iter_mut().filter(|it| written.overlaps(it.bounds())) {
+    for buffer in sent.iter_mut().filter(|it| is_at_risk(it)) {
         let copy = Scratch::copy_of(buffer.data.readable())?;
         *buffer = Buffer::of_bytes(copy.bytes);
         copies.push(copy);

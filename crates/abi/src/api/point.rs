@@ -11,7 +11,6 @@ use crate::call::Mpi;
 use crate::communicator::Comm;
 use crate::constants::{ANY_SOURCE, ANY_TAG, PROC_NULL, REQUEST_NULL};
 use crate::failure::{Class, Outcome};
-use crate::overlap::overlap;
 use crate::pointer::Pointer;
 use crate::request::{self, FINISHED_SEND, Pending, Role};
 use crate::scratch::Scratch;
@@ -223,7 +222,7 @@ impl Exchange {
         };
         let is_one_way = to == PROC_NULL || from == PROC_NULL;
         let (data, _sent) = match sent {
-            Some(sent) if !overlap(sent.bounds(), buffer.bounds()) || is_one_way => {
+            Some(sent) if !sent.may_overlap(&buffer) || is_one_way => {
                 (sent.data.readable(), Sent::Buffer(sent))
             }
             _ => {

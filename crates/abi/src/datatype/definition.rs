@@ -7,11 +7,15 @@ use std::rc::Rc;
 
 use rmpi_engine::{Element, Layout, Reducer};
 
+use super::stripes::Stripes;
+
 #[derive(Default)]
 pub struct Type {
     /// Where one element's data lies. Its extent is the datatype's.
     pub layout: Layout,
     pub lower_bound: isize,
+    /// Each covers all the data of one element. An irregular type has none.
+    pub(super) stripes: Vec<Stripes>,
     /// What it is made of, if that is all one primitive type.
     pub element: Option<Element>,
     /// The vectorised reductions that the standard allows on a predefined type, by operation.

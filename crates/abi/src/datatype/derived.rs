@@ -7,6 +7,7 @@ use std::rc::Rc;
 use rmpi_engine::{Element, Layout};
 
 use super::definition::{Signature, Type};
+use super::stripes::{self, Stripes};
 use crate::failure::{Class, Failure, Outcome};
 
 /// Elements of one type in a row.
@@ -41,6 +42,8 @@ pub fn strided(count: usize, length: usize, stride: i128, old: &Rc<Type>) -> Out
         summary.include(old, length, (count as isize - 1).checked_mul(stride)?)?;
         summary.signature.push(count.checked_mul(length)?, old)?;
         let block = Layout::stride(length, old.extent(), &old.layout)?;
+        summary.stripes =
+            stripes::repeat(old.stripes_of(length), block.bounds(), count, stride).collect();
         summary.finish(Layout::stride(count, stride, &block)?, Padding::None)
     };
     build().ok_or_else(too_large)
@@ -61,6 +64,12 @@ pub fn listed(blocks: impl Iterator<Item = Outcome<Block>>, padding: Padding) ->
             .include(old, block.length, offset)
             .and(summary.signature.push(block.length, old))
             .ok_or_else(too_large)?;
+        summary.stripes.clear();
+        if items.is_empty() {
+            summary
+                .stripes
+                .extend(old.stripes_of(block.length).map(|it| it.moved(offset)));
+        }
         let layout = Layout::stride(block.length, old.extent(), &old.layout);
         items.push((offset, layout.ok_or_else(too_large)?));
     }
@@ -76,6 +85,7 @@ pub fn resized(old: &Rc<Type>, lower_bound: isize, extent: isize) -> Type {
     Type {
         layout: old.layout.clone().with_extent(extent),
         lower_bound,
+        stripes: old.stripes.clone(),
         element: old.element,
         alignment: old.alignment,
         is_resized: true,
@@ -150,6 +160,7 @@ struct Summary {
     resized_bounds: Option<Range<isize>>,
     element: Option<Element>,
     alignment: usize,
+    stripes: Vec<Stripes>,
     signature: Signature,
 }
 
@@ -192,6 +203,7 @@ impl Summary {
         Some(Type {
             layout: layout.with_extent(extent),
             lower_bound: bounds.start,
+            stripes: self.stripes,
             element: self.element,
             alignment: self.alignment,
             is_resized,

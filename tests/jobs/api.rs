@@ -112,6 +112,22 @@ fn errors_name_the_call_the_peer_and_the_tag() {
 
 /// If matching were quadratic, this would take minutes.
 #[test]
+fn arrays_are_checked_by_their_numbers() {
+    local(2, |world| {
+        if world.rank() == 0 {
+            return (0..3).try_for_each(|_| world.send(1, Tag(0), &[[1f64; 3]; 2]));
+        }
+        let words = "6 f64 came, but f32 was expected";
+        let flat = world.recv(0, Any, &mut [[0f32; 3]; 4]);
+        assert_error(flat, ErrorKind::TypeMismatch, words);
+        let nested = world.recv(0, Any, &mut [[[0f32; 3]; 2]; 2]);
+        assert_error(nested, ErrorKind::TypeMismatch, words);
+        world.recv(0, Any, &mut [0f64; 6]).map(drop)
+    })
+    .unwrap();
+}
+
+#[test]
 fn a_hundred_thousand_match_in_the_worst_order() {
     const COUNT: u32 = 100_000;
     local(3, |world| {

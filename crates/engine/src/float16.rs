@@ -28,6 +28,7 @@ impl Number for f16 {
     }
 }
 
+/// The library converts one number at a time: a sum takes 50 instructions an element with that, and 2 with this kernel.
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::is_x86_feature_detected as has;

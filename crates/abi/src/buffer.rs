@@ -76,7 +76,6 @@ impl Buffer {
     }
 
     /// From the address of its lowest byte to the end of its highest.
-    #[inline(always)]
     pub fn bounds(&self) -> Range<usize> {
         let Some(datatype) = &self.datatype else {
             return self.data.contiguous().map_or(0..0, addresses);
@@ -93,18 +92,21 @@ impl Buffer {
     /// Whether the two may have a byte in common. Irregular types count as filling their bounds.
     #[inline(always)]
     pub fn may_overlap(&self, other: &Self) -> bool {
-        overlap(self.bounds(), other.bounds()) && !self.is_interleaved_with(other)
+        if let (Some(own), Some(other)) = (self.data.contiguous(), other.data.contiguous()) {
+            return overlap(addresses(own), addresses(other));
+        }
+        self.may_overlap_with_gaps(other)
     }
 
+    #[cold]
     #[inline(never)]
-    fn is_interleaved_with(&self, other: &Self) -> bool {
-        let others = other.stripes();
-        self.stripes()
-            .any(|own| others.clone().any(|it| own.avoids(it)))
+    fn may_overlap_with_gaps(&self, other: &Self) -> bool {
+        let avoids_other = |own: Stripes| other.stripes().any(|it| own.avoids(it));
+        overlap(self.bounds(), other.bounds()) && !self.stripes().any(avoids_other)
     }
 
     /// Sets of addresses that each cover all of it.
-    fn stripes(&self) -> impl Iterator<Item = Stripes> + Clone {
+    fn stripes(&self) -> impl Iterator<Item = Stripes> {
         let base = self.base.0.addr() as isize;
         let with_gaps = self
             .datatype

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use rmpi_engine::{Communicator, grid};
 
 use crate::constants::{COMM_NULL, PROC_NULL, UNDEFINED};
-use crate::failure::{Class, Outcome};
+use crate::failure::{Class, Outcome, Recipient};
 use crate::group::Group;
 use crate::identity::Identity;
 
@@ -94,6 +94,15 @@ impl Comm {
     pub fn publish(&self, handle: usize) {
         self.handle.set(handle);
         self.identity.clone().publish(handle);
+    }
+
+    #[cold]
+    pub fn recipient(&self) -> Recipient {
+        Recipient {
+            comm: self.handle.get(),
+            handler: self.identity.handler(),
+            _identity: self.identity.clone(),
+        }
     }
 
     /// For the library's own messages. Neighbourhood collectives use the lower half of the tags,

@@ -80,9 +80,9 @@ fn complete_slowly(
 ) -> Outcome {
     let handle = request.get()?;
     collect(mpi, handle)?;
-    let (kind, finish, recipient) = mpi.pending(handle, |pending| {
+    let (kind, finish, comm) = mpi.pending(handle, |pending| {
         let finish = pending.extra().finish.take();
-        (pending.kind(), finish, pending.recipient.clone())
+        (pending.kind(), finish, pending.comm.clone())
     })?;
     let finished = finish.map_or(Ok(()), |finish| finish());
     let reported = match &kind {
@@ -106,7 +106,7 @@ fn complete_slowly(
         }
     };
     let outcome = finished.and(reported).and(released);
-    outcome.map_err(|failure| failure.to(&recipient))
+    outcome.map_err(|failure| failure.to(comm.recipient()))
 }
 
 /// Waits for the engine's requests, and notes how they have ended, unless that has been done.

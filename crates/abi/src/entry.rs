@@ -9,7 +9,7 @@ use crate::call::Mpi;
 use crate::constants::{
     COMM_SELF, COMM_WORLD, ERRORS_ARE_FATAL, ERRORS_RETURN, THREAD_FUNNELED, THREAD_MULTIPLE,
 };
-use crate::failure::{Class, Failure, Outcome, Recipient};
+use crate::failure::{Class, Failure, Outcome};
 use crate::identity::{Identity, PROCESS, Process};
 use crate::{errors, stdio};
 
@@ -48,7 +48,7 @@ pub fn raise(function: &str, comm: usize, Failure(failure): Failure) -> c_int {
         message => format!("{function}: {message}"),
     };
     let (mut comm, handler) = match &failure.recipient {
-        Some(Recipient { comm, identity }) => (*comm, identity.handler()),
+        Some(recipient) => (recipient.comm, recipient.handler),
         None => comm_and_handler(comm),
     };
     let function = errors::user_handler(handler);

@@ -1,12 +1,10 @@
 //! Errors. The code of one that the library raises is its class.
 
+use std::any::Any;
 use std::ffi::c_int;
 use std::sync::Arc;
 
 use rmpi_engine::ErrorKind;
-
-use crate::communicator::Comm;
-use crate::identity::Identity;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Class {
@@ -90,11 +88,12 @@ pub struct Details {
     pub recipient: Option<Recipient>,
 }
 
-/// The communicator whose handler gets an error.
+/// Where an error goes: a communicator, and its handler.
 pub struct Recipient {
     pub comm: usize,
-    /// It keeps the handle good, even if the program has freed it.
-    pub identity: Arc<Identity>,
+    pub handler: usize,
+    /// The communicator's identity, which keeps `comm` good even if the program has freed it.
+    pub _identity: Arc<dyn Any>,
 }
 
 pub type Outcome<T = ()> = Result<T, Failure>;
@@ -110,11 +109,8 @@ impl Failure {
     }
 
     #[cold]
-    pub fn to(mut self, comm: &Comm) -> Self {
-        self.0.recipient = Some(Recipient {
-            comm: comm.handle.get(),
-            identity: comm.identity.clone(),
-        });
+    pub fn to(mut self, recipient: Recipient) -> Self {
+        self.0.recipient = Some(recipient);
         self
     }
 }

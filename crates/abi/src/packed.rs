@@ -111,7 +111,7 @@ impl Packed {
         other: &Self,
         access: Access,
     ) -> Outcome<Self> {
-        if addresses(self.bytes) == addresses(in_place) {
+        if !self.overlaps(other) || addresses(self.bytes) == addresses(in_place) {
             return Ok(self);
         }
         self.apart_from(other, access)

@@ -42,7 +42,7 @@ pub struct Pending {
     pub request: Request,
     pub role: Role,
     /// Its handler gets the request's error.
-    pub recipient: Rc<Comm>,
+    pub comm: Rc<Comm>,
     /// Absent in a plain send or receive.
     pub extra: Option<Box<Extra>>,
 }
@@ -94,11 +94,11 @@ pub struct Generalized {
 
 impl Pending {
     #[inline(always)]
-    pub fn new(request: Request, role: Role, recipient: Rc<Comm>) -> Self {
+    pub fn new(request: Request, role: Role, comm: Rc<Comm>) -> Self {
         Self {
             request,
             role,
-            recipient,
+            comm,
             extra: None,
         }
     }
@@ -166,7 +166,7 @@ impl Pending {
                 .map_err(Failure::from)
                 .and_then(|_| Status::EMPTY.store(status)),
         };
-        outcome.map_err(|failure| failure.to(&self.recipient))
+        outcome.map_err(|failure| failure.to(self.comm.recipient()))
     }
 }
 

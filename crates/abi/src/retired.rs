@@ -6,19 +6,10 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use rustc_hash::FxHashSet;
-
 use crate::communicator::Comm;
 use crate::datatype::Type;
 use crate::identity::Identity;
-use crate::state::State;
-
-#[derive(Default)]
-pub struct Retired {
-    handles: FxHashSet<usize>,
-    /// How many the last sweep left.
-    survivors: usize,
-}
+use crate::state::{Retired, State};
 
 impl State {
     pub fn is_retired(&self, handle: usize) -> bool {

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::rc::Rc;
 
 use rmpi_engine::{Engine, Probed, Request};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::buffer::{Address, Buffer, DenseType, Elements};
 use crate::communicator::Comm;
@@ -20,7 +20,6 @@ use crate::operation::UserOperation;
 use crate::packed::{Access, Packed};
 use crate::pointer::Pointer;
 use crate::request::{Backlog, Cursors, Pending};
-use crate::retired::Retired;
 use crate::table::{Table, kind};
 
 pub struct State {
@@ -52,11 +51,19 @@ pub struct State {
     pub allocations: RefCell<FxHashMap<usize, usize>>,
 }
 
+/// The freed handles that are still in their tables. See `retired.rs`.
+#[derive(Default)]
+pub struct Retired {
+    pub handles: FxHashSet<usize>,
+    /// How many the last sweep left.
+    pub survivors: usize,
+}
+
 /// What lies behind an `MPI_Message`.
 #[derive(Clone)]
 pub struct Message {
     pub probed: Probed,
-    pub recipient: Rc<Comm>,
+    pub comm: Rc<Comm>,
 }
 
 /// The buffer for buffered sends that the program has attached.

@@ -267,7 +267,7 @@ pub fn comm_free(mpi: Mpi, comm: Pointer<usize>) -> Outcome {
     let Some(freed) = mpi.comms.get(handle).filter(|_| !mpi.is_retired(handle)) else {
         return Err(Class::Comm.because("this is no communicator that can be freed"));
     };
-    attribute::delete_all(mpi, handle).map_err(|it| it.to(&freed))?;
+    attribute::delete_all(mpi, handle).map_err(|it| it.to(freed.recipient()))?;
     buffered::abandon(mpi, handle);
     drop(freed);
     mpi.retire(handle);

@@ -67,8 +67,8 @@ pub fn grequest_start(
     state: Address,
     request: Pointer<usize>,
 ) -> Outcome {
-    let recipient = mpi.comm_self.clone();
-    let mut pending = Pending::new(rmpi_engine::Request::Done, Role::Receive, recipient);
+    let comm = mpi.comm_self.clone();
+    let mut pending = Pending::new(rmpi_engine::Request::Done, Role::Receive, comm);
     pending.extra().kind = Kind::Generalized(Rc::new(Generalized {
         query,
         free,

@@ -73,7 +73,9 @@ pub fn start(mpi: Mpi, request: Pointer<usize>) -> Outcome {
     let (Kind::Persistent(transfer), Role::Inactive) = found else {
         return Err(Class::Request.because("only an inactive persistent request can be started"));
     };
-    let (posted, role) = transfer.post(mpi).map_err(|it| it.to(&transfer.comm))?;
+    let (posted, role) = transfer
+        .post(mpi)
+        .map_err(|it| it.to(transfer.comm.recipient()))?;
     mpi.pending(handle, |pending| {
         pending.request = posted;
         pending.role = role;

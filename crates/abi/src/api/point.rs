@@ -203,6 +203,14 @@ enum Sent {
     Copy(Scratch),
 }
 
+impl Sent {
+    #[inline(always)]
+    fn copy_of(buffer: &Buffer) -> Outcome<(SendBuffer, Self)> {
+        let copy = Scratch::copy_of(buffer.data.readable())?;
+        Ok((copy.bytes.span().into(), Self::Copy(copy)))
+    }
+}
+
 impl Exchange {
     /// Without `data`, it sends what `buffer` holds now.
     #[inline(always)]
@@ -216,20 +224,16 @@ impl Exchange {
     ) -> Outcome<Self> {
         let comm = mpi.comm(comm)?;
         let buffer = mpi.buffer(buffer)?;
-        let sent = match data {
-            Some(data) => Some(mpi.buffer(data)?),
-            None => None,
-        };
-        let is_one_way = to == PROC_NULL || from == PROC_NULL;
-        let (data, _sent) = match sent {
-            Some(sent) if !sent.may_overlap(&buffer) || is_one_way => {
-                (sent.data.readable(), Sent::Buffer(sent))
+        let (data, _sent) = match data {
+            Some(data) => {
+                let sent = mpi.buffer(data)?;
+                if sent.may_overlap(&buffer) && to != PROC_NULL && from != PROC_NULL {
+                    Sent::copy_of(&sent)?
+                } else {
+                    (sent.data.readable(), Sent::Buffer(sent))
+                }
             }
-            _ => {
-                let copy =
-                    Scratch::copy_of(sent.as_ref().map_or(buffer.data, |it| it.data).readable())?;
-                (copy.bytes.span().into(), Sent::Copy(copy))
-            }
+            None => Sent::copy_of(&buffer)?,
         };
         Ok(Self {
             message: message(&comm, data, to, send_tag)?,

@@ -43,8 +43,7 @@ fn find(
         return Ok(false);
     };
     if let Some(probed) = probed {
-        let recipient = comm.clone();
-        set_message(mpi.messages.add(Message { probed, recipient }))?;
+        set_message(mpi.messages.add(Message { probed, comm }))?;
     }
     Status::of(found).store(status).map(|()| true)
 }
@@ -95,14 +94,14 @@ fn post(mpi: Mpi, buffer: Elements, message: Pointer<usize>) -> Outcome<Pending>
         let role = Role::ReceiveFromProcNull;
         return Ok(Pending::new(Request::Done, role, mpi.comm_self.clone()));
     }
-    let Some(Message { probed, recipient }) = mpi.messages.get(handle) else {
+    let Some(Message { probed, comm }) = mpi.messages.get(handle) else {
         return Err(Class::Request.because(format_args!("{handle:#x} is no message")));
     };
-    let buffer = mpi.buffer(buffer).map_err(|it| it.to(&recipient))?;
+    let buffer = mpi.buffer(buffer).map_err(|it| it.to(comm.recipient()))?;
     let posted = mpi.call(|engine| engine.irecv_probed(probed, buffer.destination()))?;
     mpi.messages.remove(handle);
     message.set(MESSAGE_NULL)?;
-    Ok(Pending::new(posted, Role::Receive, recipient).using(buffer))
+    Ok(Pending::new(posted, Role::Receive, comm).using(buffer))
 }
 
 pub fn mrecv(

@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use rmpi_engine::{Element, Layout, Reducer};
 
-use super::stripes::Stripes;
+use super::stripes::{self, Stripes};
 
 #[derive(Default)]
 pub struct Type {
@@ -124,6 +124,16 @@ impl Type {
     /// Whether any number of elements are one block that starts at their address.
     pub fn is_dense(&self) -> bool {
         self.layout.is_contiguous(2) && self.layout.bounds().start == 0
+    }
+
+    /// Sets with gaps that each cover all of `count` elements.
+    pub fn stripes_of(&self, count: usize) -> impl Iterator<Item = Stripes> {
+        stripes::repeat(
+            self.stripes.iter().copied(),
+            self.layout.bounds(),
+            count,
+            self.extent(),
+        )
     }
 
     /// The offsets between which the data of `count` elements lies.

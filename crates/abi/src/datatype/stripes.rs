@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use super::definition::Type;
-
 /// A type keeps those of this many dimensions, so that one that is nested deeply stays small.
 const MAX_STRIPES: usize = 6;
 
@@ -58,25 +56,13 @@ fn gcd(a: usize, b: usize) -> usize {
     if b == 0 { a } else { gcd(b, a % b) }
 }
 
-impl Type {
-    /// Sets with gaps that each cover all of `count` elements.
-    pub fn stripes_of(&self, count: usize) -> impl Iterator<Item = Stripes> + Clone {
-        repeat(
-            self.stripes.iter().copied(),
-            self.layout.bounds(),
-            count,
-            self.extent(),
-        )
-    }
-}
-
 /// The stripes of `count` copies, `step` apart, of data that has `stripes` and `bounds`.
 pub(super) fn repeat(
-    stripes: impl Iterator<Item = Stripes> + Clone,
+    stripes: impl Iterator<Item = Stripes>,
     bounds: Range<isize>,
     count: usize,
     step: isize,
-) -> impl Iterator<Item = Stripes> + Clone {
+) -> impl Iterator<Item = Stripes> {
     let whole = Stripes::single(bounds.start, bounds.len());
     let all = stripes.chain([whole]);
     all.filter_map(move |it| it.repeated(count, step))

@@ -43,9 +43,15 @@ fn srun_works_with_pmi_and_is_refused_without() {
             "srun --mpi={pmi} -N2 -n40 --overcommit scenario unreceived"
         ))
         .exited(0, &["never received"]);
-        rig.run(&format!("srun --mpi={pmi} -n2 env -i $BIN/examples/hello"))
-            .exited(0, &["warning: this runs as a job of one rank"]);
+        let stripped = rig.run(&format!("srun --mpi={pmi} -n2 env -i $BIN/examples/hello"));
+        assert_eq!(stripped.exited(1, &["keep PMI_* and PMIX_*"]).out, "");
+        rig.run(&format!(
+            "srun --mpi={pmi} -n1 sh -c 'env -i $BIN/scenario nodes; true'"
+        ))
+        .printed(&["[1]"]);
     }
+    rig.run("cd $(mktemp -d); sbatch -QW -n2 -o out --wrap 'exec env -i $BIN/scenario nodes'; cat out; rm -r $PWD")
+        .printed(&["[1]"]);
     assert_eq!(
         rig.run("srun --mpi=none -n2 hello")
             .exited(1, &["srun --mpi=pmi2"])

@@ -1,6 +1,5 @@
 //! Whatever lies between the launcher and the program, a job never falls apart into jobs of one rank in silence.
 
-use crate::c::with_prefix;
 use crate::harness::run;
 
 /// Runs its arguments with no descriptor but the standard ones.
@@ -65,27 +64,4 @@ fn a_launcher_of_another_protocol_is_named() {
             .exited(1, &[variable.split('=').next().unwrap(), "rmpirun"]);
     }
     run("PMIX_NAMESPACE=gone hello").exited(1, &["PMIx", "rmpirun"]);
-}
-
-#[test]
-#[ignore = "needs MPICH, which tests/run installs"]
-fn a_program_of_another_mpi_draws_a_warning() {
-    let source = "echo '#include <mpi.h>\n#include <unistd.h>\nint main() { MPI_Init(0, 0); usleep(300000); MPI_Finalize(); }' >t.c";
-    let build = |library: &str| {
-        format!(
-            "{source}; cc -I$P/include t.c -L$M/lib -Wl,-rpath,$M/lib -l{library}; export UCX_TLS=self"
-        )
-    };
-    for (library, command) in [
-        ("mpi", "./a.out"),
-        ("mpi", "sh -c './a.out; true'"),
-        ("mpi_abi", "./a.out"),
-    ] {
-        with_prefix(&format!("{}; rmpirun -n 2 {command}", build(library)))
-            .exited(0, &["another MPI's library", &format!("lib{library}.so")]);
-    }
-    let ours = format!(
-        "{source}; sed -i 's/MPI_Init(0, 0);//; s/MPI_Finalize()/MPI_Wtick()/' t.c; $P/bin/mpicc t.c; rmpirun -n 2 ./a.out"
-    );
-    assert_eq!(with_prefix(&ours).succeeded().err, "");
 }

@@ -10,6 +10,18 @@ use crate::framing::Connection;
 use crate::message::{Failure, FromRank, PREAMBLE, Query, ToRank, Waiting, Welcome};
 use crate::termination::Tally;
 
+/// How every request of PMI begins.
+const PMI_REQUEST: &[u8] = b"cmd=";
+
+/// The [`Failure::message`] of a rank whose program was built with another MPI, whose `library` may be known.
+pub fn other_mpi(library: Option<&str>) -> String {
+    let library = library.map_or(String::new(), |name| format!(", {name},"));
+    format!(
+        " uses another MPI's library{library} and so cannot join the job\n  \
+         Build the program with rmpicc, or start it with that MPI's mpiexec."
+    )
+}
+
 /// The connections to the ranks of one node, by their local rank.
 #[derive(Default)]
 pub struct BootstrapServer {
@@ -88,11 +100,18 @@ impl BootstrapServer {
             let connection = client.connection.as_mut()?;
             connection.flush();
             let received = connection.receive();
-            if connection.known_version() > Some(PREAMBLE.version) {
+            if let Some(theirs) = connection.other_version() {
                 client.connection = None;
-                return failed(
-                    " was built with a newer rmpi than this rmpirun\n  Install the newer rmpirun.",
-                );
+                return failed(&format!(
+                    " was built with another rmpi than this rmpirun: its protocol is {theirs:08x}, not {:08x}\n  \
+                     Rebuild the program with this rmpirun's rmpi, or install the rmpirun of the program's. \
+                     A C or Python program needs only this rmpirun's libmpi_abi.so.",
+                    PREAMBLE.version
+                ));
+            }
+            if connection.banner().starts_with(PMI_REQUEST) {
+                client.connection = None;
+                return failed(&other_mpi(None));
             }
             match received {
                 Ok(Some(FromRank::Join)) => {

@@ -1,5 +1,5 @@
 //! The fences of start-up. In a fence each rank publishes an address record, which its peers look up at first contact,
-//! and a *class*: the facts that every rank must know of it, such as its release.
+//! and a *class*: the facts that every rank must know of it, such as the rmpi that it was built with.
 //!
 //! Most ranks of a job are of one class, and placements are regular. So the [`Digest`] that every rank gets, with each
 //! class once and a short description of who is in which, does not grow with the job.
@@ -10,6 +10,10 @@ use std::hash::Hash;
 use serde::{Deserialize, Serialize};
 
 use crate::MAX_RANKS;
+
+/// The error of ranks whose [identifiers](crate::framing::identifier) differ.
+pub const MIXED_BUILDS: &str = "the ranks were built with different versions of rmpi\n  \
+    Rebuild all the job's programs with one. C and Python programs need only the same libmpi_abi.so on every node.";
 
 /// What one rank brings to a fence.
 #[derive(Serialize, Deserialize, Debug, Clone)]

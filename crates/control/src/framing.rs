@@ -29,8 +29,20 @@ const KEPT_BYTES: usize = 32 << 10;
 pub struct Preamble {
     /// Says which protocol follows.
     pub magic: [u8; MAGIC_BYTES],
-    /// Its version at the sender.
+    /// The sender's [`identifier`] for it.
     pub version: u32,
+}
+
+/// Identifies the protocols of a crate with this `RMPI_SOURCE_HASH` (see `build.rs`), and of the crates `below` it.
+///
+/// Two processes work together only if they have the same identifier for the crates that they share: a rank and its agent
+/// for this crate, agents for the launcher's too, and ranks for the transport's and the engine's.
+pub const fn identifier(below: u32, source_hash: &str) -> u32 {
+    let Ok(hash) = u32::from_str_radix(source_hash, 16) else {
+        panic!("build.rs writes the hash in hexadecimal");
+    };
+    // The top bit keeps it from reading like a small version number.
+    (below.rotate_left(7) ^ hash) | 1 << 31
 }
 
 /// Cuts a stream of bytes into messages. It holds no more than one frame and one read.
@@ -121,6 +133,7 @@ pub struct Connection {
     /// Absent when `reader` is a socket, which serves both ways.
     writer: Option<File>,
     decoder: Decoder,
+    own_version: u32,
     unsent: VecDeque<u8>,
     /// The preamble, while [`Self::send_before_preamble`] holds it back.
     held: VecDeque<u8>,
@@ -145,6 +158,7 @@ impl Connection {
             reader: reader.into(),
             writer: writer.map(File::from),
             decoder: Decoder::new(preamble.magic),
+            own_version: preamble.version,
             unsent,
             held: VecDeque::new(),
             credit_bytes: usize::MAX,
@@ -233,13 +247,22 @@ impl Connection {
         Ok(version)
     }
 
-    /// The peer's version, if its preamble has been read already.
-    pub fn known_version(&self) -> Option<u32> {
-        self.decoder.version
+    /// The peer's version, if its preamble has been read and is not this end's.
+    pub fn other_version(&self) -> Option<u32> {
+        self.decoder.version.filter(|&it| it != self.own_version)
     }
 
-    /// The next message, if it has arrived. The end of the stream is an error.
+    /// The next message, if it has arrived. The end of the stream is an error, and so is a peer of another version.
     pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
+        if self.read_until(Decoder::version)?.is_none() {
+            return Ok(None);
+        }
+        if let Some(theirs) = self.other_version() {
+            let ours = self.own_version;
+            return Err(invalid(format!(
+                "the other end is another build of rmpi, with protocol {theirs:08x} and not {ours:08x}"
+            )));
+        }
         self.read_until(Decoder::message)
     }
 

@@ -11,14 +11,14 @@ use serde::{Deserialize, Serialize};
 
 use crate::call_slot::SlotAddress;
 use crate::fence::{Digest, RecordId};
-use crate::framing::Preamble;
+use crate::framing::{Preamble, identifier};
 use crate::gate::Secret;
 use crate::termination::Tally;
 
 /// Opens the connection between a rank and its agent.
 pub const PREAMBLE: Preamble = Preamble {
     magic: *b"\0rmpi-rk",
-    version: 3,
+    version: identifier(0, env!("RMPI_SOURCE_HASH")),
 };
 /// The variable that names a rank's end of that connection, as `DESCRIPTOR:INODE`.
 pub const BOOTSTRAP_VARIABLE: &str = "RMPI_LINK";

@@ -44,13 +44,18 @@ pub fn network_namespace() -> u64 {
     std::fs::metadata("/proc/self/ns/net").map_or(0, |namespace| namespace.ino())
 }
 
-/// The parent of a process, if both exist.
-pub fn parent_of(process: Pid) -> Option<Pid> {
+/// A field after the name in a process's `stat` file, by its `number` in proc(5).
+pub(crate) fn stat_field(process: Pid, number: usize) -> Option<String> {
     let stat = std::fs::read(format!("/proc/{process}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);
     // The line is "PID (NAME) STATE PARENT ...", and the name may contain anything, even parentheses.
     let (_, after_name) = stat.rsplit_once(')')?;
-    let parent = after_name.split_whitespace().nth(1)?.parse().ok()?;
+    Some(after_name.split_whitespace().nth(number - 3)?.into())
+}
+
+/// The parent of a process, if both exist.
+pub fn parent_of(process: Pid) -> Option<Pid> {
+    let parent = stat_field(process, 4)?.parse().ok()?;
     (parent > 0).then(|| Pid::from_raw(parent))
 }
 

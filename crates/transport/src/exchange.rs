@@ -5,14 +5,14 @@ use std::os::fd::RawFd;
 
 use rmpi_control::bootstrap::{Bootstrap, Directory};
 use rmpi_control::codec;
-use rmpi_control::fence::{Column, RankMap};
+use rmpi_control::fence::{Column, MIXED_BUILDS, RankMap};
+use rmpi_control::framing::identifier;
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::fault::Fault;
 
-/// Ranks of different releases may differ in every layout, so they must not meet. The suffix tells apart the wire
-/// formats of one version number.
-pub const RELEASE: &str = concat!(env!("CARGO_PKG_VERSION"), "+4");
+/// The transport's part of the identifier that [`exchange`] checks.
+pub const RELEASE: &str = env!("RMPI_SOURCE_HASH");
 
 /// What a rank knows after a fence whose classes are of type `C`, and whose address records of type `R`.
 pub struct Exchanged<C, R> {
@@ -52,11 +52,12 @@ impl<R: DeserializeOwned> Records<R> {
     }
 
     pub fn look_up_all(&self, ranks: &[usize]) -> Result<Vec<R>, Fault> {
-        decode_all(&self.0.look_up(ranks)?)
+        let records = self.0.look_up(ranks)?;
+        records.iter().map(|bytes| decode(bytes)).collect()
     }
 }
 
-/// Passes the job's next fence.
+/// Passes the job's next fence. Ranks of another build may differ in every layout, so they are refused.
 pub fn exchange<C, R>(
     bootstrap: &mut Bootstrap,
     class: &C,
@@ -66,19 +67,20 @@ where
     C: Serialize + DeserializeOwned,
     R: Serialize,
 {
-    let (digest, directory) = bootstrap.fence(codec::encode(class)?, codec::encode(record)?)?;
+    let own = identifier(bootstrap.identifier(), RELEASE).to_le_bytes();
+    let class = [&own[..], &codec::encode(class)?].concat();
+    let (digest, directory) = bootstrap.fence(class, codec::encode(record)?)?;
+    let decode_class =
+        |bytes: &Vec<u8>| decode(bytes.strip_prefix(&own).ok_or_else(mixed_releases)?);
+    let distinct = digest.classes.distinct.iter().map(decode_class);
     Ok(Exchanged {
         node_of: digest.node_of,
         classes: Column {
-            distinct: decode_all(&digest.classes.distinct)?,
+            distinct: distinct.collect::<Result<_, _>>()?,
             index_of: digest.classes.index_of,
         },
         records: Records(directory, PhantomData),
     })
-}
-
-fn decode_all<T: DeserializeOwned>(encodings: &[Vec<u8>]) -> Result<Vec<T>, Fault> {
-    encodings.iter().map(|bytes| decode(bytes)).collect()
 }
 
 fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault> {
@@ -86,9 +88,5 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault> {
 }
 
 pub fn mixed_releases() -> Fault {
-    format!(
-        "the ranks were built with different releases of rmpi (this one with {RELEASE})\n  \
-         Rebuild the program on every node."
-    )
-    .into()
+    MIXED_BUILDS.to_owned().into()
 }

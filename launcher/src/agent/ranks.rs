@@ -42,10 +42,6 @@ impl Ranks {
             .find_map(|pid| self.0.iter().position(|known| *known == Some(pid)))
     }
 
-    pub fn has_exited(&self, local_rank: usize) -> bool {
-        self.0[local_rank].is_none()
-    }
-
     pub fn have_exited(&self) -> bool {
         self.0.iter().all(Option::is_none)
     }

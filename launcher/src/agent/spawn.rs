@@ -20,7 +20,7 @@ use rmpi_control::message::{BOOTSTRAP_VARIABLE, RANK_SOCKET_PREFIX};
 use rmpi_control::system::{self, Limit};
 use rmpi_control::text;
 
-use super::stage;
+use super::{other_mpi, stage};
 use crate::protocol::{Environment, Limits, Start};
 use crate::{program, signals, slurm};
 
@@ -29,7 +29,7 @@ const THIS_PROCESS: Pid = Pid::from_raw(0);
 const USUAL_STACK_BYTES: u64 = 8 << 20;
 
 /// If another launcher has started rmpirun, a program that a rank runs on its own must not join that one's job.
-const OUTER_LAUNCHER_VARIABLES: [&str; 3] = ["PMIX_NAMESPACE", "PMI_FD", "PMI_SIZE"];
+const OUTER_LAUNCHER_VARIABLES: [&str; 2] = ["PMIX_NAMESPACE", "PMI_FD"];
 
 /// Where one program is on this node.
 pub struct Located {
@@ -164,6 +164,9 @@ impl Spawner {
             BOOTSTRAP_VARIABLE,
             format!("{}:{inode}", bootstrap.as_raw_fd()),
         );
+        if start.size > 1 {
+            command.envs(other_mpi::variables(bootstrap.as_raw_fd()));
+        }
         // Only a rank with no environment needs the name, so it is no failure if somebody has taken that.
         let name = UnixAddr::new_abstract(format!("{RANK_SOCKET_PREFIX}{inode}").as_bytes())?;
         let _ = bind(bootstrap.as_raw_fd(), &name);
@@ -265,15 +268,18 @@ impl Spawner {
     }
 }
 
-/// The variables that tell a rank its place. Wrappers that pick a GPU read those of Open MPI and MPICH. The job's size is
-/// not among theirs, since a program takes that to mean that their launcher has started it.
+/// The variables that tell a rank its place. Wrappers that pick a GPU, and frameworks such as accelerate and Horovod,
+/// read those of Open MPI and MPICH.
 pub fn place(start: &Start, local_rank: usize) -> Environment {
     let places: [(&[&str], usize); 5] = [
         (
             &["RMPI_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK"],
             start.ranks[local_rank],
         ),
-        (&["RMPI_SIZE"], start.size),
+        (
+            &["RMPI_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"],
+            start.size,
+        ),
         (
             &[
                 "RMPI_LOCAL_RANK",

@@ -2,6 +2,7 @@
 //! nothing at all. A waiting rank also sleeps here, since a message from its agent must wake it.
 
 mod directory;
+mod lineage;
 mod server;
 mod starter;
 mod wakeup;
@@ -19,12 +20,13 @@ use nix::libc;
 
 pub use self::directory::Directory;
 use self::directory::{Shared, lock};
+pub use self::lineage::Role;
 use self::server::{Agent, Server, wrong_answer};
 use self::starter::Starter;
 pub(crate) use self::wakeup::Wakeup;
 use crate::call_slot::CallSlot;
 use crate::fence::{Digest, Publication, RecordId};
-use crate::framing::Connection;
+use crate::framing::{Connection, identifier};
 use crate::gate::Secret;
 use crate::message::{Failure, FromRank, PREAMBLE, Query, Summary, ToRank, Welcome};
 use crate::pmi::{Pmi1, Pmix, Store};
@@ -41,6 +43,7 @@ pub struct Bootstrap {
     shared: Arc<Mutex<Shared>>,
     welcome: Welcome,
     call_slot: CallSlot,
+    identifier: u32,
     fences: u32,
     query: Option<Query>,
     is_alone: bool,
@@ -148,6 +151,7 @@ impl Bootstrap {
             shared: Arc::new(Mutex::new(shared)),
             call_slot: CallSlot::unread(welcome.rank),
             welcome,
+            identifier: PREAMBLE.version,
             fences: 0,
             query: None,
             is_thread: false,
@@ -212,6 +216,16 @@ impl Bootstrap {
     /// Whether the rank was started by itself, so that no agent detects its deadlocks.
     pub fn is_alone(&self) -> bool {
         self.is_alone
+    }
+
+    /// What all ranks must have in common: the [`identifier`] of this crate, and of those that have been added.
+    pub fn identifier(&self) -> u32 {
+        self.identifier
+    }
+
+    /// Adds a crate, by its `RMPI_SOURCE_HASH`, before the first fence.
+    pub fn add_to_identifier(&mut self, source_hash: &str) {
+        self.identifier = identifier(self.identifier, source_hash);
     }
 
     /// Passes the job's next [fence](crate::fence).
@@ -382,6 +396,7 @@ pub fn exit_at_once(status: i32) -> ! {
 }
 
 /// A Rust program and the C library each have a copy of this code, and of its statics. A lock tells one of the other.
+/// It also tells the processes that this one starts.
 fn claim_process() -> io::Result<()> {
     let process = std::fs::File::open("/proc/self")
         .map_err(|error| io::Error::other(format!("cannot open /proc/self: {error}")))?;

@@ -1,7 +1,7 @@
 //! Finds out what has started this process, even through a wrapper that has cleared its environment or closed its
 //! descriptors. A task of a launcher must never run in silence as rank 0 of a job of its own.
 
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::os::unix::net::UnixStream;
@@ -9,8 +9,9 @@ use std::os::unix::net::UnixStream;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use nix::sys::socket::{MsgFlags, UnixAddr, getsockname, getsockopt, recv, sockopt};
-use nix::unistd::{geteuid, getppid};
+use nix::unistd::{Pid, geteuid, getpid, getppid};
 
+use super::lineage::{self, Role};
 use crate::message::{BOOTSTRAP_VARIABLE, RANK_SOCKET_PREFIX, agent_address};
 use crate::settings::variable;
 use crate::{MAX_RANKS, system};
@@ -34,21 +35,18 @@ const TASK_NUMBERS: [&str; 6] = [
     "MP_CHILD",
     "OMPI_COMM_WORLD_RANK",
 ];
-/// The processes through which launchers start their tasks, as `ps` shows them.
-const DAEMONS: [&str; 7] = [
-    "slurmstepd",
-    "hydra_pmi_proxy",
-    "orted",
-    "orterun",
-    "prted",
-    "prterun",
-    "palsd",
+/// The pairs of those that an agent sets too, for programs that look for their place in them.
+const BORROWED: [[&str; 2]; 2] = [
+    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+    ["PMI_RANK", "PMI_SIZE"],
 ];
+/// How slurmstepd's title ends when it runs an allocation's script or shell, and not the tasks of a step.
+const SLURM_SCRIPT_STEPS: [&str; 2] = [".batch", ".interactive"];
 const HOW_TO_START: &str =
     "Start the program with `rmpirun`, `srun --mpi=pmix` or `srun --mpi=pmi2`.";
 
 pub enum Starter {
-    /// A user or a script, for a job of one rank.
+    /// A user, a script or a rank, for a job of one rank.
     Nobody,
     Agent(OwnedFd),
     Pmi1 {
@@ -63,8 +61,18 @@ fn is_set(name: &str) -> bool {
     std::env::var_os(name).is_some()
 }
 
+/// The number in a variable, unless that is an agent's, and so speaks of no other launcher.
 fn number(name: &str) -> Option<usize> {
-    variable(name).ok().flatten()
+    let value = |name: &str| variable::<usize>(name).ok().flatten();
+    let agents = ["RMPI_RANK", "RMPI_SIZE"].map(value);
+    let is_agents = |pair: &[&str; 2]| pair.contains(&name) && pair.map(value) == agents;
+    value(name).filter(|_| !BORROWED.iter().any(is_agents))
+}
+
+/// Whether launchers tell a task its place through this variable.
+pub(super) fn is_launchers_variable(name: &str) -> bool {
+    let others = [BOOTSTRAP_VARIABLE, "PMI_FD", "PMIX_NAMESPACE", "PMIX_RANK"];
+    others.contains(&name) || TASK_COUNTS.contains(&name) || TASK_NUMBERS.contains(&name)
 }
 
 /// Whether a wrapper has removed what an agent puts in a rank's environment.
@@ -75,19 +83,22 @@ pub fn lacks_agents_variables() -> bool {
 impl Starter {
     /// It may be called once, since it takes over descriptors.
     pub fn find() -> io::Result<Self> {
+        let role = Role::of(getpid());
         if let Ok(name) = std::env::var(BOOTSTRAP_VARIABLE) {
-            let inherited = name.split_once(':').and_then(|(descriptor, inode)| {
-                inherited_socket(descriptor.parse().ok()?, Some(inode.parse().ok()?))
-            });
-            let socket = inherited.or_else(|| call_agent().filter(is_admitted).map(OwnedFd::from));
-            return socket.map(Self::Agent).ok_or_else(closed_connection);
-        }
-        if let Some(pmi) = Self::pmi1()? {
-            return Ok(pmi);
+            return Self::under_agent(&name, role);
         }
         let tasks = TASK_COUNTS.map(|name| (name, number(name)));
-        let is_only_task = tasks.iter().find_map(|(_, count)| *count) == Some(1);
-        if is_set("PMIX_NAMESPACE") && !is_only_task {
+        let task_count = tasks.iter().find_map(|(_, count)| *count);
+        let is_pmi1 = number("PMI_FD").is_some_and(|it| !is_ranks_socket(it as RawFd))
+            && number("PMI_SIZE").is_some();
+        let is_pmix = is_set("PMIX_NAMESPACE") && task_count != Some(1);
+        if role != Role::Rank && (is_pmi1 || is_pmix) {
+            return Self::for_child(role == Role::LateChild || task_count == Some(1));
+        }
+        if is_pmi1 && let Some(pmi) = Self::pmi1()? {
+            return Ok(pmi);
+        }
+        if is_pmix {
             return Ok(Self::Pmix);
         }
         // If they are there, a rank has unset BOOTSTRAP_VARIABLE alone, to run a program on its own.
@@ -95,14 +106,22 @@ impl Starter {
         if is_stripped {
             match call_agent() {
                 Some(socket) if is_admitted(&socket) => return Ok(Self::Agent(socket.into())),
-                // Another process is that rank already.
+                // Another process is that rank.
                 Some(_) => return Ok(Self::Nobody),
                 None => {}
             }
             // In a PID namespace of its own, the process cannot see its agent.
-            if let Some(socket) = search_descriptors() {
+            if role == Role::Rank
+                && let Some(socket) = search_descriptors()
+            {
                 return Ok(Self::Agent(socket));
             }
+        }
+        if role == Role::LateChild {
+            return Ok(Self::Nobody);
+        }
+        if is_pmi1 {
+            return Err(closed_connection());
         }
         let counted = tasks.into_iter().find_map(|(name, count)| {
             count
@@ -120,18 +139,50 @@ impl Starter {
                 "this is {task}, but their launcher gives them no way to meet\n  {HOW_TO_START}"
             )));
         }
-        let has_launchers_variables = is_set("SLURM_JOB_ID") || TASK_COUNTS.into_iter().any(is_set);
         if is_stripped
-            && !has_launchers_variables
-            && let Some(daemon) = daemon_above()
+            && task_count.is_none()
+            && let Some(daemon) = daemon_of_several()
         {
-            let _ = writeln!(
-                io::stderr(),
-                "rmpi: warning: this runs as a job of one rank, since none of the variables of {daemon} has reached it\n  \
-                 If a wrapper clears the environment, make it keep PMI_* and PMIX_*, or use `rmpirun`."
-            );
+            return Err(io::Error::other(format!(
+                "{daemon} has started this task, but its variables are gone, so the tasks cannot meet\n  \
+                 Make the wrapper that clears the environment keep PMI_* and PMIX_*, or use `rmpirun`. \
+                 To run the program as a job of one rank, set PMI_SIZE=1 for it."
+            )));
         }
         Ok(Self::Nobody)
+    }
+
+    /// `name` is the value of [`BOOTSTRAP_VARIABLE`].
+    fn under_agent(name: &str, role: Role) -> io::Result<Self> {
+        if role == Role::LateChild {
+            return Ok(Self::Nobody);
+        }
+        let inherited = name
+            .split_once(':')
+            .filter(|_| role == Role::Rank)
+            .and_then(|(descriptor, inode)| {
+                inherited_socket(descriptor.parse().ok()?, Some(inode.parse().ok()?))
+            });
+        if let Some(socket) = inherited {
+            return Ok(Self::Agent(socket));
+        }
+        match call_agent() {
+            Some(socket) if is_admitted(&socket) => Ok(Self::Agent(socket.into())),
+            _ if role == Role::Rank => Err(closed_connection()),
+            // An agent that has turned a child away fails the job, unless the rank joins later.
+            agent => Self::for_child(agent.is_some()),
+        }
+    }
+
+    /// A process that a rank has started runs alone, provided that this cannot split the job in silence.
+    fn for_child(is_safe_alone: bool) -> io::Result<Self> {
+        if is_safe_alone {
+            return Ok(Self::Nobody);
+        }
+        Err(io::Error::other(
+            "this process was started by a rank that has not joined its job yet, and cannot take its place\n  \
+             Initialize MPI in the rank before it starts workers: in Python, import mpi4py.MPI first. They then run alone.",
+        ))
     }
 
     fn pmi1() -> io::Result<Option<Self>> {
@@ -141,8 +192,8 @@ impl Starter {
             return Ok(None);
         };
         check_place(rank, size)?;
-        let socket = inherited_socket(descriptor as RawFd, None).ok_or_else(closed_connection)?;
-        Ok(Some(Self::Pmi1 { socket, rank, size }))
+        let socket = inherited_socket(descriptor as RawFd, None);
+        Ok(socket.map(|socket| Self::Pmi1 { socket, rank, size }))
     }
 }
 
@@ -176,17 +227,18 @@ fn inherited_socket(descriptor: RawFd, inode: Option<u64>) -> Option<OwnedFd> {
     Some(socket)
 }
 
-/// The open socket that has the name which an agent gives to a rank's.
+/// Whether the descriptor is a socket with the name that an agent gives to a rank's.
+fn is_ranks_socket(descriptor: RawFd) -> bool {
+    getsockname::<UnixAddr>(descriptor).is_ok_and(|address| {
+        let name = address.as_abstract().unwrap_or_default();
+        name.starts_with(RANK_SOCKET_PREFIX.as_bytes())
+    })
+}
+
 fn search_descriptors() -> Option<OwnedFd> {
-    let is_ranks_socket = |&descriptor: &RawFd| {
-        getsockname::<UnixAddr>(descriptor).is_ok_and(|address| {
-            let name = address.as_abstract().unwrap_or_default();
-            name.starts_with(RANK_SOCKET_PREFIX.as_bytes())
-        })
-    };
     let entries = std::fs::read_dir("/proc/self/fd").ok()?.flatten();
     let mut descriptors = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    inherited_socket(descriptors.find(is_ranks_socket)?, None)
+    inherited_socket(descriptors.find(|&it| is_ranks_socket(it))?, None)
 }
 
 /// A new connection to the agent among this process's ancestors.
@@ -210,12 +262,25 @@ fn is_admitted(socket: &UnixStream) -> bool {
     }
 }
 
-/// The name of another launcher's daemon among this process's ancestors.
-fn daemon_above() -> Option<&'static str> {
-    system::ancestry(getppid()).find_map(|ancestor| {
-        let name = std::fs::read_to_string(format!("/proc/{ancestor}/comm")).ok()?;
-        DAEMONS
-            .into_iter()
-            .find(|&daemon| daemon == name.trim_end())
+/// The name of another launcher's daemon among this process's ancestors, unless that is known to run only one task.
+fn daemon_of_several() -> Option<&'static str> {
+    let mut task_count = None;
+    for ancestor in system::ancestry(getppid()) {
+        if let Some(daemon) = lineage::daemon_name(ancestor) {
+            let title = lineage::words(ancestor, "cmdline").concat();
+            let is_script = SLURM_SCRIPT_STEPS.iter().any(|it| title.contains(it));
+            return (!is_script && task_count != Some(1)).then_some(daemon);
+        }
+        task_count = task_count.or_else(|| task_count_of(ancestor));
+    }
+    None
+}
+
+/// The number of tasks in the environment that a wrapper was started with.
+fn task_count_of(wrapper: Pid) -> Option<usize> {
+    let entries = lineage::words(wrapper, "environ");
+    TASK_COUNTS.into_iter().find_map(|name| {
+        let mut values = entries.iter();
+        values.find_map(|entry| entry.strip_prefix(name)?.strip_prefix('=')?.parse().ok())
     })
 }

@@ -12,7 +12,7 @@ use serde::{Serialize, de::DeserializeOwned};
 pub use self::pmi1::Pmi1;
 pub use self::pmix::Pmix;
 use crate::codec;
-use crate::fence::{Column, Digest, Publication, RecordId};
+use crate::fence::{Column, Digest, MIXED_BUILDS, Publication, RecordId};
 
 /// How many parts of a digest one rank merges. Each level of the tree costs a barrier.
 const FAN_IN: usize = 32;
@@ -53,7 +53,7 @@ impl dyn Store {
     }
 
     pub fn get_value<T: DeserializeOwned>(&mut self, rank: usize, key: &str) -> io::Result<T> {
-        codec::decode(&self.get(rank, key)?).map_err(io::Error::other)
+        codec::decode(&self.get(rank, key)?).map_err(|_| io::Error::other(MIXED_BUILDS))
     }
 
     /// Passes the fence of this `number`. A store cannot reduce, so the ranks merge the digest along a tree.

@@ -2,6 +2,7 @@
 
 mod processes;
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use mio::net::UnixListener;
@@ -17,7 +18,6 @@ use rmpi_control::message::{Failure, FromRank, ToRank, Welcome};
 use super::binding::Claims;
 use super::fence::Fence;
 use super::inventory;
-use super::other_mpi::Suspect;
 use super::ranks::Ranks;
 use super::ring::Ring;
 use super::source::Source;
@@ -42,7 +42,8 @@ pub struct Node {
     claims: Claims,
     /// For ranks whose wrappers have closed their descriptors.
     listener: Option<UnixListener>,
-    suspects: Vec<Suspect>,
+    /// Local ranks that have started a process which was not let into the job.
+    ranks_with_workers: BTreeSet<usize>,
     /// Absent if `ulimit -f` forbids even so small a file.
     call_slots: Option<CallSlots>,
     stalls: Stalls,
@@ -95,7 +96,7 @@ impl Node {
             spawner: Spawner::default(),
             claims: Claims::default(),
             listener: None,
-            suspects: Vec::new(),
+            ranks_with_workers: BTreeSet::new(),
             stdio: Forwarder::default(),
             server: BootstrapServer::default(),
             ring,
@@ -123,7 +124,6 @@ impl Node {
             self.state_query.as_ref().map(|query| query.deadline),
             self.kill_at,
             Some(self.stalls.next_look),
-            self.suspects.iter().map(|suspect| suspect.next_look).min(),
         ];
         deadlines.into_iter().flatten().min()
     }
@@ -201,7 +201,6 @@ impl Node {
         self.answer_state_query(launcher);
         self.report_stalls(launcher);
         self.report_exits(launcher);
-        self.examine_suspects(launcher);
         self.clean_up(launcher);
     }
 

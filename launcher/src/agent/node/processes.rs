@@ -3,6 +3,7 @@
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 use mio::net::UnixListener;
@@ -10,20 +11,22 @@ use mio::{Interest, Registry};
 use nix::sys::signal::Signal;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::{Pid, getpid};
+use rmpi_control::bootstrap::Role;
 use rmpi_control::framing::Connection;
-use rmpi_control::message::agent_address;
+use rmpi_control::message::{Failure, FromRank, agent_address};
 
 use super::Node;
-use crate::agent::other_mpi::Suspect;
 use crate::agent::source::Source;
 use crate::agent::spawn::Spawner;
-use crate::agent::{binding, core_file, subreaper};
+use crate::agent::{binding, core_file, other_mpi, subreaper};
 use crate::machine::Machine;
 use crate::protocol::{Exit, Extent, FromAgent, RankExit};
 use crate::status;
 
 /// How long processes that the ranks have left behind may go on writing.
 const LINGER: Duration = Duration::from_millis(500);
+const ONLY_WORKERS: &str = " never joined the job, and a process that it started ran as a job of its own\n  \
+    Initialize MPI in the rank's own process, or exec the program that does. If it is meant to run alone, unset RMPI_LINK.";
 
 impl Node {
     /// Starts the ranks, up to the first that fails to start.
@@ -104,17 +107,12 @@ impl Node {
             .spawn(&self.start, local_rank, bootstrap, cpus)?;
         let pid = child.id();
         self.ranks.push(pid);
-        let begins_program = local_rank == 0
-            || self.start.program_of(local_rank - 1) != self.start.program_of(local_rank);
-        if begins_program && self.start.size > 1 {
-            self.suspects.push(Suspect::new(local_rank, pid));
-        }
         self.stdio
             .add_rank(self.start.ranks[local_rank], child, registry)?;
         Ok(pid)
     }
 
-    /// Connects each caller that descends from a rank which has not joined. Any other is hung up on.
+    /// Connects each caller that is the program of a rank which has not joined. Any other is hung up on.
     pub(super) fn answer_callers(&mut self, registry: &Registry) {
         while let Some(Ok((socket, _))) = self.listener.as_ref().map(UnixListener::accept) {
             if status::is_own_user(&socket)
@@ -122,6 +120,10 @@ impl Node {
                 && let Some(local_rank) = self.ranks.owner_of(Pid::from_raw(caller.pid()))
                 && !self.server.has_joined(local_rank)
             {
+                if Role::of(Pid::from_raw(caller.pid())) != Role::Rank {
+                    self.ranks_with_workers.insert(local_rank);
+                    continue;
+                }
                 let token = Source::Bootstrap(local_rank).token();
                 // After a failure the caller finds its connection closed, and says so.
                 let _ = self
@@ -131,23 +133,21 @@ impl Node {
         }
     }
 
-    pub(super) fn examine_suspects(&mut self, launcher: &mut Connection) {
-        self.suspects.retain_mut(|suspect| {
-            if self.server.has_joined(suspect.local_rank) {
-                return false;
-            }
-            let index = self.start.program_of(suspect.local_rank);
-            let has_exited = self.ranks.has_exited(suspect.local_rank);
-            match suspect.examine(
-                &self.spawner.located(index).file,
-                &self.start.programs[index],
-                has_exited,
-            ) {
-                Some(warning) => launcher.queue(&FromAgent::Warning(warning)),
-                None => return !has_exited,
-            }
-            false
-        });
+    /// The failure of a rank that has exited without joining, if it has used MPI outside the job.
+    fn ran_alone(&self, local_rank: usize, status: ExitStatus) -> Option<Failure> {
+        if self.start.size == 1 || self.server.has_joined(local_rank) {
+            return None;
+        }
+        let index = self.start.program_of(local_rank);
+        let message = if status.success() && self.ranks_with_workers.contains(&local_rank) {
+            ONLY_WORKERS.into()
+        } else {
+            other_mpi::examine(self.spawner.located(index), &self.start.programs[index])?
+        };
+        Some(Failure {
+            message,
+            is_echo: false,
+        })
     }
 
     pub(super) fn report_exits(&mut self, launcher: &mut Connection) {
@@ -155,6 +155,9 @@ impl Node {
             // The launcher judges an exit by whether the rank had finalized or failed, so forward its messages first.
             while let Some(message) = self.server.receive(local_rank) {
                 self.on_rank_message(local_rank, message, launcher);
+            }
+            if let Some(failure) = self.ran_alone(local_rank, status) {
+                self.on_rank_message(local_rank, FromRank::Failed(failure), launcher);
             }
             let program = self.spawner.located(self.start.program_of(local_rank));
             let describe_core =

@@ -1,0 +1,1 @@
+../crates/control/build.rs

@@ -14,14 +14,6 @@ fn reported(job: &Finished, label: &str) -> u64 {
 
 #[test]
 #[ignore = "needs the guests of tests/run"]
-fn a_buffer_that_loses_its_pages_delivers_the_right_data() {
-    Rig::guests()
-        .run("rmpirun -H node1,node2 $BIN/default-build/scenario lost-pages")
-        .printed(&["60 cases"]);
-}
-
-#[test]
-#[ignore = "needs the guests of tests/run"]
 fn a_repeated_long_pingpong_registers_only_at_first() {
     let rig = Rig::guests();
     for build in BUILDS {

@@ -14,8 +14,11 @@ use crate::numbers;
 
 /// Long enough for a rendezvous.
 const BYTES: usize = 160 << 10;
-/// More uses than any buffer needs to be cached.
-const USES: usize = 20;
+/// More uses than any buffer needs to be cached. A target's may count only once its source is cached.
+const USES: usize = 40;
+const PAGE_BYTES: usize = 4096;
+const MADV_GUARD_INSTALL: i32 = 102;
+const MADV_GUARD_REMOVE: i32 = 103;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Way {
@@ -28,6 +31,10 @@ enum Way {
     DontNeed,
     FreeAndReclaim,
     Attach,
+    /// The mapping ends up looking as it did.
+    AttachDetachAndGrow,
+    /// It changes nothing before Linux 6.13.
+    Guard,
     LowerTheBreak,
     /// Its pages must stay with the parent, whoever writes first.
     Fork,
@@ -40,7 +47,7 @@ enum Way {
 
 use Way::*;
 
-const ANONYMOUS: [Way; 12] = [
+const ANONYMOUS: [Way; 14] = [
     UnmapAndMap,
     MapOver,
     MoveAway,
@@ -50,10 +57,14 @@ const ANONYMOUS: [Way; 12] = [
     DontNeed,
     FreeAndReclaim,
     Attach,
+    AttachDetachAndGrow,
+    Guard,
     LowerTheBreak,
     Fork,
     Protect,
 ];
+/// These leave the memory of a [`Comm::buffer`] fit to be freed.
+const OF_A_BUFFER: [Way; 4] = [MapOver, DontNeed, FreeAndReclaim, Guard];
 /// These cause no event, so their memory must never be cached.
 const OF_A_FILE: [Way; 3] = [PunchHole, TruncateShared, TruncatePrivate];
 
@@ -143,6 +154,18 @@ impl Mapping {
                     succeeded(libc::shmat(segment, middle, libc::SHM_REMAP) as isize);
                     succeeded(libc::shmctl(segment, libc::IPC_RMID, null_mut()));
                 }
+                AttachDetachAndGrow => {
+                    let segment = libc::shmget(libc::IPC_PRIVATE, half, 0o600);
+                    succeeded(libc::shmat(segment, middle, libc::SHM_REMAP) as isize);
+                    succeeded(libc::shmctl(segment, libc::IPC_RMID, null_mut()));
+                    succeeded(libc::shmdt(middle));
+                    succeeded(libc::mremap(start, half, BYTES, 0) as isize);
+                }
+                Guard => {
+                    if libc::madvise(middle, 1, MADV_GUARD_INSTALL) == 0 {
+                        succeeded(libc::madvise(middle, 1, MADV_GUARD_REMOVE));
+                    }
+                }
                 LowerTheBreak => {
                     assert_eq!(libc::sbrk(0), start.byte_add(BYTES), "malloc has moved it");
                     succeeded(libc::sbrk(-(BYTES as isize)) as isize);
@@ -211,7 +234,13 @@ fn survives(
     let is_owner = world.rank() == 0;
     let hits_before = cache_hits(world)?;
     let mut is_cached = false;
-    for key in 0..USES {
+    // The other end is cached by the time of the cases that never are.
+    let uses = if ANONYMOUS.contains(&way) {
+        USES
+    } else {
+        USES / 2
+    };
+    for key in 0..uses {
         assert!(mapping.transfer(world, sender, key)?, "{way:?}, use {key}");
         let has_hit = is_owner && cache_hits(world)? > hits_before;
         is_cached = world.allreduce_one(u8::from(has_hit), Max)? > 0;
@@ -219,7 +248,8 @@ fn survives(
             break;
         }
     }
-    assert_eq!(is_cached, ANONYMOUS.contains(&way), "{way:?}");
+    let has_cache = world.rdma_statistics()?.expect("verbs").cache_off.is_none();
+    assert_eq!(is_cached, has_cache && ANONYMOUS.contains(&way), "{way:?}");
     if is_owner && is_other_thread {
         let loser = thread::spawn(move || mapping.lose_pages(way));
         loser.join().unwrap();
@@ -251,6 +281,18 @@ pub fn run(world: &Comm) -> Result<()> {
                 }
                 cases += 1;
             }
+        }
+    }
+    for way in OF_A_BUFFER {
+        for (sender, role) in [(0, "source"), (1, "target")] {
+            let mut buffer = world.buffer::<u8>(BYTES + PAGE_BYTES)?;
+            let start = buffer.as_mut_ptr().expose_provenance();
+            let address = start.next_multiple_of(PAGE_BYTES);
+            let mapping = Mapping { address, file: -1 };
+            if !survives(world, mapping, way, sender, false)? {
+                println!("stale {role} from Comm::buffer after {way:?}");
+            }
+            cases += 1;
         }
     }
     if world.rank() == 0 {

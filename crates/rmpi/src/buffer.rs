@@ -11,7 +11,8 @@ use crate::{Access, Comm, Error, ErrorKind, Pod, Result};
 /// A slice that stays registered with the RDMA adapter for as long as it lives.
 ///
 /// A long message to or from any part of one is neither copied nor registered again, and so gets the wire's speed. It
-/// counts against `ulimit -l`. Without RDMA it is ordinary memory. [`Comm::buffer`] makes one.
+/// counts against `ulimit -l`. Without RDMA, or where the registration cache is off, it is ordinary memory.
+/// [`Comm::buffer`] makes one.
 pub struct Buffer<T: Pod> {
     /// From a box.
     items: NonNull<[T]>,

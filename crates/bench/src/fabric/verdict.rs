@@ -47,6 +47,9 @@ fn registered(row: &Row, limits: &Limits) -> String {
         _ if !limits.has_reads => {
             "the processors limit them, since UD copies every datagram.\n  Pass --transport shm,verbs."
         }
+        _ if limits.cache_off.is_some() => {
+            "no buffer stays registered, since the registration cache is off."
+        }
         _ if row.zero_copy_share < LEVEL => {
             "the processors limit them, since they were copied.\n  \
              The pair has no RC connection that can read: see `rmpirun --check`, and RMPI_RC_LIMIT."
@@ -65,8 +68,8 @@ fn registered(row: &Row, limits: &Limits) -> String {
 
 fn reused(row: &Row, best: &Row, limits: &Limits) -> String {
     let cause = match &limits.cache_off {
-        _ if row.gbit_per_s >= LEVEL * best.gbit_per_s => "nothing more limits them.".into(),
         Some(reason) => format!("the registration cache is off, because {reason}."),
+        None if row.gbit_per_s >= LEVEL * best.gbit_per_s => "nothing more limits them.".into(),
         None if row.failed_registrations > 0 => {
             "they do not fit the lock limit, and are copied.\n  Raise `ulimit -l`.".into()
         }
@@ -118,9 +121,9 @@ mod tests {
         let [latency, registered, reused, once] = said([96.0, 95.0, 60.0], [1.0; 3], None);
         assert!(latency.contains("usual") && registered.contains("the wire limits"));
         assert!(reused.contains("nothing more") && once.contains("registering limits"));
-        let [_, registered, reused, once] =
-            said([50.0, 30.0, 30.0], [1.0, 0.0, 0.0], Some("it is"));
-        assert!(registered.contains("PCIe") && reused.contains("off, because it is."));
-        assert!(once.contains("copying limits"));
+        let [_, registered, _, once] = said([50.0, 30.0, 30.0], [1.0, 0.0, 0.0], None);
+        assert!(registered.contains("PCIe") && once.contains("copying limits"));
+        let [_, registered, reused, _] = said([30.0; 3], [0.0; 3], Some("it is"));
+        assert!(registered.contains("cache is off") && reused.contains("off, because it is."));
     }
 }

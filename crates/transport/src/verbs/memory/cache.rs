@@ -5,10 +5,14 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
+use nix::sys::mman::ProtFlags;
 use rustc_hash::FxHashMap;
 
-use super::watch::{Watch, anonymous_mappings};
+use super::changes::{CHANGES, Position};
+use super::mappings;
+use super::watch::Watch;
 use crate::tuning::{CACHE_BACKOFF, CACHE_CANDIDATES, CACHE_MAX_BACKOFF};
 
 struct Entry {
@@ -41,8 +45,8 @@ impl Checked {
 }
 
 pub struct Cache {
-    watch: &'static Watch,
-    seen_changes: usize,
+    watch: Arc<Watch>,
+    seen_changes: Position,
     /// By their first address. None lies within another, so their ends are in order too.
     entries: BTreeMap<usize, Entry>,
     candidates: FxHashMap<Range<usize>, Candidate>,
@@ -54,10 +58,9 @@ pub struct Cache {
 
 impl Cache {
     pub fn new() -> Result<Self, String> {
-        let watch = Watch::get()?;
         Ok(Self {
-            watch,
-            seen_changes: watch.logged(),
+            watch: Watch::get()?,
+            seen_changes: CHANGES.end(),
             entries: BTreeMap::new(),
             candidates: FxHashMap::default(),
             clock: 0,
@@ -104,13 +107,13 @@ impl Cache {
 
     #[inline]
     pub fn has_changes(&self) -> bool {
-        self.watch.logged() != self.seen_changes
+        CHANGES.end() != self.seen_changes
     }
 
     /// Drops the entries that have lost pages.
     pub fn take_changes(&mut self) {
-        let watch = self.watch;
-        self.seen_changes = watch.changes(self.seen_changes, |change| self.invalidate(change));
+        self.watch.await_log();
+        self.seen_changes = CHANGES.read(self.seen_changes, |change| self.invalidate(change));
     }
 
     fn invalidate(&mut self, change: Range<usize>) {
@@ -119,6 +122,13 @@ impl Cache {
         {
             self.remove(start);
             self.invalidations += 1;
+        }
+    }
+
+    /// Drops the entry that starts at `start`, if it has that `registration`.
+    pub fn forget(&mut self, start: usize, registration: usize) {
+        if self.entries.get(&start).map(|it| it.registration) == Some(registration) {
+            self.remove(start);
         }
     }
 
@@ -169,7 +179,15 @@ impl Cache {
             // The descriptor that watches them could be one of the program's.
             self.watch.add(pages).ok()?;
         } else {
-            parts = anonymous_mappings(pages).ok()??;
+            parts.clear();
+            let mut is_data = true;
+            let is_anonymous = mappings::anonymous(pages, |mapping| {
+                is_data &= mapping.rights == ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+                parts.push(mapping.pages);
+            });
+            if !(is_anonymous && is_data) {
+                return None;
+            }
             for mapping in &mut parts {
                 if !self.watch.is_watched(mapping) {
                     // An entry there has lost its mapping without an event, and must not seem watched again.

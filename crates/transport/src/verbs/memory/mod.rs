@@ -1,14 +1,19 @@
 //! Registers the program's memory with the adapter, within the memory-lock limit.
 //!
 //! A registration pins pages. If the address then gets other pages, the adapter moves the old ones, and the data is
-//! wrong with no error. So memory stays registered after its transfer only if its owner says when it goes (pinned
-//! memory) or the kernel does (the [`cache`]). Any other is registered for one use, or copied.
+//! wrong with no error. So memory stays registered after its transfer only in the [`cache`], which hears of
+//! every such change. That holds for pinned memory too. Any other is registered for one use, or copied.
 
 mod cache;
+mod changes;
 pub mod costs;
+mod mappings;
+mod rebind;
+mod remap;
 #[cfg(test)]
 mod tests;
 mod watch;
+mod wrappers;
 
 use std::collections::BTreeMap;
 use std::io;
@@ -23,6 +28,7 @@ use slab::Slab;
 use self::cache::Cache;
 pub use self::cache::Checked;
 use self::costs::Costs;
+use self::wrappers::leaving_fork_alone;
 use super::device::{Access, Device, MemoryRegion};
 use crate::span::RawSpan;
 use crate::tuning::{CACHE_ENTRIES, CHUNKS_UNDER_WAY, SAMPLES};
@@ -39,16 +45,28 @@ pub struct Reference {
 struct Registration {
     keys: MemoryRegion,
     pages: Range<usize>,
-    /// Its references, and one more while it is cached or pinned.
+    /// Its references, and one more while it is cached, and for each pin.
     holders: usize,
     /// The references for all its pages. While there is one, the program may not unmap any of them.
     whole_references: usize,
 }
 
+/// Memory that its owner wants to stay registered.
+struct Pin {
+    end: usize,
+    /// Absent from when it has left the cache until its next use.
+    registration: Option<usize>,
+}
+
+fn addresses(memory: RawSpan) -> Range<usize> {
+    let start = memory.as_ptr().expose_provenance();
+    start..start + memory.len()
+}
+
 pub struct Registry {
     registrations: Slab<Registration>,
-    /// By their first address: the end and the registration.
-    pinned: BTreeMap<usize, (usize, usize)>,
+    /// By their first address.
+    pinned: BTreeMap<usize, Pin>,
     /// Or why there is none.
     cache: Result<Cache, String>,
     pub costs: Costs,
@@ -94,9 +112,12 @@ impl Registry {
     }
 
     /// The kernel pins, and counts, whole pages.
+    fn pages_of(&self, bytes: &Range<usize>) -> Range<usize> {
+        bytes.start & !(self.page_bytes - 1)..bytes.end.next_multiple_of(self.page_bytes)
+    }
+
     fn pages(&self, memory: RawSpan) -> Range<usize> {
-        let start = memory.as_ptr().expose_provenance();
-        start & !(self.page_bytes - 1)..(start + memory.len()).next_multiple_of(self.page_bytes)
+        self.pages_of(&addresses(memory))
     }
 
     /// What the lock limit leaves for the program's memory.
@@ -112,8 +133,7 @@ impl Registry {
         pages: Range<usize>,
         access: Access,
     ) -> io::Result<Reference> {
-        let keys = device
-            .register(pages.clone(), access)
+        let keys = leaving_fork_alone(|| device.register(pages.clone(), access))
             .inspect_err(|_| self.counts.failed_registrations += 1)?;
         self.counts.registrations += 1;
         self.registered_bytes += pages.len();
@@ -155,7 +175,7 @@ impl Registry {
         self.registrations[id].holders -= 1;
         if self.registrations[id].holders == 0 {
             let Registration { keys, pages, .. } = self.registrations.remove(id);
-            device.deregister(keys);
+            leaving_fork_alone(|| device.deregister(keys));
             self.registered_bytes -= pages.len();
         }
     }
@@ -185,16 +205,22 @@ impl Registry {
         checked: &Checked,
     ) -> Option<Reference> {
         let pages = self.pages(memory);
-        let start = memory.as_ptr().addr();
-        let pinned = self.pinned.range(..=start).next_back();
-        let found = match pinned {
-            Some((_, &(end, id))) if start + memory.len() <= end => Some(id),
-            // The program may not unmap a buffer while rmpi has it. So the kernel need not be asked again if it has been
-            // since this buffer was handed over, or for a transfer of the same pages that is still under way.
-            _ => self.cache.as_mut().ok()?.find(&pages, |id| {
-                checked.covers(&pages) || self.registrations[id].whole_references > 0
+        let bytes = addresses(memory);
+        let pin = self.pinned.range(..=bytes.start).next_back();
+        let pin_start = pin.and_then(|(&start, pin)| (bytes.end <= pin.end).then_some(start));
+        let pinned = pin_start.and(pin.and_then(|(_, pin)| pin.registration));
+        // The program may not unmap a buffer while rmpi has it. So the kernel need not be asked again if it has been since
+        // this buffer was handed over, or for a transfer of the same pages that is still under way. Nor can another thread
+        // be in the middle of freeing pinned memory.
+        let found = match &mut self.cache {
+            Ok(cache) => cache.find(&pages, |id| {
+                pinned == Some(id)
+                    || checked.covers(&pages)
+                    || self.registrations[id].whole_references > 0
             }),
+            Err(_) => Some(pinned?),
         };
+        let found = found.or_else(|| self.renew_pin(device, pin_start?));
         let reference = match found {
             Some(id) => {
                 self.counts.cache_hits += 1;
@@ -237,14 +263,25 @@ impl Registry {
             self.counts.failed_registrations += 1;
             return None;
         }
+        self.insert(device, pages, parts, uses).ok()
+    }
+
+    /// Registers `pages`, which the cache watches, and makes them an entry. See [`Cache::insert`].
+    fn insert(
+        &mut self,
+        device: &mut impl Device,
+        pages: Range<usize>,
+        parts: Vec<Range<usize>>,
+        debt: u32,
+    ) -> io::Result<Reference> {
         // Always for writing: a page that is pinned for reading may be the shared zero page, or copy-on-write, and so be
         // replaced at the program's next store.
-        let reference = self.register(device, pages.clone(), Access::Lasting).ok()?;
-        self.cache
-            .as_mut()
-            .ok()?
-            .insert(pages, parts, reference.id, uses);
-        Some(self.share(&reference))
+        let reference = self.register(device, pages.clone(), Access::Lasting)?;
+        if let Ok(cache) = &mut self.cache {
+            cache.insert(pages, parts, reference.id, debt);
+            self.registrations[reference.id].holders += 1;
+        }
+        Ok(reference)
     }
 
     /// Evicts from the cache until `bytes` more fit, and says whether they do.
@@ -255,7 +292,7 @@ impl Registry {
             let Ok(cache) = &mut self.cache else {
                 return fits;
             };
-            if fits && cache.len() < CACHE_ENTRIES
+            if fits && cache.len() < CACHE_ENTRIES + self.pinned.len()
                 || !cache.evict(|id| self.registrations[id].holders == 1)
             {
                 return fits;
@@ -265,6 +302,12 @@ impl Registry {
 
     fn release_dropped(&mut self, device: &mut impl Device) {
         while let Some(id) = self.cache.as_mut().ok().and_then(|it| it.dropped.pop()) {
+            // Its pins would only keep the old pages locked.
+            if self.registrations[id].holders > 1 {
+                let pins = self.pinned.values_mut();
+                let released = pins.filter_map(|pin| pin.registration.take_if(|it| *it == id));
+                self.registrations[id].holders -= released.count();
+            }
             self.let_go(device, id);
         }
     }
@@ -303,31 +346,78 @@ impl Registry {
         self.register(device, pages, access).ok()
     }
 
+    /// Caches `memory` at once, and keeps it from eviction until [`Self::unpin`]. If it cannot be cached, it stays ordinary
+    /// memory.
     pub fn pin(&mut self, device: &mut impl Device, memory: RawSpan) -> io::Result<()> {
-        let pages = self.pages(memory);
-        // Even without room the kernel decides, since root has no limit.
-        self.make_room(device, pages.len());
-        let needed = self.endpoint_bytes + self.registered_bytes + pages.len();
-        let reference = self
-            .register(device, pages, Access::Lasting)
-            .map_err(|error| lock_failure(needed, self.lock_limit, error))?;
-        let start = memory.as_ptr().addr();
-        self.pinned
-            .insert(start, (start + memory.len(), reference.id));
-        Ok(())
+        self.unpin(device, memory);
+        self.hold(device, addresses(memory)).map(drop)
+    }
+
+    /// Pins `bytes`, and gives their registration.
+    fn hold(&mut self, device: &mut impl Device, bytes: Range<usize>) -> io::Result<Option<usize>> {
+        let pages = self.pages_of(&bytes);
+        let cached = self
+            .cache
+            .as_mut()
+            .ok()
+            .and_then(|it| it.find(&pages, |_| false));
+        let reference = match cached {
+            Some(id) => self.refer(id, false),
+            None => {
+                let parts = match &mut self.cache {
+                    Ok(cache) => cache.watch(&pages),
+                    // Simulated clusters have no cache, so that a seed repeats, and what they pin keeps its pages.
+                    Err(_) => cfg!(test).then(Vec::new),
+                };
+                let Some(parts) = parts else {
+                    return Ok(None);
+                };
+                // Even without room the kernel decides, since root has no limit.
+                self.make_room(device, pages.len());
+                let needed = self.endpoint_bytes + self.registered_bytes + pages.len();
+                self.insert(device, pages, parts, 0)
+                    .map_err(|error| lock_failure(needed, self.lock_limit, error))?
+            }
+        };
+        let pin = Pin {
+            end: bytes.end,
+            registration: Some(reference.id),
+        };
+        self.pinned.insert(bytes.start, pin);
+        self.release_dropped(device);
+        Ok(Some(reference.id))
+    }
+
+    /// Registers the pinned memory at `start` again, if that has left the cache. If this fails, it is ordinary memory.
+    fn renew_pin(&mut self, device: &mut impl Device, start: usize) -> Option<usize> {
+        self.release_dropped(device);
+        if self.pinned.get(&start)?.registration.is_some() {
+            return None;
+        }
+        let end = self.pinned.remove(&start)?.end;
+        self.hold(device, start..end).ok()?
     }
 
     pub fn unpin(&mut self, device: &mut impl Device, memory: RawSpan) {
-        if let Some((_, id)) = self.pinned.remove(&memory.as_ptr().addr()) {
-            self.let_go(device, id);
+        let pin = self.pinned.remove(&memory.as_ptr().addr());
+        let Some(id) = pin.and_then(|pin| pin.registration) else {
+            return;
+        };
+        let registration = &self.registrations[id];
+        // With more holders than the cache and this pin, another buffer on the same pages may be pinned.
+        if let (Ok(cache), 2) = (&mut self.cache, registration.holders) {
+            cache.forget(registration.pages.start, id);
         }
+        self.let_go(device, id);
+        self.release_dropped(device);
     }
 
     /// How many references have not been released.
     #[cfg(test)]
     pub fn references(&self) -> usize {
         let holders: usize = self.registrations.iter().map(|(_, it)| it.holders).sum();
-        holders - self.pinned.len() - self.cache.as_ref().map_or(0, Cache::len)
+        let pins = self.pinned.values().filter_map(|pin| pin.registration);
+        holders - pins.count() - self.cache.as_ref().map_or(0, Cache::len)
     }
 
     /// The registry's part of a summary.

@@ -1,8 +1,9 @@
-//! The registry and its cache, on the real kernel and a simulated adapter. Only the guests can show stale data: here
+//! The registry and its cache, on the real kernel and a simulated adapter. Only real pins can show stale data: here
 //! the tests check that a registration is not used again.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use nix::libc;
@@ -20,10 +21,14 @@ const USES: u64 = *CACHE_USES.start() as u64;
 struct Rig {
     registry: Registry,
     device: Adapter,
+    /// The process has one watch, and one test's `shmat` would drop another's entries.
+    _turn: MutexGuard<'static, ()>,
 }
 
 impl Rig {
     fn new(lock_limit: Option<usize>) -> Self {
+        static TURN: Mutex<()> = Mutex::new(());
+        let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
         let mut model = model(Setup::Roce, 0, &mut fastrand::Rng::with_seed(0));
         model.probe.lock_limit = lock_limit;
         let free = Timing {
@@ -37,6 +42,7 @@ impl Rig {
         Self {
             registry,
             device: Adapter { fabric, index: 0 },
+            _turn,
         }
     }
 
@@ -135,6 +141,27 @@ fn a_buffer_that_loses_its_pages_loses_its_registration() {
         assert_ne!(rig.key(buffer), Some(key), "way {index}");
         assert_eq!(rig.registry.summary().cache_invalidations, 1);
     }
+}
+
+#[test]
+fn pinned_memory_is_registered_at_once_and_again_when_it_loses_its_pages() {
+    let mut rig = Rig::new(None);
+    let buffer = private();
+    // SAFETY: the span is never read.
+    let pinned = unsafe { RawSpan::new(buffer.cast(), BYTES) };
+    rig.registry.pin(&mut rig.device, pinned).unwrap();
+    let first = rig.key(buffer).unwrap();
+    map(buffer, libc::MAP_PRIVATE);
+    let second = rig.key(buffer).unwrap();
+    assert!(second != first && rig.key(buffer) == Some(second));
+    assert_eq!(rig.registry.registered_bytes, BYTES);
+    map(buffer, libc::MAP_SHARED);
+    assert_eq!(rig.key(buffer), None);
+    rig.registry.unpin(&mut rig.device, pinned);
+    map(buffer, libc::MAP_PRIVATE);
+    rig.registry.pin(&mut rig.device, pinned).unwrap();
+    rig.registry.unpin(&mut rig.device, pinned);
+    assert_eq!(rig.registry.registered_bytes, 0);
 }
 
 #[test]

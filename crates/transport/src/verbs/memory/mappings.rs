@@ -16,7 +16,7 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    /// A line reads "7f00-7f10 rw-p 00000000 00:00 0 [heap]": addresses, rights, offset, device, inode and name.
+    /// A line reads `7f00-7f10 rw-p 00000000 00:00 0 [heap]`: addresses, rights, offset, device, inode and name.
     fn parse(line: &[u8]) -> Option<Self> {
         let mut fields = line.utf8_chunks().next()?.valid().split(' ');
         let (start, end) = fields.next()?.split_once('-')?;

@@ -90,3 +90,29 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault> {
 pub fn mixed_releases() -> Fault {
     MIXED_BUILDS.to_owned().into()
 }
+
+#[cfg(test)]
+mod tests {
+    use std::thread;
+
+    use rmpi_control::message::{FromRank, Summary};
+    use rmpi_control::supervisor::Supervisor;
+
+    use super::*;
+
+    #[test]
+    fn ranks_of_different_builds_refuse_each_other() {
+        let (supervisor, ranks) = Supervisor::new(2).unwrap();
+        thread::scope(|scope| {
+            for (mut rank, source_hash) in ranks.into_iter().zip(["1", "2"]) {
+                scope.spawn(move || {
+                    rank.add_to_identifier(source_hash);
+                    let refusal = exchange(&mut rank, &(), &()).err();
+                    rank.tell(&FromRank::Finished(Summary::default())).unwrap();
+                    assert_eq!(refusal.unwrap().message(), MIXED_BUILDS);
+                });
+            }
+            supervisor.run(None).unwrap();
+        });
+    }
+}

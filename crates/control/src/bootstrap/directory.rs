@@ -10,10 +10,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use mio::{Poll, Registry};
 
-use super::Wakeup;
 use super::server::Server;
 use super::{ANYTHING, watch};
 use crate::fence::RecordId;
+use crate::pmi::Wakeup;
 
 /// A server that the rank shares with its directories.
 pub struct Shared {

@@ -9,7 +9,7 @@ use std::path::Path;
 use nix::libc;
 use nix::unistd::{Pid, getpid};
 
-use super::starter::is_launchers_variable;
+use super::variables::is_launchers_variable;
 use crate::system;
 
 /// The processes through which other launchers start their tasks, as `ps` shows them.

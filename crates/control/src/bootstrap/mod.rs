@@ -5,7 +5,7 @@ mod directory;
 mod lineage;
 mod server;
 mod starter;
-mod wakeup;
+mod variables;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
@@ -23,7 +23,6 @@ use self::directory::{Shared, lock};
 pub use self::lineage::Role;
 use self::server::{Agent, Server, wrong_answer};
 use self::starter::Starter;
-pub(crate) use self::wakeup::Wakeup;
 use crate::call_slot::CallSlot;
 use crate::fence::{Digest, Publication, RecordId};
 use crate::framing::{Connection, identifier};

@@ -2,6 +2,7 @@
 
 mod pmi1;
 mod pmix;
+mod wakeup;
 mod wire;
 
 use std::io;
@@ -11,6 +12,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 pub use self::pmi1::Pmi1;
 pub use self::pmix::Pmix;
+pub use self::wakeup::Wakeup;
 use crate::codec;
 use crate::fence::{Column, Digest, MIXED_BUILDS, Publication, RecordId};
 

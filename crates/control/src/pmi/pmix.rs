@@ -8,8 +8,8 @@ use std::sync::{Arc, mpsc};
 
 use nix::libc;
 
+use super::wakeup::Wakeup;
 use super::{Store, record_key};
-use crate::bootstrap::Wakeup;
 use crate::fence::RecordId;
 use crate::system;
 

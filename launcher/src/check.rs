@@ -11,7 +11,7 @@ use crate::args::Args;
 use crate::hosts::Host;
 use crate::job::agents::Agents;
 use crate::plan::Plan;
-use crate::protocol::{self, Hello, PREAMBLE, RdmaPort};
+use crate::protocol::{Hello, PREAMBLE, RdmaPort};
 use crate::{FAILURE, signals};
 
 const HEADING: [&str; 10] = [
@@ -117,7 +117,7 @@ fn host_rows(host: &Host, hello: &Hello, plan: &Plan) -> Vec<Vec<String>> {
     };
     let host_cells = [
         login.into(),
-        protocol::release(PREAMBLE.version),
+        format!("{}+{:08x}", env!("CARGO_PKG_VERSION"), PREAMBLE.version),
         lock_limit,
     ];
     let row = |port_cells: &[String]| [&host_cells, port_cells].concat();

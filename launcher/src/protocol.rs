@@ -1,5 +1,5 @@
 //! What the launcher and an agent say to each other over the agent's standard input and output, and what agents say
-//! to each other round their ring. All must be of one release, so this may change whenever [`PREAMBLE`] does.
+//! to each other round their ring. All must be of one build, which [`PREAMBLE`] checks.
 
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
@@ -8,10 +8,10 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use mio::{Registry, Token, net::TcpStream};
-use rmpi_control::fence::Publication;
-use rmpi_control::framing::{Connection, MAX_FRAME_BYTES, Preamble};
+use rmpi_control::exchange::Publication;
+use rmpi_control::framing::{Connection, MAX_FRAME_BYTES, Preamble, identifier};
 use rmpi_control::gate::Secret;
-use rmpi_control::message::{Failure, FromRank, Waiting};
+use rmpi_control::message::{self, Failure, FromRank, Waiting};
 use rmpi_control::network::{Interface, NetworkChoice, PortRange};
 use rmpi_control::settings::Overrides;
 use rmpi_control::termination::{Tally, Verdict};
@@ -19,36 +19,13 @@ use rmpi_verbs::ports::Port;
 use rmpi_verbs::{Probe, Unusable};
 use serde::{Deserialize, Serialize};
 
-/// The version is [`REVISION`], and then the package's major, minor and patch number with [`VERSION_PART_BITS`] for each.
 pub const PREAMBLE: Preamble = Preamble {
     magic: *b"\0rmpi-ag",
-    version: REVISION << (3 * VERSION_PART_BITS)
-        | version_part(env!("CARGO_PKG_VERSION_MAJOR")) << (2 * VERSION_PART_BITS)
-        | version_part(env!("CARGO_PKG_VERSION_MINOR")) << VERSION_PART_BITS
-        | version_part(env!("CARGO_PKG_VERSION_PATCH")),
+    version: identifier(
+        identifier(message::PREAMBLE.version, rmpi_verbs::SOURCE_HASH),
+        env!("RMPI_SOURCE_HASH"),
+    ),
 };
-const VERSION_PART_BITS: u32 = 10;
-/// From 0 to 3. It tells apart the protocols of releases that have one version number.
-const REVISION: u32 = 1;
-
-const fn version_part(digits: &str) -> u32 {
-    match u32::from_str_radix(digits, 10) {
-        Ok(number) if number < 1 << VERSION_PART_BITS => number,
-        _ => panic!("each part of the version must be a number that fits VERSION_PART_BITS"),
-    }
-}
-
-/// The release that a preamble's version stands for.
-pub fn release(version: u32) -> String {
-    let mask = (1 << VERSION_PART_BITS) - 1;
-    let major = (version >> (2 * VERSION_PART_BITS)) & mask;
-    let minor = (version >> VERSION_PART_BITS) & mask;
-    let patch = version & mask;
-    match version >> (3 * VERSION_PART_BITS) {
-        0 => format!("{major}.{minor}.{patch}"),
-        revision => format!("{major}.{minor}.{patch}+{revision}"),
-    }
-}
 
 /// A connection of this protocol. An event for `token` means that it may get further.
 pub fn connection_over(
@@ -67,11 +44,11 @@ pub const CHUNK_BYTES: usize = 32 << 10;
 const _: () = assert!(2 * CHUNK_BYTES <= MAX_FRAME_BYTES);
 
 /// How much the launcher may write ahead of [`FromAgent::Read`], where the login needs such flow control.
-pub const LOGIN_WINDOW_BYTES: usize = CHUNK_BYTES;
+pub const LOGIN_ALLOWANCE_BYTES: usize = CHUNK_BYTES;
 /// An agent sends [`FromAgent::Read`] once it has read this much.
 pub const READ_REPORT_BYTES: usize = CHUNK_BYTES / 2;
-// Otherwise the launcher could use up its window before the agent had anything to report.
-const _: () = assert!(READ_REPORT_BYTES <= LOGIN_WINDOW_BYTES);
+// Otherwise the launcher could use up its allowance before the agent had anything to report.
+const _: () = assert!(READ_REPORT_BYTES <= LOGIN_ALLOWANCE_BYTES);
 
 /// The value of `--peer-timeout`, and the times that follow from it.
 #[derive(Serialize, Deserialize, Clone, Copy)]
@@ -316,6 +293,8 @@ pub enum FromAgent {
     States(Vec<(usize, Waiting)>),
     /// The same for ranks that have just been found [stalled](PeerTimeout::STALL_LOOKS).
     Stalled(Vec<(usize, Waiting)>),
+    /// This rank has now been outside rmpi for as long, and has used no CPU; or that has ended.
+    Dormant(usize, bool),
     /// Somebody has run `rmpirun --status` on this node.
     StatusRequest,
     /// The agent has got SIGQUIT.
@@ -389,7 +368,7 @@ pub struct RdmaPort {
 /// From an agent to the next one in the ring.
 #[derive(Serialize, Deserialize)]
 pub enum RingMessage {
-    /// What the ranks on node `origin` bring to the current fence.
+    /// What the ranks on node `origin` bring to the current exchange.
     Publications {
         origin: usize,
         publications: Vec<Publication>,

@@ -231,19 +231,80 @@ fn leaving_a_scope_withdraws_unmatched_receives() {
 }
 
 #[test]
-fn leaving_a_scope_in_mid_transfer_ends_the_job_and_frees_the_buffer() {
+fn leaving_a_scope_in_mid_receive_leaves_the_message() {
+    local(2, |world| {
+        let mut data = vec![world.rank() as u8; 64 << 20];
+        if world.rank() == 1 {
+            return world.send(0, Tag(0), &data);
+        }
+        world.probe(1, Tag(0))?;
+        let left = world.scope(|s| {
+            s.irecv(1, Tag(0), &mut data);
+            Err::<(), _>(Error::other("second thoughts"))
+        });
+        assert_error(left, ErrorKind::Other, "second thoughts");
+        data.fill(9);
+        assert!(world.recv_vec::<u8>(1, Tag(0))?.0 == vec![1; 64 << 20]);
+        assert!(data.iter().step_by(4096).all(|&byte| byte == 9));
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn leaving_a_scope_gives_the_oldest_message_to_a_posted_receive() {
+    local(1, |world| {
+        let mut buffers = [[0u8]; 3];
+        let [a, b, c] = &mut buffers;
+        let mut outer = None;
+        let left = world.scope(|s| {
+            (1..=3u8).try_for_each(|number| world.send(0, Tag(0), &[number]))?;
+            let first = s.irecv(0, Tag(0), a);
+            s.irecv(0, Tag(0), b);
+            first.wait()?;
+            // It takes the place of the first in the scope's table.
+            s.irecv(0, Tag(0), c);
+            outer = Some(world.start_recv(0, Tag(0), vec![0u8])?);
+            Err::<(), _>(Error::other("gave up"))
+        });
+        assert_error(left, ErrorKind::Other, "gave up");
+        assert_eq!(outer.unwrap().wait()?.0, [2]);
+        assert_eq!(world.recv_vec::<u8>(0, Tag(0))?.0, [3]);
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_send_can_be_cancelled_after_its_receiver_has_dropped_the_communicator() {
+    local(2, |world| {
+        let copy = world.duplicate()?;
+        let send = (world.rank() == 0).then(|| copy.start_send(1, Tag(0), vec![0u8; 1 << 20]));
+        world.barrier()?;
+        drop(copy);
+        world.duplicate()?.barrier()?;
+        send.map_or(Ok(()), |send| {
+            assert!(send?.cancel()?.is_none());
+            Ok(())
+        })
+    })
+    .unwrap();
+}
+
+#[test]
+fn leaving_a_scope_in_mid_send_ends_the_job() {
     for panics in [false, true] {
         let rank = |world: &Comm| {
-            let mut data = vec![world.rank() as u8; 64 << 20];
+            let data = vec![1u8; 64 << 20];
             if world.rank() == 1 {
                 return world
-                    .send(0, Tag(0), &data)
+                    .recv(0, Tag(1), &mut [0u8])
+                    .map(drop)
                     .inspect_err(|error| assert!(error.to_string().contains("second thoughts")));
             }
-            world.probe(1, Tag(0))?;
             let leave = || {
                 world.scope(|s| {
-                    s.irecv(1, Tag(0), &mut data);
+                    s.isend(1, Tag(0), &data);
                     if panics {
                         panic!("second thoughts")
                     } else {
@@ -252,9 +313,7 @@ fn leaving_a_scope_in_mid_transfer_ends_the_job_and_frees_the_buffer() {
                 })
             };
             let left = catch_unwind(AssertUnwindSafe(leave));
-            data.fill(9);
             assert_error(world.barrier(), ErrorKind::Aborted, "second thoughts");
-            assert!(data.iter().step_by(4096).all(|&byte| byte == 9));
             left.unwrap_or_else(|payload| std::panic::resume_unwind(payload))
         };
         match catch_unwind(|| local(2, rank)) {

@@ -271,7 +271,7 @@ pub fn until_notice(job: &str) -> String {
 #[test]
 fn a_standstill_without_proof_is_reported_once_and_the_job_goes_on() {
     let every = "warning: every rank has only waited or polled";
-    let cases: [(&str, usize, &[&str]); 5] = [
+    let cases: [(&str, usize, &[&str]); 4] = [
         (
             "poll-first",
             2,
@@ -289,14 +289,9 @@ fn a_standstill_without_proof_is_reported_once_and_the_job_goes_on() {
             ],
         ),
         (
-            "receive-shared",
+            "receive-beside-timer",
             2,
             &[every, "rank 1  recv from rank 0, tag 7"],
-        ),
-        (
-            "await-first",
-            2,
-            &[every, "rank 1  await for start_recv from rank 0, tag 7"],
         ),
         (
             "cycle",

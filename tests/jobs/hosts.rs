@@ -160,7 +160,7 @@ fn a_bare_node_needs_stage_and_is_left_clean() {
     let old =
         r#"rmpirun -H n1 --rsh "sh -c 'printf \"\\0rmpi-ag\\7\\0\\0\\0\"; cat >/dev/null' -" true"#;
     rig.run(old)
-        .failed(1, &["n1: ", "is version 0.0.7 there", "--stage"]);
+        .failed(1, &["n1: ", "its protocol is 00000007", "--stage"]);
     rig.run("rmpirun -H n1,csh@n3:2 --stage scenario nodes")
         .printed(&["[1, 2, 2]"]);
     let mut job = rig.start("exec rmpirun -H n3 --stage scenario straggle 600000");

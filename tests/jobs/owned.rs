@@ -358,6 +358,6 @@ fn a_dropped_reduction_whose_destructor_panics_harms_nothing() {
 
 #[test]
 fn a_timeout_shows_what_a_shared_rank_waits_for() {
-    run("rmpirun -n 2 --timeout 3 scenario receive-shared")
+    run("rmpirun -n 2 --timeout 3 scenario receive-beside-timer")
         .failed(124, &["--timeout has passed", "recv from", "tag 7"]);
 }

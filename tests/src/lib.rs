@@ -3,6 +3,7 @@
 //! Every rank draws the same random numbers, so each can work out what all the others send.
 
 mod collectives;
+mod giving_up;
 pub mod long_messages;
 pub mod lost_pages;
 mod point;
@@ -19,6 +20,7 @@ pub fn conformance(world: &Comm, seed: u64, max_bytes: usize) -> Result<()> {
     point::every_size_arrives(world, max_bytes)?;
     point::matching_follows_the_model(world, random, max_bytes)?;
     point::errors_consume_their_message(world, max_bytes)?;
+    giving_up::receives_lose_nothing(world, random, max_bytes)?;
     collectives::all_match_their_references(world, random, max_bytes)?;
     // The other way round, and with the nodes mixed up.
     let shuffled = world.split(

@@ -21,7 +21,7 @@ fn main() -> std::io::Result<()> {
         .compile("native");
     println!("cargo::rerun-if-changed=src/native.c");
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libmpi_abi.so.1");
-    // The thread of the registration cache never ends, so its code must outlast a `dlclose`.
+    // A program may call `dlclose` while a thread of rmpi's still runs.
     println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
     Ok(())
 }

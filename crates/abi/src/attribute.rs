@@ -16,7 +16,10 @@ const DUP_FN: usize = 1;
 
 pub fn set(mpi: Mpi, object: usize, key: c_int, value: Address, owner: Owner) -> Outcome {
     let keyval = mpi.attributes.borrow().keyval(key, owner)?;
-    delete(mpi, object, key)?;
+    // Another thread may set it again while a callback runs.
+    while mpi.attributes.borrow_mut().of(object).contains_key(&key) {
+        delete(mpi, object, key)?;
+    }
     let mut attributes = mpi.attributes.borrow_mut();
     attributes
         .of(object)
@@ -40,7 +43,7 @@ pub fn delete(mpi: Mpi, object: usize, key: c_int) -> Outcome {
             .of(object)
             .insert(key, attribute);
     });
-    let code = mpi.call_back(|| delete.map_or(0, call));
+    let code = delete.map_or(0, |delete| mpi.call_back(|| call(delete)));
     failure::of_callback(code, "an attribute's delete callback")?;
     ScopeGuard::into_inner(restore);
     Ok(())

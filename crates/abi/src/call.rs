@@ -5,21 +5,22 @@
 //! lock; one that has the lock never waits for the engine.
 
 use std::cell::Cell;
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::OnceLock;
 
-use rmpi_engine::{Call, Engine, Sharer};
+use rmpi_engine::{Call, Engine, Guard, Lock, Rank, Sharer};
 
-use crate::failure::{Class, Failure, Outcome};
+use crate::failure::Outcome;
 use crate::identity;
 use crate::state::State;
 
 struct Guarded {
     state: State,
-    /// Present with `MPI_THREAD_MULTIPLE`. The state's own engine is then not used.
-    sharer: Option<Sharer>,
-    lock: Mutex<()>,
+    rank: Rank,
+    /// Present with `MPI_THREAD_MULTIPLE`.
+    _sharer: Option<Sharer>,
+    lock: Lock<()>,
     /// That of `lock`, while it is held.
-    guard: Cell<Option<MutexGuard<'static, ()>>>,
+    guard: Cell<Option<Guard<'static, ()>>>,
 }
 
 // SAFETY: one thread at a time uses the state. Up to `MPI_THREAD_SERIALIZED` the program promises that, and beyond it
@@ -32,22 +33,25 @@ unsafe impl Send for Guarded {}
 static UNSHARED: OnceLock<Guarded> = OnceLock::new();
 static SHARED: OnceLock<Guarded> = OnceLock::new();
 
-pub fn install(state: State, sharer: Option<Sharer>) {
+pub fn install(state: State, rank: Rank, sharer: Option<Sharer>) {
     let place = if sharer.is_some() { &SHARED } else { &UNSHARED };
     place.get_or_init(|| Guarded {
         state,
-        sharer,
-        lock: Mutex::new(()),
+        rank,
+        _sharer: sharer,
+        lock: Lock::new(()),
         guard: Cell::new(None),
     });
 }
 
 impl Guarded {
+    #[inline]
     fn lock(&'static self) {
-        let guard = self.lock.lock().unwrap_or_else(PoisonError::into_inner);
-        self.guard.set(Some(guard));
+        // It is refused only in a forked child, which has no other thread.
+        self.guard.set(self.lock.lock().ok());
     }
 
+    #[inline]
     fn unlock(&self) {
         drop(self.guard.take());
     }
@@ -108,14 +112,9 @@ impl Mpi {
         })
     }
 
-    /// Runs `body` outside a call, unless this thread is within a reduction.
-    pub fn with_idle_engine<R>(body: impl FnOnce(&mut Engine) -> R) -> Option<R> {
-        match SHARED.get() {
-            Some(shared) => shared.sharer.as_ref()?.enter(body),
-            None => Some(body(
-                &mut *UNSHARED.get()?.state.engine.try_borrow_mut().ok()?,
-            )),
-        }
+    /// The rank, once `MPI_Init` has been called.
+    pub fn rank() -> Option<&'static Rank> {
+        Some(&SHARED.get().or(UNSHARED.get())?.rank)
     }
 
     /// Lets a thread that does not hold the lock use the state.
@@ -144,44 +143,19 @@ impl Mpi {
     /// Calls the engine. `body` may use the state only under [`Self::lock`], and other threads may change it meanwhile.
     #[inline(always)]
     pub fn call<R>(self, body: impl FnOnce(&mut Engine) -> rmpi_engine::Result<R>) -> Outcome<R> {
-        let call = Call {
-            name: self.function,
-            site: None,
-        };
-        let served = self.with_engine(
-            #[inline(always)]
-            |engine| engine.serve(call, body),
-        );
-        Ok(served??)
+        // The engine's lock is given back before the state's is taken again.
+        let _unlocked = self.unlock();
+        Ok(self.guarded.rank.serve(Call::named(self.function), body)?)
     }
 
     /// The same, for what does not block, is not traced, and works after the job has ended.
     pub fn between_calls<R>(self, body: impl FnOnce(&mut Engine) -> R) -> Outcome<R> {
-        let result = self.with_engine(|engine| engine.between_calls(body))?;
-        result.ok_or_else(within_reduction)
+        let _unlocked = self.unlock();
+        Ok(self.guarded.rank.between_calls(body)?)
     }
 
-    #[inline(always)]
-    fn with_engine<R>(self, body: impl FnOnce(&mut Engine) -> R) -> Outcome<R> {
-        // They are dropped in reverse order, so the engine goes back before the lock is taken.
-        let _unlocked;
-        let mut held;
-        let mut borrowed;
-        let engine = if self.is_shared {
-            _unlocked = self.unlock();
-            let sharer = self.guarded.sharer.as_ref();
-            held = sharer.and_then(Sharer::hold).ok_or_else(within_reduction)?;
-            held.engine()
-        } else {
-            let engine = self.guarded.state.engine.try_borrow_mut();
-            borrowed = engine.map_err(|_| within_reduction())?;
-            &mut *borrowed
-        };
-        Ok(body(engine))
+    /// Whether this process is a forked child of the rank's.
+    pub fn is_in_child(self) -> bool {
+        self.guarded.rank.is_in_child()
     }
-}
-
-#[cold]
-fn within_reduction() -> Failure {
-    Class::Other.because("an operation may not communicate")
 }

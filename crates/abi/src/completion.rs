@@ -52,16 +52,20 @@ pub fn complete(mpi: Mpi, request: Pointer<usize>, status: Pointer<Status>, mode
     let Some(active) = plain.filter(|_| mode != Mode::Inspect) else {
         return complete_slowly(mpi, request, status, mode);
     };
-    let (ended, pending) = mpi.call(
+    // Only two words leave the engine, which then stay in registers. The communicator must be dropped outside.
+    let (outcome, _comm) = mpi.call(
         #[inline(always)]
         |engine| {
             let ended = engine.wait(active);
             let _lock = mpi.lock();
-            Ok((ended, mpi.take_request(handle)))
+            Ok(match mpi.take_request(handle) {
+                Ok(pending) => (pending.report(ended, status), Some(pending.comm)),
+                Err(failure) => (Err(failure), None),
+            })
         },
     )?;
     request.set(REQUEST_NULL)?;
-    pending?.report(ended, status)
+    outcome
 }
 
 /// Completes a request that the program never sees.
@@ -111,15 +115,21 @@ fn complete_slowly(
 
 /// Waits for the engine's requests, and notes how they have ended, unless that has been done.
 fn collect(mpi: Mpi, handle: usize) -> Outcome {
-    let (active, others, has_ended) = mpi.pending(handle, |pending| {
-        let active = pending.request;
-        let extra = pending.extra();
-        (active, extra.others.clone(), extra.ended.is_some())
-    })?;
-    if has_ended {
-        return Ok(());
-    }
     mpi.call(|engine| {
+        // Another thread may inspect the same request, so this is read only with the engine in hand.
+        let lock = mpi.lock();
+        let unended = mpi.pending(handle, |pending| {
+            let active = pending.request;
+            let extra = pending.extra();
+            extra
+                .ended
+                .is_none()
+                .then(|| (active, extra.others.clone()))
+        });
+        drop(lock);
+        let Ok(Some((active, others))) = unended else {
+            return Ok(unended.map(drop));
+        };
         let mut error = None;
         for other in others {
             error = error.or(engine.wait(other).err());

@@ -3,15 +3,15 @@
 use std::ffi::c_int;
 use std::io::Write;
 
-use rmpi_engine::Engine;
+use rmpi_engine::{Engine, Rank};
 
 use crate::call::Mpi;
 use crate::constants::{
     COMM_SELF, COMM_WORLD, ERRORS_ARE_FATAL, ERRORS_RETURN, THREAD_FUNNELED, THREAD_MULTIPLE,
 };
+use crate::errors;
 use crate::failure::{Class, Failure, Outcome};
 use crate::identity::{Identity, PROCESS, Process};
-use crate::{errors, stdio};
 
 /// Runs the body of `function` if [`Mpi::unshared`] has given nothing. So each body is compiled twice, and a program
 /// without `MPI_THREAD_MULTIPLE` tests for no lock.
@@ -98,15 +98,15 @@ pub fn abort(cause: Cause) -> ! {
         _ => 1,
     };
     // This comes first, since a launcher that hears of the end may kill this process.
-    stdio::flush_all();
+    rmpi_engine::exit::flush_all();
     let process = PROCESS.get();
     let tell_launcher = |engine: &mut Engine| {
-        let is_alive = engine.between_calls(|engine| engine.check_alive().is_ok()) == Some(true);
+        let is_alive = engine.check_alive().is_ok();
         engine.abort(predicate.clone(), status);
         is_alive && !engine.is_alone()
     };
     let has_told = process.is_some_and(|process| may_use_engine(process, &cause))
-        && Mpi::with_idle_engine(tell_launcher) == Some(true);
+        && Mpi::rank().is_some_and(|rank| rank.between_calls(tell_launcher).unwrap_or(false));
     if !has_told {
         let subject = match (process.filter(|it| it.world.size > 1), cause) {
             (Some(process), _) => format!("rmpi: rank {}", process.world.rank),
@@ -114,7 +114,10 @@ pub fn abort(cause: Cause) -> ! {
             (None, Cause::Program { .. }) => "rmpi: the program".into(),
         };
         let _ = writeln!(std::io::stderr(), "{subject}{predicate}");
-        process.inspect(|process| (process.aborter)(status));
+        // A forked child ends only itself.
+        if let Some(process) = process.filter(|_| !Mpi::rank().is_some_and(Rank::is_in_child)) {
+            (process.aborter)(status);
+        }
     }
     // SAFETY: it has no preconditions. Exit handlers must not run, since they might call rmpi again.
     unsafe { nix::libc::_exit(status) }

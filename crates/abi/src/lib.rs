@@ -38,5 +38,4 @@ mod scratch;
 mod site;
 mod state;
 mod status;
-mod stdio;
 mod table;

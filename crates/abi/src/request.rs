@@ -28,7 +28,6 @@ pub enum Role {
     Send,
     Receive,
     ReceiveFromProcNull,
-    Cancelled,
     Collective,
     /// A persistent request between its completion and its next start.
     Inactive,
@@ -158,9 +157,11 @@ impl Pending {
     #[inline(always)]
     pub fn report(&self, ended: Ended, status: Pointer<Status>) -> Outcome {
         let outcome = match self.role {
+            _ if ended.as_ref().is_ok_and(|it| it.is_cancelled()) => {
+                Status::CANCELLED.store(status)
+            }
             Role::Receive => deliver(ended, status),
             Role::ReceiveFromProcNull => Status::FROM_PROC_NULL.store(status),
-            Role::Cancelled => Status::CANCELLED.store(status),
             Role::Inactive => Status::store_empty(status),
             Role::Send | Role::Collective => ended
                 .map_err(Failure::from)
@@ -219,10 +220,11 @@ impl Backlog {
         self.requests.retain(|pending| {
             let is_done = pending.unfinished(engine) == Request::Done;
             if is_done {
-                // The program has given up its only way to hear of an error.
-                pending
-                    .requests()
-                    .for_each(|request| _ = engine.wait(request));
+                for request in pending.requests() {
+                    if let Err(error) = engine.wait(request) {
+                        engine.note_unheard(error);
+                    }
+                }
             }
             !is_done
         });

@@ -23,7 +23,6 @@ use crate::request::{Backlog, Cursors, Pending};
 use crate::table::{Table, kind};
 
 pub struct State {
-    pub engine: RefCell<Engine>,
     pub world: Rc<Comm>,
     pub comm_self: Rc<Comm>,
     /// By the low byte of their handles.
@@ -76,13 +75,12 @@ pub struct Attached {
 }
 
 impl State {
-    pub fn new(mut engine: Engine) -> Self {
+    pub fn new(engine: &mut Engine) -> Self {
         let (rank, size) = engine.place();
         let predefined_types = datatype::predefined();
         Self {
             world: Comm::predefined(COMM_WORLD, engine.predefined(0..size)),
             comm_self: Comm::predefined(COMM_SELF, engine.predefined(rank..rank + 1)),
-            engine: engine.into(),
             dense_types: std::array::from_fn(|index| {
                 DenseType::of(predefined_types[index].as_deref())
             }),

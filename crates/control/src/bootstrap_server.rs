@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 
 use mio::{Registry, Token};
 
-use crate::fence::{Digest, Publication, RecordId};
+use crate::exchange::{Digest, Publication, RecordId};
 use crate::framing::Connection;
 use crate::message::{Failure, FromRank, PREAMBLE, Query, ToRank, Waiting, Welcome};
 use crate::termination::Tally;
@@ -27,9 +27,9 @@ pub fn other_mpi(library: Option<&str>) -> String {
 pub struct BootstrapServer {
     clients: Vec<Client>,
     last_query: u64,
-    /// What has come so far of the current fence.
+    /// What has come so far of the current exchange.
     publications: Vec<Publication>,
-    /// The address records of each fence that has ended, by rank.
+    /// The address records of each exchange that has ended, by rank.
     tables: Vec<Vec<Vec<u8>>>,
 }
 
@@ -47,7 +47,6 @@ struct Client {
 struct Answer {
     query: u64,
     waiting: Waiting,
-    is_computing: bool,
 }
 
 /// How much of [`Waiting`] a query asks for.
@@ -122,20 +121,12 @@ impl BootstrapServer {
                     client.last_answer = Some(Answer {
                         query,
                         waiting: *waiting,
-                        is_computing: false,
-                    });
-                }
-                Ok(Some(FromRank::Computing(query, waiting))) => {
-                    client.last_answer = Some(Answer {
-                        query,
-                        waiting: *waiting,
-                        is_computing: true,
                     });
                 }
                 Ok(Some(FromRank::Finalizing)) => client.is_finalizing = true,
                 Ok(Some(FromRank::LookUp(ids))) => {
                     let record = |id: RecordId| {
-                        let record = self.tables.get(id.fence as usize)?.get(id.rank)?;
+                        let record = self.tables.get(id.exchange as usize)?.get(id.rank)?;
                         Some((id, record.clone()))
                     };
                     let Some(records) = ids.into_iter().map(record).collect() else {
@@ -163,7 +154,7 @@ impl BootstrapServer {
         self.send(local_rank, &ToRank::Welcome(welcome));
     }
 
-    /// Takes publications for the current fence, and ends that once it has those of all `size` ranks.
+    /// Takes publications for the current exchange, and ends that once it has those of all `size` ranks.
     pub fn publish(&mut self, publications: impl IntoIterator<Item = Publication>, size: usize) {
         self.publications.extend(publications);
         if self.publications.len() < size {
@@ -176,8 +167,8 @@ impl BootstrapServer {
         self.tables.push(table.collect());
     }
 
-    /// Whether a fence has ended. By then every rank of the job has joined.
-    pub fn has_ended_a_fence(&self) -> bool {
+    /// Whether an exchange has ended. By then every rank of the job has joined.
+    pub fn has_ended_an_exchange(&self) -> bool {
         !self.tables.is_empty()
     }
 
@@ -226,7 +217,7 @@ impl BootstrapServer {
     /// A rank's answer to `query` or to a later one, if it has given one and does nothing but wait or poll.
     pub fn idle_answer(&self, local_rank: usize, query: u64) -> Option<&Waiting> {
         let answer = self.clients[local_rank].last_answer.as_ref()?;
-        (answer.query >= query && !answer.is_computing).then_some(&answer.waiting)
+        (answer.query >= query && !answer.waiting.is_computing).then_some(&answer.waiting)
     }
 
     /// Each rank's answer to `query` or to a later one, if it has given one.

@@ -71,7 +71,7 @@ pub struct CallSlot(&'static Note);
 
 impl CallSlot {
     /// A note that nobody reads, so that a call need not test whether it has one.
-    pub(crate) fn unread(rank: usize) -> Self {
+    pub fn unread(rank: usize) -> Self {
         // Several, so that ranks which are threads of one process seldom share a cache line.
         static NOTES: [Note; 64] = [const { Note([const { AtomicU64::new(0) }; _]) }; _];
         Self(&NOTES[rank % NOTES.len()])
@@ -125,6 +125,22 @@ impl CallSlot {
             // Relaxed: it pairs with nothing, since the agent reads only after this process has died.
             word.store(u64::from_ne_bytes(*part), Ordering::Relaxed);
         }
+    }
+
+    /// Like [`Self::leave`], but gives what [`Self::restore`] needs to undo that. It is zero if there was no note.
+    #[inline]
+    pub fn take(self) -> u64 {
+        // Relaxed: as in `enter`.
+        let word = self.0.0[0].load(Ordering::Relaxed);
+        self.leave();
+        word
+    }
+
+    /// See [`Self::take`].
+    #[inline]
+    pub fn restore(self, word: u64) {
+        // Relaxed: as in `enter`.
+        self.0.0[0].store(word, Ordering::Relaxed);
     }
 
     /// Notes that the call has returned.

@@ -8,10 +8,6 @@ use crate::text;
 
 const MAX_ROWS: usize = 24;
 const MAX_HINTS: usize = 4;
-/// How a report starts, unless it has found an error behind the standstill.
-pub const DEADLOCK: &str = "deadlock: ";
-/// How a hint starts that carries such an error. It is a hint so that a launcher of any release shows it.
-pub const NOT_STARTED: &str = "An operation could not start: ";
 
 /// What is known of one rank. A slice of these is indexed by rank.
 pub struct RankState<'a> {
@@ -92,7 +88,6 @@ pub fn activities(ranks: &[RankState]) -> String {
     }
     let mut report = text::table(&rows, MAX_ROWS);
     let hints = waiting(ranks).flat_map(|(_, waiting)| &waiting.hints);
-    let hints = hints.filter(|hint| !hint.starts_with(NOT_STARTED));
     for hint in text::distinct(hints).take(MAX_HINTS) {
         report += &format!("\n  {hint}");
     }
@@ -131,22 +126,35 @@ fn waiting<'a>(ranks: &'a [RankState]) -> impl Iterator<Item = (usize, &'a Waiti
         .filter_map(|(rank, it)| Some((rank, it.state.ok()?)))
 }
 
-/// The first cause of a deadlock, and who waits for whom.
-pub fn deadlock(ranks: &[RankState]) -> String {
-    if let Some(error) = failure_to_start(ranks) {
-        return format!("{error}\n{}", activities(ranks));
+/// Why every rank waits for good.
+pub struct Deadlock {
+    /// The first cause, and who waits for whom.
+    pub report: String,
+    /// Whether that cause is an operation that could not start.
+    pub is_from_error: bool,
+}
+
+/// Explains a proved deadlock.
+pub fn deadlock(ranks: &[RankState]) -> Deadlock {
+    let error = failure_to_start(ranks);
+    let is_from_error = error.is_some();
+    let cause = error.unwrap_or_else(|| {
+        let cause = mismatch(ranks).or_else(|| finalized_too_early(ranks));
+        format!(
+            "deadlock: {}",
+            cause.as_deref().unwrap_or("every rank is waiting")
+        )
+    });
+    Deadlock {
+        report: format!("{cause}\n{}", activities(ranks)),
+        is_from_error,
     }
-    let cause = mismatch(ranks)
-        .or_else(|| finalized_too_early(ranks))
-        .unwrap_or_else(|| "every rank is waiting".into());
-    format!("{DEADLOCK}{cause}\n{}", activities(ranks))
 }
 
 /// Finds a rank that waits although an operation of its own could not start, which is then the real cause.
 fn failure_to_start(ranks: &[RankState]) -> Option<String> {
     waiting(ranks).find_map(|(rank, waiting)| {
-        let mut hints = waiting.hints.iter();
-        let error = hints.find_map(|hint| hint.strip_prefix(NOT_STARTED))?;
+        let error = waiting.not_started.as_ref()?;
         Some(format!("rank {rank} could not start an operation: {error}"))
     })
 }
@@ -256,6 +264,25 @@ pub fn standstill(ranks: &[RankState], stuck: &[usize], time: Duration) -> Strin
     )
 }
 
+/// The notice that the `finalizing` ranks have waited for `time`, and that the `dormant` ones have not run meanwhile.
+pub fn late_for_finalize(
+    ranks: &[RankState],
+    finalizing: &[usize],
+    dormant: &[usize],
+    time: Duration,
+) -> String {
+    let have = |ranks: &[usize]| if ranks.len() == 1 { "has" } else { "have" };
+    format!(
+        "warning: {} {} waited {time:.0?} for the job's end, and {} {} not run meanwhile\n{}\n  \
+         Such a rank is blocked outside rmpi, or asleep. This is no proof of a deadlock, so the job goes on.",
+        text::ranks(finalizing),
+        have(finalizing),
+        text::ranks(dormant),
+        have(dormant),
+        activities(ranks),
+    )
+}
+
 /// "from a to b", for the nodes between which frames have been sent and not received.
 fn lost_paths(ranks: &[RankState]) -> Option<String> {
     // Frames sent less frames received, by the sending and the receiving host.
@@ -325,6 +352,7 @@ mod tests {
                 })
                 .collect::<Vec<_>>(),
         )
+        .report
     }
 
     #[test]

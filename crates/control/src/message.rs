@@ -10,7 +10,7 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::call_slot::SlotAddress;
-use crate::fence::{Digest, RecordId};
+use crate::exchange::{Digest, RecordId};
 use crate::framing::{Preamble, identifier};
 use crate::gate::Secret;
 use crate::termination::Tally;
@@ -57,7 +57,7 @@ pub enum FromRank {
     /// The rank has entered the closing barrier.
     Finalizing,
     /// The rank has left the closing barrier.
-    Finished(Summary),
+    Finished(Box<Summary>),
     /// The job must end.
     Failed(Failure),
     /// Something that the user should hear once, however many ranks say it.
@@ -66,7 +66,7 @@ pub enum FromRank {
     Attached(String),
     /// Part of the rank's timeline.
     Trace(Vec<TraceEvent>),
-    /// Enters a [fence](crate::fence).
+    /// Enters an [exchange](crate::exchange).
     Publish {
         /// What every rank is to know of this one.
         class: Vec<u8>,
@@ -75,23 +75,10 @@ pub enum FromRank {
     },
     /// Asks for address records.
     LookUp(Vec<RecordId>),
-    /// Answers a query like `Waiting`, from a rank that computes between its polls.
-    Computing(u64, Box<Waiting>),
-    /// Comes before `Finished` under `--report`.
-    Profile(Profile),
 }
 
-/// The most entries in each list of a [`Profile`].
+/// The most entries in [`Summary::sites`] and [`Summary::peers`].
 pub const PROFILE_ENTRIES: usize = 8;
-
-/// Where most of a rank's waiting and most of its bytes went.
-#[derive(Serialize, Deserialize, Debug, Clone, Default)]
-pub struct Profile {
-    /// The longest first.
-    pub sites: Vec<SiteWait>,
-    /// World ranks, each with the bytes sent to it, the most first.
-    pub peers: Vec<(usize, u64)>,
-}
 
 /// How long one place in the program has waited.
 #[derive(Serialize, Deserialize, Debug, Clone)]
@@ -172,6 +159,10 @@ pub struct Waiting {
     pub collective: Option<CollectiveCall>,
     /// Likely reasons for the wait.
     pub hints: Vec<String>,
+    /// The error of an operation that could not start, and that the program has not looked at.
+    pub not_started: Option<String>,
+    /// Whether the rank computes between its polls.
+    pub is_computing: bool,
     /// Frames exchanged with other nodes.
     pub traffic: Vec<Traffic>,
 }
@@ -231,6 +222,10 @@ pub struct Summary {
     pub elapsed_ns: u64,
     /// The part of that time in which it only waited.
     pub waited_ns: u64,
+    /// Under `--report`, the places that have waited longest, the longest first.
+    pub sites: Vec<SiteWait>,
+    /// Under `--report`, the world ranks that it has sent the most bytes to, with that number, the most first.
+    pub peers: Vec<(usize, u64)>,
     /// How many messages came to it and were never received, and a description of one of them.
     pub unreceived: Option<(u64, String)>,
     /// If it has used verbs.

@@ -44,7 +44,7 @@ pub struct Settings {
     pub cache_bytes: Option<usize>,
     /// `RMPI_PROGRESS`.
     pub progress: Progress,
-    /// `RMPI_REPORT`, which `--report` sets: whether the launcher wants a [`crate::message::Profile`].
+    /// `RMPI_REPORT`, which `--report` sets: whether the launcher wants [`crate::message::Summary::sites`].
     pub is_profiled: bool,
     /// Valgrind sees no write to memory by another process or by an adapter, and does not know `userfaultfd`.
     pub is_under_valgrind: bool,

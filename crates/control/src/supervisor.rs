@@ -8,13 +8,13 @@ use mio::{Events, Poll, Token};
 use crate::bootstrap::Bootstrap;
 use crate::bootstrap_server::{BootstrapServer, Detail};
 use crate::diagnosis::{self, RankState};
-use crate::fence::Publication;
+use crate::exchange::Publication;
 use crate::gate::Secret;
 use crate::message::{FromRank, ToRank, Welcome};
 use crate::system;
 use crate::termination::{Detector, Verdict};
 
-/// Serves the fences and the termination detection of a job of threads.
+/// Serves the exchanges and the termination detection of a job of threads.
 pub struct Supervisor {
     poll: Poll,
     server: BootstrapServer,
@@ -28,7 +28,7 @@ pub enum Ending {
     /// This rank failed first.
     Failed(usize),
     /// The ranks were stopped with this report.
-    Deadlock(String),
+    Deadlock(diagnosis::Deadlock),
     /// Likewise, since the time limit has passed.
     TimedOut(String),
 }
@@ -72,10 +72,12 @@ impl Supervisor {
                 && deadline.is_some_and(|deadline| deadline <= Instant::now())
             {
                 if let Some(query) = last_query {
-                    return Ok(Ending::TimedOut(self.stop(query, |states| {
+                    let report = self.describe(query, |states| {
                         let activities = diagnosis::activities(states);
                         format!("the time limit of {limit:?} has passed. The ranks were at:\n{activities}")
-                    })));
+                    });
+                    self.server.broadcast(&ToRank::Stop(report.clone()));
+                    return Ok(Ending::TimedOut(report));
                 }
                 last_query = Some(self.server.query(Detail::Brief));
                 deadline = Some(Instant::now() + ANSWER_TIME);
@@ -95,7 +97,7 @@ impl Supervisor {
                             };
                             self.server.publish([publication], self.size);
                         }
-                        FromRank::Finished(summary) => summaries.push(summary),
+                        FromRank::Finished(summary) => summaries.push(*summary),
                         FromRank::Failed(failure) => {
                             let reason = format!("rank {rank}{}", failure.message);
                             self.server.broadcast(&ToRank::Stop(reason));
@@ -114,7 +116,12 @@ impl Supervisor {
                 wave_query = None;
                 match detector.judge(sums, Instant::now()) {
                     Some(Verdict::Finished) => self.server.broadcast(&ToRank::Release),
-                    Some(_) => return Ok(Ending::Deadlock(self.stop(query, diagnosis::deadlock))),
+                    Some(_) => {
+                        let deadlock = self.describe(query, diagnosis::deadlock);
+                        self.server
+                            .broadcast(&ToRank::Stop(deadlock.report.clone()));
+                        return Ok(Ending::Deadlock(deadlock));
+                    }
                     None => {}
                 }
             }
@@ -125,15 +132,13 @@ impl Supervisor {
         Ok(Ending::Finished(diagnosis::unreceived(&summaries)))
     }
 
-    /// Stops the ranks with what `describe` makes of their answers to `query`, and returns that.
-    fn stop(&mut self, query: u64, describe: impl FnOnce(&[RankState]) -> String) -> String {
+    /// What `describe` makes of the ranks' answers to `query`.
+    fn describe<T>(&self, query: u64, describe: impl FnOnce(&[RankState]) -> T) -> T {
         let host = system::hostname();
         let states = self.server.answers(query).map(|answer| RankState {
             host: &host,
             state: answer.ok_or("running"),
         });
-        let report = describe(&states.collect::<Vec<_>>());
-        self.server.broadcast(&ToRank::Stop(report.clone()));
-        report
+        describe(&states.collect::<Vec<_>>())
     }
 }

@@ -59,6 +59,20 @@ pub fn parent_of(process: Pid) -> Option<Pid> {
     (parent > 0).then(|| Pid::from_raw(parent))
 }
 
+/// The CPU time that a process and its descendants have used, those that have ended too.
+pub fn cpu_time_of_tree(process: Pid) -> Option<std::time::Duration> {
+    // The kernel counts these four in hundredths of a second, whatever its own tick.
+    let ticks = (14..=17).map(|field| stat_field(process, field)?.parse::<u64>().ok());
+    let mut time = std::time::Duration::from_millis(10 * ticks.sum::<Option<u64>>()?);
+    for task in std::fs::read_dir(format!("/proc/{process}/task")).ok()? {
+        let children = std::fs::read_to_string(task.ok()?.path().join("children")).ok()?;
+        for child in children.split_whitespace() {
+            time += cpu_time_of_tree(Pid::from_raw(child.parse().ok()?))?;
+        }
+    }
+    Some(time)
+}
+
 /// A process, its parent, and so on.
 pub fn ancestry(process: Pid) -> impl Iterator<Item = Pid> {
     std::iter::successors(Some(process), |&process| parent_of(process))
@@ -136,7 +150,7 @@ pub fn without_signals<T>(start: impl FnOnce() -> T) -> io::Result<T> {
 }
 
 /// Loads a shared library for good, with `RTLD_LOCAL` or `RTLD_GLOBAL` as its `scope`.
-pub(crate) fn load_library(name: &CStr, scope: c_int) -> Result<NonNull<c_void>, String> {
+pub fn load_library(name: &CStr, scope: c_int) -> Result<NonNull<c_void>, String> {
     // SAFETY: the name is a C string, and the message of `dlerror` is copied before any other call of the loader.
     unsafe {
         let library = NonNull::new(libc::dlopen(name.as_ptr(), libc::RTLD_NOW | scope));

@@ -11,7 +11,7 @@ use rmpi_transport::{Fault, Router};
 use slab::Slab;
 
 use crate::coll::{Schedule, Workspace};
-use crate::diagnose::Trace;
+use crate::diagnose::{CallNote, Trace};
 use crate::error::{Error, ErrorKind, Result};
 use crate::matching::Pattern;
 use crate::p2p::{Destination, LentVec, Origin, Outgoing, P2p};
@@ -22,21 +22,31 @@ use crate::tuning::MAX_ROUNDS;
 /// A request's owner is a schedule or, from this number on, a watcher.
 const FIRST_WATCHER: usize = 1 << 31;
 
+/// What a round of progress may do besides moving messages. It leaves the rest for a later round.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Duty {
+    Messages,
+    /// It also takes the steps of collectives, up to an operation that is written in C.
+    AllButC,
+    All,
+}
+
 pub struct Core {
     /// First, so that no device touches memory that the other fields free.
     pub router: Router,
     pub p2p: P2p,
     /// Non-blocking collectives.
     pub schedules: Slab<Schedule>,
-    pub finished_schedules: u64,
-    pub spare_workspace: Workspace,
+    finished_schedules: u64,
+    /// Those that can go on, and were not the duty of the last round.
+    pub held_schedules: Vec<usize>,
+    /// That of the last collective, since the next would have to fault its own scratch memory in.
+    pub spare_workspace: Option<Box<Workspace>>,
     /// What a user's reduction has panicked with.
     pub panic: Option<Box<dyn Any + Send>>,
-    /// Whether the progress thread has it. A reduction in C is not run there, but waits in these schedules.
-    pub is_on_helper: bool,
-    pub held_schedules: Vec<usize>,
+    pub call_note: CallNote,
     /// See [`Self::notify_when_done`].
-    pub notified: Vec<usize>,
+    notified: Vec<usize>,
     last_multicast: NonZeroU64,
 }
 
@@ -47,11 +57,11 @@ impl Core {
             router,
             schedules: Slab::new(),
             finished_schedules: 0,
-            spare_workspace: Workspace::default(),
-            panic: None,
-            is_on_helper: false,
-            notified: Vec::new(),
             held_schedules: Vec::new(),
+            spare_workspace: None,
+            panic: None,
+            call_note: CallNote::default(),
+            notified: Vec::new(),
             last_multicast: NonZeroU64::MIN,
         }
     }
@@ -121,7 +131,7 @@ impl Core {
         self.last_multicast
     }
 
-    /// Puts `watcher` in [`Self::notified`] once `request`, which is not done, is.
+    /// Makes [`Self::next_notified`] give `watcher` once `request`, which is not done, is.
     pub fn notify_when_done(&mut self, request: Request, watcher: usize) {
         match request {
             Request::Collective(id) => self.schedules[id].watcher = Some(watcher),
@@ -129,31 +139,62 @@ impl Core {
         }
     }
 
-    /// Rises whenever a request becomes done.
-    pub fn completions(&self) -> u64 {
-        self.p2p.completions() + self.finished_schedules
+    pub fn next_notified(&mut self) -> Option<usize> {
+        self.sort_woken();
+        self.notified.pop()
     }
 
-    /// Whether any operation is under way.
-    pub fn has_work(&self) -> bool {
-        self.p2p.has_work()
+    /// Passes the owners of the requests that are done on to their lists.
+    fn sort_woken(&mut self) {
+        while let Some(owner) = self.p2p.next_woken() {
+            match owner.checked_sub(FIRST_WATCHER) {
+                Some(watcher) => self.notified.push(watcher),
+                None => self.held_schedules.push(owner),
+            }
+        }
+    }
+
+    /// Notes that the schedule `id` has taken its last step.
+    pub fn on_finished(&mut self, id: usize) {
+        self.finished_schedules += 1;
+        self.notified.extend(self.schedules[id].watcher.take());
+    }
+
+    /// Rises with everything that a call can wait for.
+    #[inline(always)]
+    pub fn news(&self) -> u64 {
+        self.p2p.news() + self.finished_schedules
     }
 
     /// One round of everything. Says whether anything moved.
     #[inline]
-    pub fn progress(&mut self) -> Result<bool> {
+    pub fn progress(&mut self, duty: Duty) -> Result<bool> {
+        self.p2p.on_poll();
         let mut has_moved = self.poll()? | self.flush()?;
-        if !self.held_schedules.is_empty() && !self.is_on_helper {
-            self.resume_schedules()?;
-            has_moved = true;
+        if self.p2p.has_woken() || !self.held_schedules.is_empty() {
+            has_moved |= self.advance_schedules(duty)?;
         }
-        while let Some(id) = self.p2p.next_woken() {
-            match id.checked_sub(FIRST_WATCHER) {
-                Some(watcher) => self.notified.push(watcher),
-                None => self.advance(id)?,
+        // Only an idle rank fetches, since the program may post the receive once it has seen the earlier news.
+        Ok(has_moved || self.p2p.fetch_prompt())
+    }
+
+    /// Says whether any has gone on.
+    #[inline(never)]
+    fn advance_schedules(&mut self, duty: Duty) -> Result<bool> {
+        let mut has_moved = false;
+        let mut left = Vec::new();
+        self.sort_woken();
+        while duty != Duty::Messages
+            && let Some(id) = self.held_schedules.pop()
+        {
+            self.call_note.resume();
+            match self.advance(id, duty)? {
+                true => has_moved = true,
+                false => left.push(id),
             }
-            has_moved = true;
+            self.sort_woken();
         }
+        self.held_schedules.append(&mut left);
         Ok(has_moved)
     }
 
@@ -164,6 +205,7 @@ impl Core {
             #[inline(always)]
             |event| {
                 has_moved = true;
+                self.call_note.resume();
                 self.p2p.on_event(event)
             },
         );
@@ -179,6 +221,7 @@ impl Core {
         if self.p2p.backlogged().is_empty() {
             return Ok(false);
         }
+        self.call_note.resume();
         self.p2p
             .flush(&mut self.router)
             .map_err(|fault| self.error(fault))
@@ -200,21 +243,30 @@ impl Core {
     pub fn collect(&mut self, request: Request) -> Result<Status> {
         match request {
             Request::Done => {}
-            Request::Send(id) => self.p2p.end_send(id),
+            Request::Send(id) => return Ok(self.p2p.end_send(id)),
             Request::Receive(id) => return self.p2p.end_receive(id),
             Request::Collective(id) => self.end_schedule(id),
         }
         Ok(Status::default())
     }
 
-    /// Ends a receive that has no message yet, and says whether `request` was one.
-    pub fn cancel(&mut self, request: Request) -> bool {
-        self.withdraw(request) && self.collect(request).is_ok()
+    /// See [`crate::Engine::cancel`].
+    pub fn cancel(&mut self, request: Request) -> Result<()> {
+        match request {
+            Request::Send(id) => self.p2p.withdraw_send(id),
+            Request::Receive(id) => _ = self.p2p.withdraw_receive(id),
+            Request::Done | Request::Collective(_) => {}
+        }
+        self.flush().map(drop)
     }
 
-    /// The same, but the receive only becomes done.
-    pub fn withdraw(&mut self, request: Request) -> bool {
-        matches!(request, Request::Receive(id) if self.p2p.withdraw_receive(id))
+    /// See [`crate::Engine::give_back`].
+    pub fn give_back(&mut self, request: Request) {
+        if let Request::Receive(id) = request
+            && !self.p2p.withdraw_receive(id)
+        {
+            self.p2p.give_back(id);
+        }
     }
 
     #[cold]

@@ -2,6 +2,8 @@
 
 use std::any::Any;
 
+use rmpi_control::diagnosis::Deadlock;
+
 use crate::status::Status;
 
 /// What kind of thing went wrong.
@@ -61,14 +63,6 @@ impl Error {
         }))
     }
 
-    /// The error of a job in which every rank waits, from the report on that.
-    pub fn of_standstill(report: String) -> Self {
-        match report.starts_with(rmpi_control::diagnosis::DEADLOCK) {
-            true => Self::new(ErrorKind::Deadlock, report),
-            false => Self::new(ErrorKind::InvalidArgument, report),
-        }
-    }
-
     pub(crate) fn with_status(mut self, status: Status) -> Self {
         self.0.status = Some(status);
         self
@@ -97,6 +91,15 @@ impl Error {
     /// The message that a failed receive consumed.
     pub fn status(&self) -> Option<Status> {
         self.0.status
+    }
+}
+
+impl From<Deadlock> for Error {
+    fn from(deadlock: Deadlock) -> Self {
+        match deadlock.is_from_error {
+            true => Self::new(ErrorKind::InvalidArgument, deadlock.report),
+            false => Self::new(ErrorKind::Deadlock, deadlock.report),
+        }
     }
 }
 

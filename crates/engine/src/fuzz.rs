@@ -4,16 +4,16 @@ use std::time::Duration;
 
 use rmpi_control::settings::Settings;
 use rmpi_transport::sim::{Model, Simulation};
-use rmpi_transport::{Header, Memory, RawSpanMut, Region, Router, Transport};
+use rmpi_transport::{Header, Key, Memory, RawSpanMut, Registration, Router, Transport};
 
 use crate::comm::Group;
-use crate::core::Core;
+use crate::core::{Core, Duty};
 use crate::element::Element;
 use crate::envelope::Envelope;
 use crate::error::{ErrorKind, Result};
 use crate::matching::Pattern;
 use crate::p2p::{Destination, Origin, Outgoing, SendMode};
-use crate::packet::{Cts, Packet, Source};
+use crate::packet::{Content, Packet, Part, Source, Wish};
 use crate::request::Request;
 
 /// Enough for a rendezvous on any simulated network.
@@ -29,7 +29,6 @@ pub fn inject_packets(input: &[u8]) -> bool {
     // SAFETY: the memory outlives the ranks and their network, and is used only through spans.
     let memory = unsafe { RawSpanMut::of(&mut memory) };
     let model = Model {
-        max_region_bytes: BUFFER_BYTES,
         refusal_percent: 0,
         slots: 64,
         ..Model::random(seed.into())
@@ -48,11 +47,11 @@ pub fn inject_packets(input: &[u8]) -> bool {
         let buffer = memory.part(BUFFER_BYTES..BUFFER_BYTES + length(arguments[0]));
         let step = || {
             match action {
-                0..0xf0 => peer.send(action, arguments, model),
+                0..0xf0 => peer.send(action, arguments),
                 _ => requests.push(post(&mut core, action, buffer)?),
             }
             network.advance(Duration::from_millis(1));
-            core.progress().map(drop)
+            core.progress(Duty::All).map(drop)
         };
         if let Err(error) = { step }() {
             assert!(matches!(
@@ -120,18 +119,16 @@ fn post(core: &mut Core, action: u8, buffer: RawSpanMut) -> Result<Request> {
 struct Peer {
     router: Router,
     memory: RawSpanMut,
-    source: Region,
-    target: Region,
+    source: Key,
+    target: Key,
 }
 
 impl Peer {
     fn new(mut router: Router, memory: RawSpanMut) -> Self {
         let [source, target] =
-            [Memory::Source(memory.span()), Memory::Target(memory)].map(|memory| {
-                let Some(region) = router.register(0, memory) else {
-                    unreachable!("nothing is refused")
-                };
-                region
+            [Memory::Readable(memory.span()), Memory::Writable(memory)].map(|memory| {
+                let key = router.expose(0, memory, Registration::Once);
+                key.expect("nothing is refused")
             });
         Self {
             router,
@@ -141,12 +138,7 @@ impl Peer {
         }
     }
 
-    fn send(
-        &mut self,
-        kind: u8,
-        [label, element, first, second, third, payload, flags]: [u8; 7],
-        model: Model,
-    ) {
+    fn send(&mut self, kind: u8, [label, element, first, second, third, payload, flags]: [u8; 7]) {
         // A field is a small number, a likely length, or near the end of its range.
         let field = |code: u8| match code {
             0..0x40 => u64::from(code % 4) << [0, 20, 32, 0][usize::from(code / 16)],
@@ -159,33 +151,37 @@ impl Peer {
             detail,
             fields: [first, second, third].map(field),
         };
-        // A forged region is for the adapter to refuse, so the regions here are true.
+        // A forged key is for the adapter to refuse, so the keys here are true, and fit their packets.
         let send = u32::from(payload % 4);
         let source = [
             Source::Scattered,
             Source::Contiguous,
-            Source::Registered(self.source),
-        ][usize::from(flags % 3)];
-        let target = Some(self.target).filter(|_| model.capabilities.has_put);
-        let body = match flags / 64 {
-            0 => Packet::Rts {
-                envelope: Envelope::default(),
-                send,
-                source,
-            }
-            .body(),
-            _ => Packet::Cts(Cts {
-                send,
-                receive: 0,
-                offset: 0,
-                bytes: 0,
-                target,
-                is_last: false,
-            })
-            .body(),
+            Source::Exposed(self.source),
+            Source::Prompt(self.source),
+        ][usize::from(flags % 4)];
+        let rts = Packet::Rts {
+            envelope: Envelope::default(),
+            send,
+            source,
         };
-        let payload = match flags / 64 {
-            0 | 1 => body.as_bytes().into(),
+        let cts = Packet::Cts {
+            send,
+            receive: 0,
+            part: Part::default(),
+            wish: Wish::Written(self.target),
+        };
+        let data = Packet::Data {
+            receive: 0,
+            offset: 0,
+            content: Content::Exposed(self.source.from_offset(length(payload))),
+        };
+        let is_of_kind = |packet: &Packet| packet.header().detail as u8 == kind % 32;
+        let body = [rts, cts, data]
+            .into_iter()
+            .find(is_of_kind)
+            .map(|it| it.body());
+        let payload = match &body {
+            Some(body) if flags < 128 => body.as_bytes().into(),
             _ => rmpi_transport::Payload::Contiguous(self.memory.span().first(length(payload))),
         };
         let _ = self.router.send(0, &header, payload);
@@ -206,7 +202,9 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(seed);
             let mut input = vec![random.u8(..)];
             for _ in 0..random.usize(1..6) {
-                input.push([0xf0, 0xf1, 0xf2, 1, 2, 3, 4, 6, 7, 8, 12, 16][random.usize(..12)]);
+                input.push(
+                    [0xf0, 0xf1, 0xf2, 1, 2, 3, 4, 6, 7, 8, 12, 16, 20, 24][random.usize(..14)],
+                );
                 input.extend([(); 7].map(|()| if random.bool() { 0 } else { random.u8(..) }));
             }
             let outcome = std::panic::catch_unwind(|| inject_packets(&input));

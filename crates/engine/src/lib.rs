@@ -4,6 +4,7 @@
 //! To follow a message, start at [`Engine::send`] in `point.rs`, go on through `core.rs` to `p2p/`, and come back
 //! through `wait.rs`. `docs/architecture.md` is the longer tour.
 
+mod awaited;
 mod coll;
 mod comm;
 mod core;
@@ -14,6 +15,7 @@ mod envelope;
 mod error;
 #[cfg(feature = "half")]
 mod float16;
+mod float_mode;
 #[cfg(any(test, feature = "simulator"))]
 pub mod fuzz;
 pub mod grid;
@@ -22,16 +24,20 @@ mod matching;
 mod p2p;
 mod packet;
 mod point;
-mod polling;
 mod pool;
+mod progress_thread;
+mod query;
+mod rank;
 mod reduction;
 mod request;
 #[cfg(test)]
 mod simulation;
+mod state;
 mod status;
 mod threads;
 mod tuning;
 mod wait;
+mod watchers;
 
 pub use coll::{Blocking, Mode, NonBlocking, Parts};
 pub use comm::Communicator;
@@ -42,10 +48,12 @@ pub use layout::{Layout, RecvBuffer, SendBuffer};
 pub use p2p::{Destination, LentVec, SendMode};
 pub use point::{Message, Probed};
 pub use pool::Pool;
+pub use rank::{Rank, Sharer};
 pub use reduction::{Combine, Number, Operation, Reducer, zip};
 pub use request::Request;
-pub use rmpi_control::bootstrap::{Bootstrap, application_number, exit_at_once};
-pub use rmpi_control::{codec, settings::Settings, supervisor, system};
+pub use rmpi_control::bootstrap::{Bootstrap, application_number};
+pub use rmpi_control::{exit, settings::Settings, supervisor, system};
 pub use rmpi_transport::{RawSpan, RawSpanMut, Route, Span, SpanMut};
 pub use status::{Selector, Status};
-pub use threads::{Held, Sharer, Watch};
+pub use threads::{Guard, Lock};
+pub use watchers::Watch;

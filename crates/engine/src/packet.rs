@@ -4,15 +4,15 @@
 //! |---|---|---|---|
 //! | `Eager` | see [`Envelope`] | the same; if it is synchronous, the third is the send | the first fragment |
 //! | `Fragment` | | | the next fragment |
-//! | `Rts` | see [`Envelope`] | the same | the send, whether its data is contiguous, and perhaps a region |
-//! | `Cts` | the send | the receive and `is_last`, offset, length | perhaps a region |
-//! | `Data` | the receive | offset | a fragment |
-//! | `PutFin` | the receive | bytes | |
-//! | `Fin` | the send | | |
-//! | `Credit` | `is_granted` | | |
+//! | `Rts` | see [`Envelope`] | the same | the send, its kind of [`Source`], and perhaps a key |
+//! | `Cts` | the send | the receive and the kind of [`Wish`], offset, length | perhaps a key |
+//! | `Data` | the receive | nothing, offset, and the length if it is written | a fragment, a key, or nothing |
+//! | `Fin` | the send | [`Outcome`], offset, length | |
+//! | `Cancel` | the send | the context | |
+//! | `Throttle` | `is_on` | | |
 
 use bytemuck::{Pod, Zeroable};
-use rmpi_transport::{Header, Region, Span, WHOLE_BYTES};
+use rmpi_transport::{Header, Key, Span, WHOLE_BYTES};
 
 use crate::envelope::{EAGER_KIND, Envelope};
 
@@ -29,9 +29,11 @@ mod kind {
     pub const DATA: u8 = 4 | FRAGMENT;
     pub const RTS: u8 = Header::OPENS_MESSAGE as u8;
     pub const CTS: u8 = 4;
-    pub const PUT_FIN: u8 = 8;
+    pub const DATA_EXPOSED: u8 = 8;
     pub const FIN: u8 = 12;
-    pub const CREDIT: u8 = 16;
+    pub const THROTTLE: u8 = 16;
+    pub const DATA_WRITTEN: u8 = 20;
+    pub const CANCEL: u8 = 24;
 }
 
 /// A send or a receive is named by the id that its own rank gave it.
@@ -50,39 +52,104 @@ pub enum Packet {
         send: u32,
         source: Source,
     },
-    /// Clear to send: the receive wants the next part of the message.
-    Cts(Cts),
-    /// A fragment of a part that was cleared.
-    Data { receive: u32, offset: usize },
-    /// The sender is done with the oldest region that it was given, and has put this much there.
-    PutFin { receive: u32, bytes: usize },
-    /// The receive is matched, and needs nothing more from the send.
-    Fin { send: u32 },
-    /// Whether the receiver has room for eager messages.
-    Credit { is_granted: bool },
+    /// Clear to send: the receive wants a part of the message.
+    Cts {
+        send: u32,
+        receive: u32,
+        part: Part,
+        wish: Wish,
+    },
+    /// The next bytes of a part that was cleared.
+    Data {
+        receive: u32,
+        offset: usize,
+        content: Content,
+    },
+    /// The send is matched, and its receiver needs nothing more of this part.
+    Fin {
+        send: u32,
+        part: Part,
+        outcome: Outcome,
+    },
+    /// Asks for a send back, unless a receive has matched it.
+    Cancel { send: u32, context: u64 },
+    /// Whether the receiver is out of room for eager messages.
+    Throttle { is_on: bool },
+}
+
+/// Some bytes of a message.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Part {
+    pub offset: usize,
+    pub bytes: usize,
+}
+
+impl Part {
+    pub fn first(bytes: usize) -> Self {
+        Self { offset: 0, bytes }
+    }
+
+    /// Whether it lies within a message of `bytes`.
+    pub fn is_within(self, bytes: usize) -> bool {
+        self.offset <= bytes && self.bytes <= bytes - self.offset
+    }
+
+    pub fn range(self) -> std::ops::Range<usize> {
+        self.offset..self.offset + self.bytes
+    }
 }
 
 /// What an RTS says of the sender's data.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Source {
-    /// It must be packed, and so can come only as fragments.
+    /// It must be packed, and so can come only in frames.
     Scattered,
-    /// The sender can put it.
+    /// It lies in one block.
     Contiguous,
-    /// The receiver can also get it from this region.
-    Registered(Region),
+    /// The receiver may read it by this key.
+    Exposed(Key),
+    /// The same, and the send may not wait for its receive. Without one, the receiver reads it into memory of its own.
+    Prompt(Key),
 }
 
+impl Source {
+    pub fn key(self) -> Option<Key> {
+        match self {
+            Self::Scattered | Self::Contiguous => None,
+            Self::Exposed(key) | Self::Prompt(key) => Some(key),
+        }
+    }
+}
+
+/// How a CTS would like its part. Frames will always do.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Cts {
-    pub send: u32,
-    pub receive: u32,
-    pub offset: usize,
-    pub bytes: usize,
-    /// Where the sender may put the part. It may send fragments instead.
-    pub target: Option<Region>,
-    /// Whether the receive wants nothing after this part, even if the message goes on.
-    pub is_last: bool,
+pub enum Wish {
+    Frames,
+    /// Exposed, for the receiver to read.
+    Exposed,
+    /// Written by this key.
+    Written(Key),
+}
+
+/// Where the bytes of a `Data` packet are.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Content {
+    /// They are its payload.
+    Carried,
+    /// The receiver reads them by this key, and answers with a FIN, or with a CTS if it cannot.
+    Exposed(Key),
+    /// So many have been written into the receive's buffer.
+    Written(usize),
+}
+
+/// What has become of a message that a FIN is about.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Outcome {
+    Received,
+    /// It was [prompt](Source::Prompt) and found no receive, so it has cost a copy after all.
+    Unexpected,
+    /// It is gone, as a `Cancel` has asked.
+    Cancelled,
 }
 
 /// The rule of the protocol that a peer has broken.
@@ -103,11 +170,12 @@ pub fn require(is_kept: bool, rule: &'static str) -> Result<(), Violation> {
 #[repr(C)]
 struct RtsBody {
     send: u32,
-    is_contiguous: u32,
+    /// The place of its variant in [`Source`].
+    source: u32,
 }
 
 const _: () = assert!(
-    size_of::<RtsBody>() + size_of::<Region>() <= WHOLE_BYTES,
+    size_of::<RtsBody>() + size_of::<Key>() <= WHOLE_BYTES,
     "no transport may cut an RTS"
 );
 
@@ -149,6 +217,7 @@ impl Packet {
             detail: kind.into(),
             fields,
         };
+        let with_part = |first: u64, part: Part| [first, part.offset as u64, part.bytes as u64];
         match *self {
             Self::Eager {
                 envelope,
@@ -164,26 +233,34 @@ impl Packet {
             }
             Self::Fragment => plain(kind::FRAGMENT, 0, [0; 3]),
             Self::Rts { envelope, .. } => with_kind(envelope.0, kind::RTS),
-            Self::Cts(Cts {
+            Self::Cts {
                 send,
                 receive,
+                part,
+                wish,
+            } => {
+                let first = u64::from(receive) | u64::from(wish == Wish::Exposed) << 32;
+                plain(kind::CTS, send, with_part(first, part))
+            }
+            Self::Data {
+                receive,
                 offset,
-                bytes,
-                is_last,
-                ..
-            }) => plain(
-                kind::CTS,
+                content,
+            } => {
+                let (kind, bytes) = match content {
+                    Content::Carried => (kind::DATA, 0),
+                    Content::Exposed(_) => (kind::DATA_EXPOSED, 0),
+                    Content::Written(bytes) => (kind::DATA_WRITTEN, bytes),
+                };
+                plain(kind, receive, with_part(0, Part { offset, bytes }))
+            }
+            Self::Fin {
                 send,
-                [
-                    u64::from(receive) | u64::from(is_last) << 32,
-                    offset as u64,
-                    bytes as u64,
-                ],
-            ),
-            Self::Data { receive, offset } => plain(kind::DATA, receive, [offset as u64, 0, 0]),
-            Self::PutFin { receive, bytes } => plain(kind::PUT_FIN, receive, [bytes as u64, 0, 0]),
-            Self::Fin { send } => plain(kind::FIN, send, [0; 3]),
-            Self::Credit { is_granted } => plain(kind::CREDIT, is_granted.into(), [0; 3]),
+                part,
+                outcome,
+            } => plain(kind::FIN, send, with_part(outcome as u64, part)),
+            Self::Cancel { send, context } => plain(kind::CANCEL, send, [context, 0, 0]),
+            Self::Throttle { is_on } => plain(kind::THROTTLE, is_on.into(), [0; 3]),
         }
     }
 
@@ -191,18 +268,25 @@ impl Packet {
         let mut body = Body::default();
         match *self {
             Self::Rts { send, source, .. } => {
-                body.push(RtsBody {
-                    send,
-                    is_contiguous: (source != Source::Scattered).into(),
-                });
-                if let Source::Registered(region) = source {
-                    body.push(region);
+                let kind = match source {
+                    Source::Scattered => 0,
+                    Source::Contiguous => 1,
+                    Source::Exposed(_) => 2,
+                    Source::Prompt(_) => 3,
+                };
+                body.push(RtsBody { send, source: kind });
+                if let Some(key) = source.key() {
+                    body.push(key);
                 }
             }
-            Self::Cts(Cts {
-                target: Some(region),
+            Self::Cts {
+                wish: Wish::Written(key),
                 ..
-            }) => body.push(region),
+            }
+            | Self::Data {
+                content: Content::Exposed(key),
+                ..
+            } => body.push(key),
             _ => {}
         }
         body
@@ -212,6 +296,15 @@ impl Packet {
     pub fn decode(header: &Header, payload: Span) -> Result<Self, Violation> {
         let [first, second, third] = header.fields;
         let mut envelope = Envelope(with_kind(*header, kind::EAGER));
+        let part = Part {
+            offset: second as usize,
+            bytes: third as usize,
+        };
+        let data = |content| Self::Data {
+            receive: header.label,
+            offset: part.offset,
+            content,
+        };
         Ok(match header.detail as u8 {
             kind::EAGER => Self::Eager {
                 envelope,
@@ -230,59 +323,60 @@ impl Packet {
                     payload.len() >= size_of::<RtsBody>(),
                     "an RTS names its send",
                 )?;
-                let RtsBody {
-                    send,
-                    is_contiguous,
-                } = payload.read(0);
-                let source =
-                    match region(payload.part(size_of::<RtsBody>()..payload.len()), second)? {
-                        Some(region) => Source::Registered(region),
-                        None if is_contiguous != 0 => Source::Contiguous,
-                        None => Source::Scattered,
-                    };
+                let RtsBody { send, source } = payload.read(0);
+                let rest = payload.part(size_of::<RtsBody>()..payload.len());
+                let source = match source {
+                    0 => Source::Scattered,
+                    1 => Source::Contiguous,
+                    2 => Source::Exposed(key(rest, envelope.bytes())?),
+                    _ => Source::Prompt(key(rest, envelope.bytes())?),
+                };
                 Self::Rts {
                     envelope,
                     send,
                     source,
                 }
             }
-            kind::CTS => Self::Cts(Cts {
+            kind::CTS => Self::Cts {
                 send: header.label,
                 receive: first as u32,
-                offset: second as usize,
-                bytes: third as usize,
-                target: region(payload, third)?,
-                is_last: first >> 32 != 0,
-            }),
-            kind::DATA => Self::Data {
-                receive: header.label,
-                offset: first as usize,
+                part,
+                wish: match first >> 32 {
+                    0 if payload.is_empty() => Wish::Frames,
+                    0 => Wish::Written(key(payload, part.bytes)?),
+                    _ => Wish::Exposed,
+                },
             },
-            kind::PUT_FIN => Self::PutFin {
-                receive: header.label,
-                bytes: first as usize,
+            kind::DATA => data(Content::Carried),
+            kind::DATA_EXPOSED => data(Content::Exposed(key(payload, 1)?)),
+            kind::DATA_WRITTEN => data(Content::Written(part.bytes)),
+            kind::FIN => Self::Fin {
+                send: header.label,
+                part,
+                outcome: match first {
+                    0 => Outcome::Received,
+                    1 => Outcome::Unexpected,
+                    _ => Outcome::Cancelled,
+                },
             },
-            kind::FIN => Self::Fin { send: header.label },
-            kind::CREDIT => Self::Credit {
-                is_granted: header.label != 0,
+            kind::CANCEL => Self::Cancel {
+                send: header.label,
+                context: first,
+            },
+            kind::THROTTLE => Self::Throttle {
+                is_on: header.label != 0,
             },
             _ => return Err(Violation("a packet is of a known kind")),
         })
     }
 }
 
-/// The region that is all of `payload`, if there is one, for data of this length.
-fn region(payload: Span, bytes: u64) -> Result<Option<Region>, Violation> {
-    if payload.is_empty() {
-        return Ok(None);
-    }
-    require(
-        payload.len() == size_of::<Region>(),
-        "a packet ends with a whole region or none",
-    )?;
-    let region: Region = payload.read(0);
-    require(region.bytes >= bytes, "a region covers its data")?;
-    Ok(Some(region))
+/// The key that is all of `payload`, for data of this length.
+fn key(payload: Span, bytes: usize) -> Result<Key, Violation> {
+    require(payload.len() == size_of::<Key>(), "a key comes whole")?;
+    let key: Key = payload.read(0);
+    require(key.bytes() >= bytes, "a key covers its data")?;
+    Ok(key)
 }
 
 #[cfg(test)]
@@ -293,63 +387,51 @@ mod tests {
     #[test]
     fn every_packet_survives_the_wire() {
         let envelope = Envelope::new(6, u32::MAX, Element::of::<f64>(), 5 << 32);
-        let region = Region {
-            address: u64::MAX,
-            bytes: 5 << 32,
-            key: 3,
-            id: 4,
-        };
-        let cts = Cts {
-            send: 1,
-            receive: u32::MAX,
+        let key: Key = bytemuck::cast([0x77u8; size_of::<Key>()]);
+        let (send, receive) = (1, u32::MAX);
+        let part = Part {
             offset: 7 << 32,
             bytes: 9,
-            target: None,
-            is_last: false,
         };
-        for packet in [
-            Packet::Eager {
-                envelope,
-                send: None,
-            },
-            Packet::Eager {
-                envelope,
-                send: Some(0),
-            },
-            Packet::Fragment,
-            Packet::Rts {
-                envelope,
-                send: 8,
-                source: Source::Scattered,
-            },
-            Packet::Rts {
-                envelope,
-                send: 8,
-                source: Source::Contiguous,
-            },
-            Packet::Rts {
-                envelope,
-                send: 8,
-                source: Source::Registered(region),
-            },
-            Packet::Cts(cts),
-            Packet::Cts(Cts {
-                target: Some(region),
-                is_last: true,
-                ..cts
+        let sources = [
+            Source::Scattered,
+            Source::Contiguous,
+            Source::Exposed(key),
+            Source::Prompt(key),
+        ];
+        let contents = [
+            Content::Carried,
+            Content::Exposed(key),
+            Content::Written(1 << 40),
+        ];
+        let outcomes = [Outcome::Received, Outcome::Unexpected, Outcome::Cancelled];
+        let mut packets = vec![Packet::Fragment, Packet::Cancel { send, context: 6 }];
+        packets.extend([None, Some(0)].map(|send| Packet::Eager { envelope, send }));
+        packets.extend([false, true].map(|is_on| Packet::Throttle { is_on }));
+        packets.extend(sources.map(|source| Packet::Rts {
+            envelope,
+            send,
+            source,
+        }));
+        packets.extend(
+            [Wish::Frames, Wish::Exposed, Wish::Written(key)].map(|wish| Packet::Cts {
+                send,
+                receive,
+                part,
+                wish,
             }),
-            Packet::Data {
-                receive: 2,
-                offset: 1 << 40,
-            },
-            Packet::PutFin {
-                receive: 2,
-                bytes: 1 << 40,
-            },
-            Packet::Fin { send: 3 },
-            Packet::Credit { is_granted: false },
-            Packet::Credit { is_granted: true },
-        ] {
+        );
+        packets.extend(contents.map(|content| Packet::Data {
+            receive,
+            offset: 1 << 40,
+            content,
+        }));
+        packets.extend(outcomes.map(|outcome| Packet::Fin {
+            send,
+            part,
+            outcome,
+        }));
+        for packet in packets {
             assert_eq!(
                 Packet::decode(&packet.header(), packet.body().as_bytes().into()),
                 Ok(packet)

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use rmpi_control::text;
 use rmpi_transport::RawSpanMut;
 
+use crate::awaited::{Event, Wait};
 use crate::comm::Communicator;
-use crate::diagnose::Awaited;
 use crate::element::Element;
 use crate::engine::Engine;
 use crate::envelope::Envelope;
@@ -37,7 +37,7 @@ pub struct Probed {
     status: Status,
 }
 
-impl Engine {
+impl Engine<'_> {
     /// Sends, and returns when the data is free again.
     #[inline(always)]
     pub fn send(&mut self, comm: &Communicator, message: Message, mode: SendMode) -> Result<()> {
@@ -84,7 +84,8 @@ impl Engine {
             is_overlapped,
             multicast: None,
         };
-        self.core
+        self.state
+            .core
             .post_send(self.call.name, outgoing)
             .map_err(|error| self.give_up(error))
     }
@@ -128,7 +129,7 @@ impl Engine {
     ) -> Result<Request> {
         let pattern = self.pattern(comm, from)?;
         let origin = Origin::new(comm, from.source);
-        let posted = self.core.post_receive(
+        let posted = self.state.core.post_receive(
             self.call.name,
             origin,
             pattern,
@@ -148,9 +149,13 @@ impl Engine {
         let pattern = self.pattern(comm, from)?;
         let origin = Origin::new(comm, from.source);
         let destination = Destination::new(RawSpanMut::EMPTY, element, 1).within(comm.context());
-        let posted =
-            self.core
-                .post_receive_into(self.call.name, origin, pattern, destination, Some(vector));
+        let posted = self.state.core.post_receive_into(
+            self.call.name,
+            origin,
+            pattern,
+            destination,
+            Some(vector),
+        );
         posted.map_err(|error| self.give_up(error))
     }
 
@@ -181,19 +186,15 @@ impl Engine {
     /// Waits for a message, and leaves it to be received.
     pub fn probe(&mut self, comm: &Communicator, from: Selector) -> Result<Status> {
         let pattern = self.pattern(comm, from)?;
-        let mut status = None;
-        self.block_until(Awaited::Message(pattern), |engine| {
-            status = engine.find_unexpected(comm, &pattern);
-            status.is_some()
-        })?;
-        Ok(status.unwrap_or_default())
+        self.block(Wait::event(Event::Message(pattern)), None)?;
+        Ok(self.find_unexpected(comm, &pattern).unwrap_or_default())
     }
 
     /// The message that a receive would get, if it has come.
     pub fn try_probe(&mut self, comm: &Communicator, from: Selector) -> Result<Option<Status>> {
         let pattern = self.pattern(comm, from)?;
         if !self.poll_until(|engine| engine.find_unexpected(comm, &pattern).is_some())? {
-            self.polled_in_vain(Awaited::Message(pattern))?;
+            self.polled_in_vain(Wait::event(Event::Message(pattern)))?;
         }
         Ok(self.find_unexpected(comm, &pattern))
     }
@@ -212,9 +213,10 @@ impl Engine {
     /// Posts the receive of a message that was set aside.
     pub fn irecv_probed(&mut self, probed: Probed, destination: Destination) -> Result<Request> {
         let origin = Origin::Named(probed.status.source);
-        let posted = self
-            .core
-            .post_receive(self.call.name, origin, probed.pattern, destination);
+        let posted =
+            self.state
+                .core
+                .post_receive(self.call.name, origin, probed.pattern, destination);
         if let Ok(Request::Receive(id)) = posted {
             self.core.p2p.restore_tag(id, probed.status.tag);
         }

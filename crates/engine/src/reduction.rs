@@ -136,7 +136,7 @@ pub(crate) enum Function {
     BuiltIn(Kernel),
     /// A user's, which may panic.
     Closure(&'static Combine<'static>),
-    /// A user's, which never unwinds.
+    /// A user's in C or C++, which may throw.
     Foreign(&'static Combine<'static>),
 }
 
@@ -207,7 +207,7 @@ impl Reducer {
         }
     }
 
-    /// Says that a lent function never unwinds, as none in C does. A blocking call can then run it on each fragment.
+    /// Says that a lent function is a C program's. It then runs only on the program's threads, and may throw a C++ exception.
     #[must_use]
     pub fn foreign(mut self) -> Self {
         if let Function::Closure(combine) = self.function {

@@ -35,3 +35,18 @@ pub struct Status {
     /// The message's length.
     pub bytes: usize,
 }
+
+impl Status {
+    /// That of a send or a receive that has been withdrawn.
+    pub const CANCELLED: Self = Self {
+        source: usize::MAX,
+        tag: 0,
+        bytes: 0,
+    };
+
+    /// See [`Self::CANCELLED`].
+    #[inline(always)]
+    pub fn is_cancelled(&self) -> bool {
+        self.source == Self::CANCELLED.source
+    }
+}

@@ -32,9 +32,15 @@ pub const POLLING_CHECK: Duration = Duration::from_millis(10);
 /// Non-blocking calls between looks at the bootstrap client, which cost a system call.
 pub const POLLS_PER_CHECK: u32 = 4096;
 
-/// The pauses of `RMPI_PROGRESS=thread`. Each is twice the last, unless something has moved.
-pub const THREAD_PAUSES: std::ops::RangeInclusive<Duration> =
-    Duration::from_micros(20)..=Duration::from_millis(1);
+/// A thread that leaves the polling to another looks after this long whether that one still polls. Each nap is twice the
+/// last.
+pub const SHORTEST_NAP: Duration = Duration::from_micros(20);
+/// The longest nap, if the program waits for what the thread may find.
+pub const LONGEST_NAP: Duration = Duration::from_millis(1);
+/// Otherwise. The end of each nap takes some microseconds from the rank's core.
+pub const LONGEST_BACKGROUND_NAP: Duration = Duration::from_millis(5);
+/// How often a rank that has threads and no agent looks whether those can still run.
+pub const LONE_CENSUS: Duration = Duration::from_millis(250);
 
 /// Rounds that a call which must not block spends on busy transports.
 pub const MAX_ROUNDS: usize = 1024;
@@ -45,7 +51,14 @@ pub const MATCH_SCAN: usize = 16;
 pub const KEPT_UNEXPECTED: usize = 16 << 10;
 /// Unexpected messages' memory is kept for the next ones, up to this part of their budget.
 pub const SPARE_SHARE: usize = 8;
-/// What a rank may send to a peer without polling, and so without noticing that its credit is withdrawn.
+/// Sends that are copied after a prompt one has found no receive, and so has cost a copy and a round trip.
+pub const COPIED_SENDS: u32 = 16;
+/// Parts of messages that are exposed to one peer at a time: one is on the wire, one is being registered by the receiver,
+/// and one by the sender.
+pub const EXPOSED_PARTS: usize = 3;
+/// The longest write. Frames wait behind it, though no longer than behind a socket's full buffers.
+pub const WRITE_BYTES: usize = 2 << 20;
+/// What a rank may send to a peer without polling, and so without noticing that it is throttled.
 pub const UNHEARD_BYTES: usize = 512 << 10;
 
 /// Ranks of one node that exchange small data all to all in one step, instead of along a tree. So many cores share

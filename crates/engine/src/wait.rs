@@ -1,44 +1,35 @@
-//! Waiting politely for the core: spin, then yield, then sleep.
+//! The one way to wait. A blocked call spins for a moment. Then, if no other thread polls, it becomes the poller: it yields
+//! between polls, and in the end sleeps. If another does, it parks.
 
 use std::time::{Duration, Instant};
 
-use rmpi_control::diagnosis::{self, RankState};
-use rmpi_control::message::{FromRank, Waiting};
 use rmpi_transport::{Peeked, Transport};
 
-use crate::core::Core;
-use crate::diagnose::Awaited;
+use crate::awaited::Wait;
+use crate::core::{Core, Duty};
 use crate::engine::Engine;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::matching::Pattern;
 use crate::p2p::{Destination, ShortCut};
 use crate::request::Request;
+use crate::state::{State, time_left};
 use crate::status::Status;
+use crate::threads::{Guard, sleep};
 use crate::tuning::{
-    FAST_PATH_POLLS, FAST_PATH_YIELDS, MAX_ROUNDS, NETWORK_POLLS_PER_CLOCK, OVERSUBSCRIBED_YIELD,
-    POLLS_PER_CHECK, POLLS_PER_CLOCK, SPIN, YIELD,
+    FAST_PATH_POLLS, FAST_PATH_YIELDS, LONE_CENSUS, LONGEST_NAP, MAX_ROUNDS,
+    NETWORK_POLLS_PER_CLOCK, OVERSUBSCRIBED_YIELD, POLLS_PER_CLOCK, SHORTEST_NAP, SPIN, YIELD,
 };
 
-/// Whether a rank that answers a query can go on without a message.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Prospect {
-    /// It cannot.
-    Blocked,
-    /// It sleeps, but has a deadline or other threads.
-    MayGoOn,
-    Polling,
-    /// It polls between other work.
-    Computing,
-}
-
-impl Engine {
+/// Requests.
+impl Engine<'_> {
     /// Whether [`Self::wait`] would return at once.
     #[inline(always)]
     pub fn is_done(&self, request: Request) -> bool {
         self.core.is_done(request)
     }
 
-    /// Waits for a request and ends it. Only a receive has a status that means anything.
+    /// Waits for a request and ends it. Only a receive has a status that means anything, unless it is
+    /// [cancelled](Status::is_cancelled).
     #[inline(always)]
     pub fn wait(&mut self, request: Request) -> Result<Status> {
         if !self.is_done(request) {
@@ -55,9 +46,7 @@ impl Engine {
 
     #[inline(never)]
     fn block_on(&mut self, request: Request) -> Result<()> {
-        self.block_until(Awaited::Requests(&[request]), |engine| {
-            engine.is_done(request)
-        })
+        self.block_inline(Wait::any_of(&[request]), None)
     }
 
     /// Waits until `request` is done or `time` has passed, and says whether it is done.
@@ -65,12 +54,7 @@ impl Engine {
         if self.poll_until(|engine| engine.is_done(request))? {
             return Ok(true);
         }
-        self.deadline = Instant::now().checked_add(time);
-        let waited = self.block_until(Awaited::Requests(&[request]), |engine| {
-            engine.is_done(request) || engine.time_left() == Some(Duration::ZERO)
-        });
-        self.deadline = None;
-        waited?;
+        self.block(Wait::any_of(&[request]), Instant::now().checked_add(time))?;
         let is_done = self.is_done(request);
         if !is_done {
             self.tested_in_vain(request)?;
@@ -80,38 +64,48 @@ impl Engine {
 
     /// Waits until one of `requests` is done, and gives its index. There must be at least one.
     pub fn wait_any(&mut self, requests: &[Request]) -> Result<usize> {
-        let mut found = None;
-        let mut searched_at = None;
-        self.block_until(Awaited::Requests(requests), |engine| {
-            // A search after every packet would cost the number of requests for each.
-            let completions = engine.core.completions();
-            if searched_at.replace(completions) != Some(completions) {
-                found = requests.iter().position(|&request| engine.is_done(request));
-            }
-            found.is_some()
-        })?;
+        self.block(Wait::any_of(requests), None)?;
+        let found = requests.iter().position(|&request| self.is_done(request));
         Ok(found.unwrap_or_default())
     }
 
-    /// Ends a receive that has no message yet, and says whether it was one.
-    pub fn cancel(&mut self, request: Request) -> bool {
-        self.core.cancel(request)
+    /// Asks for a send or a receive back. Unless it has matched, it becomes done, and ends as cancelled. A receive does so
+    /// at once, and a send when its receiver has answered.
+    pub fn cancel(&mut self, request: Request) -> Result<()> {
+        self.core
+            .cancel(request)
+            .map_err(|error| self.give_up(error))
     }
 
-    /// The same, but the receive only becomes done, so another thread may be waiting for it.
-    pub fn withdraw(&mut self, request: Request) -> bool {
-        self.core.withdraw(request)
+    /// Makes a receive leave its message, if it has one, for the next receive. It must still be waited for, and then fails
+    /// only if the message did not suit it. Any other request is left alone.
+    pub fn give_back(&mut self, request: Request) {
+        self.core.give_back(request);
     }
 
-    /// The fast path of a blocking receive: takes a message with no request, if it is here already, or is small and the
-    /// next to come from its sender, and comes soon. Otherwise it does nothing. The status has a world rank.
+    /// The same for several. The oldest message goes first, since a posted receive may take it.
+    pub fn give_back_all(&mut self, requests: impl Iterator<Item = Request>) {
+        let aged = |request| match request {
+            Request::Receive(id) => Some((self.core.p2p.age_of_match(id), request)),
+            _ => None,
+        };
+        let mut receives: Vec<_> = requests.filter_map(aged).collect();
+        receives.sort_by_key(|&(age, _)| std::cmp::Reverse(age));
+        receives.into_iter().for_each(|(_, it)| self.give_back(it));
+    }
+}
+
+/// The fast path of a blocking receive.
+impl Engine<'_> {
+    /// Takes a message with no request, if it is here already, or is small and the next to come from its sender, and comes
+    /// soon. Otherwise it does nothing. The status has a world rank.
     #[inline(always)]
     pub(crate) fn receive_at_once(
         &mut self,
         pattern: Pattern,
         destination: &Destination,
     ) -> Option<Status> {
-        if self.is_traced {
+        if self.core.p2p.is_traced() {
             return None;
         }
         let peer = match self.core.p2p.short_cut(pattern) {
@@ -150,22 +144,40 @@ impl Engine {
             self.count_wait(since.elapsed());
         }
     }
+}
 
-    #[inline]
+/// Polling.
+impl Engine<'_> {
+    #[inline(always)]
     fn progress(&mut self) -> Result<bool> {
-        self.core.progress().map_err(|error| self.give_up(error))
+        self.shared.count_poll();
+        let has_moved = self.core.progress(Duty::All);
+        has_moved.map_err(|error| self.give_up(error))
+    }
+
+    /// One round by a thread that will not stay until the operations have ended.
+    pub(crate) fn progress_unattended(&mut self, duty: Duty) -> Result<bool> {
+        self.core.p2p.unattended += 1;
+        let has_moved = self.core.progress(duty);
+        self.core.p2p.unattended -= 1;
+        has_moved.map_err(|error| self.give_up(error))
     }
 
     /// Makes progress, without blocking, until `is_ready` or until nothing moves.
     pub fn poll_until(&mut self, mut is_ready: impl FnMut(&mut Self) -> bool) -> Result<bool> {
-        for _ in 0..MAX_ROUNDS {
+        let mut rounds = 0;
+        while rounds < MAX_ROUNDS {
             if is_ready(self) {
                 return Ok(true);
             }
-            self.core.p2p.unattended += 1;
-            let has_moved = self.progress();
-            self.core.p2p.unattended -= 1;
-            if !has_moved? {
+            self.shared.count_poll();
+            self.core.call_note.pause();
+            if self.progress_unattended(Duty::All)? {
+                rounds += 1;
+            } else if self.core.router.is_copy_ending() {
+                // Its sender would otherwise wait for the program's next call.
+                std::thread::yield_now();
+            } else {
                 break;
             }
         }
@@ -173,84 +185,20 @@ impl Engine {
         if self.topology().is_oversubscribed {
             std::thread::yield_now();
         }
-        self.unchecked_polls = (self.unchecked_polls + 1) % POLLS_PER_CHECK;
-        if self.unchecked_polls == 0 {
-            self.bootstrap
-                .check()
-                .map_err(|error| self.stopped(error))?;
+        self.share_news()?;
+        if self.diagnosis.polling.is_check_due() {
+            self.hear_agent()?;
         }
         Ok(is_ready(self))
     }
 
-    /// Makes progress until `is_ready`.
-    #[inline]
-    pub(crate) fn block_until(
-        &mut self,
-        awaited: Awaited,
-        mut is_ready: impl FnMut(&mut Self) -> bool,
-    ) -> Result<()> {
-        while !is_ready(self) {
-            if !self.progress()? {
-                self.idle(awaited)?;
-            } else if self.threads.has_hub() {
-                self.give_way(false)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Returns when something has moved, another thread wants the engine, or the deadline has passed.
-    fn idle(&mut self, awaited: Awaited) -> Result<()> {
-        // The release is no news that another thread would pass on, so the one that waits for it must keep polling.
-        let may_stand_back = !matches!(awaited, Awaited::Release);
-        if self.threads.has_hub() && self.give_way(may_stand_back)? {
-            return Ok(());
-        }
-        let has_own_core = !self.topology().is_oversubscribed;
-        if has_own_core && self.spin()? {
-            return Ok(());
-        }
-        let since = Instant::now();
-        let patience = if has_own_core {
-            YIELD
-        } else {
-            OVERSUBSCRIBED_YIELD
-        };
-        let mut has_moved = false;
-        while !has_moved && !self.threads.is_wanted() && self.time_left() != Some(Duration::ZERO) {
-            let waited = since.elapsed();
-            has_moved = if waited >= patience || matches!(awaited, Awaited::Release) {
-                self.sleep(awaited)?
-            } else if waited < SPIN && has_own_core {
-                self.spin()?
-            } else {
-                std::thread::yield_now();
-                self.progress()?
-            };
-        }
-        self.count_wait(since.elapsed());
-        Ok(())
-    }
-
-    #[inline]
-    pub(crate) fn count_wait(&mut self, time: Duration) {
-        self.waited += time;
-        if let Some(sites) = &mut self.sites {
-            sites.add(time, self.call.name, || self.call.locate(self.locator));
-        }
-    }
-
-    fn time_left(&self) -> Option<Duration> {
-        Some(self.deadline?.saturating_duration_since(Instant::now()))
-    }
-
-    pub(crate) fn spin(&mut self) -> Result<bool> {
+    fn spin(&mut self) -> Result<bool> {
         let has_network = self.core.router.has_network();
-        for _ in 0..if has_network {
-            NETWORK_POLLS_PER_CLOCK
-        } else {
-            POLLS_PER_CLOCK
-        } {
+        let polls = match has_network {
+            true => NETWORK_POLLS_PER_CLOCK,
+            false => POLLS_PER_CLOCK,
+        };
+        for _ in 0..polls {
             // A poll of the network is pause enough.
             if !has_network {
                 std::hint::spin_loop();
@@ -261,90 +209,162 @@ impl Engine {
         }
         Ok(false)
     }
+}
 
-    /// Sleeps once, unless a last look finds work.
-    #[cold]
-    pub(crate) fn sleep(&mut self, awaited: Awaited) -> Result<bool> {
-        // If the job hangs here, its timeline should lead up to this point.
-        self.flush_trace(1);
-        self.bootstrap
-            .check()
-            .map_err(|error| self.stopped(error))?;
-        let may_go_on =
-            self.deadline.is_some() || self.core.is_on_helper || self.threads.is_shared();
-        let is_stuck = !may_go_on || matches!(awaited, Awaited::Release);
-        let prospect = if is_stuck {
-            Prospect::Blocked
-        } else {
-            Prospect::MayGoOn
-        };
-        // The progress thread speaks for the rank only while futures wait.
-        let is_silent = self.core.is_on_helper && matches!(awaited, Awaited::Requests([]));
-        if !is_silent && self.answer_query(awaited, prospect)? {
-            return Ok(false);
-        }
-        let armed = self.core.router.arm(self.core.p2p.backlogged());
-        armed.map_err(|fault| self.give_up(self.core.error(fault)))?;
-        let has_moved = self.progress()? || self.bootstrap.is_released();
-        if !has_moved && is_stuck && self.bootstrap.is_alone() {
-            return Err(self.deadlock_alone(awaited));
-        }
-        let slept = if has_moved || !self.threads.may_sleep() {
-            Ok(())
-        } else {
-            let timeouts = [self.core.router.timeout(), self.time_left()];
-            self.bootstrap.sleep(timeouts.into_iter().flatten().min())
-        };
-        self.core.router.disarm();
-        slept.map_err(|error| self.stopped(error))?;
-        Ok(has_moved || self.progress()?)
+/// Blocking.
+impl<'a> Engine<'a> {
+    /// Makes progress until `awaited` has come, or the `deadline` has passed.
+    pub(crate) fn block(&mut self, awaited: Wait, deadline: Option<Instant>) -> Result<()> {
+        self.block_inline(awaited, deadline)
     }
 
-    /// Says what this rank waits for if its agent has asked, and whether it has.
-    pub(crate) fn answer_query(&mut self, awaited: Awaited, prospect: Prospect) -> Result<bool> {
-        let Some(query) = self.bootstrap.take_query() else {
-            return Ok(false);
-        };
-        let mut waiting = Box::new(self.describe(awaited));
-        // A verdict needs two equal waves. A rank that may go on without a message never gives the same tally twice.
-        if prospect != Prospect::Blocked {
-            waiting.tally.pending += 1 + query.number;
-            waiting.needs.extend(self.core.other_needs(awaited));
+    #[inline(always)]
+    fn block_inline(&mut self, awaited: Wait, deadline: Option<Instant>) -> Result<()> {
+        let mut is_waiter = false;
+        let mut searched_at = None;
+        loop {
+            // A search after every packet would cost the number of requests for each.
+            let has_news = awaited.requests.len() <= 1
+                || searched_at.replace(self.core.news()) != Some(self.core.news());
+            if has_news && self.has_come(awaited) || time_left(deadline) == Some(Duration::ZERO) {
+                break;
+            }
+            if !self.progress()? {
+                self.idle(awaited, deadline, &mut is_waiter)?;
+            }
+            self.share_news()?;
         }
-        if query.traffic {
-            waiting.traffic = self.core.router.traffic(self.core.p2p.backlogged());
-            self.flush_trace(1);
+        if is_waiter {
+            self.waiters.leave();
         }
-        waiting.detail += match prospect {
-            Prospect::Blocked | Prospect::MayGoOn => "",
-            Prospect::Polling => " (polling)",
-            Prospect::Computing => " (polling between other work)",
+        self.core.call_note.resume();
+        Ok(())
+    }
+
+    /// Returns when anything may have changed. It notes whether the thread `is_waiter`: one of the rank's
+    /// [`Waiters`](crate::threads::Waiters).
+    fn idle(
+        &mut self,
+        awaited: Wait,
+        deadline: Option<Instant>,
+        is_waiter: &mut bool,
+    ) -> Result<()> {
+        if self.shared.is_unusual() && self.has_news_to_share() {
+            return Ok(());
+        }
+        self.core.call_note.pause();
+        let has_own_core = !self.topology().is_oversubscribed;
+        if has_own_core && self.spin()? {
+            return Ok(());
+        }
+        let (spin, patience) = match has_own_core {
+            _ if self.diagnosis.is_closing => (Duration::ZERO, Duration::ZERO),
+            true => (SPIN, YIELD),
+            false => (Duration::ZERO, OVERSUBSCRIBED_YIELD),
         };
-        let answer = match prospect {
-            Prospect::Computing => FromRank::Computing(query.number, waiting),
-            _ => FromRank::Waiting(query.number, waiting),
-        };
-        self.bootstrap
-            .tell(&answer)
-            .map_err(|error| self.stopped(error))?;
+        let since = Instant::now();
+        let mut is_over = false;
+        while !is_over && time_left(deadline) != Some(Duration::ZERO) {
+            let waited = since.elapsed();
+            if waited < spin && !self.state.is_wanted() {
+                is_over = self.spin()?;
+                continue;
+            }
+            *is_waiter = true;
+            if !self.waiters.try_to_poll() {
+                return self.park(awaited, deadline);
+            }
+            is_over = if self.state.is_wanted() {
+                self.make_way(awaited, deadline, Guard::step_aside)?
+            } else if waited < patience {
+                std::thread::yield_now();
+                self.progress()?
+            } else {
+                self.sleep(awaited, deadline)?
+            };
+        }
+        self.count_wait(since.elapsed());
+        Ok(())
+    }
+
+    /// The poller lets other threads in through `let_go`, and says whether anything has happened meanwhile. If one of them
+    /// polls, this thread leaves that to it for as long as it does.
+    fn make_way(
+        &mut self,
+        awaited: Wait,
+        deadline: Option<Instant>,
+        let_go: impl FnOnce(&mut Guard<'a, State>),
+    ) -> Result<bool> {
+        let (polls, news) = (self.shared.polls(), self.core.news());
+        self.without_lock(let_go)?;
+        self.interrupt_own_sleep();
+        if self.shared.polls() == polls || self.has_come(awaited) {
+            return Ok(self.core.news() != news || self.progress()?);
+        }
+        let parker = self.waiters.park(awaited.to_owned());
+        let (shared, mut nap) = (self.shared, SHORTEST_NAP);
+        let nap = || shared.nap(&parker, &mut nap, LONGEST_NAP, deadline);
+        self.without_lock(|state| state.unlocked(nap))?;
+        self.waiters.unpark(&parker);
+        self.interrupt_sleep();
+        // It must not poll before it knows whether another thread has become the poller.
+        if !self.has_come(awaited) && !self.waiters.try_to_poll() {
+            self.park(awaited, deadline)?;
+        }
         Ok(true)
     }
 
-    fn describe(&self, awaited: Awaited) -> Waiting {
-        let mut waiting = self.core.describe(self.call.name, awaited);
-        waiting.site = self.call.locate(self.locator);
-        let hint = |error| format!("{}{error}", diagnosis::NOT_STARTED);
-        waiting.hints.extend(self.unreported.as_ref().map(hint));
-        waiting
+    fn park(&mut self, awaited: Wait, deadline: Option<Instant>) -> Result<()> {
+        let parker = self.waiters.park(awaited.to_owned());
+        self.without_lock(|state| state.unlocked(|| parker.park(time_left(deadline))))?;
+        self.waiters.unpark(&parker);
+        self.interrupt_sleep();
+        Ok(())
     }
 
-    fn deadlock_alone(&mut self, awaited: Awaited) -> Error {
-        let waiting = self.describe(awaited);
-        let report = diagnosis::deadlock(&[RankState {
-            host: "",
-            state: Ok(&waiting),
-        }]);
-        let message = format!("{report}\n  This is the only rank. Start more with `rmpirun -n`.");
-        self.give_up(Error::of_standstill(message))
+    /// Sleeps once, unless a last look finds work. Says whether anything has happened.
+    #[cold]
+    fn sleep(&mut self, awaited: Wait, deadline: Option<Instant>) -> Result<bool> {
+        // If the job hangs here, its timeline should lead up to this point.
+        self.flush_trace(1);
+        self.hear_agent()?;
+        let state = &mut *self.state;
+        let armed = state.core.router.arm(state.core.p2p.backlogged());
+        armed.map_err(|fault| self.give_up(self.core.error(fault)))?;
+        if self.progress()? || self.bootstrap.is_released() {
+            self.core.router.disarm();
+            return Ok(true);
+        }
+        // Its next turn makes it park. If this sleep ended often, it would nap on, and stand in the way of a proof.
+        if let Some(thread) = self.progress_thread.as_ref().filter(|it| !it.is_parked) {
+            thread.parker.wake();
+        }
+        self.answer_query_asleep(awaited, deadline)?;
+        let mut descriptors = self.core.router.descriptors();
+        descriptors.push(self.bootstrap.descriptor());
+        let census = (self.is_alone() && self.shared.is_shared()).then_some(LONE_CENSUS);
+        let times = [self.core.router.timeout(), time_left(deadline), census];
+        let time = times.into_iter().flatten().min();
+        let bell = self.bell.clone();
+        self.sleeper = bell.clone();
+        let mut slept = Ok(false);
+        let has_moved = self.make_way(awaited, deadline, |state| {
+            slept = state.unlocked(|| sleep(&descriptors, bell.as_deref(), time));
+        })?;
+        slept.map_err(|error| self.stopped(error))?;
+        Ok(has_moved)
+    }
+
+    /// Undoes the arming for the poller's sleep, if there was one and no other thread has.
+    fn interrupt_own_sleep(&mut self) {
+        self.sleeper = None;
+        self.core.router.disarm();
+    }
+
+    /// Whether other threads or the program's code must hear something before this thread may go idle.
+    #[cold]
+    fn has_news_to_share(&mut self) -> bool {
+        self.settle();
+        self.watchers.has_due() || self.shared.has_dropped()
     }
 }

@@ -1,11 +1,10 @@
 //! The two ways from a communicator to its rank's engine.
 
-use std::cell::{Cell, RefCell};
-use std::rc::Rc;
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use rmpi_engine::{Engine, Sharer};
+use rmpi_engine::{Rank, Sharer};
 
 use crate::scope::RequestTable;
 
@@ -14,7 +13,8 @@ pub trait Access: Enter + 'static {}
 
 /// The [`Access`] of a [`Comm`](crate::Comm).
 pub struct OneThread {
-    engine: Rc<RefCell<Engine>>,
+    rank: Rank,
+    /// It also keeps the communicator on its thread.
     spare_table: Cell<RequestTable>,
 }
 
@@ -30,10 +30,7 @@ impl Access for OneThread {}
 impl Access for AnyThread {}
 
 pub trait Enter: Sized {
-    /// Runs `body` with the engine, unless this thread is within that: in a user's reduction.
-    fn enter<R>(&self, body: impl FnOnce(&mut Engine) -> R) -> Option<R>;
-    /// Whether a call would be refused for that reason.
-    fn is_busy(&self) -> bool;
+    fn rank(&self) -> &Rank;
     /// For another handle of the same communicator.
     fn again(&self) -> Self;
     /// For a new communicator.
@@ -51,9 +48,9 @@ pub trait Enter: Sized {
 }
 
 impl OneThread {
-    pub(crate) fn new(engine: Engine) -> Self {
+    pub(crate) fn new(rank: Rank) -> Self {
         Self {
-            engine: Rc::new(engine.into()),
+            rank,
             spare_table: Cell::default(),
         }
     }
@@ -61,21 +58,12 @@ impl OneThread {
 
 impl Enter for OneThread {
     #[inline(always)]
-    fn enter<R>(&self, body: impl FnOnce(&mut Engine) -> R) -> Option<R> {
-        let mut engine = self.engine.try_borrow_mut().ok()?;
-        Some(body(&mut engine))
-    }
-
-    #[inline(always)]
-    fn is_busy(&self) -> bool {
-        self.enter(|engine| engine.is_busy()).unwrap_or(true)
+    fn rank(&self) -> &Rank {
+        &self.rank
     }
 
     fn again(&self) -> Self {
-        Self {
-            engine: self.engine.clone(),
-            spare_table: Cell::default(),
-        }
+        Self::new(self.rank.clone())
     }
 
     #[inline(always)]
@@ -95,13 +83,8 @@ impl AnyThread {
 
 impl Enter for AnyThread {
     #[inline(always)]
-    fn enter<R>(&self, body: impl FnOnce(&mut Engine) -> R) -> Option<R> {
-        self.0.sharer.enter(body)
-    }
-
-    #[inline]
-    fn is_busy(&self) -> bool {
-        self.0.sharer.is_busy()
+    fn rank(&self) -> &Rank {
+        &self.0.sharer
     }
 
     fn again(&self) -> Self {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
-use rmpi_engine::RawSpanMut;
+use rmpi_engine::{Rank, RawSpanMut};
 
 use crate::{Access, Comm, Error, ErrorKind, Pod, Result};
 
@@ -16,8 +16,7 @@ use crate::{Access, Comm, Error, ErrorKind, Pod, Result};
 pub struct Buffer<T: Pod> {
     /// From a box.
     items: NonNull<[T]>,
-    /// Takes the registration back, and says whether it could. Absent once it has.
-    unpin: Option<Box<dyn Fn(RawSpanMut) -> bool>>,
+    rank: Rank,
 }
 
 impl<A: Access> Comm<A> {
@@ -41,11 +40,9 @@ impl<A: Access> Comm<A> {
                 format!("buffer: no memory for {len} elements"),
             )
         })?;
-        let access = self.access.again();
-        let unpin = move |span| access.enter(|engine| engine.forget_registered(span)) == Some(true);
         let buffer = Buffer {
             items: NonNull::from(Box::leak(items)),
-            unpin: Some(Box::new(unpin)),
+            rank: self.access.rank().clone(),
         };
         self.call("buffer", |engine, _| engine.keep_registered(buffer.span()))
             .map(|()| buffer)
@@ -61,13 +58,6 @@ impl<T: Pod> Buffer<T> {
                 self.items.len() * size_of::<T>(),
             )
         }
-    }
-
-    /// Makes it ordinary memory, unless this is within a reduction. A transfer that uses it keeps its own registration.
-    pub(crate) fn unpin(&mut self) -> bool {
-        let span = self.span();
-        self.unpin.take_if(|unpin| unpin(span));
-        self.unpin.is_none()
     }
 }
 
@@ -87,13 +77,32 @@ impl<T: Pod> DerefMut for Buffer<T> {
     }
 }
 
+/// The memory of a dropped buffer, whose registration must end before it is freed.
+struct Registered<T> {
+    rank: Rank,
+    span: RawSpanMut,
+    _items: Box<[T]>,
+}
+
+// SAFETY: it is plain data, which is only freed.
+unsafe impl<T: Pod> Send for Registered<T> {}
+
+impl<T> Drop for Registered<T> {
+    fn drop(&mut self) {
+        let _ = self
+            .rank
+            .between_calls(|engine| engine.forget_registered(self.span));
+    }
+}
+
 impl<T: Pod> Drop for Buffer<T> {
     fn drop(&mut self) {
-        // Inside a reduction the registration cannot be taken back, so the memory must stay too.
-        if self.unpin() {
+        self.rank.drop_when_free(Registered {
+            rank: self.rank.clone(),
+            span: self.span(),
             // SAFETY: it came from a box, and nothing else refers to it now.
-            drop(unsafe { Box::from_raw(self.items.as_ptr()) });
-        }
+            _items: unsafe { Box::from_raw(self.items.as_ptr()) },
+        });
     }
 }
 

@@ -6,14 +6,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rmpi_engine::{Call, Communicator, Engine, Request as Handle};
+use rmpi_engine::{Call, Communicator, Engine, Rank, Request as Handle};
 
 use crate::{Access, AnyThread, Error, ErrorKind, OneThread, Result};
 
 /// A group of ranks, and a space in which their messages meet no others.
 ///
-/// It is neither `Send` nor `Sync`, so no call takes a lock until the rank shares a communicator or has a progress
-/// thread; other threads may compute, or use a [`SharedComm`].
+/// It is neither `Send` nor `Sync`. Other threads may compute, or use a [`SharedComm`].
 /// Dropping one involves no other rank. One that outlives [`run`](crate::run) returns errors.
 ///
 /// Every rank of a communicator must make the same collective calls on it, in the same order and with the same root,
@@ -27,8 +26,8 @@ pub struct Comm<A = OneThread> {
 /// A communicator that any thread of its rank may use, with all the calls of a [`Comm`]. [`Comm::share`] makes one.
 ///
 /// Its clones are the same communicator. Threads take turns with the rank's engine, and one that blocks holds no other
-/// up. Only one at a time may be in a collective call on it. While any is alive,
-/// rmpi cannot prove that its rank is deadlocked.
+/// up. Only one at a time may be in a collective call on it. While any is alive, a deadlock is proved only if all the
+/// process's other threads sleep for good.
 ///
 /// ```
 /// # use rmpi::Tag;
@@ -66,12 +65,12 @@ pub struct Route {
 }
 
 impl Comm {
-    pub(crate) fn world(mut engine: Engine) -> Self {
-        let size = engine.place().1;
-        Self {
-            inner: engine.predefined(0..size),
-            access: OneThread::new(engine),
-        }
+    pub(crate) fn world(rank: Rank) -> Result<Self> {
+        let inner = rank.between_calls(|engine| engine.predefined(0..engine.place().1));
+        Ok(Self {
+            inner: inner.map_err(Error::from_engine)?,
+            access: OneThread::new(rank),
+        })
     }
 }
 
@@ -122,10 +121,11 @@ impl<A: Access> Comm<A> {
             .map(|inner| self.with(inner))
     }
 
-    /// A [`duplicate`](Self::duplicate) for threads and futures. From now on every call of this rank takes a lock.
+    /// A [`duplicate`](Self::duplicate) for threads and futures.
     #[track_caller]
     pub fn share(&self) -> Result<SharedComm> {
-        let sharer = self.call("share", |engine, _| engine.share())?;
+        let sharer = self.access.rank().share(Call::named("share"));
+        let sharer = sharer.map_err(Error::from_engine)?;
         Ok(Comm {
             inner: self.collective_call("share", |engine, comm| engine.duplicate(comm))?,
             access: AnyThread::new(sharer),
@@ -197,9 +197,9 @@ impl<A: Access> Comm<A> {
             .unwrap_or(true)
     }
 
-    /// See [`Engine::between_calls`].
+    /// See [`Rank::between_calls`].
     pub(crate) fn between_calls<R>(&self, body: impl FnOnce(&mut Engine) -> R) -> Option<R> {
-        self.access.enter(|engine| engine.between_calls(body))?
+        self.access.rank().between_calls(body).ok()
     }
 
     /// Runs `body` as the public call `name`, made where the program called that.
@@ -219,33 +219,34 @@ impl<A: Access> Comm<A> {
         )
     }
 
-    /// When this returns, the engine has finished with the memory that a blocking call lent it, or has been fenced.
+    /// When this returns, the engine has finished with the memory that a blocking call lent it, or the job has ended.
     #[inline(always)]
     pub(crate) fn serve<R>(
         &self,
         call: Call,
         body: impl FnOnce(&mut Engine, &Arc<Communicator>) -> rmpi_engine::Result<R>,
     ) -> Result<R> {
-        let served = self.access.enter(
+        let served = self.access.rank().serve(
+            call,
             #[inline(always)]
-            |engine| {
-                let guard = FenceOnUnwind(engine);
-                let result = guard.0.serve(
-                    call,
-                    #[inline(always)]
-                    |engine| body(engine, &self.inner),
-                );
-                std::mem::forget(guard);
-                result.map_err(|error| failed(engine, error))
-            },
+            |engine| body(engine, &self.inner),
         );
-        served.unwrap_or_else(|| Err(reentered(call.name)))
+        served.map_err(|error| self.failed(error))
+    }
+
+    /// Resumes the panic of a reduction, if that is the cause of `error`.
+    #[cold]
+    fn failed(&self, error: rmpi_engine::Error) -> Error {
+        match self.between_calls(|engine| engine.take_panic()).flatten() {
+            Some(payload) if !std::thread::panicking() => std::panic::resume_unwind(payload),
+            _ => Error::from_engine(error),
+        }
     }
 
     /// Ends the job. `message` reads on from "rank 3 on node7".
     pub(crate) fn abort(&self, message: String, status: i32) {
-        // If the engine is busy this is inside a reduction, where nothing can have been started.
-        self.access.enter(|engine| engine.abort(message, status));
+        // If that is refused, this is inside a reduction or a forked child, where nothing can have been started.
+        self.between_calls(|engine| engine.abort(message, status));
     }
 }
 
@@ -258,31 +259,6 @@ impl Drop for Turn<'_> {
         if let Some(flag) = self.0 {
             flag.store(false, Relaxed);
         }
-    }
-}
-
-/// The engine is not meant to panic. If it ever does, it must still not keep the caller's memory.
-struct FenceOnUnwind<'a>(&'a mut Engine);
-
-impl Drop for FenceOnUnwind<'_> {
-    fn drop(&mut self) {
-        self.0.abort(" panicked inside rmpi".into(), 101);
-    }
-}
-
-#[cold]
-fn reentered(name: &str) -> Error {
-    Error::new(
-        ErrorKind::InvalidArgument,
-        format!("{name}: a reduction may not call rmpi"),
-    )
-}
-
-#[cold]
-fn failed(engine: &mut Engine, error: rmpi_engine::Error) -> Error {
-    match engine.take_panic() {
-        Some(payload) if !std::thread::panicking() => std::panic::resume_unwind(payload),
-        _ => Error::from_engine(error),
     }
 }
 

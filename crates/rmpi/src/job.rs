@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use rmpi_engine::supervisor::{Ending, Supervisor};
-use rmpi_engine::{Bootstrap, Call, Engine, Settings, panic_message};
+use rmpi_engine::{Bootstrap, Call, Rank, Settings, panic_message};
 
 use crate::{Comm, Error, ErrorKind, Result};
 
@@ -31,28 +31,26 @@ const STACK_BYTES: usize = 8 << 20;
 #[track_caller]
 pub fn run<R, E: From<Error> + Display>(body: impl FnOnce(&Comm) -> Result<R, E>) -> Result<R, E> {
     as_rank(
-        Engine::join().map_err(Error::from_engine)?,
+        Rank::join().map_err(Error::from_engine)?,
         Location::caller(),
         body,
     )
 }
 
 fn as_rank<R, E: From<Error> + Display>(
-    engine: Engine,
+    rank: Rank,
     site: &'static Location,
     body: impl FnOnce(&Comm) -> Result<R, E>,
 ) -> Result<R, E> {
-    let world = Comm::world(engine);
+    let world = Comm::world(rank.clone())?;
     match panic::catch_unwind(AssertUnwindSafe(|| body(&world))) {
-        Ok(Ok(value)) => Ok(world
-            .serve(
-                Call {
-                    name: "finalize",
-                    site: Some(site),
-                },
-                |engine, _| engine.finalize(),
-            )
-            .map(|()| value)?),
+        // A forked child has no part in the job.
+        Ok(Ok(value)) if rank.is_in_child() => Ok(value),
+        Ok(Ok(value)) => {
+            let (name, site) = ("finalize", Some(site));
+            world.serve(Call { name, site }, |engine, _| engine.finalize(|_| ()))?;
+            Ok(value)
+        }
         Ok(Err(error)) => {
             world.abort(format!(" returned an error: {error:#}"), 1);
             Err(error)
@@ -128,16 +126,11 @@ fn run_threads<R: Send, E: From<Error> + Display + Send>(
         Error::new(
             ErrorKind::Startup,
             format!(
-                "local: cannot run {ranks} ranks: {error}\n  Each takes a thread and five descriptors: see `ulimit -n` and `ulimit -u`."
+                "local: cannot run {ranks} ranks: {error}\n  Each takes a thread and six descriptors: see `ulimit -n` and `ulimit -u`."
             ),
         )
     };
     let failed = |error: std::io::Error| failed_for(&error);
-    // A rank opens descriptors of its own as it starts.
-    let failed_to_start = |error: rmpi_engine::Error| match error.message() {
-        message if message.contains("Too many open files") => failed_for(&message),
-        _ => Error::from_engine(error),
-    };
     let site = Location::caller();
     let body = &body;
     let rank = move |bootstrap: Bootstrap| {
@@ -145,11 +138,13 @@ fn run_threads<R: Send, E: From<Error> + Display + Send>(
             transports: None,
             ..settings
         });
-        as_rank(
-            Engine::start(bootstrap, settings).map_err(failed_to_start)?,
-            site,
-            body,
-        )
+        // With good settings, a rank can only lack the descriptors or the memory that it opens as it starts.
+        let has_settings = settings.is_ok();
+        let rank = Rank::start(bootstrap, settings).map_err(|error| match error.kind() {
+            ErrorKind::Startup if has_settings => failed_for(&error.message()),
+            _ => Error::from_engine(error),
+        })?;
+        as_rank(rank, site, body)
     };
     thread::scope(|scope| {
         let (supervisor, bootstraps) = Supervisor::new(ranks).map_err(failed)?;
@@ -174,8 +169,8 @@ fn run_threads<R: Send, E: From<Error> + Display + Send>(
             }
             Ending::Failed(first) => outcomes.swap(0, first),
             Ending::TimedOut(report) => return Err(Error::new(ErrorKind::TimedOut, report).into()),
-            Ending::Deadlock(report) => {
-                return Err(Error::from_engine(rmpi_engine::Error::of_standstill(report)).into());
+            Ending::Deadlock(deadlock) => {
+                return Err(Error::from_engine(deadlock.into()).into());
             }
         }
         outcomes

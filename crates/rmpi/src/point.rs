@@ -105,6 +105,10 @@ impl Status {
         self.bytes.checked_div(size_of::<T>()).unwrap_or(0)
     }
 
+    pub(crate) fn unless_cancelled(self) -> Option<Self> {
+        (self != Self::new(rmpi_engine::Status::CANCELLED)).then_some(self)
+    }
+
     #[inline]
     pub(crate) fn new(status: rmpi_engine::Status) -> Self {
         Self {

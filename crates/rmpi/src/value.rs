@@ -1,6 +1,7 @@
 //! Messages of anything that serde can encode. Encoding and decoding happen outside the engine.
 
-use rmpi_engine::{Element, LentVec, Message, SendMode, codec};
+use rmpi_control::codec;
+use rmpi_engine::{Element, LentVec, Message, SendMode};
 use serde::de::{self, DeserializeOwned};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
 

@@ -1,7 +1,7 @@
 //! Long copies for which the C library's choice of instructions is wrong.
 //!
 //! It cannot know that a fragment belongs to a message too long for the caches. And many of its releases use the string
-//! instruction on AMD processors, where that is twenty times slower if the target lies a few bytes further into its page
+//! instruction on AMD processors, where before Zen 5 that is twenty times slower if the target lies a few bytes further into its page
 //! than the source. That is the usual case: bounce buffers start on a page, and a large allocation 16 bytes into one.
 
 use std::ptr;
@@ -49,10 +49,12 @@ mod x86 {
     /// Two cache lines.
     type Block = [Vector; 4];
 
-    /// Only AMD's processors have SSE4a. Those without AVX-512 have no wider way than these vectors in any case.
+    /// Only AMD's processors have SSE4a. Those without AVX-512 have no wider way than these vectors in any case. Zen 5,
+    /// the first with VP2INTERSECT, has no slow case.
     pub fn are_vectors_faster(source: *const u8, target: *mut u8) -> bool {
         let lead = target.addr().wrapping_sub(source.addr()) % 4096;
         is_x86_feature_detected!("sse4a")
+            && !is_x86_feature_detected!("avx512vp2intersect")
             && ((1..STRING_COPY_TRAP_BYTES).contains(&lead) || !is_x86_feature_detected!("avx512f"))
     }
 

@@ -1,20 +1,16 @@
-//! How ranks learn each other's addresses at start-up: [fences](rmpi_control::fence) with types.
+//! How ranks learn each other's addresses at start-up: [exchanges](rmpi_control::exchange) with types.
 
 use std::marker::PhantomData;
-use std::os::fd::RawFd;
 
 use rmpi_control::bootstrap::{Bootstrap, Directory};
 use rmpi_control::codec;
-use rmpi_control::fence::{Column, MIXED_BUILDS, RankMap};
+use rmpi_control::exchange::{Column, MIXED_BUILDS, RankMap};
 use rmpi_control::framing::identifier;
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::fault::Fault;
 
-/// The transport's part of the identifier that [`exchange`] checks.
-pub const RELEASE: &str = env!("RMPI_SOURCE_HASH");
-
-/// What a rank knows after a fence whose classes are of type `C`, and whose address records of type `R`.
+/// What a rank knows after an exchange whose classes are of type `C`, and whose address records of type `R`.
 pub struct Exchanged<C, R> {
     pub node_of: RankMap,
     pub classes: Column<C>,
@@ -35,15 +31,8 @@ pub struct Records<R>(Directory, PhantomData<fn() -> R>);
 
 impl<R: DeserializeOwned> Records<R> {
     /// See [`Directory::try_look_up`].
-    #[allow(dead_code, reason = "the transports still wait for their look-ups")]
     pub fn try_look_up(&self, rank: usize) -> Result<Option<R>, Fault> {
         self.0.try_look_up(rank)?.as_deref().map(decode).transpose()
-    }
-
-    /// See [`Directory::descriptor`].
-    #[allow(dead_code, reason = "the transports still wait for their look-ups")]
-    pub fn descriptor(&self) -> Result<RawFd, Fault> {
-        Ok(self.0.descriptor()?)
     }
 
     /// It waits, so it is not for the engine's core.
@@ -57,7 +46,7 @@ impl<R: DeserializeOwned> Records<R> {
     }
 }
 
-/// Passes the job's next fence. Ranks of another build may differ in every layout, so they are refused.
+/// Passes the job's next exchange. Ranks of another build may differ in every layout, so they are refused.
 pub fn exchange<C, R>(
     bootstrap: &mut Bootstrap,
     class: &C,
@@ -67,9 +56,10 @@ where
     C: Serialize + DeserializeOwned,
     R: Serialize,
 {
-    let own = identifier(bootstrap.identifier(), RELEASE).to_le_bytes();
+    let below = identifier(bootstrap.identifier(), rmpi_verbs::SOURCE_HASH);
+    let own = identifier(below, env!("RMPI_SOURCE_HASH")).to_le_bytes();
     let class = [&own[..], &codec::encode(class)?].concat();
-    let (digest, directory) = bootstrap.fence(class, codec::encode(record)?)?;
+    let (digest, directory) = bootstrap.exchange(class, codec::encode(record)?)?;
     let decode_class =
         |bytes: &Vec<u8>| decode(bytes.strip_prefix(&own).ok_or_else(mixed_releases)?);
     let distinct = digest.classes.distinct.iter().map(decode_class);
@@ -95,7 +85,7 @@ pub fn mixed_releases() -> Fault {
 mod tests {
     use std::thread;
 
-    use rmpi_control::message::{FromRank, Summary};
+    use rmpi_control::message::FromRank;
     use rmpi_control::supervisor::Supervisor;
 
     use super::*;
@@ -108,7 +98,7 @@ mod tests {
                 scope.spawn(move || {
                     rank.add_to_identifier(source_hash);
                     let refusal = exchange(&mut rank, &(), &()).err();
-                    rank.tell(&FromRank::Finished(Summary::default())).unwrap();
+                    rank.tell(&FromRank::Finished(Box::default())).unwrap();
                     assert_eq!(refusal.unwrap().message(), MIXED_BUILDS);
                 });
             }

@@ -3,7 +3,6 @@
 use bytemuck::{Pod, Zeroable};
 use rmpi_control::message::Volume;
 
-use crate::rma::Claim;
 use crate::span::{Span, SpanMut};
 
 /// A transport cuts a payload only at a multiple of this, so that a reduction never gets half of a number.
@@ -153,32 +152,23 @@ pub enum Event<'a> {
         /// Its payload, still in the transport's memory.
         payload: Span<'a>,
     },
-    /// The next frame from a rank, whose payload is still in the sender's memory. A claim takes the frame, and starts a
-    /// deferred get. Without one the frame comes again: like this, or as a whole `Frame`.
-    ZeroCopyFrame {
-        /// The sender.
-        peer: usize,
-        /// Its header.
-        header: &'a Header,
-        /// The length of its payload.
-        bytes: usize,
-        /// For the sink to fill in.
-        claim: &'a mut Option<Claim>,
-    },
-    /// The next bytes of a get that has no target. Like a payload, they are cut only at multiples of [`GRAIN_BYTES`].
-    GetData {
-        /// The get's.
+    /// The next bytes of a read of [`Target::Pieces`](crate::Target::Pieces). Like a payload, they are cut only at
+    /// multiples of [`GRAIN_BYTES`].
+    Piece {
+        /// The read's.
         token: usize,
-        /// Their place in the message.
+        /// Their place in what is read.
         offset: usize,
         /// They are in the transport's memory.
         bytes: Span<'a>,
     },
-    /// The put or zero-copy send that was started with this token no longer needs its memory.
-    PutDone(usize),
-    /// The get that was started with this token has all its bytes.
-    GetDone(usize),
-    /// A part of a long put or get has gone out or come in.
+    /// The read with this token has all its bytes.
+    Read(usize),
+    /// The read into memory with this token has failed, and its bytes must come another way.
+    ReadRefused(usize),
+    /// The write with this token no longer needs its data.
+    Written(usize),
+    /// A part of a long read or write has gone out or come in.
     Progress,
 }
 

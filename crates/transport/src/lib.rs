@@ -1,16 +1,16 @@
-//! Moves ordered, reliable frames between the ranks of a job, and knows nothing of tags. Internal to rmpi.
+//! Moves ordered, reliable frames between the ranks of a job, and reaches their memory. It knows nothing of messages.
+//! Internal to rmpi.
 //!
 //! [`Transport`] is the whole contract. Shared memory, verbs, TCP and the simulated network each implement it, and so
 //! does the [`Router`], which passes each call to the transport that reaches the peer.
 
-mod cache;
 mod copy;
+mod cpu_cache;
 mod exchange;
 mod fault;
 mod frame;
 mod peer_table;
-mod progress;
-mod rma;
+mod remote;
 mod router;
 mod setup;
 mod shm;
@@ -23,21 +23,24 @@ mod tuning;
 mod verbs;
 
 use std::ops::ControlFlow;
+use std::os::fd::RawFd;
 use std::time::Duration;
 
 use rmpi_control::message::Summary;
 
-pub use cache::Cache;
+pub use cpu_cache::Cache;
 pub use fault::Fault;
 pub use frame::{Event, GRAIN_BYTES, Header, Payload, Peeked, WHOLE_BYTES};
 pub use peer_table::PeerTable;
-pub use progress::spawn_without_signals;
-pub use rma::{Attempt, Claim, Completion, Memory, Region};
+pub use remote::{Costs, Key, Memory, Reach, Registration, Start, Target};
 pub use router::Router;
 pub use span::{RawSpan, RawSpanMut, Span, SpanMut};
 pub use topology::{Route, Topology};
 #[cfg(feature = "simulator")]
 pub use verbs::simulator::fuzz::inject_datagrams;
+
+/// The name of the registration cache's thread, which runs no code of the program's.
+pub const UNMAP_WATCHER: &str = "rmpi-unmaps";
 
 /// No transport's eager limit is lower, so a message this short needs no look at the [`Capabilities`].
 pub const MIN_EAGER_BYTES: usize = 8 << 10;
@@ -49,12 +52,10 @@ pub struct Capabilities {
     pub eager_bytes: usize,
     /// The most that one frame of the message should carry.
     pub fragment_bytes: usize,
-    /// When a [`Transport::get`] would complete, if there is one.
-    pub get: Option<Completion>,
-    /// Whether there is a [`Transport::put`].
-    pub has_put: bool,
-    /// Whether there is a [`Transport::send_zero_copy`].
-    pub has_zero_copy: bool,
+    /// What else can move it.
+    pub reach: Reach,
+    /// How much could be copied into frames in the time that a read by the adapter adds to a message's way.
+    pub read_delay_bytes: usize,
     /// Whether the frames of a [`Payload::Multicast`] share one copy, if they are sent one right after the other.
     pub shares_multicast: bool,
 }
@@ -63,10 +64,10 @@ pub struct Capabilities {
 /// already taken them off the wire hands them over anyway.
 pub type Sink<'a> = dyn FnMut(Event) -> ControlFlow<()> + 'a;
 
-/// Frames to one peer arrive once, in order, and without any further call by their sender. No method waits for a peer's
-/// program.
+/// Frames to one peer arrive once and in order, provided that both ranks poll when their descriptors or timeouts ask for
+/// it. A transport has no thread and no lock, and no method waits.
 ///
-/// Dropping a transport is its fence: no device or other rank uses the program's memory after that.
+/// Dropping a transport shuts it down: no device or other rank uses the program's memory after that.
 pub trait Transport {
     /// What can be done with `message`, which is the whole of a send's data or of a receive's buffer.
     fn capabilities(&self, peer: usize, message: Payload) -> Capabilities;
@@ -82,53 +83,51 @@ pub trait Transport {
         payload: Payload,
     ) -> Result<Option<usize>, Fault>;
 
-    /// Sends all of `data`, which is no longer than the eager limit, as one frame that the peer's transport reads in
-    /// place. It needs no receive. [`Event::PutDone`] brings `token` back when `data` is free again. A transport declines
-    /// if it expects a copy to be faster.
-    fn send_zero_copy(
-        &mut self,
-        _peer: usize,
-        _header: &Header,
-        _data: RawSpan,
-        _token: usize,
-    ) -> Result<Attempt<()>, Fault> {
-        Ok(Attempt::Unavailable)
-    }
-
     /// Hands over some of what has happened. If it hands over nothing, the rank may sleep.
     fn poll(&mut self, sink: &mut Sink) -> Result<(), Fault>;
 
-    /// Lets `peer` get from or put to `memory` until [`Self::deregister`]. The region covers all of a source, but
-    /// perhaps only the start of a target.
-    fn register(&mut self, peer: usize, memory: Memory) -> Option<Region>;
-
-    /// Takes back a region that `peer` is done with.
-    fn deregister(&mut self, peer: usize, region_id: u32);
-
-    /// Gets what `claim` asks for from the start of a region of `peer`. A transport declines a get that it expects to be
-    /// slower than frames.
-    ///
-    /// If the get completes later, the transport then sends `fin` as a frame by itself, since the rank may be computing.
-    fn get(
-        &mut self,
-        _peer: usize,
-        _source: Region,
-        _claim: Claim,
-        _fin: &Header,
-    ) -> Result<Option<Completion>, Fault> {
-        Ok(None)
+    /// Whether it has taken frames that it could not deliver if their receivers were to leave now.
+    fn holds_frames(&self) -> bool {
+        false
     }
 
-    /// Starts writing `data` to the start of a region of `peer`, and returns how many bytes are on their way. Later
-    /// frames arrive after them. [`Event::PutDone`] brings `token` back.
-    fn put(
+    /// What `bytes` from or to `peer` would cost now. It is asked once for each long message.
+    fn costs(&mut self, _peer: usize, _bytes: usize) -> Costs {
+        Costs::NO_READS
+    }
+
+    /// Lets `peer` read or write `memory` until [`Self::conceal`], unless the transport cannot or `registration` forbids.
+    fn expose(&mut self, peer: usize, memory: Memory, registration: Registration) -> Option<Key>;
+
+    /// Takes back memory that `peer` is done with.
+    fn conceal(&mut self, peer: usize, key: Key);
+
+    /// Reads from the start of the memory of `key`. A pending read may wait for [`Self::submit`].
+    fn read(
         &mut self,
         _peer: usize,
-        _data: RawSpan,
-        _target: Region,
+        _key: Key,
+        _target: Target,
         _token: usize,
-    ) -> Result<Attempt<usize>, Fault> {
-        Ok(Attempt::Unavailable)
+    ) -> Result<Start, Fault> {
+        Ok(Start::Refused)
+    }
+
+    /// Writes `data` to the start of the memory of `key`. It is over when `data` is free again, and frames that are sent
+    /// after this call arrive after the data.
+    fn write(
+        &mut self,
+        _peer: usize,
+        _key: Key,
+        _data: RawSpan,
+        _token: usize,
+    ) -> Result<Start, Fault> {
+        Ok(Start::Refused)
+    }
+
+    /// Sets off the pending reads, which then share their fixed costs.
+    fn submit(&mut self) -> Result<(), Fault> {
+        Ok(())
     }
 
     /// Keeps `memory` registered with the adapter until [`Self::unpin`], so that transfers need not register it.
@@ -139,7 +138,10 @@ pub trait Transport {
     /// Undoes [`Self::pin`].
     fn unpin(&mut self, _memory: RawSpanMut) {}
 
-    /// Makes a new frame, or a free slot towards one of the `backlogged` peers, wake the rank. The caller must poll
+    /// Those that [`Self::arm`] acts on. Each stays readable until a poll or the next `arm` has dealt with its news.
+    fn descriptors(&self) -> Vec<RawFd>;
+
+    /// Makes a new event, or a free slot towards one of the `backlogged` peers, show on a descriptor. The caller must poll
     /// once more before it sleeps.
     fn arm(&mut self, backlogged: &[usize]) -> Result<(), Fault>;
 

@@ -4,6 +4,7 @@
 //! to the one network of the job.
 
 use std::ops::ControlFlow;
+use std::os::fd::RawFd;
 use std::time::Duration;
 
 use rmpi_control::message::{Summary, Traffic};
@@ -11,16 +12,18 @@ use rmpi_control::termination::Tally;
 
 use crate::fault::Fault;
 use crate::frame::{Event, Header, Payload, Peeked};
-use crate::progress::Opened;
-use crate::rma::{Attempt, Claim, Completion, Memory, Region};
+use crate::remote::{Costs, Key, Memory, Registration, Start, Target};
 use crate::shm::Shm;
 use crate::span::{RawSpan, RawSpanMut, Span};
 use crate::topology::{Route, Topology};
 use crate::{Capabilities, Sink, Transport};
 
+/// A network that has met its peers, and what it travels over.
+pub type Opened = (Box<dyn Transport>, Route);
+
 /// One rank's way to all the others.
 pub struct Router {
-    /// Absent in a simulation. Both are absent after the fence.
+    /// Absent in a simulation. Both are absent after the shutdown.
     shm: Option<Shm>,
     network: Option<Box<dyn Transport>>,
     network_route: Route,
@@ -37,7 +40,7 @@ struct Frames {
     received: u64,
 }
 
-const FENCED: &str = "a rank makes no transfer once it is fenced";
+const SHUT_DOWN: &str = "a rank uses no transport after their shutdown";
 
 impl Router {
     pub(crate) fn new(topology: Topology, shm: Option<Shm>, network: Option<Opened>) -> Self {
@@ -50,11 +53,6 @@ impl Router {
             frames_by_node: vec![Frames::default(); topology.nodes()],
             topology,
         }
-    }
-
-    /// One that is fenced already.
-    pub fn without_transports(topology: Topology) -> Self {
-        Self::new(topology, None, None)
     }
 
     /// Where the job's ranks are.
@@ -82,7 +80,7 @@ impl Router {
     }
 
     /// Shuts every transport down. No device or other rank uses the program's memory after this.
-    pub fn fence(&mut self) {
+    pub fn shut_down(&mut self) {
         self.shm = None;
         self.network = None;
     }
@@ -124,14 +122,16 @@ impl Router {
     fn towards(&mut self, peer: usize) -> &mut dyn Transport {
         match &mut self.shm {
             Some(shm) if shm.reaches(peer) => shm,
-            _ => self.network.as_deref_mut().expect(FENCED),
+            _ => self.network.as_deref_mut().expect(SHUT_DOWN),
         }
     }
 
-    /// Counts a frame that [`Transport::send`] has not sent.
-    fn count_sent(&mut self, peer: usize) {
-        self.frames.sent += 1;
-        self.frames_by_node[self.topology.node(peer)].sent += 1;
+    /// The network, and shared memory if the caller `wants_shm`.
+    fn each(&mut self, wants_shm: bool) -> impl Iterator<Item = &mut dyn Transport> {
+        let shm = self.shm.as_mut().filter(|_| wants_shm);
+        let shm = shm.map(|shm| shm as &mut dyn Transport);
+        shm.into_iter()
+            .chain(self.network.as_deref_mut().map(|it| it as _))
     }
 
     #[inline(never)]
@@ -147,7 +147,7 @@ impl Router {
         let sent = self
             .network
             .as_mut()
-            .expect(FENCED)
+            .expect(SHUT_DOWN)
             .send(peer, &header, payload)?;
         self.frames_by_node[self.topology.node(peer)].sent += u64::from(sent.is_some());
         Ok(sent)
@@ -165,39 +165,44 @@ impl Router {
         let Some(network) = &mut self.network else {
             return Ok(());
         };
-        network.poll(&mut |mut event| {
-            let (sender, flow) = match &mut event {
-                &mut Event::Frame { peer, .. } => (Some(peer), sink(event)),
-                &mut Event::ZeroCopyFrame {
-                    peer,
-                    header,
-                    bytes,
-                    ref mut claim,
-                } => {
-                    let flow = sink(Event::ZeroCopyFrame {
-                        peer,
-                        header,
-                        bytes,
-                        claim,
-                    });
-                    (claim.and(Some(peer)), flow)
+        network.poll(&mut |event| {
+            match event {
+                Event::Frame { peer, .. } => {
+                    self.frames.received += 1;
+                    self.frames_by_node[self.topology.node(peer)].received += 1;
                 }
                 // Counted as a frame to itself, so that termination detection does not take a slow transfer for a dead link.
-                Event::Progress => {
+                _ => {
                     self.frames.sent += 1;
                     self.frames.received += 1;
-                    (None, sink(event))
                 }
-                Event::GetData { .. } | Event::PutDone(_) | Event::GetDone(_) => {
-                    (None, sink(event))
-                }
-            };
-            if let Some(peer) = sender {
-                self.frames.received += 1;
-                self.frames_by_node[self.topology.node(peer)].received += 1;
             }
-            flow
+            sink(event)
         })
+    }
+
+    /// Whether a read within the node waits only for the end of a system call that another rank has begun.
+    #[inline]
+    pub fn is_copy_ending(&self) -> bool {
+        self.shm.as_ref().is_some_and(|shm| shm.timeout().is_some())
+    }
+
+    /// See [`Transport::holds_frames`].
+    pub fn holds_frames(&self) -> bool {
+        self.network.as_ref().is_some_and(|it| it.holds_frames())
+    }
+
+    /// [`Transport::arm`] for the network alone. The ranks of this node then pay nothing to wake this one.
+    pub fn arm_network(&mut self, backlogged: &[usize]) -> Result<(), Fault> {
+        self.each(false).try_for_each(|it| it.arm(backlogged))
+    }
+
+    /// The descriptors that go with [`Self::arm_network`].
+    pub fn network_descriptors(&self) -> Vec<RawFd> {
+        self.network
+            .iter()
+            .flat_map(|it| it.descriptors())
+            .collect()
     }
 
     /// The short cut past a poll, where `peer` has a queue of its own to this rank: shows `take` the next frame there,
@@ -229,7 +234,7 @@ impl Transport for Router {
             _ => self
                 .network
                 .as_ref()
-                .expect(FENCED)
+                .expect(SHUT_DOWN)
                 .capabilities(peer, message),
         }
     }
@@ -254,56 +259,44 @@ impl Transport for Router {
         Ok(sent)
     }
 
-    fn send_zero_copy(
-        &mut self,
-        peer: usize,
-        header: &Header,
-        data: RawSpan,
-        token: usize,
-    ) -> Result<Attempt<()>, Fault> {
-        let attempt = self
-            .towards(peer)
-            .send_zero_copy(peer, header, data, token)?;
-        if attempt == Attempt::Ok(()) {
-            self.count_sent(peer);
-        }
-        Ok(attempt)
-    }
-
     fn poll(&mut self, sink: &mut Sink) -> Result<(), Fault> {
         self.poll_inline(sink)
     }
 
-    fn register(&mut self, peer: usize, memory: Memory) -> Option<Region> {
-        self.towards(peer).register(peer, memory)
+    fn costs(&mut self, peer: usize, bytes: usize) -> Costs {
+        self.towards(peer).costs(peer, bytes)
     }
 
-    fn deregister(&mut self, peer: usize, region_id: u32) {
-        self.towards(peer).deregister(peer, region_id);
+    fn expose(&mut self, peer: usize, memory: Memory, registration: Registration) -> Option<Key> {
+        self.towards(peer).expose(peer, memory, registration)
     }
 
-    fn get(
+    fn conceal(&mut self, peer: usize, key: Key) {
+        self.towards(peer).conceal(peer, key);
+    }
+
+    fn read(
         &mut self,
         peer: usize,
-        source: Region,
-        claim: Claim,
-        fin: &Header,
-    ) -> Result<Option<Completion>, Fault> {
-        let completion = self.towards(peer).get(peer, source, claim, fin)?;
-        if completion == Some(Completion::Deferred) {
-            self.count_sent(peer);
-        }
-        Ok(completion)
-    }
-
-    fn put(
-        &mut self,
-        peer: usize,
-        data: RawSpan,
-        target: Region,
+        key: Key,
+        target: Target,
         token: usize,
-    ) -> Result<Attempt<usize>, Fault> {
-        self.towards(peer).put(peer, data, target, token)
+    ) -> Result<Start, Fault> {
+        self.towards(peer).read(peer, key, target, token)
+    }
+
+    fn write(
+        &mut self,
+        peer: usize,
+        key: Key,
+        data: RawSpan,
+        token: usize,
+    ) -> Result<Start, Fault> {
+        self.towards(peer).write(peer, key, data, token)
+    }
+
+    fn submit(&mut self) -> Result<(), Fault> {
+        self.each(false).try_for_each(Transport::submit)
     }
 
     fn pin(&mut self, memory: RawSpanMut) -> Result<(), Fault> {
@@ -318,26 +311,24 @@ impl Transport for Router {
         }
     }
 
+    fn descriptors(&self) -> Vec<RawFd> {
+        let mut descriptors = self.network_descriptors();
+        descriptors.extend(self.shm.iter().flat_map(Shm::descriptors));
+        descriptors
+    }
+
     fn arm(&mut self, backlogged: &[usize]) -> Result<(), Fault> {
-        if let Some(shm) = &mut self.shm {
-            shm.arm(backlogged)?;
-        }
-        self.network
-            .as_mut()
-            .map_or(Ok(()), |network| network.arm(backlogged))
+        self.each(true).try_for_each(|it| it.arm(backlogged))
     }
 
     fn timeout(&self) -> Option<Duration> {
-        self.network.as_ref()?.timeout()
+        let of_shm = self.shm.as_ref().and_then(Shm::timeout);
+        let of_network = self.network.as_ref().and_then(|it| it.timeout());
+        of_shm.into_iter().chain(of_network).min()
     }
 
     fn disarm(&mut self) {
-        if let Some(shm) = &mut self.shm {
-            shm.disarm();
-        }
-        if let Some(network) = &mut self.network {
-            network.disarm();
-        }
+        self.each(true).for_each(Transport::disarm);
     }
 
     fn summarize(&self, summary: &mut Summary) {

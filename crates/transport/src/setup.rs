@@ -4,25 +4,23 @@
 use std::sync::Arc;
 
 use rmpi_control::bootstrap::Bootstrap;
-use rmpi_control::fence::Column;
+use rmpi_control::exchange::Column;
 use rmpi_control::message::FromRank;
 use rmpi_control::settings::{Settings, Transports, VerbsMode};
 use rmpi_control::{system, text};
 use rmpi_verbs::ports::{self, Port};
 use serde::{Deserialize, Serialize};
 
-use crate::cache::Cache;
-use crate::exchange::{Exchanged, RELEASE, exchange, mixed_releases};
+use crate::cpu_cache::Cache;
+use crate::exchange::{Exchanged, exchange};
 use crate::fault::Fault;
-use crate::progress::Opened;
-use crate::router::Router;
+use crate::router::{Opened, Router};
 use crate::topology::{Hosts, Topology};
 use crate::{shm, tcp, verbs};
 
 /// What every rank must know of every other.
 #[derive(Serialize, Deserialize)]
 struct NodeClass {
-    release: String,
     rdma: Rdma,
     /// `RMPI_TRANSPORT`.
     allowed: Transports,
@@ -73,7 +71,6 @@ impl Router {
         let cpus = system::allowed_cpus();
         let identity = shm::Identity::new()?;
         let class = NodeClass {
-            release: RELEASE.into(),
             rdma: Rdma::of(&ports),
             allowed: settings.transports.unwrap_or(Transports::ALL),
             is_device_named: settings.device.is_some(),
@@ -94,13 +91,6 @@ impl Router {
             classes,
             records,
         } = exchange(bootstrap, &class, &own)?;
-        if classes
-            .distinct
-            .iter()
-            .any(|class| class.release != RELEASE)
-        {
-            return Err(mixed_releases());
-        }
         let node_of: Arc<[u32]> = node_of.numbers().collect();
         let is_neighbour = |&rank: &usize| node_of[rank] == node_of[me.rank];
         let neighbour_ranks: Vec<usize> = (0..me.size).filter(is_neighbour).collect();

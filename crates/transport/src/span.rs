@@ -52,7 +52,7 @@ impl<'a> Span<'a> {
     ///
     /// # Safety
     /// They must stay readable, and be changed only through spans and without a data race, until every operation that
-    /// was given the span or a part of it has finished or been fenced. The span must not be used after that.
+    /// was given the span or a part of it has finished, or the transports are shut down. The span must not be used after that.
     #[inline(always)]
     pub const unsafe fn new(start: *const u8, len: usize) -> Self {
         Self {

@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use rmpi_control::text;
 
-use crate::cache::Cache;
+use crate::cpu_cache::Cache;
 
 /// What a rank knows of the job's nodes. It never changes.
 #[derive(Clone)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::cache::Cache;
+use crate::cpu_cache::Cache;
 
 /// The C library may copy more than this with the string instruction.
 pub const STRING_COPY_BYTES: usize = 2 << 10;
@@ -102,7 +102,7 @@ pub const VERBS_EAGER_BYTES: usize = 128 << 10;
 pub const RC_FRAME_BYTES: usize = 8 << 10;
 /// Receives for each RC connection. The least covers a round trip at 100 Gb/s. Half of the most is a burst of three
 /// eager messages, and more would only cycle through the caches.
-pub const RC_WINDOWS: std::ops::RangeInclusive<usize> = 8..=96;
+pub const RC_CREDITS: std::ops::RangeInclusive<usize> = 8..=96;
 /// What a rank locks for itself if it may lock any amount: 64 connections then hold two eager messages each.
 pub const MAX_ENDPOINT_BYTES: usize = 20 << 20;
 /// Receive slots that are posted again in one call, unless the rank is idle before that.
@@ -125,8 +125,6 @@ pub const EVICTION_DATAGRAMS: usize = 512;
 /// the level-1 cache.
 pub const BOUNCE_BUFFERS: usize = 8;
 pub const BOUNCE_BYTES: usize = 32 << 10;
-/// Those that are kept for the gets which the progress thread can finish.
-pub const BOUNCE_RESERVE: usize = 2;
 /// The chunks in which a message may be registered for one use, so that registering overlaps the wire.
 pub const CHUNK_BYTES: [usize; 6] = [128 << 10, 256 << 10, 512 << 10, 1 << 20, 2 << 20, 4 << 20];
 /// One is on the wire, one is being registered by the receiver, and one by the sender.
@@ -142,12 +140,10 @@ pub const CACHE_MAX_BACKOFF: u32 = 1024;
 pub const CACHE_ENTRIES: usize = 2048;
 /// Buffers whose uses are counted.
 pub const CACHE_CANDIDATES: usize = 4 * CACHE_ENTRIES;
-/// What a zero-copy frame adds to a message's way: the read's request, and fetching it from memory.
+/// What a read adds to a message's way: its request, and fetching that from memory.
 pub const READ_DELAY: Duration = Duration::from_nanos(1500);
-/// Frames that are copied after a zero-copy one has found no receive, and so has cost a copy and a round trip.
-pub const ZERO_COPY_PAUSE: u32 = 16;
-/// Busy ticks for which the progress thread expects more zero-copy frames, whose senders would wait for an idle tick.
-pub const ZERO_COPY_ALERT: u32 = 400;
+/// The pause between looks for the answer to the look-up of an address, which takes a turn of the agent.
+pub const LOOK_UP_PAUSE: Duration = Duration::from_micros(200);
 /// The class that RoCE sites usually make lossless: DSCP 26, with congestion notification.
 pub const ROCE_TRAFFIC_CLASS: u8 = 106;
 /// How long a port may be down. RC gives up soon after this.
@@ -160,12 +156,12 @@ pub const HELLO_PAUSE: Duration = Duration::from_micros(200);
 pub const RC_READS: u8 = 16;
 /// The most for one RDMA transfer or CMA call, so that even a slow link shows progress well within the peer
 /// timeout.
-pub const MAX_RMA_BYTES: usize = 64 << 20;
+pub const MAX_READ_BYTES: usize = 64 << 20;
 
 /// Datagrams that may be under way to one peer: with a few of a handshake, they fit a 32-bit acknowledgement mask.
-pub const UD_MAX_WINDOW: usize = 28;
-/// The window at first. Thirty such senders fit one receiver's queue.
-pub const UD_FIRST_WINDOW: usize = 8;
+pub const UD_MAX_IN_FLIGHT: usize = 28;
+/// The limit at first. Thirty such senders fit one receiver's queue.
+pub const UD_FIRST_IN_FLIGHT: usize = 8;
 /// How long an acknowledgement waits for a reply to ride on.
 pub const UD_ACK_DELAY: Duration = Duration::from_millis(2);
 /// The shortest wait before a resend: longer than a delayed acknowledgement and a scheduler tick.
@@ -178,14 +174,3 @@ pub const UD_MAX_TIMEOUT: Duration = Duration::from_secs(1);
 pub const TCP_FRAME_BYTES: usize = 120 << 10;
 /// About what a socket's buffers hold anyway.
 pub const TCP_EAGER_BYTES: usize = 512 << 10;
-/// The longest put. Frames wait behind it, though no longer than behind a socket's full buffers.
-pub const TCP_REGION_BYTES: usize = 2 << 20;
-
-/// Polls of the device in one turn of the progress thread, during which the rank cannot call the transport.
-pub const THREAD_POLLS: usize = 64;
-/// The progress thread's pause while it moves a long message. It doubles with each turn that finds nothing to do.
-pub const TRANSFER_TICK: Duration = Duration::from_micros(20);
-/// How often it looks in while something is unacknowledged or under way.
-pub const BUSY_TICK: Duration = Duration::from_millis(5);
-/// How often it does otherwise, to answer peers while the rank computes.
-pub const IDLE_TICK: Duration = Duration::from_millis(200);

@@ -16,3 +16,6 @@ pub use self::address::Address;
 pub use self::context::{Context, done, made};
 pub use self::library::Library;
 pub use self::probe::{Probe, Unusable, candidates, lock_failure, probe};
+
+/// This crate's part of the protocols' identifier. Agents and ranks exchange its types.
+pub const SOURCE_HASH: &str = env!("RMPI_SOURCE_HASH");

@@ -4,6 +4,7 @@ use std::ffi::{CStr, CString, c_void};
 use std::ops::Deref;
 
 use nix::libc;
+use rmpi_control::system;
 
 use crate::sys::{Functions, IBV_FORK_UNNEEDED};
 
@@ -16,16 +17,7 @@ pub struct Library(Functions);
 impl Library {
     /// Loads the system's library. Its functions are looked up in the global scope, so a preloaded one comes first.
     pub fn load() -> Result<Self, String> {
-        // SAFETY: the name is a C string, and the message of `dlerror` is copied before any other call of the loader.
-        let failure = unsafe {
-            let library = libc::dlopen(SONAME.as_ptr(), libc::RTLD_NOW | libc::RTLD_GLOBAL);
-            let message = || {
-                CStr::from_ptr(libc::dlerror())
-                    .to_string_lossy()
-                    .into_owned()
-            };
-            library.is_null().then(message)
-        };
+        let failure = system::load_library(SONAME, libc::RTLD_GLOBAL).err();
         let address_of = |name: &str| {
             let name = CString::new(name).unwrap_or_default();
             // SAFETY: the name is a C string.

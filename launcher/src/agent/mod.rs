@@ -7,7 +7,7 @@ mod binding;
 mod call_back;
 mod connector;
 mod core_file;
-mod fence;
+mod exchange;
 mod inventory;
 mod node;
 mod other_mpi;

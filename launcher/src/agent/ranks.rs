@@ -1,6 +1,7 @@
 //! The processes of a node's ranks: signalling them and reaping them.
 
 use std::process::ExitStatus;
+use std::time::Duration;
 
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
@@ -40,6 +41,11 @@ impl Ranks {
     pub fn owner_of(&self, process: Pid) -> Option<usize> {
         system::ancestry(process)
             .find_map(|pid| self.0.iter().position(|known| *known == Some(pid)))
+    }
+
+    /// The CPU time of a rank's process and all that it has started, unless it has ended.
+    pub fn cpu_time(&self, local_rank: usize) -> Option<Duration> {
+        system::cpu_time_of_tree((*self.0.get(local_rank)?)?)
     }
 
     pub fn have_exited(&self) -> bool {

@@ -1,4 +1,5 @@
-//! Finds the ranks of this node that have only waited or polled for a long while, with no message sent or received.
+//! Finds the ranks of this node that have been still for a long while: those that have only waited or polled, with no
+//! message sent or received, and those that are outside rmpi and use no CPU.
 //!
 //! Termination detection proves nothing while any rank polls or computes. This needs no proof, since the launcher only
 //! prints a notice.
@@ -8,15 +9,53 @@ use std::time::{Duration, Instant};
 use rmpi_control::bootstrap_server::BootstrapServer;
 use rmpi_control::message::Waiting;
 
-use crate::protocol::PeerTimeout;
+use super::ranks::Ranks;
+use crate::protocol::{FromAgent, PeerTimeout};
+
+/// A rank that runs for less than one part in so many has only timers that tick.
+const DORMANT_SHARE: u32 = 200;
 
 pub struct Stalls {
     interval: Duration,
     pub next_look: Instant,
     /// The number of the query of the last look.
     query: u64,
-    /// For each local rank, its counts of frames, and at how many looks in a row it has had them.
-    ranks: Vec<([u64; 2], u32)>,
+    /// By local rank.
+    ranks: Vec<Stillness>,
+}
+
+/// What the last look found of a rank, and at how many looks in a row it has been much the same.
+#[derive(Default, Clone)]
+struct Stillness {
+    frames: [u64; 2],
+    stalled_looks: u32,
+    cpu_time: Duration,
+    dormant_looks: u32,
+}
+
+impl Stillness {
+    /// Says whether the rank has just become stalled. `waiting` is its answer, if it only waits or polls.
+    fn note_answer(&mut self, waiting: Option<&Waiting>) -> bool {
+        self.stalled_looks = match waiting.map(Waiting::frames) {
+            None => 0,
+            Some(frames) if std::mem::replace(&mut self.frames, frames) != frames => 1,
+            Some(_) => self.stalled_looks.saturating_add(1),
+        };
+        self.stalled_looks == PeerTimeout::STALL_LOOKS
+    }
+
+    /// `time` is absent unless the rank is in the job and outside rmpi.
+    fn note_cpu_time(&mut self, time: Option<Duration>, allowance: Duration) {
+        self.dormant_looks = match time {
+            None => 0,
+            Some(time) if std::mem::replace(&mut self.cpu_time, time) + allowance < time => 1,
+            Some(_) => self.dormant_looks.saturating_add(1),
+        };
+    }
+
+    fn is_dormant(&self) -> bool {
+        self.dormant_looks >= PeerTimeout::STALL_LOOKS
+    }
 }
 
 impl Stalls {
@@ -26,34 +65,39 @@ impl Stalls {
             interval,
             next_look: Instant::now() + interval,
             query: 0,
-            ranks: vec![Default::default(); ranks],
+            ranks: vec![Stillness::default(); ranks],
         }
     }
 
-    /// The local ranks that have just been found stalled, and what they wait for.
-    pub fn look(&mut self, server: &mut BootstrapServer) -> Vec<(usize, Waiting)> {
+    /// What the launcher should hear, if a look is due. `world_ranks` is by local rank.
+    pub fn look(
+        &mut self,
+        server: &mut BootstrapServer,
+        processes: &Ranks,
+        world_ranks: &[usize],
+    ) -> Vec<FromAgent> {
         let now = Instant::now();
         if now < self.next_look {
             return Vec::new();
         }
         self.next_look = now + self.interval;
-        let mut stalled = Vec::new();
-        for (local_rank, (frames, looks)) in self.ranks.iter_mut().enumerate() {
-            let Some(waiting) = server.idle_answer(local_rank, self.query) else {
-                *looks = 0;
-                continue;
-            };
-            let has_moved = std::mem::replace(frames, waiting.frames()) != waiting.frames();
-            *looks = if has_moved {
-                1
-            } else {
-                looks.saturating_add(1)
-            };
-            if *looks == PeerTimeout::STALL_LOOKS {
-                stalled.push((local_rank, waiting.clone()));
+        let (mut news, mut stalled) = (Vec::new(), Vec::new());
+        for (local_rank, (rank, &world_rank)) in self.ranks.iter_mut().zip(world_ranks).enumerate()
+        {
+            let waiting = server.idle_answer(local_rank, self.query);
+            if rank.note_answer(waiting) {
+                stalled.extend(waiting.map(|waiting| (world_rank, waiting.clone())));
+            }
+            let is_outside = waiting.is_none() && server.has_joined(local_rank);
+            let was_dormant = rank.is_dormant();
+            let time = is_outside.then(|| processes.cpu_time(local_rank));
+            rank.note_cpu_time(time.flatten(), self.interval / DORMANT_SHARE);
+            if rank.is_dormant() != was_dormant {
+                news.push(FromAgent::Dormant(world_rank, !was_dormant));
             }
         }
         self.query = server.query_responsive();
-        stalled
+        news.extend((!stalled.is_empty()).then_some(FromAgent::Stalled(stalled)));
+        news
     }
 }

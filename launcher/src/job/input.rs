@@ -10,7 +10,7 @@ use nix::sys::signal::{SigSet, Signal};
 use crate::protocol::CHUNK_BYTES;
 
 /// Chunks that may be on their way to the rank. This bounds memory however slowly it reads.
-const WINDOW_CHUNKS: usize = 16;
+const ALLOWANCE_CHUNKS: usize = 16;
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Input {
@@ -37,7 +37,7 @@ impl Input {
         })?;
         Ok(Self {
             chunks,
-            credit_chunks: WINDOW_CHUNKS,
+            credit_chunks: ALLOWANCE_CHUNKS,
         })
     }
 

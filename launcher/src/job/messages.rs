@@ -47,6 +47,7 @@ impl Job<'_> {
             FromAgent::Verdict(Verdict::FabricFailed) => self.query_states(Reason::FabricFailed),
             FromAgent::States(states) => self.on_states(node, states),
             FromAgent::Stalled(states) => self.on_stalled(states),
+            FromAgent::Dormant(rank, is_dormant) => self.on_dormant(rank, is_dormant),
             FromAgent::StatusRequest => self.query_states(Reason::Status(Some(node))),
             FromAgent::Quit => self.query_states(Reason::UserRequest),
             FromAgent::Warning(warning) => self.warn(Some(host), warning),
@@ -82,8 +83,7 @@ impl Job<'_> {
                 }
                 self.outcome.on_rank_failure(rank, host, failure);
             }
-            FromRank::Finished(summary) => self.ranks[rank].summary = Some(summary),
-            FromRank::Profile(profile) => self.ranks[rank].profile = profile,
+            FromRank::Finished(summary) => self.ranks[rank].summary = Some(*summary),
             FromRank::Warning(warning) => self.warn(None, warning),
             FromRank::Attached(routes) => {
                 self.ranks[rank].routes = Some(routes);
@@ -101,7 +101,6 @@ impl Job<'_> {
             FromRank::Publish { .. }
             | FromRank::LookUp(_)
             | FromRank::Waiting(..)
-            | FromRank::Computing(..)
             | FromRank::Finalizing => {}
         }
     }

@@ -25,7 +25,7 @@ use mio::Waker;
 use nix::sys::resource::{Resource, getrlimit};
 use nix::sys::signal::{Signal, raise};
 use nix::sys::stat::{Mode, umask};
-use rmpi_control::message::{Profile, Summary, Waiting};
+use rmpi_control::message::{Summary, Waiting};
 use rmpi_control::{diagnosis, gate, system};
 
 use self::agents::Agents;
@@ -62,7 +62,8 @@ struct Rank {
     waiting: Option<Waiting>,
     /// What it waited for when its agent last found it stalled.
     stalled: Option<Box<Waiting>>,
-    profile: Profile,
+    /// Whether its agent has found it outside rmpi, and using no CPU, for as long.
+    is_dormant: bool,
 }
 
 struct Job<'a> {
@@ -200,7 +201,7 @@ impl<'a> Job<'a> {
                 self.ranks[rank].node = node;
             }
             self.send(node, &ToAgent::Start(start.into()));
-            self.send(node, &ToAgent::Credit(output::window_bytes(ring.len())));
+            self.send(node, &ToAgent::Credit(output::allowance_bytes(ring.len())));
             if self.timeline.is_some() {
                 self.ping(node);
             }

@@ -8,7 +8,7 @@ use rmpi_control::framing::Connection;
 
 use super::login::{self, Login};
 use crate::hosts::Host;
-use crate::protocol::{CHUNK_BYTES, FromAgent, Hello, PREAMBLE, Setup, ToAgent, release};
+use crate::protocol::{CHUNK_BYTES, FromAgent, Hello, PREAMBLE, Setup, ToAgent};
 use crate::remote::NOT_FOUND;
 
 /// How long a login whose connection has ended gets to exit, so that its status can be shown.
@@ -118,12 +118,11 @@ impl<'a> Node<'a> {
         };
         if version != PREAMBLE.version {
             let reason = format!(
-                "{} is version {} there, but {} here",
+                "{} is another build there: its protocol is {version:08x}, not {:08x}",
                 opening.own_path.display(),
-                release(version),
-                release(PREAMBLE.version)
+                PREAMBLE.version
             );
-            self.fail(&reason, "Install one version everywhere, or pass --stage.");
+            self.fail(&reason, "Install this rmpirun there, or pass --stage.");
             return Ok(None);
         }
         // Queue only a chunk ahead, so that a large program is not copied into memory once for each node.

@@ -1,6 +1,6 @@
 //! The thread that writes the ranks' output and the launcher's own messages, and the flow control in front of it.
 //!
-//! With a thread, a slow reader holds up nothing else. An agent may send only a window ahead of what has been written,
+//! With a thread, a slow reader holds up nothing else. An agent may send only an allowance ahead of what has been written,
 //! so it is the ranks that wait, and memory does not grow.
 
 use std::io;
@@ -18,11 +18,11 @@ use crate::protocol::{CHUNK_BYTES, Stream};
 /// An unfinished line is shown when the whole job has been quiet for this long, since it may be a prompt.
 const QUIET_TIME: Duration = Duration::from_millis(500);
 /// How much output all agents together should have under way.
-const TOTAL_WINDOW_BYTES: usize = 64 << 20;
+const TOTAL_ALLOWANCE_BYTES: usize = 64 << 20;
 
 /// How much output one of `nodes` agents may have under way.
-pub fn window_bytes(nodes: usize) -> usize {
-    (TOTAL_WINDOW_BYTES / nodes).clamp(CHUNK_BYTES / 4, 8 * CHUNK_BYTES)
+pub fn allowance_bytes(nodes: usize) -> usize {
+    (TOTAL_ALLOWANCE_BYTES / nodes).clamp(CHUNK_BYTES / 4, 8 * CHUNK_BYTES)
 }
 
 enum Task {

@@ -223,7 +223,7 @@ fn top(title: &str, mut rows: Vec<(u64, Vec<String>)>) -> String {
 
 fn longest_waits(ranks: &[Rank]) -> String {
     let waits = ranks.iter().enumerate().flat_map(|(index, rank)| {
-        let sites = rank.profile.sites.iter();
+        let sites = rank.summary.iter().flat_map(|it| &it.sites);
         sites.map(move |wait| ((&wait.call, &wait.site), (index, wait.waited_ns)))
     });
     let rows = text::group(waits).into_iter().map(|((call, site), waits)| {
@@ -244,9 +244,9 @@ fn longest_waits(ranks: &[Rank]) -> String {
 fn busiest_pairs(ranks: &[Rank]) -> String {
     let pairs = ranks.iter().enumerate().flat_map(|(from, rank)| {
         let peers = rank
-            .profile
-            .peers
+            .summary
             .iter()
+            .flat_map(|it| &it.peers)
             .filter(move |&&(to, _)| to != from);
         peers
             .take(TOP_ROWS)

@@ -12,7 +12,7 @@ use super::login::Login;
 use super::node::Node;
 use super::pacing::Pacing;
 use super::step::Starter;
-use crate::protocol::{FromAgent, LOGIN_WINDOW_BYTES, connection_over};
+use crate::protocol::{FromAgent, LOGIN_ALLOWANCE_BYTES, connection_over};
 use crate::remote::{self, Remote};
 use crate::say;
 
@@ -116,7 +116,7 @@ impl Agents<'_> {
         )?;
         if matches!(remote, Remote::GridEngine) {
             // qrsh hangs for good once its far end has more input than a pipe holds.
-            connection.credit_bytes = LOGIN_WINDOW_BYTES;
+            connection.credit_bytes = LOGIN_ALLOWANCE_BYTES;
         }
         if let Some(staged) = staged {
             connection.send_before_preamble(&staged.rmpirun);

@@ -8,7 +8,7 @@ use rmpi_control::diagnosis::{self, RankState};
 use rmpi_control::message::Waiting;
 use rmpi_control::{system, text};
 
-use super::{GRACE, Job, SIGNAL_GRACE};
+use super::{GRACE, Job, Rank, SIGNAL_GRACE};
 use crate::protocol::{PeerTimeout, ToAgent};
 use crate::{FAILURE, TIMED_OUT};
 
@@ -24,7 +24,7 @@ pub enum Reason {
     Status(Option<usize>),
     /// SIGQUIT.
     UserRequest,
-    /// Stalled ranks seem to wait for each other.
+    /// Stalled ranks seem to wait for each other, or for one that does not run.
     Standstill,
     // The rest end the job, and the most serious is last.
     Timeout,
@@ -97,6 +97,17 @@ impl Job<'_> {
         for (rank, waiting) in states {
             self.ranks[rank].stalled = Some(waiting.into());
         }
+        self.plan_examination();
+    }
+
+    pub(super) fn on_dormant(&mut self, rank: usize, is_dormant: bool) {
+        self.ranks[rank].is_dormant = is_dormant;
+        if is_dormant {
+            self.plan_examination();
+        }
+    }
+
+    fn plan_examination(&mut self) {
         let delay = PeerTimeout(self.args.peer_timeout).stall_interval() * 3 / 2;
         self.standstill.due.get_or_insert(Instant::now() + delay);
     }
@@ -105,7 +116,7 @@ impl Job<'_> {
     pub(super) fn examine_standstill(&mut self, now: Instant) {
         if self.standstill.due.take_if(|due| *due <= now).is_some()
             && self.standstill.notices.len() < MAX_NOTICES
-            && !self.stuck_ranks().is_empty()
+            && (!self.stuck_ranks().is_empty() || self.late_for_finalize().is_some())
         {
             self.query_states(Reason::Standstill);
         }
@@ -118,6 +129,23 @@ impl Job<'_> {
             .map(|rank| rank.stalled.as_deref())
             .collect();
         diagnosis::stuck(&stalled)
+    }
+
+    /// The ranks that are stalled in the closing barrier and the dormant ones, if there are both.
+    fn late_for_finalize(&self) -> Option<[Vec<usize>; 2]> {
+        let those = |is_one: fn(&Rank) -> bool| -> Vec<usize> {
+            let ranks = self.ranks.iter().enumerate();
+            ranks
+                .filter_map(|(index, rank)| is_one(rank).then_some(index))
+                .collect()
+        };
+        let finalizing = those(|rank| {
+            rank.stalled
+                .as_ref()
+                .is_some_and(|it| it.tally.blocked == 0)
+        });
+        let dormant = those(|rank| rank.is_dormant);
+        (!finalizing.is_empty() && !dormant.is_empty()).then_some([finalizing, dormant])
     }
 
     /// Gives the diagnosis, if every node has answered or the deadline has passed.
@@ -137,7 +165,7 @@ impl Job<'_> {
 
     fn states(&self) -> Vec<RankState<'_>> {
         let state = |(index, rank): (usize, _)| {
-            let rank: &super::Rank = rank;
+            let rank: &Rank = rank;
             let instead = match rank.exit {
                 Some(_) => "has exited",
                 None => "running, not waiting in rmpi",
@@ -191,7 +219,7 @@ impl Job<'_> {
                 .fail(diagnosis::fabric_failure(&self.states()), FAILURE),
             Reason::Deadlock => self
                 .outcome
-                .fail(diagnosis::deadlock(&self.states()), FAILURE),
+                .fail(diagnosis::deadlock(&self.states()).report, FAILURE),
         }
     }
 
@@ -202,11 +230,14 @@ impl Job<'_> {
                 .take_if(|stalled| frames != Some(stalled.frames()));
         }
         let stuck = self.stuck_ranks();
-        if stuck.is_empty() {
-            return;
-        }
         let time = PeerTimeout(self.args.peer_timeout).silence();
-        let notice = diagnosis::standstill(&self.states(), &stuck, time);
+        let notice = if !stuck.is_empty() {
+            diagnosis::standstill(&self.states(), &stuck, time)
+        } else if let Some([finalizing, dormant]) = self.late_for_finalize() {
+            diagnosis::late_for_finalize(&self.states(), &finalizing, &dormant, time)
+        } else {
+            return;
+        };
         if self.standstill.notices.insert(notice.clone()) {
             self.output.say(notice);
         }

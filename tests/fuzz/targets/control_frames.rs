@@ -89,11 +89,12 @@ fn diagnose(messages: &[FromRank]) {
                 host: ["a", "b"][ranks.len() % 2],
                 state: Ok(waiting),
             }),
-            FromRank::Finished(summary) => summaries.push(summary),
+            FromRank::Finished(summary) => summaries.push(&**summary),
             _ => {}
         }
     }
-    assert!(diagnosis::deadlock(&ranks).starts_with("deadlock: "));
+    let deadlock = diagnosis::deadlock(&ranks);
+    assert!(deadlock.is_from_error || deadlock.report.starts_with("deadlock: "));
     assert!(diagnosis::fabric_failure(&ranks).starts_with("the fabric has failed: "));
     let has_unreceived = summaries.iter().any(|summary| summary.unreceived.is_some());
     assert_eq!(diagnosis::unreceived(summaries).is_some(), has_unreceived);

@@ -48,6 +48,10 @@ fn mistake(world: &Comm, name: &str) -> Option<Result<()>> {
             .share()
             .and_then(|it| it.recv(next, Tag(7), &mut [0u8]))
             .map(drop),
+        "receive-beside-timer" => {
+            std::thread::spawn(|| sleep(Duration::from_secs(600)));
+            return mistake(world, "receive-shared");
+        }
         "poll-first" | "doze-first" => world.start_recv(next, Tag(7), vec![0u8]).map(|receive| {
             while !receive.is_done() {
                 sleep(Duration::from_millis(if name == "doze-first" {
@@ -161,7 +165,10 @@ fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
             let start = |rank| world.start_recv(rank, Tag(0), vec![0u8]);
             let receives = (1..size).map(start).collect::<Result<Vec<_>>>()?;
             while !receives.iter().any(|receive| receive.is_done()) {}
-            drop(receives);
+            // The last rank's has come, and the others' never will.
+            receives
+                .into_iter()
+                .try_for_each(|it| it.cancel().map(drop))?;
             (1..last).try_for_each(|rank| world.send(rank, Tag(0), &[0u8]))?;
         }
         "manage" if me == last => {
@@ -173,9 +180,11 @@ fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
         "poll-later" => {
             world.barrier()?;
             if me == 0 {
+                // It is registered, so that a long message is read by the adapter.
+                let data = world.buffer::<u8>(given[0])?;
                 println!("ready");
                 std::io::stdin().lines().next();
-                world.send(last, Tag(0), &vec![0u8; given[0]])?;
+                world.send(last, Tag(0), &data)?;
             }
             let receive =
                 world.start_recv(if me == 0 { last } else { 0 }, Tag(0), vec![0u8; given[0]])?;
@@ -312,6 +321,19 @@ fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
         "burst" => rdma::burst_at_a_computing_receiver(world, given[0], given[1])?,
         "compute-while-sending" => rdma::compute_while_sending(world, given[0])?,
         "change-partner" => rdma::change_partner(world)?,
+        // The child returns from `run`, as one that a library has forked may.
+        "fork" => {
+            // SAFETY: the process has one thread.
+            if unsafe { nix::unistd::fork() }.unwrap().is_child() {
+                let error = world.barrier().unwrap_err().to_string();
+                assert!(error.contains("a forked child"), "{error}");
+                println!("a forked child");
+                return Ok(());
+            }
+            let status = nix::sys::wait::wait().unwrap();
+            assert!(matches!(status, nix::sys::wait::WaitStatus::Exited(_, 0)));
+            assert_eq!(world.allreduce_one(1, Sum)?, size);
+        }
         "twice" => drop(say(&rmpi::run(|_| Result::<()>::Ok(())).unwrap_err())),
         _ => panic!("there is no scenario {name}"),
     }

@@ -78,12 +78,15 @@ pub fn post(mpi: Mpi, comm: &Rc<Comm>, message: Option<Message>) -> Outcome {
     let message = Some(Message { data, ..message });
     let started = post_send(mpi, comm, message, SendMode::Standard)?;
     if started != Request::Done {
+        // The program takes this send for complete, so it must need no further call.
+        let is_moving = mpi.call(|engine| engine.keep_moving());
         let pending = Pending::new(started, Role::Send, comm.clone()).keeping(Rc::new(share));
         match mpi.attached.borrow_mut().get_mut(&owner) {
             Some(attached) => attached.sends.push(pending),
             // Another thread has detached it meanwhile.
             None => mpi.freed.borrow_mut().push(pending),
         }
+        is_moving?;
     }
     Ok(())
 }
@@ -144,7 +147,12 @@ fn detach(mpi: Mpi, owner: usize, address: Pointer<Address>, size: Counts) -> Ou
 
 fn flush(mpi: Mpi, owner: usize, ending: impl Ending) -> Outcome {
     ending.run_request(mpi, || {
-        let sends = with_attached(mpi, owner, |it| it.sends.take()).unwrap_or_default();
+        let take = |attached: &mut Attached| {
+            // No sweep can find these sends any more, so their room is given back now.
+            attached.used = Rc::default();
+            attached.sends.take()
+        };
+        let sends = with_attached(mpi, owner, take).unwrap_or_default();
         let requests = sends.iter().map(|send| send.request).collect();
         let all = Pending::new(Request::Done, Role::Send, mpi.comm_self.clone());
         Ok(all.and(requests).keeping(Rc::new(sends)))

@@ -232,7 +232,7 @@ fn highest(
     let size = ranks.len();
     for distance in (0..size.next_power_of_two().ilog2()).map(|round| 1 << round) {
         let mut numbers = [number, 0];
-        // SAFETY: the call is over, or fenced, before the numbers are used again.
+        // SAFETY: the call is over, or the transports are shut down, before the numbers are used again.
         let both = unsafe { RawSpanMut::of(&mut numbers) };
         let message = Message {
             to: ranks[(me + distance) % size],

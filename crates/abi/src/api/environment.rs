@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::unistd::gettid;
-use rmpi_engine::{Call, Engine, system};
+use rmpi_engine::{Call, Rank, system};
 
 use crate::attribute;
 use crate::call::{self, Mpi};
@@ -47,24 +47,21 @@ pub fn init_thread(
 }
 
 fn start(thread_level: c_int) -> Outcome {
-    let mut state = State::new(Engine::join()?);
+    const CALL: Call = Call::named("MPI_Init");
+    let rank = Rank::join()?;
     rmpi_buffer_lines();
-    let call = Call {
-        name: "MPI_Init",
-        site: None,
-    };
-    let (aborter, sharer) = state.engine.get_mut().serve(call, |engine| {
+    let (state, aborter) = rank.serve(CALL, |engine| {
         engine.locate_calls_with(crate::site::of_call);
-        let sharer = (thread_level == THREAD_MULTIPLE).then(|| engine.share());
-        Ok((engine.aborter(), sharer.transpose()?))
+        Ok((State::new(engine), engine.aborter()))
     })?;
+    let sharer = (thread_level == THREAD_MULTIPLE).then(|| rank.share(CALL));
     let process = Process {
         thread_level,
         main_thread: gettid(),
         world: state.world.identity.clone(),
         aborter,
     };
-    call::install(state, sharer);
+    call::install(state, rank, sharer.transpose()?);
     PROCESS.get_or_init(|| process);
     Ok(())
 }
@@ -75,11 +72,20 @@ pub fn initialized(flag: Pointer<c_int>) -> Outcome {
 
 /// Libraries clean up in the delete callbacks of the predefined communicators' attributes.
 pub fn finalize(mpi: Mpi) -> Outcome {
+    // A forked child may inherit an exit handler that calls this.
+    if mpi.is_in_child() {
+        return Ok(());
+    }
     attribute::delete_all(mpi, COMM_SELF)?;
     attribute::delete_all(mpi, COMM_WORLD)?;
-    mpi.call(Engine::finalize)?;
+    let finalized = mpi.call(|engine| {
+        Ok(engine.finalize(|engine| {
+            let _lock = mpi.lock();
+            mpi.freed.borrow_mut().sweep(engine);
+        }))
+    })?;
     IS_FINALIZED.store(true, Ordering::Relaxed);
-    Ok(())
+    Ok(finalized?)
 }
 
 pub fn finalized(flag: Pointer<c_int>) -> Outcome {

@@ -256,14 +256,14 @@ fn exchange(
     comm: &Comm,
     outgoing: &BTreeMap<usize, Vec<Record>>,
 ) -> Outcome<Vec<Record>> {
-    // SAFETY: the call is over, or fenced, before the records are dropped.
+    // SAFETY: the call is over, or the transports are shut down, before the records are dropped.
     let part = |(&rank, records): (&usize, &Vec<Record>)| (rank, unsafe { RawSpan::of(records) });
     let parts: Vec<_> = outgoing.iter().map(part).collect();
     let mut incoming: BTreeMap<usize, Vec<Record>> = BTreeMap::new();
     let mut room = |source: usize, bytes: usize| {
         let records = incoming.entry(source).or_default();
         records.resize(bytes / size_of::<Record>(), Record::default());
-        // SAFETY: each source sends once, and the call is over, or fenced, before its records are used.
+        // SAFETY: each source sends once, and the call is over, or the transports are shut down, before its records are used.
         unsafe { RawSpanMut::of(records) }
     };
     mpi.call(|engine| engine.sparse_alltoall(&comm.inner, Element::OPAQUE, &parts, &mut room))?;

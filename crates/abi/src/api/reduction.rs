@@ -199,7 +199,13 @@ pub fn scan<E: Ending>(
     let reduction = Reduction::new(mpi, op, out)?;
     let comm = mpi.comm(comm)?;
     let buffers = with_result(mpi, input, out)?;
-    reduction.run(mpi, &comm, buffers, ending, Engine::scan::<E::Mode>)
+    reduction.run(
+        mpi,
+        &comm,
+        buffers,
+        ending,
+        |engine, comm, input, out, reducer| engine.scan::<E::Mode>(comm, input, out, reducer),
+    )
 }
 
 pub fn exscan<E: Ending>(
@@ -222,7 +228,9 @@ pub fn exscan<E: Ending>(
         &comm,
         buffers,
         ending,
-        Engine::exclusive_scan::<E::Mode>,
+        |engine, comm, input, out, reducer| {
+            engine.exclusive_scan::<E::Mode>(comm, input, out, reducer)
+        },
     )
 }
 

@@ -11,7 +11,7 @@ use crate::constants::{REQUEST_NULL, UNDEFINED};
 use crate::count;
 use crate::failure::{Class, Failure, Outcome};
 use crate::pointer::Pointer;
-use crate::request::{FINISHED_SEND, Kind, Role};
+use crate::request::{FINISHED_SEND, Kind};
 use crate::request_array::{Found, RequestArray};
 use crate::status::Status;
 
@@ -185,7 +185,7 @@ pub fn request_get_status(
     })
 }
 
-/// Only a receive with no message yet is cancelled. The standard lets any other attempt fail.
+/// A send or a receive is cancelled unless it has matched, or has gone eagerly. The standard lets any other attempt fail.
 pub fn cancel(mpi: Mpi, request: Pointer<usize>) -> Outcome {
     let handle = request.get()?;
     if handle == FINISHED_SEND {
@@ -197,12 +197,8 @@ pub fn cancel(mpi: Mpi, request: Pointer<usize>) -> Outcome {
     mpi.call(|engine| {
         let _lock = mpi.lock();
         // A thread that waits for it may have completed it meanwhile.
-        mpi.requests.with(handle, |pending| {
-            if engine.withdraw(pending.request) {
-                pending.role = Role::Cancelled;
-            }
-        });
-        Ok(())
+        let request = mpi.requests.with(handle, |pending| pending.request);
+        request.map_or(Ok(()), |request| engine.cancel(request))
     })
 }
 

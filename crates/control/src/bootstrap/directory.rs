@@ -1,18 +1,17 @@
 //! Looks address records up at the rank's server, from any thread.
 //!
-//! The answers come on the connection that [`super::Bootstrap::sleep`] watches, among other messages. So a thread may
+//! The answers come on the connection behind [`super::Bootstrap::descriptor`], among other messages. So a thread may
 //! read what another one sleeps for, and then wakes that one through an eventfd.
 
 use std::collections::HashMap;
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use mio::{Poll, Registry};
+use mio::{Interest, Registry, unix::SourceFd};
 
-use super::server::Server;
-use super::{ANYTHING, watch};
-use crate::fence::RecordId;
+use super::ANYTHING;
+use super::client::Server;
+use crate::exchange::RecordId;
 use crate::pmi::Wakeup;
 
 /// A server that the rank shares with its directories.
@@ -23,8 +22,6 @@ pub struct Shared {
     /// Why no more answers will come.
     failure: Option<String>,
     wakeup: Wakeup,
-    /// See [`Directory::descriptor`].
-    news: Option<Poll>,
 }
 
 pub fn lock(shared: &Mutex<Shared>) -> MutexGuard<'_, Shared> {
@@ -38,14 +35,14 @@ impl Shared {
             records: HashMap::new(),
             failure: None,
             wakeup: Wakeup::new()?,
-            news: None,
         })
     }
 
     /// Makes all news from the server an event of `registry`, whichever thread reads it.
     pub fn register(&self, registry: &Registry) -> io::Result<()> {
         self.server.register(registry, ANYTHING)?;
-        watch(registry, self.wakeup.descriptor())
+        let wakeup = &mut SourceFd(&self.wakeup.descriptor());
+        registry.register(wakeup, ANYTHING, Interest::READABLE)
     }
 
     /// Keeps the records that the server has read.
@@ -89,17 +86,17 @@ impl Shared {
     }
 }
 
-/// The address records that the ranks have published in one fence. Each is fetched once, and then kept.
+/// The address records that the ranks have published in one exchange. Each is fetched once, and then kept.
 #[derive(Clone)]
 pub struct Directory {
     shared: Weak<Mutex<Shared>>,
-    fence: u32,
+    exchange: u32,
 }
 
 impl Directory {
-    pub(super) fn new(shared: &Arc<Mutex<Shared>>, fence: u32) -> Self {
+    pub(super) fn new(shared: &Arc<Mutex<Shared>>, exchange: u32) -> Self {
         let shared = Arc::downgrade(shared);
-        Self { shared, fence }
+        Self { shared, exchange }
     }
 
     /// The records of `ranks`. It waits for an answer from this node's agent or PMI server.
@@ -115,29 +112,15 @@ impl Directory {
         })
     }
 
-    /// The record of `rank`, if it has come. The first call asks for it, and none waits. After `None`, call again when
-    /// [`super::Bootstrap::sleep`] has returned or [`Self::descriptor`] has had an event.
+    /// The record of `rank`, if it has come. The first call asks for it, and none waits.
     pub fn try_look_up(&self, rank: usize) -> io::Result<Option<Vec<u8>>> {
         let records = self.with_shared(|shared| shared.try_look_up(&[self.id(rank)]))?;
         Ok(records.and_then(|mut records| records.pop()))
     }
 
-    /// A descriptor that has an event for reading whenever a look-up may get further, and at times for no reason. Watch it
-    /// edge-triggered, as mio does, and never read it. All of a rank's directories have the same one.
-    pub fn descriptor(&self) -> io::Result<RawFd> {
-        self.with_shared(|shared| {
-            if let Some(news) = &shared.news {
-                return Ok(news.as_raw_fd());
-            }
-            let news = Poll::new()?;
-            shared.register(news.registry())?;
-            Ok(shared.news.insert(news).as_raw_fd())
-        })
-    }
-
     fn id(&self, rank: usize) -> RecordId {
-        let fence = self.fence;
-        RecordId { fence, rank }
+        let exchange = self.exchange;
+        RecordId { exchange, rank }
     }
 
     fn with_shared<T>(&self, work: impl FnOnce(&mut Shared) -> io::Result<T>) -> io::Result<T> {
@@ -151,16 +134,17 @@ impl Directory {
 mod tests {
     use std::thread;
 
-    use mio::Events;
+    use mio::Poll;
 
     use super::*;
     use crate::bootstrap::Bootstrap;
     use crate::bootstrap_server::{BootstrapServer, Detail};
-    use crate::fence::Publication;
+    use crate::exchange::Publication;
     use crate::gate::Secret;
     use crate::message::Welcome;
+    use crate::system;
 
-    /// Rank 0 of 3 after a fence, and its server. That answers only in `receive`.
+    /// Rank 0 of 3 after an exchange, and its server. That answers only in `receive`.
     fn rank_and_server() -> (Bootstrap, Directory, BootstrapServer) {
         let mut server = BootstrapServer::default();
         let socket = server.add_client(Poll::new().unwrap().registry(), ANYTHING);
@@ -173,31 +157,20 @@ mod tests {
             record: vec![rank as u8],
         };
         server.publish((0..3).map(publication), 3);
-        let (_, directory) = rank.fence(Vec::new(), vec![0]).unwrap();
+        let (_, directory) = rank.exchange(Vec::new(), vec![0]).unwrap();
         server.receive(0).unwrap();
         (rank, directory, server)
     }
 
     #[test]
-    fn a_look_up_does_not_wait_and_its_answer_is_an_event_whoever_reads_it() {
+    fn a_look_up_does_not_wait_and_gets_its_answer_whoever_reads_it() {
         let (mut rank, directory, mut server) = rank_and_server();
-        let mut poll = Poll::new().unwrap();
-        watch(poll.registry(), directory.descriptor().unwrap()).unwrap();
-        let mut has_event = || {
-            let mut events = Events::with_capacity(1);
-            poll.poll(&mut events, Some(Default::default())).unwrap();
-            !events.is_empty()
-        };
         for peer in [1, 2] {
             assert_eq!(directory.try_look_up(peer).unwrap(), None);
-            has_event();
-            assert_eq!(directory.try_look_up(peer).unwrap(), None);
-            assert!(!has_event());
             assert!(server.receive(0).is_none());
             if peer == 2 {
                 rank.check().unwrap();
             }
-            assert!(has_event());
             assert_eq!(directory.try_look_up(peer).unwrap(), Some(vec![peer as u8]));
         }
     }
@@ -207,7 +180,8 @@ mod tests {
         let (mut rank, directory, mut server) = rank_and_server();
         let sleeper = thread::spawn(move || {
             while rank.take_query().is_none() {
-                rank.sleep(None).unwrap();
+                system::wait(&mut rank.poll, &mut rank.events, None).unwrap();
+                rank.check().unwrap();
             }
             rank
         });

@@ -1,30 +1,30 @@
 //! The bootstrap client: how a rank joins its job and exchanges address records, through an agent, a PMI server or
-//! nothing at all. A waiting rank also sleeps here, since a message from its agent must wake it.
+//! nothing at all.
 
+mod client;
 mod directory;
 mod lineage;
-mod server;
 mod starter;
 mod variables;
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
-use std::os::fd::{OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use mio::{Events, Interest, Poll, Registry, Token, unix::SourceFd};
-use nix::libc;
+use mio::{Events, Poll, Token};
 
+use self::client::{Agent, Server, wrong_answer};
 pub use self::directory::Directory;
 use self::directory::{Shared, lock};
 pub use self::lineage::Role;
-use self::server::{Agent, Server, wrong_answer};
 use self::starter::Starter;
 use crate::call_slot::CallSlot;
-use crate::fence::{Digest, Publication, RecordId};
+use crate::exchange::{Digest, Publication, RecordId};
+use crate::exit::exit_at_once;
 use crate::framing::{Connection, identifier};
 use crate::gate::Secret;
 use crate::message::{Failure, FromRank, PREAMBLE, Query, Summary, ToRank, Welcome};
@@ -32,7 +32,7 @@ use crate::pmi::{Pmi1, Pmix, Store};
 use crate::settings::{self, variable};
 use crate::{diagnosis, system};
 
-/// The token of every descriptor. A rank polls all its transports when it wakes, so it need not know which woke it.
+/// The token of every descriptor, since [`Bootstrap::check`] looks at all.
 const ANYTHING: Token = Token(0);
 
 /// A rank's connection to whatever started it.
@@ -43,7 +43,7 @@ pub struct Bootstrap {
     welcome: Welcome,
     call_slot: CallSlot,
     identifier: u32,
-    fences: u32,
+    exchanges: u32,
     query: Option<Query>,
     is_alone: bool,
     is_thread: bool,
@@ -151,33 +151,18 @@ impl Bootstrap {
             call_slot: CallSlot::unread(welcome.rank),
             welcome,
             identifier: PREAMBLE.version,
-            fences: 0,
+            exchanges: 0,
             query: None,
             is_thread: false,
             is_released: false,
         })
     }
 
-    /// A client with this one's place in the job, and no connection.
-    pub fn stand_in(&self) -> io::Result<Self> {
-        Ok(Self {
-            is_alone: self.is_alone,
-            ..Self::new(Server::None, self.welcome.clone())?
-        })
-    }
-
-    /// A function with which another thread ends a [`Self::sleep`]. There can be only one.
-    pub fn waker(&self) -> io::Result<Box<dyn Fn() + Send + Sync>> {
-        let waker = mio::Waker::new(self.poll.registry(), ANYTHING)?;
-        // Writing to an eventfd cannot fail.
-        Ok(Box::new(move || _ = waker.wake()))
-    }
-
     /// A function that any thread can call before it exits with a status, so that the other ranks end too. An agent sees
     /// to that by itself.
     pub fn aborter(&self) -> Box<dyn Fn(i32) + Send + Sync> {
         let shared = self.shared.clone();
-        if !matches!(lock(&shared).server, Server::Pmi(_)) {
+        if !self.is_under_pmi() {
             return Box::new(|_| ());
         }
         Box::new(move |status| {
@@ -212,6 +197,11 @@ impl Bootstrap {
         self.is_thread
     }
 
+    /// Whether the closing barrier is a PMI server's, which knows nothing of frames.
+    pub fn is_under_pmi(&self) -> bool {
+        matches!(lock(&self.shared).server, Server::Pmi(_))
+    }
+
     /// Whether the rank was started by itself, so that no agent detects its deadlocks.
     pub fn is_alone(&self) -> bool {
         self.is_alone
@@ -222,20 +212,20 @@ impl Bootstrap {
         self.identifier
     }
 
-    /// Adds a crate, by its `RMPI_SOURCE_HASH`, before the first fence.
+    /// Adds a crate, by its `RMPI_SOURCE_HASH`, before the first exchange.
     pub fn add_to_identifier(&mut self, source_hash: &str) {
         self.identifier = identifier(self.identifier, source_hash);
     }
 
-    /// Passes the job's next [fence](crate::fence).
-    pub fn fence(&mut self, class: Vec<u8>, record: Vec<u8>) -> io::Result<(Digest, Directory)> {
+    /// Passes the job's next [exchange](crate::exchange).
+    pub fn exchange(&mut self, class: Vec<u8>, record: Vec<u8>) -> io::Result<(Digest, Directory)> {
         let Welcome {
             rank, node, size, ..
         } = self.welcome;
-        let number = self.fences;
-        self.fences += 1;
+        let number = self.exchanges;
+        self.exchanges += 1;
         let id = RecordId {
-            fence: number,
+            exchange: number,
             rank,
         };
         lock(&self.shared).records.insert(id, Some(record.clone()));
@@ -245,25 +235,15 @@ impl Bootstrap {
             class,
             record,
         };
-        let digest = lock(&self.shared).server.fence(number, own, size);
+        let digest = lock(&self.shared).server.exchange(number, own, size);
         self.check()?;
         Ok((digest?, Directory::new(&self.shared, number)))
-    }
-
-    /// Makes input on `descriptor` end a [`Self::sleep`].
-    pub fn watch(&self, descriptor: RawFd) -> io::Result<()> {
-        watch(self.poll.registry(), descriptor)
-    }
-
-    /// Sleeps until there is new input anywhere, and then does [`Self::check`].
-    pub fn sleep(&mut self, timeout: Option<Duration>) -> io::Result<()> {
-        system::wait(&mut self.poll, &mut self.events, timeout)?;
-        self.check()
     }
 
     /// Handles the messages that have come from the agent or the PMI server. When the job is over, a rank that is a
     /// process exits here, and one that is a thread gets an error.
     pub fn check(&mut self) -> io::Result<()> {
+        system::wait(&mut self.poll, &mut self.events, Some(Duration::ZERO))?;
         let mut shared = lock(&self.shared);
         if matches!(shared.server, Server::Pmi(_)) {
             shared.read_ahead()?;
@@ -293,6 +273,16 @@ impl Bootstrap {
             exit_at_once(1);
         }
         Err(io::Error::new(io::ErrorKind::ConnectionAborted, reason))
+    }
+
+    /// Whether a query waits for an answer.
+    pub fn has_query(&self) -> bool {
+        self.query.is_some()
+    }
+
+    /// It is readable from the server's next news until the next [`Self::check`].
+    pub fn descriptor(&self) -> RawFd {
+        self.poll.as_raw_fd()
     }
 
     /// The query that waits for an answer.
@@ -338,7 +328,7 @@ impl Bootstrap {
                 bytes = agent.connection.bytes_read,
                 "leaving"
             );
-            return agent.tell(&FromRank::Finished(summary));
+            return agent.tell(&FromRank::Finished(summary.into()));
         }
         if let Some(warning) = diagnosis::unreceived([&summary]) {
             let _ = writeln!(io::stderr(), "rmpi: warning: {warning}");
@@ -370,28 +360,16 @@ impl Bootstrap {
         self.fail(failure, 1);
         if !self.is_thread && matches!(lock(&self.shared).server, Server::Agent(_)) {
             // The agent's `Stop`, or the end of its connection, exits the process from within `check`.
-            while self.check().and_then(|()| self.sleep(None)).is_ok() {}
+            while self.check().is_ok()
+                && system::wait(&mut self.poll, &mut self.events, None).is_ok()
+            {}
         }
     }
-}
-
-fn watch(registry: &Registry, descriptor: RawFd) -> io::Result<()> {
-    registry.register(&mut SourceFd(&descriptor), ANYTHING, Interest::READABLE)
 }
 
 /// Which of the launcher's programs this is, counted from 0.
 pub fn application_number() -> i32 {
     variable("RMPI_APPNUM").ok().flatten().unwrap_or(0)
-}
-
-/// Ends the process with its output flushed. Exit handlers do not run, since they might call rmpi again.
-pub fn exit_at_once(status: i32) -> ! {
-    let _ = io::stdout().flush();
-    // SAFETY: a null stream asks fflush for all of them, and _exit has no preconditions.
-    unsafe {
-        libc::fflush(std::ptr::null_mut());
-        libc::_exit(status)
-    }
 }
 
 /// A Rust program and the C library each have a copy of this code, and of its statics. A lock tells one of the other.

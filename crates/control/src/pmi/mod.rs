@@ -14,7 +14,7 @@ pub use self::pmi1::Pmi1;
 pub use self::pmix::Pmix;
 pub use self::wakeup::Wakeup;
 use crate::codec;
-use crate::fence::{Column, Digest, MIXED_BUILDS, Publication, RecordId};
+use crate::exchange::{Column, Digest, MIXED_BUILDS, Publication, RecordId};
 
 /// How many parts of a digest one rank merges. Each level of the tree costs a barrier.
 const FAN_IN: usize = 32;
@@ -58,8 +58,8 @@ impl dyn Store {
         codec::decode(&self.get(rank, key)?).map_err(|_| io::Error::other(MIXED_BUILDS))
     }
 
-    /// Passes the fence of this `number`. A store cannot reduce, so the ranks merge the digest along a tree.
-    pub fn fence(&mut self, number: u32, own: Publication, size: usize) -> io::Result<Digest> {
+    /// Passes the exchange of this `number`. A store cannot reduce, so the ranks merge the digest along a tree.
+    pub fn exchange(&mut self, number: u32, own: Publication, size: usize) -> io::Result<Digest> {
         let key = |level: usize| format!("rmpi-digest-{number}-{level}");
         // A different rank of each subtree merges each level, so that none has more than FAN_IN parts to get.
         let holder =
@@ -95,6 +95,6 @@ impl dyn Store {
     }
 }
 
-fn record_key(fence: u32) -> String {
-    format!("rmpi-record-{fence}")
+fn record_key(exchange: u32) -> String {
+    format!("rmpi-record-{exchange}")
 }

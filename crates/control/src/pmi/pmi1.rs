@@ -16,7 +16,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::wire::{FRAGMENT_BYTES, Fragment, Reply};
 use super::{Store, record_key};
-use crate::fence::RecordId;
+use crate::exchange::RecordId;
 
 /// Slurm silently loses a longer request.
 const MAX_REQUEST_BYTES: usize = 1024;
@@ -213,7 +213,7 @@ impl Store for Pmi1 {
     }
 
     fn start_look_up(&mut self, id: RecordId) -> io::Result<()> {
-        self.start_get(id.rank, record_key(id.fence), Some(id));
+        self.start_get(id.rank, record_key(id.exchange), Some(id));
         Ok(())
     }
 

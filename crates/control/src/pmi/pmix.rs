@@ -10,7 +10,7 @@ use nix::libc;
 
 use super::wakeup::Wakeup;
 use super::{Store, record_key};
-use crate::fence::RecordId;
+use crate::exchange::RecordId;
 use crate::system;
 
 const SONAME: &CStr = c"libpmix.so.2";
@@ -303,7 +303,7 @@ impl Store for Pmix {
                 rank: id.rank as u32,
                 ..self.me
             },
-            key: CString::new(record_key(id.fence))?,
+            key: CString::new(record_key(id.exchange))?,
             completer: self.completer.clone(),
         }));
         // SAFETY: the arguments live until the callback. The library calls back once if it returns success, and otherwise

@@ -15,7 +15,7 @@ use super::{
 use crate::tuning::{PIPELINE_BYTES, RING_SKEW};
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
-impl Engine {
+impl Engine<'_> {
     /// Puts each rank's `mine` in its part of every rank's `all`, where it may lie already.
     pub fn allgather<M: Mode>(
         &mut self,

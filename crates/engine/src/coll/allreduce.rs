@@ -16,7 +16,7 @@ use super::{
 use crate::tuning::FLAT_RANKS;
 use crate::{Communicator, Element, Engine, Operation, RawSpan, RawSpanMut, Reducer, Result};
 
-impl Engine {
+impl Engine<'_> {
     /// Leaves the reduction of every rank's `input` in `out`, which has the same length and may be the same memory.
     #[inline(always)]
     pub fn allreduce<M: Mode>(

@@ -12,7 +12,7 @@ use super::{Algorithm, Collective, Mode, Parts, Signature, Steps, Teams, algorit
 use crate::tuning::EXCHANGE_PEERS;
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
-impl Engine {
+impl Engine<'_> {
     /// Sends each rank its part of `input`, and puts what each sends in its part of `out`, which is other memory.
     pub fn alltoall<M: Mode>(
         &mut self,

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
-impl Engine {
+impl Engine<'_> {
     /// Ends when every rank has called it.
     pub fn barrier<M: Mode>(&mut self, comm: &Arc<Communicator>) -> Result<M::Output> {
         self.run::<M>(comm, signature(), barrier)

@@ -13,7 +13,7 @@ use super::{
 use crate::tuning::{PIPELINE_BYTES, SMALL_BYTES};
 use crate::{Communicator, Element, Engine, RawSpanMut, Result};
 
-impl Engine {
+impl Engine<'_> {
     /// Copies the root's `data` to every rank's. The root's is only read.
     pub fn broadcast<M: Mode>(
         &mut self,

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use rmpi_control::text;
 
+use super::primitives::{Driver, Steps};
 use super::signature::Signature;
-use super::steps::{Driver, Steps};
 use crate::comm::Communicator;
 use crate::engine::Engine;
 use crate::error::Result;
@@ -48,7 +48,10 @@ impl Mode for Blocking {
         );
         algorithm(&mut steps)?;
         steps.wait()?;
-        engine.workspace.reset();
+        if let Some(mut workspace) = engine.workspace.take() {
+            workspace.reset();
+            engine.core.spare_workspace = Some(workspace);
+        }
         Ok(())
     }
 }
@@ -67,7 +70,7 @@ impl Mode for NonBlocking {
     }
 }
 
-impl Engine {
+impl Engine<'_> {
     /// Fails unless `root` is a rank of `comm`.
     #[inline]
     pub fn check_root(&self, comm: &Communicator, root: usize) -> Result<()> {

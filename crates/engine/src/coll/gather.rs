@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Algorithm, Collective, Mode, Parts, Run, Signature, Steps, Subtree, Teams, algorithm};
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
-impl Engine {
+impl Engine<'_> {
     /// Puts each rank's `mine` in its part of the root's `all`, where the root's own may lie already. Elsewhere `all`
     /// and any varying parts are not looked at.
     pub fn gather<M: Mode>(

@@ -55,7 +55,7 @@ pub struct Halving<'a> {
 }
 
 impl<'a> Halving<'a> {
-    pub fn new(steps: &Steps<'a>, bytes: usize) -> Self {
+    pub fn new(steps: &Steps<'a, '_>, bytes: usize) -> Self {
         let (me, ranks) = steps.place();
         let mut halving = Self {
             keepers: steps.comm.group.keepers(),

@@ -1,4 +1,4 @@
-//! Collectives, one to a file, each written as [`steps::Steps`] of point-to-point messages. [`select`] chooses
+//! Collectives, one to a file, each written as [`primitives::Steps`] of point-to-point messages. [`select`] chooses
 //! among a collective's algorithms.
 //!
 //! Every reduction evaluates one tree, whatever its algorithm, so the bits of a result depend only on the number of
@@ -22,6 +22,7 @@ mod doubling;
 mod driver;
 pub mod gather;
 mod halving;
+mod primitives;
 pub mod reduce;
 mod reduce_scatter;
 mod scan;
@@ -32,16 +33,15 @@ mod sharing;
 mod signature;
 mod sparse;
 mod step;
-mod steps;
 mod teams;
 mod tree;
 mod workspace;
 
 pub use self::driver::{Blocking, Mode, NonBlocking};
+pub use self::primitives::Steps;
 pub use self::schedule::Schedule;
 use self::select::{Algorithm, algorithm};
 pub use self::signature::{Parts, Run, Signature};
-pub use self::steps::Steps;
 use self::teams::Teams;
 use self::tree::{Subtree, distances, reach};
 pub use self::workspace::Workspace;

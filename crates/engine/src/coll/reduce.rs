@@ -7,7 +7,7 @@ use super::halving::{self, Wish};
 use super::{Algorithm, Collective, Mode, Signature, Steps, algorithm, distances, doubling};
 use crate::{Communicator, Engine, RawSpan, RawSpanMut, Reducer, Result};
 
-impl Engine {
+impl Engine<'_> {
     /// Leaves the reduction of every rank's `input` in the root's `out`, which may be the same memory.
     pub fn reduce<M: Mode>(
         &mut self,

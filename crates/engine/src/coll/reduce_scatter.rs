@@ -7,7 +7,7 @@ use super::halving::{self, Wish};
 use super::{Algorithm, Collective, Mode, Parts, Signature, algorithm, allreduce};
 use crate::{Communicator, Engine, RawSpan, RawSpanMut, Reducer, Result};
 
-impl Engine {
+impl Engine<'_> {
     /// Reduces every rank's `input`, and leaves each rank's part of the result in its `out`, which is other memory.
     pub fn reduce_scatter<M: Mode>(
         &mut self,

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::{Collective, Mode, Signature, Steps, distances, halving};
 use crate::{Communicator, Engine, RawSpan, RawSpanMut, Reducer, Result};
 
-impl Engine {
+impl Engine<'_> {
     /// Leaves in `out` the reduction of the inputs of the ranks up to this one. The two may be the same memory.
     pub fn scan<M: Mode>(
         &mut self,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Algorithm, Collective, Mode, Parts, Signature, Steps, Subtree, Teams, algorithm};
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
-impl Engine {
+impl Engine<'_> {
     /// Puts each rank's part of the root's `all` in its `mine`, which at the root may be that very part. Elsewhere
     /// `all` and any varying parts are not looked at.
     pub fn scatter<M: Mode>(

@@ -2,22 +2,25 @@
 
 use std::sync::Arc;
 
+use super::primitives::{Driver, Recording, Steps};
 use super::signature::Signature;
 use super::step::Step;
-use super::steps::{Driver, Recording, Steps};
 use super::workspace::Workspace;
 use crate::comm::Communicator;
-use crate::core::Core;
+use crate::core::{Core, Duty};
 use crate::envelope::Envelope;
 use crate::error::Result;
+use crate::float_mode::FloatMode;
 use crate::reduction::{Function, Reducer};
 use crate::request::Request;
 
 pub struct Schedule {
     steps: std::vec::IntoIter<Step>,
-    workspace: Workspace,
+    workspace: Box<Workspace>,
     envelope: Envelope,
     reducer: Option<Reducer>,
+    /// That of the thread that has started it.
+    float_mode: FloatMode,
     /// See [`Core::notify_when_done`].
     pub watcher: Option<usize>,
     /// Keeps its context alive.
@@ -45,7 +48,7 @@ impl Core {
         let envelope = call.begin(comm);
         let mut recording = Recording {
             steps: Vec::new(),
-            workspace: std::mem::take(&mut self.spare_workspace),
+            workspace: self.spare_workspace.take().unwrap_or_default(),
         };
         let mut steps = Steps::new(
             Driver::Recording(self, &mut recording),
@@ -61,63 +64,58 @@ impl Core {
             workspace: recording.workspace,
             envelope,
             reducer,
+            float_mode: FloatMode::current(),
             watcher: None,
             _comm: comm.clone(),
         });
         self.p2p.unattended += 1;
-        self.advance(id)?;
+        self.advance(id, Duty::All)?;
         Ok(Request::Collective(id))
     }
 
-    /// Lets go of a schedule that is done. Its scratch memory is kept, since the next would fault its own in.
+    /// Lets go of a schedule that is done.
     pub fn end_schedule(&mut self, id: usize) {
         self.p2p.unattended -= 1;
-        self.spare_workspace = self.schedules.remove(id).workspace;
-        self.spare_workspace.reset();
+        let mut workspace = self.schedules.remove(id).workspace;
+        workspace.reset();
+        self.spare_workspace = Some(workspace);
     }
 
-    /// Goes on with the schedules that the progress thread has left at a reduction in C.
-    #[cold]
-    pub fn resume_schedules(&mut self) -> Result<()> {
-        while let Some(id) = self.held_schedules.pop() {
-            self.advance(id)?;
-        }
-        Ok(())
-    }
-
-    /// Takes every step of a schedule that can be taken.
-    pub fn advance(&mut self, id: usize) -> Result<()> {
+    /// Takes every step of a schedule that can be taken, and says whether all of those were within `duty`.
+    pub fn advance(&mut self, id: usize, duty: Duty) -> Result<bool> {
         // Two of its requests may have woken it, and the first may have finished it.
         let Some(&Schedule {
-            envelope, reducer, ..
+            envelope,
+            reducer,
+            float_mode,
+            ..
         }) = self.schedules.get(id)
         else {
-            return Ok(());
+            return Ok(true);
         };
+        let _mode = reducer.map(|_| float_mode.adopt());
         while let Some(&step) = self.schedules[id].steps.as_slice().first() {
             if let Step::Wait = step {
                 while let Some(&request) = self.schedules[id].pending().last() {
                     if !self.is_done(request) {
                         self.p2p.set_owner(request, id);
-                        return Ok(());
+                        return Ok(true);
                     }
                     self.schedules[id].workspace.pending.pop();
                     self.collect(request)?;
                 }
-            } else if self.is_on_helper
+            } else if duty != Duty::All
                 && matches!(step, Step::Combine { .. })
                 && matches!(reducer.map(|it| it.function), Some(Function::Foreign(_)))
             {
-                self.held_schedules.push(id);
-                return Ok(());
+                return Ok(false);
             } else {
                 let request = self.take_step(step, &envelope, &reducer, true)?;
                 self.schedules[id].workspace.pending.push(request);
             }
             self.schedules[id].steps.next();
         }
-        self.finished_schedules += 1;
-        self.notified.extend(self.schedules[id].watcher.take());
-        Ok(())
+        self.on_finished(id);
+        Ok(true)
     }
 }

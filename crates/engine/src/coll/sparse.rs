@@ -6,12 +6,12 @@
 use std::sync::Arc;
 
 use super::{Collective, NonBlocking, Run, Signature};
-use crate::diagnose::Awaited;
+use crate::awaited::{Awaited, Event};
 use crate::matching::Pattern;
 use crate::p2p::{Destination, Origin, Outgoing, SendMode};
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Request, Result};
 
-impl Engine {
+impl Engine<'_> {
     /// Sends each of `parts` to its rank. `room` gives memory for each part that comes, from its source and its bytes.
     pub fn sparse_alltoall(
         &mut self,
@@ -45,9 +45,11 @@ impl Engine {
             ..call.pattern(0)
         };
         let mut receive_until_done = |engine: &mut Self, request: Request| loop {
-            engine.block_until(Awaited::Requests(&[request]), |engine| {
-                engine.is_done(request) || engine.core.p2p.probe(&from_any).is_some()
-            })?;
+            let awaited = Awaited {
+                requests: &[request][..],
+                event: Some(Event::Message(from_any)),
+            };
+            engine.block(awaited, None)?;
             let Some(found) = engine.core.p2p.probe(&from_any) else {
                 return engine.wait(request);
             };

@@ -8,7 +8,7 @@ use rmpi_transport::{RawSpan, RawSpanMut};
 use crate::core::Core;
 use crate::envelope::Envelope;
 use crate::error::{Error, ErrorKind, Result};
-use crate::matching::Pattern;
+use crate::float_mode::FloatMode;
 use crate::p2p::{Combination, Destination, Origin, Outgoing, SendMode};
 use crate::reduction::{Function, Reducer};
 use crate::request::Request;
@@ -80,10 +80,7 @@ impl Core {
                 buffer,
                 combination,
             } => {
-                return self.post_step_receive(
-                    call.pattern(peer),
-                    Destination::of_step(buffer, call, combination),
-                );
+                return self.post_step_receive(call, peer, buffer, combination);
             }
             Step::Wait => {}
             Step::Copy { target, source }
@@ -100,9 +97,11 @@ impl Core {
             } => transpose(target, source, rows, cell_bytes),
             Step::Combine { out, left, right } => match reducer.map(|reducer| reducer.function) {
                 Some(Function::BuiltIn(kernel)) => kernel(out, left, right),
-                Some(users) if !out.is_empty() => {
-                    self.run_users_code(|| users.call(out, left, right))?
+                Some(Function::Closure(combine)) if !out.is_empty() => {
+                    self.run_users_code(|| combine(out, left, right))?
                 }
+                // `catch_unwind` would abort on a C++ exception.
+                Some(Function::Foreign(combine)) if !out.is_empty() => combine(out, left, right),
                 _ => {}
             },
         }
@@ -110,9 +109,19 @@ impl Core {
     }
 
     #[inline(never)]
-    fn post_step_receive(&mut self, pattern: Pattern, destination: Destination) -> Result<Request> {
+    fn post_step_receive(
+        &mut self,
+        call: &Envelope,
+        peer: usize,
+        buffer: RawSpanMut,
+        mut combination: Option<Combination>,
+    ) -> Result<Request> {
+        if let Some(combination) = &mut combination {
+            combination.mode = Some(FloatMode::current());
+        }
+        let destination = Destination::of_step(buffer, call, combination);
         // Nobody looks at a step's status, so its origin does not matter.
-        self.post_receive(CALL, Origin::Named(0), pattern, destination)
+        self.post_receive(CALL, Origin::Named(0), call.pattern(peer), destination)
     }
 
     /// A panic must not unwind past operations that are still under way, so it ends the job first.

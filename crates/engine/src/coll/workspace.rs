@@ -1,7 +1,9 @@
 //! The memory and the requests of one collective.
 
+use rmpi_transport::{RawSpan, RawSpanMut};
+
+use crate::request::Request;
 use crate::tuning::KEPT_SCRATCH_BYTES;
-use crate::{RawSpan, RawSpanMut, Request};
 
 /// What a collective needs while it runs.
 #[derive(Default)]
@@ -11,8 +13,9 @@ pub struct Workspace {
     pub(super) deferred: Vec<(RawSpanMut, RawSpan, RawSpan)>,
     /// Scratch memory. Blocks never move.
     blocks: Vec<Vec<u8>>,
-
     pub(super) mark: Mark,
+    /// Whether its call is running an operation of the program's.
+    pub(super) is_combining: bool,
 }
 
 /// How much scratch memory has been handed out.
@@ -23,6 +26,11 @@ pub struct Mark {
 }
 
 impl Workspace {
+    /// Whether its call may unwind from here, and leave the job as it is.
+    pub fn may_be_abandoned(&self) -> bool {
+        self.is_combining && self.pending.is_empty()
+    }
+
     pub fn scratch(&mut self, bytes: usize) -> RawSpanMut {
         const LINE_BYTES: usize = 64;
         let needed = bytes.next_multiple_of(LINE_BYTES);

@@ -21,7 +21,7 @@ struct Wish {
     key: u64,
 }
 
-impl Engine {
+impl Engine<'_> {
     /// A communicator of the world ranks `members`, each of which makes it in the same turn and with no message.
     /// Only for a face's start-up, before any other is made.
     pub fn predefined(&mut self, members: impl Iterator<Item = usize>) -> Arc<Communicator> {
@@ -29,11 +29,8 @@ impl Engine {
             members.map(|member| member as u32).collect(),
             self.topology(),
         );
-        let opened = self.between_calls(|engine| {
-            let contexts = &mut engine.core.p2p.contexts;
-            contexts.open(contexts.next(), group.into())
-        });
-        opened.expect("no reduction runs at start-up")
+        let contexts = &mut self.core.p2p.contexts;
+        contexts.open(contexts.next(), group.into())
     }
 
     /// Gives each rank a communicator of those with its colour, in order of key and then of rank.
@@ -52,7 +49,7 @@ impl Engine {
             };
             comm.size()
         ];
-        // SAFETY: the call is over, or fenced, before the vector is used again.
+        // SAFETY: the call is over, or the job has ended, before the vector is used again.
         let all = unsafe { RawSpanMut::of(&mut wishes) };
         let parts = Parts::Even(size_of::<Wish>());
         self.gather_all::<Blocking>(
@@ -81,14 +78,14 @@ impl Engine {
     pub fn duplicate(&mut self, comm: &Arc<Communicator>) -> Result<Arc<Communicator>> {
         let proposal = self.propose_context()?;
         let mut context = [proposal];
-        // SAFETY: the call is over, or fenced, before the number is used again.
+        // SAFETY: the call is over, or the job has ended, before the number is used again.
         self.agree_on_context::<Blocking>(comm, unsafe { RawSpanMut::of(&mut context) })?;
         self.open_duplicate(comm, proposal, context[0])
     }
 }
 
 /// The steps of making a communicator: propose, agree, open.
-impl Engine {
+impl Engine<'_> {
     /// The context that this rank proposes. It must be passed on to a call that opens a communicator.
     pub fn propose_context(&mut self) -> Result<u64> {
         // A program that drops communicators as fast as it makes them must not grow.

@@ -7,12 +7,25 @@ pub struct Trace {
     /// The core reads no clock, so whoever asks for a trace brings one.
     clock_ns: fn() -> u64,
     events: Vec<TraceEvent>,
-    call_start_ns: u64,
-    /// Whether the current call is a test or a probe that has found nothing.
-    pub is_empty_poll: bool,
-    /// Whether the last call was one.
+    /// Whether the last call was an [empty poll](TracedCall::is_empty_poll).
     was_empty_poll: bool,
     counts: FxHashMap<usize, Counts>,
+}
+
+/// What one call keeps for its slice.
+#[derive(Clone, Copy)]
+pub struct TracedCall {
+    start_ns: u64,
+    /// Whether it is a test or a probe that has found nothing.
+    pub is_empty_poll: bool,
+}
+
+impl TracedCall {
+    /// That of a call which gets no slice.
+    pub const NONE: Self = Self {
+        start_ns: 0,
+        is_empty_poll: false,
+    };
 }
 
 /// The messages to and from one peer. Both ends count alike, which is how the launcher joins a send to its receive.
@@ -27,21 +40,33 @@ impl Trace {
         Self {
             clock_ns,
             events: Vec::new(),
-            call_start_ns: 0,
-            is_empty_poll: false,
             was_empty_poll: false,
             counts: FxHashMap::default(),
         }
     }
 
-    pub fn begin_call(&mut self) {
-        self.call_start_ns = (self.clock_ns)();
+    pub fn begin_call(&self) -> TracedCall {
+        TracedCall {
+            start_ns: (self.clock_ns)(),
+            is_empty_poll: false,
+        }
     }
 
     /// A run of empty polls becomes one slice, which is named after the first.
-    pub fn end_call(&mut self, name: &'static str, site: impl FnOnce() -> String) {
+    pub fn end_call(
+        &mut self,
+        call: TracedCall,
+        name: &'static str,
+        site: impl FnOnce() -> String,
+    ) {
+        let TracedCall {
+            start_ns: start_ns @ 1..,
+            is_empty_poll,
+        } = call
+        else {
+            return;
+        };
         let end_ns = (self.clock_ns)();
-        let is_empty_poll = std::mem::take(&mut self.is_empty_poll);
         if std::mem::replace(&mut self.was_empty_poll, is_empty_poll)
             && is_empty_poll
             && let Some(TraceEvent::Call {
@@ -58,7 +83,7 @@ impl Trace {
                 name.into()
             },
             site: site(),
-            start_ns: self.call_start_ns,
+            start_ns,
             end_ns,
         });
     }

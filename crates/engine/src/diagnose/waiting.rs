@@ -4,26 +4,16 @@ use rmpi_control::message::{ANY_RANK, CollectiveCall, Waiting};
 use rmpi_control::termination::Tally;
 use rmpi_control::text;
 
+use crate::awaited::{Event, Wait};
 use crate::core::Core;
 use crate::envelope::Envelope;
 use crate::matching::Pattern;
-use crate::p2p::state::SendState;
 use crate::p2p::{Arrival, Send};
 use crate::request::Request;
 use crate::status::Status;
 
 /// How many of a wait's requests, and of the unexpected messages, a description looks at.
 const MAX_EXAMINED: usize = 64;
-
-/// What a blocking call waits for.
-#[derive(Clone, Copy)]
-pub enum Awaited<'a> {
-    /// Any one of them.
-    Requests(&'a [Request]),
-    Message(Pattern),
-    /// The end of the closing barrier.
-    Release,
-}
 
 /// One message that a rank waits for.
 enum Need<'a> {
@@ -56,10 +46,10 @@ impl Need<'_> {
 
 impl Core {
     /// Describes a wait of the program's `call`. The caller adds the site and the traffic.
-    pub fn describe(&self, call: &str, awaited: Awaited) -> Waiting {
+    pub fn describe(&self, call: &str, awaited: Wait) -> Waiting {
         let tally = Tally {
             pending: self.p2p.transport_work() as u64,
-            blocked: u64::from(!matches!(awaited, Awaited::Release)),
+            blocked: u64::from(!awaited.is_release()),
             ..self.router.tally()
         };
         let mut waiting = Waiting {
@@ -68,14 +58,17 @@ impl Core {
             ..Waiting::default()
         };
         let mut needs = Vec::new();
-        match awaited {
-            Awaited::Requests(requests) => self.list_needs(requests, &mut needs),
-            Awaited::Message(pattern) => needs.push(Need::Receive {
-                call,
-                pattern,
-                expected: None,
-            }),
-            Awaited::Release => {}
+        self.list_needs(awaited.requests, &mut needs);
+        match awaited.event {
+            Some(Event::Message(pattern)) if awaited.requests.is_empty() => {
+                needs.push(Need::Receive {
+                    call,
+                    pattern,
+                    expected: None,
+                });
+            }
+            Some(Event::Departure(send)) => needs.push(Need::Send(self.p2p.send(send))),
+            _ => {}
         }
         waiting.needs = needs
             .iter()
@@ -87,22 +80,17 @@ impl Core {
         if let Some(need) = needs.first() {
             self.describe_need(call, need, &mut waiting);
         }
-        waiting.hints.extend(self.get_hint());
-        waiting.hints.extend(self.budget_hint());
+        waiting.hints.extend(self.read_hint());
+        waiting.hints.extend(self.budread_hint());
         waiting
     }
 
-    /// The ranks that could let a program go on which may also poll for, or wait on another thread for, more than `awaited`.
-    pub fn other_needs(&self, awaited: Awaited) -> Vec<usize> {
-        let mut peers: Vec<_> = self.p2p.peers_of_requests().take(MAX_EXAMINED).collect();
-        // A probe leaves no request behind.
-        if peers.len() == MAX_EXAMINED || matches!(awaited, Awaited::Message(_)) {
-            peers.push(None);
-        }
+    /// The ranks that could end any of this rank's requests.
+    pub fn peers_of_requests(&self) -> Vec<usize> {
+        let peers = self.p2p.peers_of_requests().take(MAX_EXAMINED);
+        let mut peers: Vec<_> = peers.map(|peer| peer.unwrap_or(ANY_RANK)).collect();
+        peers.extend((peers.len() == MAX_EXAMINED).then_some(ANY_RANK));
         peers
-            .into_iter()
-            .map(|peer| peer.unwrap_or(ANY_RANK))
-            .collect()
     }
 
     fn list_needs<'a>(&'a self, requests: &[Request], needs: &mut Vec<Need<'a>>) {
@@ -183,11 +171,11 @@ impl Core {
     }
 
     fn send_hint(&self, send: &Send) -> Option<&str> {
-        if !matches!(send.state, SendState::AwaitingCts | SendState::AwaitingFin) {
+        if !send.needs_receive() {
             None
         } else if self.p2p.is_eager_forbidden() {
             Some("RMPI_SYNC_SENDS=1 makes every send wait for its receive.")
-        } else if self.p2p.has_no_credit_from(send.message.peer) {
+        } else if self.p2p.is_throttled_by(send.message.peer) {
             // The receiver gives the hint about its budget.
             None
         } else {
@@ -232,8 +220,8 @@ impl Core {
     }
 
     /// An adapter moves this data without frames, so the counts of those do not show that it is stuck.
-    fn get_hint(&self) -> Option<String> {
-        let Status { source, bytes, .. } = self.p2p.unfinished_get()?;
+    fn read_hint(&self) -> Option<String> {
+        let Status { source, bytes, .. } = self.p2p.unfinished_read()?;
         let topology = self.router.topology();
         Some(format!(
             "Rank {} has not finished an RDMA transfer of {} from rank {source} on {}.",
@@ -243,7 +231,7 @@ impl Core {
         ))
     }
 
-    fn budget_hint(&self) -> Option<String> {
+    fn budread_hint(&self) -> Option<String> {
         let budget = text::bytes(self.p2p.exhausted_budget()? as u64);
         Some(format!(
             "Rank {} has used up its budget of {budget} for unmatched messages, so its senders wait. Receive those \

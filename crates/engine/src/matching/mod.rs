@@ -33,6 +33,8 @@ mod tests {
         let mut unexpected = UnexpectedQueue::default();
         let mut posted_model = Vec::new();
         let mut unexpected_model = Vec::new();
+        // Messages that have been received, and may be given back.
+        let mut taken = Vec::new();
         for (id, (action, context, source, tag)) in steps.into_iter().enumerate() {
             let wanted = Pattern {
                 context,
@@ -57,10 +59,16 @@ mod tests {
                     unexpected.find(&wanted).map(|id| unexpected.remove(id)),
                     expected
                 );
+                taken.extend(expected);
                 if expected.is_none() {
                     posted_model.push((wanted, (id, posted.next_ticket())));
                     posted.push(wanted, id);
                 }
+            } else if action == 5 && !taken.is_empty() {
+                let (pattern, number) = taken.swap_remove(id % taken.len());
+                unexpected.insert(pattern, number, |_, &other| other < number);
+                let place = unexpected_model.partition_point(|&(_, other)| other < number);
+                unexpected_model.insert(place, (pattern, number));
             } else if let Some((pattern, (_, ticket))) =
                 take_first(&mut posted_model, |receive| receive.tag == tag)
             {
@@ -80,7 +88,7 @@ mod tests {
     proptest! {
         #[test]
         fn both_queues_agree_with_plain_lists(
-            steps in vec((0..5u8, 0..2u64, option::weighted(0.9, 0..8u32), option::weighted(0.9, 0..8u32)), 0..600),
+            steps in vec((0..6u8, 0..2u64, option::weighted(0.9, 0..8u32), option::weighted(0.9, 0..8u32)), 0..600),
         ) {
             agree(steps);
         }

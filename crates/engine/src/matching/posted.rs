@@ -79,6 +79,11 @@ impl PostedQueue {
             .or_else(|| self.take_recent(|entry| entry.ticket == ticket, take_indexed));
     }
 
+    /// Gives back the memory of a burst.
+    pub fn shrink(&mut self) {
+        self.recent.shrink_to_fit();
+    }
+
     /// Searches the front of `recent`. If there is more, it moves all into the index, and searches that instead.
     #[inline]
     fn take_recent(

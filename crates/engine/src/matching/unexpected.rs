@@ -70,6 +70,28 @@ impl Lists {
         self.0[oldest as usize].previous = id;
     }
 
+    /// Adds `id` after those in the list of `oldest` that `is_older`, and returns the list's oldest. A message mostly
+    /// belongs near one end, so it searches from both.
+    fn insert(&mut self, oldest: u32, id: u32, is_older: impl Fn(u32) -> bool) -> u32 {
+        if oldest == id || !is_older(oldest) {
+            self.append(oldest, id);
+            return id;
+        }
+        let place = self.ends_inwards(oldest).find_map(|(front, back)| {
+            let after_back = is_older(back).then(|| self.0[back as usize].next);
+            after_back.or((!is_older(front)).then_some(front))
+        });
+        self.append(place.unwrap_or(oldest), id);
+        oldest
+    }
+
+    /// The oldest with the youngest, then the next of each, and so on through the whole list.
+    fn ends_inwards(&self, oldest: u32) -> impl Iterator<Item = (u32, u32)> {
+        let previous = |id: &u32| Some(self.0[*id as usize].previous);
+        let backwards = std::iter::successors(previous(&oldest), previous);
+        self.iter(Some(oldest)).zip(backwards)
+    }
+
     /// Takes `id` out of the list of `oldest`, and returns the oldest that is left.
     #[inline]
     fn remove(&mut self, oldest: u32, id: u32) -> Option<u32> {
@@ -108,13 +130,14 @@ impl Index {
             .copied()
     }
 
-    fn insert(&mut self, keys: &[Key], id: u32) {
+    fn insert(&mut self, keys: &[Key], id: u32, is_older: impl Fn(u32) -> bool) {
         let pattern = |id: u32| keys[id as usize].pattern().widened(self.shape);
         let hash = |&id: &u32| FxBuildHasher.hash_one(pattern(id));
         let entry = self
             .oldest
             .entry(hash(&id), |&other| pattern(other) == pattern(id), hash);
-        self.lists.append(*entry.or_insert(id).get(), id);
+        let oldest = entry.or_insert(id).into_mut();
+        *oldest = self.lists.insert(*oldest, id, is_older);
     }
 
     fn remove(&mut self, keys: &[Key], id: u32) {
@@ -188,16 +211,44 @@ impl<T> UnexpectedQueue<T> {
     /// `pattern` has no wildcards.
     #[inline]
     pub fn push(&mut self, pattern: Pattern, message: T) -> usize {
+        let id = self.store(pattern, message);
+        self.arrivals.append(*self.oldest.get_or_insert(id), id);
+        for index in &mut self.indexes {
+            index.insert(&self.keys, id, |_| true);
+        }
+        id as usize
+    }
+
+    /// Puts a message back in its place: after those that `is_older`, and before the rest.
+    pub fn insert(&mut self, pattern: Pattern, message: T, is_older: impl Fn(Pattern, &T) -> bool) {
+        let id = self.store(pattern, message);
+        let is_older = |id: u32| {
+            is_older(
+                self.keys[id as usize].pattern(),
+                &self.messages[id as usize],
+            )
+        };
+        let oldest = self.oldest.unwrap_or(id);
+        self.oldest = Some(self.arrivals.insert(oldest, id, is_older));
+        for index in &mut self.indexes {
+            index.insert(&self.keys, id, is_older);
+        }
+    }
+
+    #[inline]
+    fn store(&mut self, pattern: Pattern, message: T) -> u32 {
         let id = self.messages.insert(message);
         self.keys
             .resize(self.keys.len().max(id + 1), Key::default());
         self.keys[id] = Key::new(pattern);
-        self.arrivals
-            .append(*self.oldest.get_or_insert(id as u32), id as u32);
-        for index in &mut self.indexes {
-            index.insert(&self.keys, id as u32);
-        }
-        id
+        id as u32
+    }
+
+    /// Some message that `is_wanted`. It searches from both ends.
+    pub fn find_any(&self, is_wanted: impl Fn(Pattern, &T) -> bool) -> Option<usize> {
+        let pairs = self.arrivals.ends_inwards(self.oldest?);
+        let mut ids = pairs.flat_map(|(front, back)| [front as usize, back as usize]);
+        ids.find(|&id| is_wanted(self.keys[id].pattern(), &self.messages[id]))
     }
 
     /// The oldest message that `wanted` accepts.
@@ -232,7 +283,7 @@ impl<T> UnexpectedQueue<T> {
             is_used: true,
         };
         for id in self.arrivals.iter(self.oldest) {
-            index.insert(&self.keys, id);
+            index.insert(&self.keys, id, |_| true);
         }
         self.indexes.push(index);
         self.find(wanted)
@@ -240,6 +291,10 @@ impl<T> UnexpectedQueue<T> {
 
     pub fn oldest(&self) -> Option<usize> {
         self.oldest.map(|id| id as usize)
+    }
+
+    pub fn contains(&self, id: usize) -> bool {
+        self.messages.contains(id)
     }
 
     pub fn get(&self, id: usize) -> (Pattern, &T) {

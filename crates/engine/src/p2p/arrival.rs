@@ -14,7 +14,9 @@ pub struct Arrival {
     pub envelope: Envelope,
     pub kind: Kind,
     /// Its number among the peer's messages, from 1, if the job is traced. Otherwise 0.
-    pub ordinal: u64,
+    pub ordinal: u32,
+    /// Its place among all the messages that have come, which wraps around.
+    pub number: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -27,6 +29,8 @@ pub enum Kind {
         send: u32,
         source: Source,
     },
+    /// It has met a receive, which hands it on through this [relay](super::relay).
+    Relayed(usize),
 }
 
 impl Arrival {
@@ -34,28 +38,57 @@ impl Arrival {
     pub fn eager_bytes(&self) -> usize {
         match self.kind {
             Kind::Eager { .. } => self.envelope.bytes(),
-            Kind::Rts { .. } => 0,
+            Kind::Rts { .. } | Kind::Relayed(_) => 0,
+        }
+    }
+
+    /// See [`Source::Prompt`].
+    #[inline]
+    pub fn is_prompt(&self) -> bool {
+        matches!(
+            self.kind,
+            Kind::Rts {
+                source: Source::Prompt(_),
+                ..
+            }
+        )
+    }
+
+    /// The send that waits for an answer to it.
+    pub fn send(&self) -> Option<u32> {
+        match self.kind {
+            Kind::Eager { send } => send,
+            Kind::Rts { send, .. } => Some(send),
+            Kind::Relayed(_) => None,
         }
     }
 }
 
 const TINY_BYTES: usize = 16;
+const TINY_SYNCHRONOUS_BYTES: usize = TINY_BYTES - size_of::<u32>();
 const INLINE_BYTES: usize = 64;
 
-/// The record of an unexpected message. A flood is made of tiny messages and then of bare RTSs, so those two keep only
-/// what their place in the queue does not say.
+/// The record of an unexpected message. A flood is made of tiny messages and then of bare RTSs, so those keep only what
+/// their place in the queue does not say.
 pub enum Unexpected {
     Tiny {
         element: u8,
         len: u8,
-        is_synchronous: bool,
-        send: u32,
+        number: u32,
         data: [u8; TINY_BYTES],
+    },
+    TinySynchronous {
+        element: u8,
+        len: u8,
+        send: u32,
+        number: u32,
+        data: [u8; TINY_SYNCHRONOUS_BYTES],
     },
     Rts {
         element: u8,
         is_contiguous: bool,
         send: u32,
+        number: u32,
         bytes: usize,
     },
     Other(Box<Other>),
@@ -126,17 +159,28 @@ impl Unexpected {
     #[inline]
     pub fn new(arrival: Arrival, fragment: Span, spares: &mut Spares) -> Self {
         let element = arrival.envelope.element().0 as u8;
-        let bytes = arrival.envelope.bytes();
+        let (bytes, number) = (arrival.envelope.bytes(), arrival.number);
         let is_plain = !arrival.envelope.is_collective() && arrival.ordinal == 0;
+        let is_whole = is_plain && bytes == fragment.len();
         match arrival.kind {
-            Kind::Eager { send } if is_plain && bytes <= TINY_BYTES && bytes == fragment.len() => {
+            Kind::Eager { send: None } if is_whole && bytes <= TINY_BYTES => {
                 let mut data = [0; TINY_BYTES];
                 fragment.copy_into(&mut data);
                 Self::Tiny {
                     element,
                     len: bytes as u8,
-                    is_synchronous: send.is_some(),
-                    send: send.unwrap_or(0),
+                    number,
+                    data,
+                }
+            }
+            Kind::Eager { send: Some(send) } if is_whole && bytes <= TINY_SYNCHRONOUS_BYTES => {
+                let mut data = [0; TINY_SYNCHRONOUS_BYTES];
+                fragment.copy_into(&mut data);
+                Self::TinySynchronous {
+                    element,
+                    len: bytes as u8,
+                    send,
+                    number,
                     data,
                 }
             }
@@ -147,6 +191,7 @@ impl Unexpected {
                 element,
                 is_contiguous: source == Source::Contiguous,
                 send,
+                number,
                 bytes,
             },
             _ => {
@@ -175,24 +220,30 @@ impl Unexpected {
     /// `pattern` is what the record was queued with.
     #[inline]
     pub fn arrival(&self, pattern: Pattern) -> Arrival {
-        let (element, bytes, kind) = match *self {
+        let (element, bytes, kind, number) = match *self {
             Self::Tiny {
                 element,
                 len,
-                is_synchronous,
+                number,
+                ..
+            } => (element, len.into(), Kind::Eager { send: None }, number),
+            Self::TinySynchronous {
+                element,
+                len,
                 send,
+                number,
                 ..
             } => (
                 element,
                 len.into(),
-                Kind::Eager {
-                    send: is_synchronous.then_some(send),
-                },
+                Kind::Eager { send: Some(send) },
+                number,
             ),
             Self::Rts {
                 element,
                 is_contiguous,
                 send,
+                number,
                 bytes,
             } => {
                 let source = if is_contiguous {
@@ -200,7 +251,7 @@ impl Unexpected {
                 } else {
                     Source::Scattered
                 };
-                (element, bytes, Kind::Rts { send, source })
+                (element, bytes, Kind::Rts { send, source }, number)
             }
             Self::Other(ref other) => return other.arrival,
         };
@@ -214,6 +265,14 @@ impl Unexpected {
             ),
             kind,
             ordinal: 0,
+            number,
+        }
+    }
+
+    /// Makes it the record of a message that comes through `relay`. It must not be one of the small records.
+    pub fn set_relay(&mut self, relay: usize) {
+        if let Self::Other(other) = self {
+            other.arrival.kind = Kind::Relayed(relay);
         }
     }
 
@@ -229,6 +288,7 @@ impl Unexpected {
     pub fn data(&self) -> &[u8] {
         match self {
             Self::Tiny { len, data, .. } => &data[..usize::from(*len)],
+            Self::TinySynchronous { len, data, .. } => &data[..usize::from(*len)],
             Self::Rts { .. } => &[],
             Self::Other(other) => &other.data,
         }
@@ -243,7 +303,7 @@ impl Unexpected {
         }
     }
 
-    /// The memory that it takes outside the queue.
+    /// The memory that it takes outside the queue. A prompt message counts for what its fetch will take.
     #[inline]
     pub fn allocated_bytes(&self) -> usize {
         let Self::Other(other) = self else { return 0 };
@@ -252,6 +312,7 @@ impl Unexpected {
         } else {
             0
         };
-        size_of::<Other>() + ALLOCATION_BYTES + data_bytes
+        let fetch_bytes = other.arrival.envelope.bytes() * usize::from(other.arrival.is_prompt());
+        size_of::<Other>() + ALLOCATION_BYTES + data_bytes + fetch_bytes
     }
 }

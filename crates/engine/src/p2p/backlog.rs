@@ -4,7 +4,6 @@ use rmpi_transport::{Fault, Router, Transport};
 
 use super::P2p;
 use super::peer::{Backlog, Holder};
-use super::select::{self, Protocol};
 use super::state::SendState;
 use crate::packet::Packet;
 
@@ -25,6 +24,11 @@ impl P2p {
         &mut self.peers[peer].backlog
     }
 
+    /// Queues a packet that no request waits for.
+    pub(super) fn tell(&mut self, peer: usize, packet: Packet) {
+        self.backlog(peer).control.push_back((packet, None));
+    }
+
     /// Queues the answer of a receive, which is not done until that has gone: its rank may then compute for long.
     pub(super) fn answer(&mut self, receive: usize, packet: Packet) {
         self.inflow(receive).holds += 1;
@@ -37,7 +41,7 @@ impl P2p {
     /// Flushes every backlog, and says whether anything moved.
     pub fn flush(&mut self, router: &mut Router) -> Result<bool, Fault> {
         let moves = |p2p: &Self, router: &Router| {
-            (router.tally().sent, p2p.puts, p2p.gets, p2p.completions)
+            (router.tally().sent, p2p.writes, p2p.reads.len(), p2p.news)
         };
         let before = moves(self, router);
         self.flush_from(router, 0)?;
@@ -74,18 +78,14 @@ impl P2p {
 
     /// Says whether the peer can leave the list.
     fn flush_peer(&mut self, router: &mut Router, peer: usize) -> Result<bool, Fault> {
-        while let Some((region, holder)) = self.peers[peer].backlog.to_deregister.pop() {
-            router.deregister(peer, region);
+        while let Some((key, holder)) = self.peers[peer].backlog.to_conceal.pop() {
+            router.conceal(peer, key);
             match holder {
                 Holder::Send(id) => self.release_send(id),
                 Holder::Receive(id) => self.release_receive(id),
             }
         }
-        while let Some(id) = self.peers[peer].backlog.to_answer.pop_front() {
-            self.answer_rts(router, id)?;
-            // Its sender should not wait for the next receive's get.
-            self.flush_control(router, peer)?;
-        }
+        let has_answered = self.flush_answers(router, peer)?;
         if !self.flush_control(router, peer)? {
             return Ok(false);
         }
@@ -96,17 +96,45 @@ impl P2p {
             self.peers[peer].backlog.sends.pop_front();
             self.release_send(id);
         }
-        while let Some(mut part) = self.peers[peer].backlog.parts.pop_front() {
-            if !self.push_part(router, &mut part)? {
-                self.peers[peer].backlog.parts.push_front(part);
+        while let Some(mut cleared) = self.peers[peer].backlog.cleared.pop_front() {
+            if !self.push_cleared(router, &mut cleared)? {
+                self.peers[peer].backlog.cleared.push_front(cleared);
                 return Ok(false);
             }
-            self.release_send(part.send);
+            self.release_send(cleared.send);
         }
-        Ok(true)
+        Ok(has_answered && self.peers[peer].backlog.control.is_empty())
     }
 
-    fn flush_control(&mut self, router: &mut Router, peer: usize) -> Result<bool, Fault> {
+    /// Answers the RTSs that receives have matched, and starts their reads. Says whether there was room for all.
+    fn flush_answers(&mut self, router: &mut Router, peer: usize) -> Result<bool, Fault> {
+        let reads = self.reads.len();
+        let has_room = loop {
+            let backlog = &mut self.peers[peer].backlog;
+            if let Some(read) = backlog.to_read.pop_front() {
+                if !self.start_read(router, read)? {
+                    self.peers[peer].backlog.to_read.push_front(read);
+                    break false;
+                }
+            } else if let Some(id) = backlog.to_answer.pop_front() {
+                self.answer_rts(router, id);
+            } else {
+                break true;
+            }
+            // The sender should not wait for the next receive's read.
+            self.flush_control(router, peer)?;
+        };
+        if self.reads.len() > reads {
+            router.submit()?;
+        }
+        Ok(has_room)
+    }
+
+    pub(super) fn flush_control(
+        &mut self,
+        router: &mut Router,
+        peer: usize,
+    ) -> Result<bool, Fault> {
         while let Some(&(packet, receive)) = self.peers[peer].backlog.control.front() {
             if !send_control(router, peer, &packet)? {
                 return Ok(false);
@@ -121,35 +149,17 @@ impl P2p {
 
     /// Sends all that goes of a message without an answer, and says whether there was room.
     fn push_send(&mut self, router: &mut Router, id: usize) -> Result<bool, Fault> {
-        let send = &self.sends[id];
-        let message = send.message;
-        let bytes = message.data.len();
-        let capabilities = message.with_payload(0..bytes, |payload| {
+        let message = self.sends[id].message;
+        let capabilities = message.with_payload(0..message.data.len(), |payload| {
             router.capabilities(message.peer, payload)
         });
-        // The choice is made only now, so that a loss of credit also holds for the sends that were in the backlog.
-        let protocol = match send.state {
-            SendState::Queued => select::protocol(
-                &message.envelope,
-                self.may_send_eagerly(message.peer),
-                message.is_overlapped,
-                || capabilities,
-            ),
-            _ => Protocol::Eager,
-        };
-        // An earlier try may have chosen otherwise.
-        if protocol != Protocol::RendezvousWithGet
-            && send.state == SendState::Queued
-            && let Some(region) = self.sends[id].source_region.take()
-        {
-            router.deregister(message.peer, region.id);
+        // The choice is made only now, so that a throttle also holds for the sends that were in the backlog.
+        if self.sends[id].state == SendState::Queued && self.sends[id].source.is_none() {
+            self.sends[id].source = self.choose_source(router, &message, capabilities);
         }
-        match protocol {
-            Protocol::Eager => self.push_eager(router, id, capabilities.fragment_bytes),
-            Protocol::EagerZeroCopy => self.push_zero_copy(router, id, capabilities.fragment_bytes),
-            Protocol::Rendezvous | Protocol::RendezvousWithGet => {
-                self.push_rts(router, id, protocol)
-            }
+        match self.sends[id].source {
+            Some(source) => self.push_rts(router, id, source),
+            None => self.push_eager(router, id, capabilities.fragment_bytes),
         }
     }
 }

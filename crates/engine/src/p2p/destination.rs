@@ -7,9 +7,10 @@ use rmpi_transport::{Header, RawSpan, RawSpanMut, Span};
 use crate::element::Element;
 use crate::envelope::{Collective, Envelope};
 use crate::error::{Error, ErrorKind};
+use crate::float_mode::FloatMode;
 use crate::layout::RecvBuffer;
 use crate::packet;
-use crate::reduction::Function;
+use crate::reduction::Kernel;
 use crate::status::{Selector, Status};
 
 /// Where a message is to go, and what it must be.
@@ -25,7 +26,9 @@ pub struct Destination {
 /// Makes a receive store each fragment combined with the same part of `operand`.
 #[derive(Clone, Copy)]
 pub struct Combination {
-    pub(crate) function: Function,
+    pub kernel: Kernel,
+    /// That of the reduction's caller, if another thread may come to run it.
+    pub mode: Option<FloatMode>,
     pub operand: RawSpan,
     pub is_operand_left: bool,
 }
@@ -155,10 +158,20 @@ impl Destination {
                     true => (operand, fragment),
                     false => (fragment, operand),
                 };
-                combination.function.call(buffer.part(range), left, right);
+                let _mode = combination.mode.map(FloatMode::adopt);
+                (combination.kernel)(buffer.part(range), left, right);
             }
             _ => self.buffer.unpack(offset, fragment),
         }
+    }
+
+    /// The first `bytes` of what has been stored.
+    pub(super) fn contents(&self, bytes: usize) -> Vec<u8> {
+        let mut contents = vec![0; bytes];
+        // SAFETY: the span is gone before the vector is used again.
+        let span = unsafe { RawSpanMut::of(&mut contents) };
+        self.buffer.readable().pack(0, span);
+        contents
     }
 
     /// The buffer, if the message's bytes go there just as they come.

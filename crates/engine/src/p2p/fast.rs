@@ -7,8 +7,8 @@ use rmpi_transport::{Fault, Header, MIN_EAGER_BYTES, Payload, Peeked, Router, Sp
 use super::P2p;
 use super::destination::Destination;
 use super::request::{Outgoing, Receive, SendMode};
-use super::select::{self, Protocol};
 use super::state::{RecvState, State};
+use crate::envelope::Envelope;
 use crate::matching::Pattern;
 use crate::request::Request;
 use crate::status::Status;
@@ -34,22 +34,20 @@ impl P2p {
         let are_sends_watched = self.are_sends_watched;
         let peer = self.peer(message.peer);
         peer.sent_bytes += message.data.len() as u64;
-        let is_clear = !(are_sends_watched | peer.refuses_eager | peer.is_backlogged);
+        let is_clear = !(are_sends_watched | peer.is_throttling | peer.is_backlogged);
         let mut sent = None;
         if let Some(bytes) = message.data.contiguous()
             && bytes.len() <= MIN_EAGER_BYTES
             && message.mode == SendMode::Standard
-            && let payload =
-                message
-                    .multicast
-                    .map_or(Payload::Contiguous(bytes), |id| Payload::Multicast {
-                        bytes,
-                        id: id.get(),
-                    })
-            && select::protocol(&message.envelope, is_clear, message.is_overlapped, || {
-                router.capabilities(message.peer, payload)
-            }) == Protocol::Eager
+            && is_clear
         {
+            let payload = match message.multicast {
+                Some(id) => Payload::Multicast {
+                    bytes,
+                    id: id.get(),
+                },
+                None => Payload::Contiguous(bytes),
+            };
             sent = router.send(message.peer, &message.envelope.0, payload)?;
             if sent == Some(bytes.len()) {
                 return Ok(Request::Done);
@@ -89,7 +87,7 @@ impl P2p {
                 #[inline(always)]
                 |id| {
                     owner = self.receives[id].owner;
-                    self.receives[id].take_whole(peer, header, payload)
+                    self.receives[id].take_whole(peer, header, payload, self.arrivals)
                 },
             );
         if is_taken {
@@ -159,7 +157,7 @@ impl P2p {
 impl Receive {
     /// Completes a posted receive with a frame, if [`Destination::take_whole`] takes that.
     #[inline(always)]
-    fn take_whole(&mut self, peer: usize, header: &Header, payload: Span) -> bool {
+    fn take_whole(&mut self, peer: usize, header: &Header, payload: Span, number: u32) -> bool {
         let is_taken = self.pattern.source.unwrap_or(peer as u32) == peer as u32
             && self
                 .destination
@@ -170,6 +168,8 @@ impl Receive {
                 tag: header.label,
                 bytes: payload.len(),
             };
+            self.element = Envelope(*header).element();
+            self.number = number;
             self.state.go(RecvState::Done);
         }
         is_taken

@@ -1,20 +1,19 @@
 //! Unexpected messages, and the flow control that keeps them within a budget.
 //!
-//! Every sender starts with credit for eager messages. A receiver that is over its budget withdraws the credit of each
-//! sender whose message it has to keep, and that sender then sends only RTSs. Those are always kept, so every message
-//! stays matchable.
+//! A receiver that is over its budget throttles each sender whose message it has to keep, and that sender then sends
+//! only RTSs. Those are always kept, so every message stays matchable.
 
 use rmpi_transport::Span;
+use rustc_hash::FxHashMap;
 
 use super::P2p;
-use super::arrival::{Arrival, MAX_OVERHEAD_BYTES, Spares, Unexpected};
+use super::arrival::{Arrival, Kind, MAX_OVERHEAD_BYTES, Spares, Unexpected};
 use super::destination::Destination;
 use super::peer::Fragments;
-use super::state::SendState;
 use crate::envelope::{Envelope, PROBED_CONTEXT};
 use crate::error::Error;
 use crate::matching::Pattern;
-use crate::packet::Packet;
+use crate::packet::{Outcome, Packet, Part};
 use crate::request::Request;
 use crate::status::Status;
 use crate::tuning::{SPARE_SHARE, UNHEARD_BYTES};
@@ -26,9 +25,11 @@ pub struct Budget {
     allocated_bytes: usize,
     /// How many of them belong to collectives.
     of_collectives: usize,
-    /// The senders that have no credit.
-    refused: Vec<usize>,
+    /// The senders that are throttled.
+    throttled: Vec<usize>,
     spares: Spares,
+    /// What a FIN would say of each dropped message whose sender still waits, by that peer and its send.
+    unanswered: FxHashMap<(usize, u32), Part>,
 }
 
 impl Budget {
@@ -37,8 +38,9 @@ impl Budget {
             limit,
             allocated_bytes: 0,
             of_collectives: 0,
-            refused: Vec::new(),
+            throttled: Vec::new(),
             spares: Spares::default(),
+            unanswered: FxHashMap::default(),
         }
     }
 
@@ -51,18 +53,19 @@ impl Budget {
 /// The sender's end.
 impl P2p {
     pub(super) fn may_send_eagerly(&self, peer: usize) -> bool {
-        !self.is_eager_forbidden && !self.has_no_credit_from(peer)
+        !self.is_eager_forbidden && !self.is_throttled_by(peer)
     }
 
-    pub fn has_no_credit_from(&self, peer: usize) -> bool {
-        self.peers.get(peer).is_some_and(|peer| peer.refuses_eager)
+    pub fn is_throttled_by(&self, peer: usize) -> bool {
+        self.peers.get(peer).is_some_and(|peer| peer.is_throttling)
     }
 
-    /// Counts a message to `peer` that has been posted as `request`, and says whether it is time to poll. A rank that only sends would never learn that
-    /// its credit is withdrawn.
+    /// Counts a message to `peer` that has been posted as `request`, and says whether it is time to poll. A rank that only
+    /// sends would never learn that it is throttled.
     #[inline(always)]
     pub fn must_listen_after(&mut self, peer: usize, mut bytes: usize, request: Request) -> bool {
-        if matches!(request, Request::Send(id) if self.sends[id].state == SendState::AwaitingCts) {
+        if matches!(request, Request::Send(id) if self.sends[id].offset == 0 && self.sends[id].needs_receive())
+        {
             bytes = 0;
         }
         let unheard_bytes = &mut self.peer(peer).unheard_bytes;
@@ -89,16 +92,61 @@ impl P2p {
         if self.contexts.is_dead(envelope.context()) {
             return self.drop_stray(&arrival, missing);
         }
-        let record = Unexpected::new(arrival, fragment, &mut self.budget.spares);
-        self.budget.allocated_bytes += record.allocated_bytes();
-        self.budget.of_collectives += usize::from(envelope.is_collective());
+        let record = self.make_record(arrival, fragment);
         let id = self.unexpected.push(envelope.pattern(peer), record);
         if missing > 0 {
             self.peers[peer].fragments = Fragments::Unexpected(id);
         }
-        if self.unexpected_bytes() > self.budget.limit && !self.peers[peer].is_refused {
-            self.budget.refused.push(peer);
-            self.send_credit(peer, false);
+        if arrival.is_prompt() {
+            self.unfetched.push(id);
+        }
+        self.check_budget(peer);
+    }
+
+    /// Keeps a message that has come back from a receive, in the place that it would have had.
+    pub(super) fn keep_again(&mut self, arrival: Arrival) {
+        let record = self.make_record(arrival, Span::EMPTY);
+        let age = |number: u32| self.arrivals.wrapping_sub(number);
+        let is_older =
+            |pattern, other: &Unexpected| age(other.arrival(pattern).number) > age(arrival.number);
+        let pattern = arrival.envelope.pattern(arrival.peer);
+        self.unexpected.insert(pattern, record, is_older);
+        self.check_budget(arrival.peer);
+    }
+
+    #[inline]
+    fn make_record(&mut self, arrival: Arrival, fragment: Span) -> Unexpected {
+        let record = Unexpected::new(arrival, fragment, &mut self.budget.spares);
+        self.budget.allocated_bytes += record.allocated_bytes();
+        self.budget.of_collectives += usize::from(arrival.envelope.is_collective());
+        self.news += 1;
+        record
+    }
+
+    /// Throttles `peer`, whose message has been kept, if the budget is used up.
+    #[inline]
+    fn check_budget(&mut self, peer: usize) {
+        if self.unexpected_bytes() > self.budget.limit && !self.peers[peer].is_throttled {
+            self.budget.throttled.push(peer);
+            self.throttle(peer, true);
+        }
+    }
+
+    /// Counts `bytes` that are kept for a message of `peer` outside its record, until [`Self::refund`].
+    pub(super) fn charge(&mut self, peer: usize, bytes: usize) {
+        self.budget.allocated_bytes += bytes;
+        self.check_budget(peer);
+    }
+
+    #[inline]
+    pub(super) fn refund(&mut self, bytes: usize) {
+        self.budget.allocated_bytes -= bytes;
+        // The throttle ends only at half the budget, or each message near the limit would cost two packets.
+        while !self.budget.throttled.is_empty()
+            && self.unexpected_bytes() <= self.budget.limit / 2
+            && let Some(peer) = self.budget.throttled.pop()
+        {
+            self.throttle(peer, false);
         }
     }
 
@@ -106,26 +154,17 @@ impl P2p {
         self.unexpected.bytes() + self.budget.allocated_bytes
     }
 
-    fn send_credit(&mut self, peer: usize, is_granted: bool) {
-        self.peers[peer].is_refused = !is_granted;
-        self.backlog(peer)
-            .control
-            .push_back((Packet::Credit { is_granted }, None));
+    fn throttle(&mut self, peer: usize, is_on: bool) {
+        self.peers[peer].is_throttled = is_on;
+        self.tell(peer, Packet::Throttle { is_on });
     }
 
     #[inline]
     fn remove_unexpected(&mut self, id: usize) -> (Arrival, Unexpected) {
         let (pattern, record) = self.unexpected.remove(id);
         let arrival = record.arrival(pattern);
-        self.budget.allocated_bytes -= record.allocated_bytes();
         self.budget.of_collectives -= usize::from(arrival.envelope.is_collective());
-        // Credit comes back only at half the budget, or each message near the limit would cost two packets.
-        while !self.budget.refused.is_empty()
-            && self.unexpected_bytes() <= self.budget.limit / 2
-            && let Some(peer) = self.budget.refused.pop()
-        {
-            self.send_credit(peer, true);
-        }
+        self.refund(record.allocated_bytes());
         (arrival, record)
     }
 
@@ -147,7 +186,7 @@ impl P2p {
     pub fn take_unexpected(&mut self, id: usize, destination: Destination) -> Option<Status> {
         let (pattern, record) = self.unexpected.get(id);
         let (envelope, data) = record.plain_eager(pattern)?;
-        if !self.budget.refused.is_empty()
+        if !self.budget.throttled.is_empty()
             || !destination.take_whole(None, &envelope.0, data.into())
         {
             return None;
@@ -185,7 +224,52 @@ impl P2p {
         if is_partial {
             self.peers[found.source? as usize].fragments = Fragments::Unexpected(id);
         }
+        self.unfetched.push(id);
         Some(hidden)
+    }
+
+    /// Drops the message of `send` from `peer`, and says so, unless a receive or a matched probe has it.
+    pub(super) fn on_cancel(&mut self, peer: usize, send: u32, context: u64) {
+        if let Some(part) = self.budget.unanswered.remove(&(peer, send)) {
+            let outcome = Outcome::Cancelled;
+            return self.tell(
+                peer,
+                Packet::Fin {
+                    send,
+                    part,
+                    outcome,
+                },
+            );
+        }
+        let found = self.unexpected.find_any(|pattern, record| {
+            (pattern.context, pattern.source) == (context, Some(peer as u32))
+                && record.arrival(pattern).send() == Some(send)
+        });
+        let Some(id) = found else { return };
+        let (arrival, record) = self.remove_unexpected(id);
+        self.discard(&arrival, record.missing(), Outcome::Cancelled);
+    }
+
+    /// Throws a message away, of which `missing` bytes are still to come, and lets its send end.
+    fn discard(&mut self, arrival: &Arrival, missing: usize, outcome: Outcome) {
+        if missing > 0 {
+            self.peers[arrival.peer].fragments = Fragments::Stray(missing);
+        }
+        let part = Part::first(arrival.envelope.bytes() - arrival.eager_bytes());
+        match (arrival.kind, arrival.send()) {
+            (Kind::Relayed(relay), _) => self.abandon_relay(relay),
+            (_, Some(send)) if outcome == Outcome::Cancelled || arrival.is_prompt() => {
+                let fin = Packet::Fin {
+                    send,
+                    part,
+                    outcome,
+                };
+                self.tell(arrival.peer, fin);
+            }
+            // Any other send may end only once it is received, so it waits, and a diagnosis shows that.
+            (_, Some(send)) => _ = self.budget.unanswered.insert((arrival.peer, send), part),
+            (_, None) => {}
+        }
     }
 
     /// Gives a receive the tag that its message had before it was set aside.
@@ -202,7 +286,7 @@ impl P2p {
 
     /// The budget, if it is used up.
     pub fn exhausted_budget(&self) -> Option<usize> {
-        (!self.budget.refused.is_empty()).then_some(self.budget.limit)
+        (!self.budget.throttled.is_empty()).then_some(self.budget.limit)
     }
 }
 
@@ -236,10 +320,9 @@ impl P2p {
     }
 
     /// Drops a message that no receive can ever take, and of which `missing` bytes are still to come.
-    fn drop_stray(&mut self, &Arrival { peer, envelope, .. }: &Arrival, missing: usize) {
-        if missing > 0 {
-            self.peers[peer].fragments = Fragments::Stray(missing);
-        }
+    fn drop_stray(&mut self, arrival: &Arrival, missing: usize) {
+        let Arrival { peer, envelope, .. } = *arrival;
+        self.discard(arrival, missing, Outcome::Unexpected);
         if envelope.is_collective() {
             self.fail(self.mismatches.stray_error(peer, &envelope));
         } else {

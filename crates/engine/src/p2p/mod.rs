@@ -5,8 +5,9 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `select` | which protocol a message gets |
-//! | `eager`, `rndv` | both ends of each protocol |
+//! | `select` | which way a message goes |
+//! | `eager`, `rndv_send`, `rndv_receive` | the two protocols |
+//! | `relay` | a message that one receive hands on to another |
 //! | `fast` | the short cut for a small message |
 //! | `flow` | unexpected messages and their budget |
 //! | `post` | the start and the end of a request |
@@ -20,8 +21,10 @@ mod fast;
 mod flow;
 mod peer;
 mod post;
+mod relay;
 mod request;
-mod rndv;
+mod rndv_receive;
+mod rndv_send;
 pub mod select;
 pub mod state;
 
@@ -32,21 +35,23 @@ use std::cmp::Reverse;
 use rmpi_control::message::PROFILE_ENTRIES;
 use rmpi_control::settings::Settings;
 use rmpi_transport::{Event, Header, PeerTable, Span, Topology};
+use slab::Slab;
 
 pub use self::arrival::Arrival;
 use self::arrival::{Kind, Unexpected};
 pub use self::destination::{Combination, Destination, LentVec};
 pub use self::fast::ShortCut;
 use self::flow::Budget;
-use self::peer::{Fragments, Peer};
+use self::peer::{Fragments, Peer, Read};
+use self::relay::Relay;
 pub use self::request::{Origin, Outgoing, Receive, Send, SendMode};
-
-use self::state::RecvState;
+use self::select::Bursts;
 use crate::comm::Contexts;
 use crate::diagnose::{Mismatches, Strays, Trace};
+use crate::envelope::Envelope;
 use crate::error::{Error, ErrorKind};
 use crate::matching::{PostedQueue, UnexpectedQueue};
-use crate::packet::{MAX_EAGER_BYTES, Packet, Violation, require};
+use crate::packet::{MAX_EAGER_BYTES, Packet, Source, Violation, require};
 use crate::pool::Pool;
 use crate::status::Status;
 
@@ -60,13 +65,20 @@ pub struct P2p {
     peers: PeerTable<Peer>,
     /// The peers whose backlog the next flush looks at.
     backlogged: Vec<usize>,
-    /// Transfers that the transport is working on.
-    puts: usize,
-    gets: usize,
+    /// What the transports are working on.
+    reads: Pool<Read>,
+    writes: usize,
+    bursts: Bursts,
+    relays: Slab<Relay>,
+    /// Unexpected messages that may be prompt, and not fetched yet.
+    unfetched: Vec<usize>,
+    /// How many frames have come. It numbers the messages.
+    arrivals: u32,
     /// Non-blocking collectives, and one more during a call that does not block.
     pub unattended: usize,
-    /// How many requests have become done, and the owners that those have yet to wake.
-    completions: u64,
+    /// See [`Self::news`].
+    news: u64,
+    /// The owners of requests that have become done.
     woken: Vec<u32>,
     budget: Budget,
     /// `RMPI_SYNC_SENDS`.
@@ -95,10 +107,14 @@ impl P2p {
             probed: 0,
             peers: PeerTable::new(topology.size()),
             backlogged: Vec::new(),
-            puts: 0,
-            gets: 0,
+            reads: Pool::default(),
+            writes: 0,
+            bursts: Bursts::default(),
+            relays: Slab::new(),
+            unfetched: Vec::new(),
+            arrivals: 0,
             unattended: 0,
-            completions: 0,
+            news: 0,
             woken: Vec::new(),
             budget: Budget::new(settings.unexpected_budget),
             is_eager_forbidden: settings.sync_sends,
@@ -129,31 +145,40 @@ impl P2p {
                 payload,
             } => {
                 self.peer(peer).unheard_bytes = 0;
+                self.arrivals = self.arrivals.wrapping_add(1);
                 if !self.complete_oldest(peer, header, payload) {
                     self.on_frame(peer, *header, payload);
                     is_midway = matches!(self.peers[peer].fragments, Fragments::Receive(_));
                 }
             }
-            Event::ZeroCopyFrame {
-                peer,
-                header,
-                bytes,
-                claim,
-            } => *claim = self.claim(peer, header, bytes),
-            Event::GetData {
-                token,
-                offset,
-                bytes,
-            } => self.on_get_data(token, offset, bytes),
-            Event::PutDone(send) => self.on_put_done(send),
-            Event::GetDone(receive) => self.on_get_done(receive),
-            Event::Progress => {}
+            other => self.on_transfer_event(other),
         }
         // A further frame is welcome if it is likely to find its receive, and would delay no answer.
         if (is_midway || !self.posted.is_empty()) && self.backlogged.is_empty() {
             ControlFlow::Continue(())
         } else {
             ControlFlow::Break(())
+        }
+    }
+
+    #[inline(never)]
+    fn on_transfer_event(&mut self, event: Event) {
+        match event {
+            Event::Piece {
+                token,
+                offset,
+                bytes,
+            } => {
+                let Read { receive, part, .. } = self.reads[token];
+                self.copy_in(receive, part.offset + offset, bytes);
+            }
+            Event::Read(token) => self.end_read(token, Self::on_read),
+            Event::ReadRefused(token) => self.end_read(token, Self::on_read_refused),
+            Event::Written(send) => {
+                self.writes -= 1;
+                self.release_send(send);
+            }
+            Event::Frame { .. } | Event::Progress => {}
         }
     }
 
@@ -177,38 +202,41 @@ impl P2p {
                     payload.len() <= envelope.bytes(),
                     "a fragment lies within its message",
                 )?;
-                self.on_message(
-                    Arrival {
-                        peer,
-                        envelope,
-                        kind: Kind::Eager { send },
-                        ordinal: 0,
-                    },
-                    payload,
-                )
+                self.on_message(peer, envelope, Kind::Eager { send }, payload)
             }
             Packet::Rts {
                 envelope,
                 send,
                 source,
-            } => self.on_message(
-                Arrival {
-                    peer,
-                    envelope,
-                    kind: Kind::Rts { send, source },
-                    ordinal: 0,
-                },
-                Span::EMPTY,
-            ),
-            Packet::Fragment => self.on_fragment(peer, payload),
-            Packet::Cts(cts) => self.on_cts(peer, cts),
-            Packet::Data { receive, offset } => {
-                self.on_data(peer, receive as usize, offset, payload)
+            } => {
+                let is_short = envelope.bytes() <= MAX_EAGER_BYTES;
+                let is_prompt = matches!(source, Source::Prompt(_));
+                require(is_short || !is_prompt, "a prompt message is short")?;
+                self.on_message(peer, envelope, Kind::Rts { send, source }, Span::EMPTY)
             }
-            Packet::PutFin { receive, bytes } => self.on_put_fin(peer, receive as usize, bytes),
-            Packet::Fin { send } => self.on_fin(peer, send as usize),
-            Packet::Credit { is_granted } => {
-                self.peers[peer].refuses_eager = !is_granted;
+            Packet::Fragment => self.on_fragment(peer, payload),
+            Packet::Cts {
+                send,
+                receive,
+                part,
+                wish,
+            } => self.on_cts(peer, send as usize, receive, part, wish),
+            Packet::Data {
+                receive,
+                offset,
+                content,
+            } => self.on_data(peer, receive as usize, offset, content, payload),
+            Packet::Fin {
+                send,
+                part,
+                outcome,
+            } => self.on_fin(peer, send as usize, part, outcome),
+            Packet::Cancel { send, context } => {
+                self.on_cancel(peer, send, context);
+                Ok(())
+            }
+            Packet::Throttle { is_on } => {
+                self.peers[peer].is_throttling = is_on;
                 Ok(())
             }
         }
@@ -216,16 +244,25 @@ impl P2p {
 
     /// Matches a new message, of which `fragment` has come.
     #[inline]
-    fn on_message(&mut self, mut arrival: Arrival, fragment: Span) -> Result<(), Violation> {
-        let is_complete = self.peers[arrival.peer].fragments == Fragments::None;
+    fn on_message(
+        &mut self,
+        peer: usize,
+        envelope: Envelope,
+        kind: Kind,
+        fragment: Span,
+    ) -> Result<(), Violation> {
         require(
-            is_complete,
+            self.peers[peer].fragments == Fragments::None,
             "an eager message ends before the next message begins",
         )?;
-        if let Some(trace) = &mut self.trace {
-            arrival.ordinal = trace.arrived(arrival.peer);
-        }
-        match self.posted.take(&arrival.envelope.pattern(arrival.peer)) {
+        let arrival = Arrival {
+            peer,
+            envelope,
+            kind,
+            ordinal: self.trace.as_mut().map_or(0, |it| it.arrived(peer) as u32),
+            number: self.arrivals,
+        };
+        match self.posted.take(&envelope.pattern(peer)) {
             Some(id) => self.on_match(id, &arrival, fragment),
             None => self.keep_unexpected(arrival, fragment),
         }
@@ -248,6 +285,11 @@ impl P2p {
         }
     }
 
+    #[inline(always)]
+    pub fn is_traced(&self) -> bool {
+        self.trace.is_some()
+    }
+
     pub fn trace(&mut self) -> &mut Option<Trace> {
         &mut self.trace
     }
@@ -266,17 +308,19 @@ impl P2p {
 
     /// How much work waits for a transport, and not for a rank.
     pub fn transport_work(&self) -> usize {
-        self.backlogged.len() + self.puts + self.gets
+        self.backlogged.len() + self.reads.len() + self.writes
     }
 
-    /// A message whose data a transport is getting.
-    pub fn unfinished_get(&self) -> Option<Status> {
-        let mut receives = (self.gets > 0).then(|| self.receives.values())?;
-        Some(
-            receives
-                .find(|receive| receive.state == RecvState::Getting)?
-                .status,
-        )
+    /// A message whose data a transport is reading.
+    pub fn unfinished_read(&self) -> Option<Status> {
+        let read = self.reads.values().next()?;
+        Some(self.receives[read.receive].status)
+    }
+
+    /// Notes that the rank polls, which ends a burst of sends.
+    #[inline(always)]
+    pub fn on_poll(&mut self) {
+        self.bursts.end();
     }
 
     /// The peer of each send and receive, or `None` for a receive from any rank.

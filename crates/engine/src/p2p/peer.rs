@@ -1,11 +1,11 @@
 //! What a rank keeps for each peer in use.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 
-use rmpi_transport::Region;
+use rmpi_transport::Key;
 
-use crate::packet::Packet;
+use super::select::Way;
+use crate::packet::{Packet, Part, Wish};
 
 #[derive(Default)]
 pub struct Peer {
@@ -13,16 +13,17 @@ pub struct Peer {
     pub sent_bytes: u64,
     /// What the messages sent to it since its last packet may cost it.
     pub unheard_bytes: usize,
-    /// Whether it has withdrawn this rank's credit for eager messages.
-    pub refuses_eager: bool,
-    /// Whether this rank has withdrawn its credit.
-    pub is_refused: bool,
+    /// Whether it has told this rank to send no eager messages.
+    pub is_throttling: bool,
+    /// Whether this rank has told it so.
+    pub is_throttled: bool,
     /// Whether it is in the list of peers whose backlog is to be flushed.
     pub is_backlogged: bool,
     pub fragments: Fragments,
-    /// The regions that it has been cleared to put to, in the order in which it will finish with them.
-    pub targets: VecDeque<Target>,
-
+    /// How many more sends to it are copied, because a prompt one found no receive.
+    pub copied_sends: u32,
+    /// The parts of messages that it has been told to read, and has not answered for.
+    pub exposed: Vec<ExposedPart>,
     pub backlog: Backlog,
 }
 
@@ -38,43 +39,64 @@ pub enum Fragments {
     Stray(usize),
 }
 
-#[derive(Clone, Copy)]
-pub struct Target {
-    pub receive: usize,
-    pub region: Region,
+pub struct ExposedPart {
+    pub send: usize,
+    pub offset: usize,
+    pub key: Key,
 }
 
 /// The work that waits for the transport to one peer, most urgent first. So a long message never holds up the answers
 /// that the other direction needs.
 #[derive(Default)]
 pub struct Backlog {
-    /// Regions that the peer is done with.
-    pub to_deregister: Vec<(u32, Holder)>,
-    /// Receives that have yet to ask for their message.
+    /// Keys that the peer is done with.
+    pub to_conceal: Vec<(Key, Holder)>,
+    /// Receives that have yet to answer their RTS.
     pub to_answer: VecDeque<usize>,
+    pub to_read: VecDeque<Read>,
     /// Packets without data, each with the receive that is not done until it has gone.
     pub control: VecDeque<(Packet, Option<usize>)>,
     /// Sends whose RTS or eager data has not all gone, in the order of posting.
     pub sends: VecDeque<usize>,
     /// Parts of messages that the peer has cleared.
-    pub parts: VecDeque<Part>,
+    pub cleared: VecDeque<Cleared>,
 }
 
-/// The request that a region belongs to.
+impl Backlog {
+    /// Gives back the memory of a burst.
+    pub fn shrink(&mut self) {
+        self.to_conceal.shrink_to_fit();
+        self.to_answer.shrink_to_fit();
+        self.to_read.shrink_to_fit();
+        self.control.shrink_to_fit();
+        self.sends.shrink_to_fit();
+        self.cleared.shrink_to_fit();
+    }
+}
+
+/// The request that a key belongs to.
 #[derive(Clone, Copy)]
 pub enum Holder {
     Send(usize),
     Receive(usize),
 }
 
+/// A part of a receive's message that is exposed to this rank.
+#[derive(Clone, Copy)]
+pub struct Read {
+    pub receive: usize,
+    pub part: Part,
+    pub key: Key,
+}
+
 /// What one CTS has asked for.
-#[derive(Clone)]
-pub struct Part {
+pub struct Cleared {
     pub send: usize,
     pub receive: u32,
-    pub unsent: Range<usize>,
-    /// Where to put the rest, for as long as puts work.
-    pub target: Option<Region>,
-    /// Present if the CTS had a region: how much has been put there.
-    pub put_bytes: Option<usize>,
+    pub wish: Wish,
+    /// How it goes, once that is chosen.
+    pub way: Option<Way>,
+    pub unsent: Part,
+    /// How much before that has been written, and has no `Data` packet yet.
+    pub written: usize,
 }

@@ -8,8 +8,10 @@ use super::destination::{Destination, LentVec};
 use super::request::{Inflow, Origin, Outgoing, Receive, Send};
 
 use super::state::{RecvState, SendState, State};
+use crate::element::Element;
 use crate::error::Error;
 use crate::matching::Pattern;
+use crate::packet::Packet;
 use crate::request::Request;
 use crate::status::Status;
 
@@ -32,8 +34,10 @@ impl P2p {
             state: SendState::Queued,
             owner: None,
             offset: 0,
-            source_region: None,
+            source: None,
+            unanswered: 0,
             holds: 1,
+            is_cancelled: false,
         };
         if let Some(bytes) = sent {
             send.state.go(SendState::Finishing);
@@ -58,7 +62,25 @@ impl P2p {
         destination: Destination,
         vector: Option<LentVec>,
     ) -> (usize, bool) {
-        let id = self.receives.insert(Receive {
+        let id = self.add_receive(call, origin, pattern, destination, vector);
+        let has_matched = !self.unexpected.is_empty() && self.match_unexpected(id);
+        if !has_matched {
+            self.posted.push(pattern, id);
+        }
+        (id, has_matched)
+    }
+
+    /// The record of a receive that is in no queue yet.
+    #[inline(always)]
+    pub(super) fn add_receive(
+        &mut self,
+        call: &'static str,
+        origin: Origin,
+        pattern: Pattern,
+        destination: Destination,
+        vector: Option<LentVec>,
+    ) -> usize {
+        self.receives.insert(Receive {
             call,
             origin,
             pattern,
@@ -68,13 +90,10 @@ impl P2p {
             ticket: self.posted.next_ticket(),
             owner: None,
             status: Status::default(),
+            element: Element::OPAQUE,
+            number: 0,
             inflow: None,
-        });
-        let has_matched = !self.unexpected.is_empty() && self.match_unexpected(id);
-        if !has_matched {
-            self.posted.push(pattern, id);
-        }
-        (id, has_matched)
+        })
     }
 
     /// Gives a receive its message, of which `data` has arrived so far.
@@ -84,16 +103,18 @@ impl P2p {
         match arrival.kind {
             Kind::Eager { send } => self.on_eager_matched(id, send, data),
             Kind::Rts { send, source } => self.on_rts_matched(id, send, source),
+            Kind::Relayed(relay) => self.on_relay_matched(id, relay),
         }
     }
 
     /// Notes in a receive which message it has, and how much of that it wants.
     #[inline]
-    pub(super) fn accept(&mut self, id: usize, arrival: &Arrival) {
+    fn accept(&mut self, id: usize, arrival: &Arrival) {
         let Arrival {
             peer,
             envelope,
             ordinal,
+            number,
             ..
         } = *arrival;
         let receive = &mut self.receives[id];
@@ -106,13 +127,12 @@ impl P2p {
             tag: envelope.tag(),
             bytes: envelope.bytes(),
         };
-        let wanted = destination.wanted(&envelope);
+        receive.element = envelope.element();
+        receive.number = number;
+        receive.state.go(RecvState::Matched);
         receive.inflow = Some(Inflow {
-            element: envelope.element(),
-            wanted,
-            missing: 0,
-            holds: 0,
-            rendezvous: None,
+            wanted: destination.wanted(&envelope),
+            ..Inflow::default()
         });
         if envelope.is_collective() && !destination.suits(&envelope) {
             self.fail(
@@ -120,14 +140,27 @@ impl P2p {
                     .error(peer, &envelope, Some(destination.expected)),
             );
         }
-        if let Some(trace) = &mut self.trace {
-            trace.matched(peer, ordinal);
+        if let Some(trace) = self.trace.as_mut().filter(|_| ordinal > 0) {
+            trace.matched(peer, ordinal.into());
         }
     }
 
     /// Stores the part of a fragment that a receive wants, and counts all of it as arrived.
     #[inline]
     pub(super) fn store(&mut self, id: usize, offset: usize, fragment: Span) {
+        self.copy_in(id, offset, fragment);
+        self.on_arrived(id, fragment.len());
+    }
+
+    /// Counts `bytes` of a receive's message as arrived.
+    #[inline]
+    pub(super) fn on_arrived(&mut self, id: usize, bytes: usize) {
+        self.inflow(id).missing -= bytes;
+        self.finish_receive(id);
+    }
+
+    #[inline]
+    pub(super) fn copy_in(&mut self, id: usize, offset: usize, fragment: Span) {
         let Receive {
             destination,
             inflow: Some(inflow),
@@ -136,7 +169,6 @@ impl P2p {
         else {
             unreachable!("only a matched receive gets data");
         };
-        inflow.missing -= fragment.len();
         if offset < inflow.wanted {
             let fragment = fragment.first(inflow.wanted - offset);
             match destination
@@ -149,7 +181,6 @@ impl P2p {
                 None => destination.store(offset, fragment),
             }
         }
-        self.finish_receive(id);
     }
 
     /// The progress of a receive that has matched.
@@ -178,7 +209,7 @@ impl P2p {
     #[inline]
     pub(super) fn finish_send(&mut self, id: usize) {
         let send = &mut self.sends[id];
-        if send.state == SendState::Finishing && send.holds == 0 {
+        if send.state == SendState::Finishing && send.holds == 0 && send.unanswered == 0 {
             send.state.go(SendState::Done);
             let owner = send.owner;
             self.on_done(owner);
@@ -189,34 +220,34 @@ impl P2p {
     #[inline]
     pub(super) fn finish_receive(&mut self, id: usize) {
         let receive = &mut self.receives[id];
-        if receive.state == RecvState::Finishing
-            && matches!(
-                receive.inflow,
-                Some(Inflow {
-                    missing: 0,
-                    holds: 0,
-                    ..
-                })
-            )
+        if let Some(Inflow {
+            missing: 0,
+            holds: 0,
+            feeds,
+            ..
+        }) = receive.inflow
         {
             receive.state.go(RecvState::Done);
             let owner = receive.owner;
             self.on_done(owner);
+            if let Some(relay) = feeds {
+                self.feed_relay(id, relay);
+            }
         }
     }
 
     #[inline(always)]
     pub(super) fn on_done(&mut self, owner: Option<u32>) {
-        self.completions += 1;
+        self.news += 1;
         if let Some(owner) = owner {
             self.woken.push(owner);
         }
     }
 
-    /// Rises whenever a send or a receive becomes done, and whenever that wakes its owner.
+    /// Rises with all that a call can wait for: a request that is done, an unexpected message, an RTS that has gone.
     #[inline(always)]
-    pub fn completions(&self) -> u64 {
-        self.completions
+    pub fn news(&self) -> u64 {
+        self.news
     }
 
     /// Makes [`Self::next_woken`] give `owner` once `request` is done.
@@ -229,10 +260,12 @@ impl P2p {
     }
 
     #[inline(always)]
+    pub fn has_woken(&self) -> bool {
+        !self.woken.is_empty()
+    }
+
     pub fn next_woken(&mut self) -> Option<usize> {
-        let owner = self.woken.pop()?;
-        self.completions += 1;
-        Some(owner as usize)
+        self.woken.pop().map(|owner| owner as usize)
     }
 
     pub fn send(&self, id: usize) -> &Send {
@@ -255,9 +288,16 @@ impl P2p {
 
     /// Lets go of a send that is done.
     #[inline(always)]
-    pub fn end_send(&mut self, id: usize) {
+    pub fn end_send(&mut self, id: usize) -> Status {
         assert!(self.is_sent(id));
-        self.sends.forget(id);
+        let status = match self.sends[id].is_cancelled {
+            true => Status::CANCELLED,
+            false => Status::default(),
+        };
+        if self.sends.forget(id) {
+            self.shrink();
+        }
+        status
     }
 
     /// Lets go of a receive that is done, and gives its result.
@@ -269,16 +309,38 @@ impl P2p {
             source: receive.origin.rank(receive.status.source),
             ..receive.status
         };
-        let result = match receive.inflow {
-            Some(Inflow {
-                element, wanted, ..
-            }) if !receive.destination.has_taken(element, status.bytes, wanted) => {
-                Err(receive.destination.refusal(receive.call, element, status))
-            }
-            _ => Ok(status),
+        let result = match receive.has_failed() {
+            true => Err(receive
+                .destination
+                .refusal(receive.call, receive.element, status)),
+            false => Ok(status),
         };
         self.forget_receive(id);
         result
+    }
+
+    /// Asks for a send back. If it has not been matched, it becomes done soon, and ends as [cancelled](Status::CANCELLED).
+    pub fn withdraw_send(&mut self, id: usize) {
+        let send = &mut self.sends[id];
+        let Outgoing { peer, envelope, .. } = send.message;
+        match send.state {
+            SendState::Queued => {
+                send.state.go(SendState::Finishing);
+                send.is_cancelled = true;
+                let sends = &mut self.peers[peer].backlog.sends;
+                let mut ends = (0..sends.len()).flat_map(|at| [at, sends.len() - 1 - at]);
+                if let Some(position) = ends.find(|&position| sends[position] == id) {
+                    sends.remove(position);
+                }
+                self.conceal_source(id);
+                self.release_send(id);
+            }
+            SendState::AwaitingFin | SendState::Announced => {
+                let (send, context) = (id as u32, envelope.context());
+                self.tell(peer, Packet::Cancel { send, context });
+            }
+            SendState::Finishing | SendState::Done => {}
+        }
     }
 
     /// Makes a receive that has no message yet done, and says whether it was one.
@@ -296,15 +358,29 @@ impl P2p {
         let receive = &mut self.receives[id];
         receive.state.go(RecvState::Done);
         // It has no sender whose rank could be looked up.
-        receive.origin = Origin::Named(0);
+        receive.origin = Origin::Named(Status::CANCELLED.source);
+        receive.status = Status::CANCELLED;
         self.on_done(None);
         true
     }
 
     #[inline(always)]
-    fn forget_receive(&mut self, id: usize) {
+    pub(super) fn forget_receive(&mut self, id: usize) {
         // Its origin is all that needs dropping, and to drop the whole record would first copy it.
         self.receives[id].origin = Origin::Named(0);
-        self.receives.forget(id);
+        if self.receives.forget(id) {
+            self.shrink();
+        }
+    }
+
+    /// Gives back the memory that the queues have taken for a burst of requests.
+    #[cold]
+    fn shrink(&mut self) {
+        self.posted.shrink();
+        self.woken.shrink_to_fit();
+        let peers: Vec<usize> = self.peers.iter().map(|(rank, _)| rank).collect();
+        for rank in peers {
+            self.peers[rank].backlog.shrink();
+        }
     }
 }

@@ -4,7 +4,7 @@ use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rmpi_transport::{Payload, Region};
+use rmpi_transport::{Key, Payload};
 
 use super::destination::{Destination, LentVec};
 
@@ -14,7 +14,7 @@ use crate::element::Element;
 use crate::envelope::Envelope;
 use crate::layout::SendBuffer;
 use crate::matching::{Pattern, Ticket};
-use crate::packet::Source;
+use crate::packet::{Outcome, Source};
 use crate::status::Status;
 
 /// When a send may complete.
@@ -67,12 +67,27 @@ pub struct Send {
     pub state: SendState,
     /// The schedule or the watcher to wake when it is done.
     pub(super) owner: Option<u32>,
-    /// How much has gone eagerly, or has been cleared.
+    /// How much has gone eagerly.
     pub(super) offset: usize,
-    /// The region that its RTS names.
-    pub(super) source_region: Option<Region>,
-    /// Its entries in the backlog, its puts and its zero-copy frame. It is not done while it has any.
+    /// What its RTS says, once that is chosen. The key is concealed at the first answer about the message's start.
+    pub(super) source: Option<Source>,
+    /// How much the receiver has been told of, by the RTS or as exposed data, and has not answered for.
+    pub(super) unanswered: usize,
+    /// Its entries in the backlog, its writes and its keys. It is not done while it has any.
     pub(super) holds: usize,
+    pub(super) is_cancelled: bool,
+}
+
+impl Send {
+    /// Whether it cannot go on until a receive matches it.
+    #[inline]
+    pub fn needs_receive(&self) -> bool {
+        match self.state {
+            SendState::AwaitingFin => true,
+            SendState::Announced => !matches!(self.source, Some(Source::Prompt(_))),
+            _ => false,
+        }
+    }
 }
 
 pub struct Receive {
@@ -89,20 +104,38 @@ pub struct Receive {
     pub(super) owner: Option<u32>,
     /// Its message, once it has one. The source is a world rank.
     pub(super) status: Status,
+    pub(super) element: Element,
+    /// See [`Arrival::number`](super::Arrival::number).
+    pub(super) number: u32,
     /// Absent unless it has matched a message that the fast path could not take.
     pub(super) inflow: Option<Inflow>,
 }
 
+impl Receive {
+    /// Whether its message is too long, or of the wrong type.
+    #[inline(always)]
+    pub(super) fn has_failed(&self) -> bool {
+        self.inflow.as_ref().is_some_and(|inflow| {
+            !self
+                .destination
+                .has_taken(self.element, self.status.bytes, inflow.wanted)
+        })
+    }
+}
+
 /// How far a receive's message has come.
+#[derive(Default)]
 pub struct Inflow {
-    pub element: Element,
     /// How much of the message goes to the buffer: all, unless it is too long or of the wrong type.
     pub wanted: usize,
     /// How much has yet to arrive. Of an eager message, even what is not wanted does.
     pub missing: usize,
-    /// The receive's unsent answers and registered regions. It is not done while it has any.
+    /// The receive's entries in the backlog, and its key. It is not done while it has any.
     pub holds: usize,
     pub rendezvous: Option<Rendezvous>,
+    /// The relay that it takes its message for, and the one that it waits for.
+    pub feeds: Option<usize>,
+    pub awaits: Option<usize>,
 }
 
 /// What a receive keeps of an RTS.
@@ -110,9 +143,12 @@ pub struct Inflow {
 pub struct Rendezvous {
     pub send: u32,
     pub source: Source,
-
-    /// How much has been cleared.
+    /// How much it has cleared that no `Data` packet has answered for.
     pub cleared: usize,
+    /// The key by which the sender may write to its buffer.
+    pub key: Option<Key>,
+    /// What its FINs say.
+    pub outcome: Outcome,
 }
 
 /// How a receive comes by its sender's rank in the communicator.

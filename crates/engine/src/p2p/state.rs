@@ -9,10 +9,8 @@ pub enum SendState {
     /// A synchronous eager message has begun to go, and waits for the FIN that says it is matched.
     AwaitingFin,
     /// The RTS has gone, and has no answer.
-    AwaitingCts,
-    /// A part is cleared, and a further CTS will come.
-    PartlyCleared,
-    /// Nothing more will come from the receiver. Fragments, puts or a registration are left.
+    Announced,
+    /// It needs no receive any more. Frames, writes or the receiver's reads are left.
     Finishing,
     Done,
 }
@@ -21,12 +19,8 @@ pub enum SendState {
 pub enum RecvState {
     /// It is in the posted queue.
     Posted,
-    /// It has matched an RTS, and has yet to ask for the data.
-    Answering,
-    /// The transport is getting the data.
-    Getting,
-    /// Nothing more is to be asked for. Fragments, puts, an unsent answer or a registration are left.
-    Finishing,
+    /// It has a message, of which data or an answer is left.
+    Matched,
     Done,
 }
 
@@ -36,12 +30,12 @@ pub trait State: Copy + PartialEq + Debug + 'static {
     /// Packets are checked before they get here, so only a bug in this rank can fail the assertion.
     #[inline(always)]
     fn go(&mut self, next: Self) {
-        assert!(
-            Self::TRANSITIONS
-                .iter()
-                .any(|&(from, to)| to == next && from == *self),
-            "no such transition"
-        );
+        // Unlike a search by an iterator, this loop is always folded into a comparison or two.
+        let mut is_listed = false;
+        for &(from, to) in Self::TRANSITIONS {
+            is_listed |= to == next && from == *self;
+        }
+        assert!(is_listed, "no such transition");
         #[cfg(test)]
         TAKEN.with_borrow_mut(|taken| taken.insert(name(*self, next)));
         *self = next;
@@ -50,14 +44,11 @@ pub trait State: Copy + PartialEq + Debug + 'static {
 
 impl State for SendState {
     const TRANSITIONS: &[(Self, Self)] = &[
-        (Self::Queued, Self::Finishing),            // eager
-        (Self::Queued, Self::AwaitingFin),          // synchronous eager
-        (Self::Queued, Self::AwaitingCts),          // rendezvous
-        (Self::AwaitingFin, Self::Finishing),       // FIN
-        (Self::AwaitingCts, Self::PartlyCleared),   // CTS
-        (Self::AwaitingCts, Self::Finishing),       // the last CTS, or FIN
-        (Self::PartlyCleared, Self::PartlyCleared), // CTS
-        (Self::PartlyCleared, Self::Finishing),     // the last CTS
+        (Self::Queued, Self::Finishing),      // eager, or cancelled
+        (Self::Queued, Self::AwaitingFin),    // synchronous eager
+        (Self::Queued, Self::Announced),      // RTS
+        (Self::AwaitingFin, Self::Finishing), // FIN
+        (Self::Announced, Self::Finishing),   // CTS or FIN
         (Self::Finishing, Self::Done),
     ];
 }
@@ -65,13 +56,8 @@ impl State for SendState {
 impl State for RecvState {
     const TRANSITIONS: &[(Self, Self)] = &[
         (Self::Posted, Self::Done), // a whole eager message that fits, or a cancellation
-        (Self::Posted, Self::Finishing), // any other eager message
-        (Self::Posted, Self::Getting), // a zero-copy eager message
-        (Self::Posted, Self::Answering), // RTS
-        (Self::Answering, Self::Getting), // a deferred get
-        (Self::Answering, Self::Finishing), // the last CTS, or FIN
-        (Self::Getting, Self::Finishing), // the get is done
-        (Self::Finishing, Self::Done),
+        (Self::Posted, Self::Matched), // any other message
+        (Self::Matched, Self::Done),
     ];
 }
 

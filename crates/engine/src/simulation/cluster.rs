@@ -13,7 +13,7 @@ use crate::coll::{
     scatter,
 };
 use crate::comm::{Communicator, Group};
-use crate::core::Core;
+use crate::core::{Core, Duty};
 use crate::envelope::Collective::{self, *};
 use crate::error::Result;
 use crate::reduction::{Operation, Reducer};
@@ -126,7 +126,7 @@ impl Cluster {
             requests.push(request.unwrap());
         }
         while let Some(rank) = self.network.next_with_news() {
-            while self.ranks[rank].0.progress().unwrap() {}
+            while self.ranks[rank].0.progress(Duty::All).unwrap() {}
         }
         for ((core, _), request) in self.ranks.iter_mut().zip(requests) {
             assert!(core.is_done(request), "{call:?} is stuck");

@@ -13,6 +13,7 @@ use rmpi_transport::sim::{Model, Simulation};
 
 use self::program::Program;
 use self::rank::Rank;
+use crate::core::Duty;
 use crate::p2p::state::{self, RecvState, SendState, State};
 
 fn run(seed: u64) {
@@ -38,26 +39,31 @@ fn run(seed: u64) {
         .into_iter()
         .map(|router| Rank::new(router, &settings, &program))
         .collect();
-    // A rank that has finished makes no further call, so nothing may depend on one.
+    // A rank that has finished makes no further call, so nothing may depend on one. Its sends that are cancelled need
+    // their receivers, though, which would be in the closing barrier.
     while !ranks.iter().all(Rank::has_finished) {
         assert!(
             network.now() < Duration::from_secs(10),
             "seed {seed}: the job is stuck"
         );
         network.advance(Duration::from_micros(random.u64(..10)));
-        for rank in ranks.iter_mut().filter(|rank| !rank.has_finished()) {
+        let is_cancelling = ranks.iter().any(Rank::is_cancelling);
+        for rank in ranks
+            .iter_mut()
+            .filter(|it| is_cancelling || !it.has_finished())
+        {
             rank.take_turn(random, network.now());
         }
     }
-    // Only credits can be left.
+    // Only throttles can be left.
     while !network.is_quiet() || ranks.iter().any(|rank| rank.core.p2p.transport_work() > 0) {
         assert!(
             network.now() < Duration::from_secs(20),
-            "seed {seed}: a region or a packet is left"
+            "seed {seed}: a key or a packet is left"
         );
         network.advance(model.max_delay);
         for rank in &mut ranks {
-            rank.core.progress().unwrap();
+            rank.core.progress(Duty::All).unwrap();
         }
     }
     let tally = ranks

@@ -27,6 +27,8 @@ pub enum Operation {
     Receive(Rc<Message>),
     /// A receive that nothing matches, and that is cancelled at once.
     Cancel,
+    /// A synchronous send of so many bytes to this rank, which has no receive for it. It is cancelled after a while.
+    CancelledSend(usize, usize),
     Barrier,
     Broadcast {
         root: usize,
@@ -59,6 +61,7 @@ impl Program {
                     numbers: length(random) / 8,
                 },
                 3 => Operation::Cancel,
+                4 => Operation::CancelledSend(random.usize(..ranks), length(random)),
                 _ => {
                     let message = Rc::new(Message::random(random, ranks));
                     operations[message.from].push(Operation::Send(message.clone()));

@@ -1,4 +1,4 @@
-//! One simulated rank: it posts its operations, computes now and then, and checks each result.
+//! One simulated rank: it posts its operations, gives some up, computes now and then, and checks each result.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use rmpi_transport::{RawSpanMut, Router};
 use super::program::{Operation, Program};
 use crate::coll::{Run, Signature, allreduce, barrier, broadcast};
 use crate::comm::{Communicator, Group};
-use crate::core::Core;
+use crate::core::{Core, Duty};
 use crate::element::Element;
 use crate::envelope::{Collective, Envelope};
 use crate::error::{ErrorKind, Result};
@@ -82,9 +82,13 @@ pub struct Rank {
     world: Arc<Communicator>,
     to_post: VecDeque<Operation>,
     pending: Vec<(Request, Operation, Buffer)>,
+    /// Receives that have been given up, and may still be filling their buffers.
+    orphans: Vec<(Request, Buffer)>,
     /// The buffers of finished operations, which nothing may touch any more.
     returned: Vec<Buffer>,
     computes_until: Duration,
+    /// What its progress thread does meanwhile, if it has one.
+    thread: Option<Duty>,
 }
 
 impl Rank {
@@ -95,38 +99,63 @@ impl Rank {
         );
         let mut core = Core::new(router, settings, None);
         let world = core.p2p.contexts.open(0, group.into());
-        let to_post = program.0[world.rank()].iter().cloned().collect();
+        let rank = world.rank();
+        let to_post = program.0[rank].iter().cloned().collect();
         Self {
             core,
             world,
             to_post,
             pending: Vec::new(),
+            orphans: Vec::new(),
             returned: Vec::new(),
             computes_until: Duration::ZERO,
+            thread: [None, Some(Duty::Messages), Some(Duty::AllButC)][rank % 3],
         }
     }
 
     pub fn has_finished(&self) -> bool {
-        self.to_post.is_empty() && self.pending.is_empty()
+        self.to_post.is_empty() && self.pending.is_empty() && self.orphans.is_empty()
+    }
+
+    pub fn is_cancelling(&self) -> bool {
+        let mut operations = self.pending.iter().map(|(_, operation, _)| operation);
+        operations.any(|it| matches!(it, Operation::CancelledSend(..)))
     }
 
     pub fn take_turn(&mut self, random: &mut Rng, now: Duration) {
+        if now < self.computes_until {
+            if let Some(duty) = self.thread.filter(|_| random.bool()) {
+                self.core.progress(duty).unwrap();
+            }
+            return;
+        }
         match random.u8(..40) {
-            _ if now < self.computes_until => {}
             0 => self.computes_until = now + Duration::from_micros(random.u64(..300)),
             1..10 => {
                 if let Some(operation) = self.to_post.pop_front() {
                     self.post(random, operation);
                 }
             }
-            _ => _ = self.core.progress().unwrap(),
+            10..13 => self.give_up_something(random),
+            _ => _ = self.core.progress(Duty::All).unwrap(),
+        }
+        let core = &mut self.core;
+        for (_, mut buffer) in self.orphans.extract_if(.., |(request, _)| {
+            core.is_done(*request) && core.collect(*request).is_ok()
+        }) {
+            buffer.memory.fill(POISON);
+            self.returned.push(buffer);
+        }
+        // A receive that is done may yet be given up.
+        if random.bool() {
+            return;
         }
         while let Some(position) = self
             .pending
             .iter()
             .position(|&(request, ..)| self.core.is_done(request))
         {
-            let (request, operation, mut buffer) = self.pending.swap_remove(position);
+            let (request, operation, mut buffer) = self.pending.remove(position);
             let result = self.core.collect(request);
             self.check(&operation, result, &buffer);
             // A send that was done too early now delivers poison.
@@ -135,11 +164,45 @@ impl Rank {
         }
     }
 
+    /// Cancels a send that is meant for that. Or gives up a receive and all later ones that could take its message, and
+    /// posts them again. They must then get the same messages.
+    fn give_up_something(&mut self, random: &mut Rng) {
+        let Some((request, chosen, _)) = random.choice(&self.pending) else {
+            return;
+        };
+        let message = match chosen {
+            Operation::CancelledSend(..) => return self.core.cancel(*request).unwrap(),
+            Operation::Receive(message) => message.clone(),
+            _ => return,
+        };
+        let is_rival = |operation: &Operation| matches!(operation, Operation::Receive(other) if (other.from, other.tag) == (message.from, message.tag));
+        let is_bound_to_fail = |operation: &Operation| matches!(operation, Operation::Receive(it) if it.is_mistyped || it.capacity < it.data.len());
+        let mut rivals = self.pending.iter().filter(|(_, it, _)| is_rival(it));
+        if rivals.any(|(_, it, _)| is_bound_to_fail(it)) {
+            return;
+        }
+        let rivals = self.pending.extract_if(.., |(_, it, _)| is_rival(it));
+        let mut rivals: Vec<_> = rivals.collect();
+        for (_, operation, _) in rivals.iter().rev() {
+            self.to_post.push_front(operation.clone());
+        }
+        random.shuffle(&mut rivals);
+        // One that is still posted must not get the message of another, which may be too long for it.
+        for (request, ..) in &rivals {
+            self.core.cancel(*request).unwrap();
+        }
+        for (request, _, buffer) in rivals {
+            self.core.give_back(request);
+            self.orphans.push((request, buffer));
+        }
+    }
+
     fn post(&mut self, random: &mut Rng, operation: Operation) {
         let stride = if random.u8(..5) == 0 { 2 } else { 1 };
         let mut buffer = match &operation {
             Operation::Send(message) => Buffer::new(stride, &message.data),
             Operation::Receive(message) => Buffer::new(stride, &vec![POISON; message.capacity]),
+            &Operation::CancelledSend(_, bytes) => Buffer::new(stride, &vec![0; bytes]),
             Operation::Cancel | Operation::Barrier => Buffer::new(1, &[]),
             &Operation::Broadcast { numbers: count, .. }
             | &Operation::Allreduce { numbers: count } => {
@@ -168,7 +231,19 @@ impl Rank {
             }
             Operation::Cancel => {
                 let request = receive(None, u32::MAX, Element::OPAQUE).unwrap();
-                return assert!(core.cancel(request));
+                core.cancel(request).unwrap();
+                return assert!(core.collect(request).unwrap().is_cancelled());
+            }
+            &Operation::CancelledSend(peer, bytes) => {
+                let message = Outgoing {
+                    peer,
+                    envelope: Envelope::new(0, u32::MAX - 1, Element::OPAQUE, bytes),
+                    data: buffer.lend().readable(),
+                    mode: SendMode::Synchronous,
+                    is_overlapped: true,
+                    multicast: None,
+                };
+                core.post_send("issend", message)
             }
             Operation::Send(message) => {
                 let envelope = Envelope::new(0, message.tag, Element::OPAQUE, message.data.len());
@@ -239,6 +314,7 @@ impl Rank {
             &Operation::Allreduce { numbers: count } => {
                 assert!(buffer.holds(&numbers(count, ranks * (ranks + 1) / 2)))
             }
+            Operation::CancelledSend(..) => assert!(result.unwrap().is_cancelled()),
             Operation::Cancel | Operation::Barrier => {}
         }
     }

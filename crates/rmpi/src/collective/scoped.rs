@@ -265,7 +265,7 @@ impl<'scope, A: Access> Scope<'scope, '_, A> {
         let Reduction { reducer, function } = Reduction::new(op);
         let turn = self.comm.take_turn(name);
         self.post_with_output(name, output, function, turn, |engine, comm, output| {
-            // SAFETY: the scope keeps the function, and ends or fences the operation before `'scope` ends.
+            // SAFETY: the scope keeps the function, and ends the operation or the job before `'scope` ends.
             call.0(engine, comm, unsafe {
                 Operands::new(input, output, reducer)
             })

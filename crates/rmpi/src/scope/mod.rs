@@ -65,7 +65,7 @@ impl<A: Access> Comm<A> {
     /// Runs `body`, in which operations can be started that borrow buffers from outside it. Then it waits for those
     /// that remain, and returns the first error that nobody collected.
     ///
-    /// If `body` fails or panics, receives that have no message yet are withdrawn. If anything else is unfinished, the
+    /// If `body` fails or panics, its receives leave their messages for later ones. If anything else is unfinished, the
     /// job ends with `body`'s error as its cause. Either way nothing touches the buffers afterwards.
     ///
     /// ```
@@ -158,7 +158,7 @@ impl<'scope, A: Access> Scope<'scope, '_, A> {
         tag: Tag,
         data: &'scope [T],
     ) -> Request<'scope, (), A> {
-        // SAFETY: the scope ends or fences the operation before `'scope` ends.
+        // SAFETY: the scope ends the operation, or the job, before `'scope` ends.
         let message = unsafe { message(to, tag, data) };
         self.post_plain(
             "isend",
@@ -176,7 +176,7 @@ impl<'scope, A: Access> Scope<'scope, '_, A> {
         tag: Tag,
         data: &'scope [T],
     ) -> Request<'scope, (), A> {
-        // SAFETY: the scope ends or fences the operation before `'scope` ends.
+        // SAFETY: the scope ends the operation, or the job, before `'scope` ends.
         let message = unsafe { message(to, tag, data) };
         self.post_plain("issend", Ok(()), |engine, comm, ()| {
             engine.isend(comm, message, SendMode::Synchronous)
@@ -194,7 +194,7 @@ impl<'scope, A: Access> Scope<'scope, '_, A> {
     ) -> Request<'scope, (&'scope mut [T], Status), A> {
         let buffer = erase(buffer);
         let from = selector(from, tag);
-        // SAFETY: the scope ends or fences the operation before `'scope` ends, and only then is the buffer lent back.
+        // SAFETY: the scope ends the operation, or the job, before `'scope` ends, and only then is the buffer lent back.
         let destination = unsafe { destination::<T>(restore(buffer)) };
         let id = self.post(
             "irecv",
@@ -220,7 +220,7 @@ impl<'scope, A: Access> Scope<'scope, '_, A> {
         let layout = view.layout().map(Rc::new);
         let kept = layout.as_ref().ok().map(|it| it.clone() as _);
         let id = self.post("isend_view", kept, layout, |engine, comm, layout| {
-            // SAFETY: the scope keeps the layout, and ends or fences the operation before `'scope` ends.
+            // SAFETY: the scope keeps the layout, and ends the operation, or the job, before `'scope` ends.
             engine.isend(
                 comm,
                 unsafe { view.message(to, tag, &layout) },
@@ -241,7 +241,7 @@ impl<'scope, A: Access> Scope<'scope, '_, A> {
         let layout = view.layout().map(Rc::new);
         let kept = layout.as_ref().ok().map(|it| it.clone() as _);
         let id = self.post("irecv_view", kept, layout, |engine, comm, layout| {
-            // SAFETY: the scope keeps the layout, and ends or fences the operation before `'scope` ends.
+            // SAFETY: the scope keeps the layout, and ends the operation, or the job, before `'scope` ends.
             engine.irecv(comm, selector(from, tag), unsafe {
                 view.destination(&layout)
             })
@@ -339,7 +339,7 @@ impl<'scope, A: Access> Scope<'scope, '_, A> {
     ) -> Request<'scope, &'scope mut [T], A> {
         let buffer = erase(output);
         let id = self.post(name, kept, prepared, |engine, comm, _prepared| {
-            // SAFETY: the scope ends or fences the operation before `'scope` ends, and only then is the buffer lent back.
+            // SAFETY: the scope ends the operation, or the job, before `'scope` ends, and only then is the buffer lent back.
             start(engine, comm, unsafe { restore(buffer) })
         });
         // SAFETY: as above.
@@ -421,16 +421,25 @@ impl<'scope, A: Access> Scope<'scope, '_, A> {
     fn abandon(&self, cause: impl FnOnce() -> String, status: i32) {
         self.table.borrow_mut().is_closed = true;
         let operations = std::mem::take(&mut self.table.borrow_mut().operations);
-        let mut handles = (0..operations.bound())
+        let handles = (0..operations.bound())
             .filter_map(|id| operations.get(id)?.handle.as_ref().ok().copied());
         let is_clean = self.comm.call("scope", |engine, _| {
-            Ok(handles.all(|handle| {
-                engine.cancel(handle)
-                    || engine.is_done(handle) && {
-                        drop(engine.wait(handle));
-                        true
-                    }
-            }))
+            let is_receive = |handle| matches!(handle, Handle::Receive(_));
+            if !handles
+                .clone()
+                .all(|it| is_receive(it) || engine.is_done(it))
+            {
+                return Ok(false);
+            }
+            // Those without a message go first, so that they do not take the others'.
+            handles.clone().try_for_each(|it| engine.cancel(it))?;
+            engine.give_back_all(handles.clone());
+            // A message that has begun to arrive must finish before its buffer goes back.
+            for handle in handles {
+                drop(engine.wait(handle));
+                engine.check_alive()?;
+            }
+            Ok(true)
         });
         note_failure(self.comm, None);
         if matches!(is_clean, Ok(false)) {
@@ -494,13 +503,13 @@ fn wait(
     call: rmpi_engine::Call,
 ) -> Result<Status> {
     let handle = table.borrow().handle(id);
-    let is_busy = comm.access.is_busy();
+    let is_barred = comm.access.rank().is_barred();
     let status = comm.serve(
         call,
         #[inline(always)]
         |engine, _| engine.wait(handle),
     );
-    if !is_busy || handle == Handle::Done {
+    if !is_barred || handle == Handle::Done {
         let operation = table.borrow_mut().operations.remove(id);
         let posted = operation.map(|operation| operation.handle).transpose();
         posted.inspect_err(|_| note_failure(comm, None))?;

@@ -55,14 +55,10 @@ impl<'scope, T: Pod, A: Access> Request<'scope, (&'scope mut [T], Status), A> {
     #[track_caller]
     pub fn cancel(self) -> Result<(&'scope mut [T], Option<Status>)> {
         let handle = self.table.borrow().handle(self.id);
-        let is_withdrawn = self
-            .comm
-            .call("cancel", |engine, _| Ok(engine.cancel(handle)))?;
-        if is_withdrawn {
-            self.table.borrow_mut().operations[self.id].handle = Ok(Handle::Done);
-        }
-        self.wait()
-            .map(|(buffer, status)| (buffer, (!is_withdrawn).then_some(status)))
+        self.comm
+            .call("cancel", |engine, _| engine.cancel(handle))?;
+        let (buffer, status) = self.wait()?;
+        Ok((buffer, status.unless_cancelled()))
     }
 }
 

@@ -4,7 +4,6 @@ mod owned;
 mod point;
 
 use std::mem::ManuallyDrop;
-use std::panic::{self, AssertUnwindSafe};
 use std::pin::Pin;
 use std::ptr::NonNull;
 use std::rc::Rc;
@@ -13,9 +12,8 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 use std::{fmt, mem};
 
-use rmpi_engine::{Communicator, Engine, Request as Handle, Watch};
+use rmpi_engine::{Communicator, Engine, Rank, Request as Handle, Watch};
 
-use self::owned::Disown;
 pub use self::owned::{Owned, OwnedMut};
 use crate::op::Kept;
 use crate::pending::{HasHandle, Pending};
@@ -23,9 +21,9 @@ use crate::{Access, AnyThread, Comm, Error, ErrorKind, OneThread, Result, Status
 
 /// An operation under way, with its buffers. Waiting for it gives `T`, which has them back.
 ///
-/// It borrows nothing, so it can be kept in a struct, and may outlive its communicator. If it is dropped, a receive that
-/// has no message yet is withdrawn. Anything else goes on, and its buffers are freed at its end. An operation that fails
-/// frees them too.
+/// It borrows nothing, so it can be kept in a struct, and may outlive its communicator. A receive that is dropped leaves
+/// its message for the next receive, in its old place in the order. Anything else goes on, and its buffers are freed at its
+/// end. An operation that fails frees them too, and if it has been dropped, [`run`](crate::run) returns its error.
 ///
 /// ```
 /// # use rmpi::Tag;
@@ -45,7 +43,6 @@ pub struct Transfer<T: 'static, A: Access = OneThread> {
     watch: Option<Watch>,
     /// Absent once the result has been taken.
     contents: Option<Leaked<T>>,
-    needs_disowning: bool,
 }
 
 /// A [`Transfer`] of a [`SharedComm`](crate::SharedComm). It is `Send`, and a future on any executor.
@@ -61,8 +58,6 @@ impl<T, A: Access> Unpin for Transfer<T, A> {}
 
 trait Contents<T> {
     fn finish(self: Box<Self>, status: Status) -> Result<T>;
-    /// See [`Disown`].
-    fn disown(&mut self) -> bool;
 }
 
 struct Buffers<B, T> {
@@ -71,13 +66,9 @@ struct Buffers<B, T> {
     _reduction: Option<Rc<dyn Kept>>,
 }
 
-impl<B: Disown, T> Contents<T> for Buffers<B, T> {
+impl<B, T> Contents<T> for Buffers<B, T> {
     fn finish(self: Box<Self>, status: Status) -> Result<T> {
         (self.finish)(self.buffers, status)
-    }
-
-    fn disown(&mut self) -> bool {
-        self.buffers.disown()
     }
 }
 
@@ -99,22 +90,34 @@ impl<T> Drop for Leaked<T> {
 }
 
 /// The contents of a dropped transfer.
-struct Orphan<T>(Option<Leaked<T>>);
+struct Orphan<T>(#[expect(dead_code, reason = "it is only kept")] Leaked<T>);
 
-/// The engine drops it, at any point of any thread's call, so a panic of the reduction's destructor must stop here.
-impl<T> Drop for Orphan<T> {
-    fn drop(&mut self) {
-        let _ = panic::catch_unwind(AssertUnwindSafe(|| drop(self.0.take()))).map_err(mem::forget);
-    }
+// SAFETY: to drop the buffers only frees plain data. A reduction is `Send`, and has no other owner.
+unsafe impl<T> Send for Orphan<T> {}
+
+/// A dropped transfer, which gives itself to the engine when it is dropped in turn.
+struct Dropped {
+    rank: Rank,
+    handle: Handle,
+    watch: Option<Watch>,
+    /// The engine may use it until it has been told.
+    orphan: ManuallyDrop<Box<dyn Send>>,
 }
 
-// SAFETY: the buffers have been disowned, so to drop them only frees memory. A reduction is `Send`, and has no other owner.
-unsafe impl<T> Send for Orphan<T> {}
+impl Drop for Dropped {
+    fn drop(&mut self) {
+        let _ = self.rank.between_calls(|engine| {
+            engine.unwatch(&mut self.watch);
+            // SAFETY: it is not used again.
+            engine.detach(self.handle, unsafe { ManuallyDrop::take(&mut self.orphan) });
+        });
+    }
+}
 
 impl<A: Access> Comm<A> {
     /// Moves `buffers` to the heap, where they stay until the operation that `post` lends them to has ended.
     #[track_caller]
-    pub(crate) fn start<B: Disown + 'static, T: 'static>(
+    pub(crate) fn start<B: 'static, T: 'static>(
         &self,
         name: &'static str,
         buffers: B,
@@ -136,7 +139,6 @@ impl<A: Access> Comm<A> {
             handle,
             watch: None,
             contents: Some(leaked),
-            needs_disowning: B::IS_NEEDED,
         })
     }
 }
@@ -148,12 +150,50 @@ impl<T, A: Access> Transfer<T, A> {
         self.finish("wait")
     }
 
+    /// Gives up a receive, and gives its result if that had come. If not, any message stays for the next receive.
+    ///
+    /// A send is withdrawn too, unless it has gone or a receive has matched it; that takes an answer from its receiver. A
+    /// collective cannot be, so this waits for it.
+    ///
+    /// ```
+    /// # use rmpi::Tag;
+    /// rmpi::local(1, |world| {
+    ///     assert!(world.start_recv(0, Tag(0), vec![0u8])?.cancel()?.is_none());
+    ///     let receive = world.start_recv(0, Tag(0), vec![0u8])?;
+    ///     world.send(0, Tag(0), &[7u8])?;
+    ///     assert_eq!(receive.cancel()?.unwrap().0, [7]);
+    ///     Ok(())
+    /// })?;
+    /// # Ok::<(), rmpi::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn cancel(mut self) -> Result<Option<T>> {
+        let handle = self.handle;
+        let must_end = self.comm.call("cancel", |engine, _| match handle {
+            Handle::Receive(_) => engine.poll_until(|engine| engine.is_done(handle)),
+            _ => engine.cancel(handle).map(|()| true),
+        })?;
+        if !must_end {
+            return Ok(None);
+        }
+        let (contents, status) = self.end("cancel")?;
+        let status = status.unless_cancelled();
+        status.map(|it| contents.finish(it)).transpose()
+    }
+
     #[track_caller]
     fn finish(&mut self, name: &'static str) -> Result<T> {
-        // These are dropped after the call, since that runs the program's code.
-        let (mut contents, mut _waker) = (None, None);
+        let (contents, status) = self.end(name)?;
+        contents.finish(status)
+    }
+
+    /// Waits for the operation, and takes the contents.
+    #[track_caller]
+    fn end(&mut self, name: &'static str) -> Result<(Box<dyn Contents<T>>, Status)> {
+        // It is dropped after the call, since that runs the program's code.
+        let mut contents = None;
         let status = self.comm.call(name, |engine, _| {
-            _waker = engine.unwatch(&mut self.watch);
+            engine.unwatch(&mut self.watch);
             let status = engine.wait(mem::replace(&mut self.handle, Handle::Done));
             contents = self.contents.take();
             status
@@ -164,10 +204,7 @@ impl<T, A: Access> Transfer<T, A> {
                 format!("{name}: the transfer has given its result already"),
             )
         };
-        contents
-            .ok_or_else(taken)?
-            .into_box()
-            .finish(Status::new(status))
+        Ok((contents.ok_or_else(taken)?.into_box(), Status::new(status)))
     }
 
     /// Moves operations along, and says whether [`wait`](Self::wait) would return at once, with a result or an error.
@@ -192,9 +229,8 @@ impl<T> Future for SharedTransfer<T> {
     fn poll(self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<T>> {
         let this = self.get_mut();
         let handle = this.handle;
-        let mut _earlier_waker = None;
         let is_done = this.comm.call("await", |engine, _| {
-            _earlier_waker = engine.unwatch(&mut this.watch);
+            engine.unwatch(&mut this.watch);
             let is_done = engine.poll_until(|engine| engine.is_done(handle))?;
             if !is_done {
                 this.watch = Some(engine.watch(handle, context.waker())?);
@@ -210,21 +246,15 @@ impl<T> Future for SharedTransfer<T> {
 
 impl<T, A: Access> Drop for Transfer<T, A> {
     fn drop(&mut self) {
-        // Within a reduction the engine cannot be told, so the buffers must stay for ever.
-        let Some(mut contents) = self.contents.take().map(ManuallyDrop::new) else {
+        let Some(contents) = self.contents.take() else {
             return;
         };
-        // SAFETY: the engine points only at the items of such buffers, and this touches only their handles.
-        if self.needs_disowning && !unsafe { contents.0.as_mut() }.disown() {
-            return;
-        }
-        self.comm.between_calls(|engine| {
-            let waker = engine.unwatch(&mut self.watch);
-            engine.detach(
-                self.handle,
-                Box::new(Orphan(Some(ManuallyDrop::into_inner(contents)))),
-            );
-            waker
+        let rank = self.comm.access.rank();
+        rank.drop_when_free(Dropped {
+            rank: rank.clone(),
+            handle: self.handle,
+            watch: self.watch.take(),
+            orphan: ManuallyDrop::new(Box::new(Orphan(contents))),
         });
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Likely partners have a per-peer [`ring`]; all other senders use the receiver's shared [`queue`]. A payload too long
 //! for a slot goes through a bounce buffer: one of the two ranks' [`reply`] buffers, or else one from the sender's
-//! [`pool`]. The get is [`cma`].
+//! [`pool`]. Reads are [`cma`].
 
 mod cma;
 mod copy_in;
@@ -21,6 +21,8 @@ mod wakeup;
 
 use std::fs::File;
 use std::io;
+use std::os::fd::RawFd;
+use std::time::Duration;
 
 use rmpi_control::MAX_LOCAL_RANKS;
 use rmpi_control::bootstrap::Bootstrap;
@@ -42,7 +44,7 @@ use self::wakeup::WakeupSocket;
 use crate::fault::Fault;
 use crate::frame::{Event, GRAIN_BYTES, Header, Payload, Peeked, WHOLE_BYTES};
 use crate::peer_table::PeerTable;
-use crate::rma::{Claim, Completion, Memory, Region};
+use crate::remote::{Costs, Key, Memory, Reach, Registration, Start, Target};
 use crate::span::{RawSpanMut, Span};
 use crate::topology::Topology;
 use crate::tuning::{
@@ -384,7 +386,9 @@ impl Shm {
         if frames > 0 {
             self.wake_blocked_senders();
         }
-        self.cma.help_readers();
+        if let Some(event) = self.cma.poll() {
+            let _ = sink(event);
+        }
         frames
     }
 
@@ -416,7 +420,6 @@ fn obtain_file(
     sizes: Sizes,
 ) -> io::Result<File> {
     let Welcome { rank, secret, .. } = *bootstrap.welcome();
-    bootstrap.watch(socket.descriptor())?;
     if members[0].0 == rank {
         let file = Segment::create_file(sizes)?;
         for &(member, address) in &members[1..] {
@@ -428,7 +431,9 @@ fn obtain_file(
         bootstrap.check()?;
         match socket.collect(&secret, rank)? {
             Some(file) => return Ok(file),
-            None => bootstrap.sleep(None)?,
+            None => {
+                socket.wait(bootstrap.descriptor())?;
+            }
         }
     }
 }
@@ -445,12 +450,11 @@ impl Transport for Shm {
                 _ if self.is_oversubscribed => SHM_MAX_FRAGMENT_BYTES,
                 _ => shm_fragment_bytes(message.len()),
             },
-            get: self
-                .cma
-                .suits(peer, message.len())
-                .then_some(Completion::Immediate),
-            has_put: false,
-            has_zero_copy: false,
+            reach: match self.cma.suits(peer, message.len()) {
+                true => Reach::Kernel,
+                false => Reach::Frames,
+            },
+            read_delay_bytes: usize::MAX,
             shares_multicast: true,
         }
     }
@@ -481,37 +485,48 @@ impl Transport for Shm {
         Ok(())
     }
 
-    /// The kernel needs no registration, so the region is only an address.
-    fn register(&mut self, _peer: usize, memory: Memory) -> Option<Region> {
-        let Memory::Source(data) = memory else {
+    fn costs(&mut self, peer: usize, bytes: usize) -> Costs {
+        self.cma.costs(peer, bytes)
+    }
+
+    /// The kernel needs no registration, so the key is only an address.
+    fn expose(&mut self, _peer: usize, memory: Memory, _: Registration) -> Option<Key> {
+        let Memory::Readable(data) = memory else {
             return None;
         };
         self.cma.add_source();
-        Some(Region {
+        Some(Key {
             address: data.as_ptr().expose_provenance() as u64,
             bytes: data.len() as u64,
-            key: 0,
+            remote_key: 0,
             id: 0,
         })
     }
 
-    fn deregister(&mut self, _peer: usize, _region_id: u32) {
+    fn conceal(&mut self, _peer: usize, _key: Key) {
         self.cma.remove_source();
     }
 
-    fn get(
+    fn read(
         &mut self,
         peer: usize,
-        source: Region,
-        claim: Claim,
-        _fin: &Header,
-    ) -> Result<Option<Completion>, Fault> {
+        key: Key,
+        target: Target,
+        token: usize,
+    ) -> Result<Start, Fault> {
+        let Target::Memory { part, .. } = target else {
+            return Ok(Start::Refused);
+        };
         let wake_peer = || self.peers[peer].wake(&self.socket, self.fences);
-        let is_read = claim.target.is_some_and(|target| {
-            self.cma
-                .get(peer, source.address, target, claim.is_unattended, wake_peer)
-        });
-        Ok(is_read.then_some(Completion::Immediate))
+        Ok(self.cma.read(peer, key.address, part, token, wake_peer))
+    }
+
+    fn descriptors(&self) -> Vec<RawFd> {
+        vec![self.socket.descriptor()]
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        self.cma.timeout()
     }
 
     fn arm(&mut self, backlogged: &[usize]) -> Result<(), Fault> {

@@ -3,11 +3,12 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::socket::{
     self, ControlMessage, ControlMessageOwned, MsgFlags, UnixAddr, UnixCredentials, sockopt,
 };
@@ -56,6 +57,21 @@ impl WakeupSocket {
                 spare.set_nonblocking(true)?;
                 spare.send_to_addr(&[0], &address)
             });
+        }
+    }
+
+    /// Blocks until a datagram has come, or `other` is readable.
+    pub fn wait(&self, other: RawFd) -> io::Result<()> {
+        // SAFETY: the kernel only looks at it.
+        let both = [self.socket.as_fd(), unsafe {
+            BorrowedFd::borrow_raw(other)
+        }];
+        match poll(
+            &mut both.map(|it| PollFd::new(it, PollFlags::POLLIN)),
+            PollTimeout::NONE,
+        ) {
+            Ok(_) | Err(Errno::EINTR) => Ok(()),
+            Err(error) => Err(error.into()),
         }
     }
 

@@ -1,15 +1,15 @@
 //! The transport contract on the simulated wire.
 
 use std::cell::RefCell;
-use std::ops::ControlFlow;
+use std::os::fd::RawFd;
 use std::rc::Rc;
 
 use rmpi_control::message::Summary;
 
-use super::wire::{Arrived, Item, Wire, ZeroCopy};
+use super::wire::{Arrived, Item, Wire};
 use crate::fault::Fault;
 use crate::frame::{Event, GRAIN_BYTES, Header, Payload, WHOLE_BYTES};
-use crate::rma::{Attempt, Claim, Completion, Memory, Region};
+use crate::remote::{Costs, Key, Memory, Reach, Registration, Start, Target};
 use crate::span::RawSpan;
 use crate::tuning::SHM_MAX_FRAGMENT_BYTES;
 use crate::{Capabilities, Sink, Transport};
@@ -19,45 +19,10 @@ pub struct Endpoint {
     pub wire: Rc<RefCell<Wire>>,
 }
 
-/// A frame that is not claimed comes again, in either form.
-fn let_rank_claim(
-    wire: &mut Wire,
-    rank: usize,
-    frame: ZeroCopy,
-    sink: &mut Sink,
-) -> ControlFlow<()> {
-    let ZeroCopy {
-        from,
-        header,
-        data,
-        token,
-    } = frame;
-    let mut claim = None;
-    let flow = sink(Event::ZeroCopyFrame {
-        peer: from,
-        header: &header,
-        bytes: data.len(),
-        claim: &mut claim,
-    });
-    if let Some(claim) = claim {
-        wire.free_slot([from, rank]);
-        wire.transmit(rank, from, Item::Claimed(frame, claim));
-        return flow;
-    }
-    let again = if wire.random.bool() {
-        Arrived::ZeroCopy(frame)
-    } else {
-        let mut payload = Vec::new();
-        data.append_to(&mut payload);
-        wire.ranks[from].arrived.push_back(Arrived::PutDone(token));
-        Arrived::Frame {
-            from,
-            header,
-            payload: payload.into(),
-        }
-    };
-    wire.ranks[rank].arrived.push_front(again);
-    flow
+/// One of the ways to turn a read or a write down, if the wire is being awkward.
+fn refusal(wire: &mut Wire) -> Option<Start> {
+    let is_refused = wire.refuses();
+    is_refused.then(|| [Start::Full, Start::Refused][wire.random.usize(..2)])
 }
 
 impl Transport for Endpoint {
@@ -91,41 +56,6 @@ impl Transport for Endpoint {
         Ok(Some(payload.len()))
     }
 
-    fn send_zero_copy(
-        &mut self,
-        peer: usize,
-        header: &Header,
-        data: RawSpan,
-        token: usize,
-    ) -> Result<Attempt<()>, Fault> {
-        let wire = &mut *self.wire.borrow_mut();
-        let Capabilities {
-            has_zero_copy,
-            eager_bytes,
-            ..
-        } = wire.model.capabilities;
-        assert!(
-            has_zero_copy && data.len() <= eager_bytes,
-            "a zero-copy send needs the capability"
-        );
-        if wire.refuses() {
-            return Ok(if wire.random.bool() {
-                Attempt::Full
-            } else {
-                Attempt::Unavailable
-            });
-        }
-        wire.links.entry([self.rank, peer]).or_default().slots_used += 1;
-        let frame = ZeroCopy {
-            from: self.rank,
-            header: *header,
-            data,
-            token,
-        };
-        wire.transmit(self.rank, peer, Item::ZeroCopy(frame));
-        Ok(Attempt::Ok(()))
-    }
-
     fn poll(&mut self, sink: &mut Sink) -> Result<(), Fault> {
         let wire = &mut *self.wire.borrow_mut();
         while let Some(arrived) = wire.ranks[self.rank].arrived.pop_front() {
@@ -142,18 +72,16 @@ impl Transport for Endpoint {
                         payload: payload[..].into(),
                     })
                 }
-                Arrived::PutDone(token) => sink(Event::PutDone(token)),
-                Arrived::GetDone(token) => sink(Event::GetDone(token)),
-                Arrived::GetData {
+                Arrived::Piece {
                     token,
                     offset,
                     bytes,
-                } => sink(Event::GetData {
+                } => sink(Event::Piece {
                     token,
                     offset,
                     bytes: bytes[..].into(),
                 }),
-                Arrived::ZeroCopy(frame) => let_rank_claim(wire, self.rank, frame, sink),
+                Arrived::End(event) => sink(event),
             };
             // A request to stop is heeded only sometimes, as by real transports.
             if flow.is_break() && wire.random.bool() {
@@ -163,104 +91,80 @@ impl Transport for Endpoint {
         Ok(())
     }
 
-    fn register(&mut self, peer: usize, mut memory: Memory) -> Option<Region> {
+    fn costs(&mut self, _peer: usize, _bytes: usize) -> Costs {
         let wire = &mut *self.wire.borrow_mut();
-        if wire.refuses() {
-            return None;
+        Costs {
+            by_frames: wire.random.u64(..3),
+            by_reads: wire.random.u64(..2),
+            part_bytes: wire.model.part_bytes,
         }
-        let rank = &mut wire.ranks[self.rank];
-        let bytes = match &mut memory {
-            Memory::Source(data) => data.len(),
-            Memory::Target(_) if rank.targets == wire.model.regions => return None,
-            Memory::Target(target) => {
-                rank.targets += 1;
-                *target = target.part(0..target.len().min(wire.model.max_region_bytes));
-                target.len()
-            }
+    }
+
+    fn expose(&mut self, peer: usize, memory: Memory, _: Registration) -> Option<Key> {
+        let wire = &mut *self.wire.borrow_mut();
+        let bytes = match memory {
+            _ if wire.refuses() => return None,
+            Memory::Readable(data) => data.len(),
+            Memory::Writable(target) => target.len(),
         };
-        Some(Region {
+        Some(Key {
             address: 0,
             bytes: bytes as u64,
-            key: 0,
-            id: rank.regions.insert((peer, memory)) as u32,
+            remote_key: 0,
+            id: wire.ranks[self.rank].exposed.insert((peer, memory)) as u32,
         })
     }
 
-    fn deregister(&mut self, peer: usize, region_id: u32) {
+    fn conceal(&mut self, peer: usize, key: Key) {
         let rank = &mut self.wire.borrow_mut().ranks[self.rank];
-        let (user, memory) = rank.regions.remove(region_id as usize);
-        assert_eq!(user, peer, "a region is for one peer");
-        rank.targets -= usize::from(matches!(memory, Memory::Target(_)));
+        let (user, _) = rank.exposed.remove(key.id as usize);
+        assert_eq!(user, peer, "memory is exposed to one peer");
     }
 
-    fn get(
+    fn read(
         &mut self,
         peer: usize,
-        source: Region,
-        claim: Claim,
-        fin: &Header,
-    ) -> Result<Option<Completion>, Fault> {
-        let wire = &mut *self.wire.borrow_mut();
-        let completion = wire
-            .model
-            .capabilities
-            .get
-            .expect("a get needs the capability");
-        if wire.refuses() {
-            return Ok(None);
-        }
-        match completion {
-            Completion::Immediate => {
-                let target = claim.target.expect("an immediate get has a target");
-                target.copy_from(wire.source(peer, self.rank, source).part(0..claim.bytes));
-            }
-            Completion::Deferred => wire.transmit(
-                self.rank,
-                peer,
-                Item::Get {
-                    source,
-                    claim,
-                    fin: *fin,
-                },
-            ),
-        }
-        Ok(Some(completion))
-    }
-
-    fn put(
-        &mut self,
-        peer: usize,
-        data: RawSpan,
-        target: Region,
+        key: Key,
+        target: Target,
         token: usize,
-    ) -> Result<Attempt<usize>, Fault> {
+    ) -> Result<Start, Fault> {
         let wire = &mut *self.wire.borrow_mut();
-        assert!(
-            wire.model.capabilities.has_put,
-            "a put needs the capability"
-        );
-        if wire.refuses() {
-            return Ok(if wire.random.bool() {
-                Attempt::Full
-            } else {
-                Attempt::Unavailable
-            });
+        if let Some(refusal) = refusal(wire) {
+            return Ok(refusal);
         }
-        let data = if wire.refuses() {
-            data.first(wire.random.usize(1..=data.len()))
-        } else {
-            data
-        };
-        wire.transmit(
-            self.rank,
-            peer,
-            Item::Put {
-                data,
-                target,
-                token,
-            },
-        );
-        Ok(Attempt::Ok(data.len()))
+        match (wire.model.capabilities.reach, target) {
+            (Reach::Kernel, Target::Memory { part, .. }) if wire.random.bool() => {
+                part.copy_from(wire.readable([self.rank, peer], key).part(0..part.len()));
+                Ok(Start::Done)
+            }
+            (Reach::Kernel, Target::Memory { .. }) | (Reach::Adapter, _) => {
+                wire.transmit(self.rank, peer, Item::Read { key, target, token });
+                Ok(Start::Pending)
+            }
+            _ => Ok(Start::Refused),
+        }
+    }
+
+    fn write(
+        &mut self,
+        peer: usize,
+        key: Key,
+        data: RawSpan,
+        token: usize,
+    ) -> Result<Start, Fault> {
+        let wire = &mut *self.wire.borrow_mut();
+        if wire.model.capabilities.reach != Reach::Stream {
+            return Ok(Start::Refused);
+        }
+        if let Some(refusal) = refusal(wire) {
+            return Ok(refusal);
+        }
+        wire.transmit(self.rank, peer, Item::Write { data, key, token });
+        Ok(Start::Pending)
+    }
+
+    fn descriptors(&self) -> Vec<RawFd> {
+        Vec::new()
     }
 
     fn arm(&mut self, _backlogged: &[usize]) -> Result<(), Fault> {

@@ -1,7 +1,7 @@
 //! A network in memory and in virtual time, on which tests run the engine of many ranks in one thread.
 //!
 //! Everything that the contract leaves open comes from a seed: the capabilities, every delay, where a payload is cut,
-//! and which calls are refused. A breach of the contract, such as a transfer to a deregistered region, is a panic.
+//! and which calls are refused. A breach of the contract, such as a read of memory that is no longer exposed, is a panic.
 
 mod cluster;
 mod endpoint;
@@ -16,7 +16,7 @@ pub use self::cluster::{ClusterCosts, LinkCosts, Traffic};
 use self::endpoint::Endpoint;
 pub use self::wire::Model;
 use self::wire::Wire;
-use crate::cache::Cache;
+use crate::cpu_cache::Cache;
 use crate::router::Router;
 use crate::topology::{Hosts, Route, Topology};
 
@@ -87,7 +87,7 @@ impl Simulation {
         self.0.borrow().now
     }
 
-    /// Whether nothing is under way, waits to be polled, or is registered.
+    /// Whether nothing is under way, waits to be polled, or is exposed.
     pub fn is_quiet(&self) -> bool {
         self.0.borrow().is_quiet()
     }

@@ -8,8 +8,8 @@ use fastrand::Rng;
 use slab::Slab;
 
 use super::cluster::{Cluster, ClusterCosts};
-use crate::frame::{GRAIN_BYTES, Header, Payload, WHOLE_BYTES};
-use crate::rma::{Claim, Completion, Memory, Region};
+use crate::frame::{Event, GRAIN_BYTES, Header, Payload, WHOLE_BYTES};
+use crate::remote::{Key, Memory, Reach, Target};
 use crate::span::RawSpan;
 use crate::{Capabilities, MIN_EAGER_BYTES};
 
@@ -22,10 +22,8 @@ pub struct Model {
     pub max_delay: Duration,
     /// Frames from one rank to another that may be under way or not yet polled.
     pub slots: usize,
-    /// Targets that a rank may have registered.
-    pub regions: usize,
-    /// The longest target region or put.
-    pub max_region_bytes: usize,
+    /// See [`Costs::part_bytes`](crate::Costs::part_bytes).
+    pub part_bytes: usize,
     /// How often a call is refused or cut short for no reason.
     pub refusal_percent: u8,
     /// These take the place of random delays.
@@ -39,15 +37,13 @@ impl Model {
             capabilities: Capabilities {
                 eager_bytes: 128 << 10,
                 fragment_bytes: 16 << 10,
-                get: None,
-                has_put: false,
-                has_zero_copy: false,
+                reach: Reach::Frames,
+                read_delay_bytes: usize::MAX,
                 shares_multicast: false,
             },
             max_delay: Duration::ZERO,
             slots: 8,
-            regions: 0,
-            max_region_bytes: 0,
+            part_bytes: 0,
             refusal_percent: 0,
             costs: Some(costs),
         }
@@ -65,32 +61,18 @@ impl Model {
             capabilities: Capabilities {
                 eager_bytes: MIN_EAGER_BYTES << random.u8(..3),
                 fragment_bytes: WHOLE_BYTES + (GRAIN_BYTES << random.u8(4..12)),
-                get: [
-                    None,
-                    Some(Completion::Immediate),
-                    Some(Completion::Deferred),
-                ][random.usize(..3)],
-                has_put: random.bool(),
-                has_zero_copy: random.bool(),
+                reach: [Reach::Frames, Reach::Stream, Reach::Kernel, Reach::Adapter]
+                    [random.usize(..4)],
+                read_delay_bytes: [0, 20_000][random.usize(..2)],
                 shares_multicast: false,
             },
             max_delay: Duration::from_micros(1 << random.u8(..8)),
             slots: 1 << random.u8(..6),
-            regions: random.usize(1..4),
-            max_region_bytes: 4096 << random.u8(..6),
+            part_bytes: 4096 << random.u8(..6),
             refusal_percent: [0, 5, 30][random.usize(..3)],
             costs: None,
         }
     }
-}
-
-/// A frame whose payload is in its sender's memory.
-#[derive(Clone, Copy)]
-pub struct ZeroCopy {
-    pub from: usize,
-    pub header: Header,
-    pub data: RawSpan,
-    pub token: usize,
 }
 
 /// Something on its way from one rank to another.
@@ -98,19 +80,16 @@ pub enum Item {
     Frame(Header, Rc<Vec<u8>>),
     /// A frame that has yet to pass its receiver's port and core.
     Approaching(Header, Rc<Vec<u8>>),
-    Put {
+    Write {
         data: RawSpan,
-        target: Region,
+        key: Key,
         token: usize,
     },
-    ZeroCopy(ZeroCopy),
-    Get {
-        source: Region,
-        claim: Claim,
-        fin: Header,
+    Read {
+        key: Key,
+        target: Target,
+        token: usize,
     },
-    /// The read of a zero-copy frame that has been claimed.
-    Claimed(ZeroCopy, Claim),
 }
 
 /// Something that waits for a rank's poll.
@@ -120,14 +99,13 @@ pub enum Arrived {
         header: Header,
         payload: Rc<Vec<u8>>,
     },
-    ZeroCopy(ZeroCopy),
-    GetData {
+    Piece {
         token: usize,
         offset: usize,
         bytes: Vec<u8>,
     },
-    PutDone(usize),
-    GetDone(usize),
+    /// The end of a read or a write.
+    End(Event<'static>),
 }
 
 /// One direction between two ranks.
@@ -142,9 +120,7 @@ pub struct Link {
 pub struct Rank {
     pub arrived: VecDeque<Arrived>,
     /// With the peer that each is for.
-    pub regions: Slab<(usize, Memory)>,
-    /// How many of those are targets.
-    pub targets: usize,
+    pub exposed: Slab<(usize, Memory)>,
     /// The id and the start of the last frame that it has sent, if that was of a multicast, and its copy.
     multicast: Option<(u64, *const u8)>,
     copy: Rc<Vec<u8>>,
@@ -258,75 +234,55 @@ impl Wire {
                     let due = cluster.arrive(self.now, [from, to], payload.len());
                     self.insert(due, [from, to], Item::Frame(header, payload));
                 }
-                Item::Put {
-                    data,
-                    target,
-                    token,
-                } => {
-                    let Memory::Target(memory) = self.registered(to, from, target) else {
-                        panic!("a put to a source");
+                Item::Write { data, key, token } => {
+                    let Memory::Writable(memory) = self.exposed(to, from, key) else {
+                        panic!("a write to memory that is exposed for reading");
                     };
-                    memory
-                        .part(target.address as usize..memory.len())
-                        .copy_from(data);
-                    self.ranks[from].arrived.push_back(Arrived::PutDone(token));
+                    let rest = memory.part(key.address as usize..memory.len());
+                    rest.copy_from(data);
+                    let end = Arrived::End(Event::Written(token));
+                    self.ranks[from].arrived.push_back(end);
                 }
-                Item::ZeroCopy(frame) => self.ranks[to].arrived.push_back(Arrived::ZeroCopy(frame)),
-                Item::Get { source, claim, fin } => {
-                    self.complete_get(from, self.source(to, from, source), claim);
-                    self.links.entry([from, to]).or_default().slots_used += 1;
-                    self.transmit(from, to, Item::Frame(fin, Rc::default()));
-                }
-                Item::Claimed(frame, claim) => {
-                    self.complete_get(from, frame.data, claim);
-                    self.ranks[to]
-                        .arrived
-                        .push_back(Arrived::PutDone(frame.token));
-                }
+                Item::Read { key, target, token } => self.end_read([from, to], key, target, token),
             }
         }
     }
 
-    fn complete_get(&mut self, reader: usize, source: RawSpan, claim: Claim) {
-        let Claim {
-            bytes,
-            target,
-            token,
-            ..
-        } = claim;
-        let arrived = &mut self.ranks[reader].arrived;
-        if let Some(target) = target {
-            assert_eq!(target.len(), bytes, "a target has the length of its claim");
-            target.copy_from(source.part(0..bytes));
-        } else {
-            let step = self.model.capabilities.fragment_bytes;
-            arrived.extend((0..bytes).step_by(step).map(|offset| {
-                let mut part = Vec::new();
-                source.part(offset..bytes).first(step).append_to(&mut part);
-                Arrived::GetData {
+    fn end_read(&mut self, ends: [usize; 2], key: Key, target: Target, token: usize) {
+        let source = self.readable(ends, key).part(0..target.bytes());
+        let is_refused = self.refuses();
+        let step = self.model.capabilities.fragment_bytes;
+        let arrived = &mut self.ranks[ends[0]].arrived;
+        match target {
+            Target::Memory { .. } if is_refused => {
+                return arrived.push_back(Arrived::End(Event::ReadRefused(token)));
+            }
+            Target::Memory { part, .. } => part.copy_from(source),
+            Target::Pieces(len) => arrived.extend((0..len).step_by(step).map(|offset| {
+                let mut bytes = Vec::new();
+                source.part(offset..len).first(step).append_to(&mut bytes);
+                Arrived::Piece {
                     token,
                     offset,
-                    bytes: part,
+                    bytes,
                 }
-            }));
+            })),
         }
-        arrived.push_back(Arrived::GetDone(token));
+        arrived.push_back(Arrived::End(Event::Read(token)));
     }
 
-    /// The memory of a region that `reader` gets from.
-    pub fn source(&self, owner: usize, reader: usize, source: Region) -> RawSpan {
-        let Memory::Source(memory) = self.registered(owner, reader, source) else {
-            panic!("a get from a target");
+    /// The memory of `key`, which the first rank reads from the second.
+    pub fn readable(&self, [reader, owner]: [usize; 2], key: Key) -> RawSpan {
+        let Memory::Readable(memory) = self.exposed(owner, reader, key) else {
+            panic!("a read of memory that is exposed for writing");
         };
-        memory
+        memory.part(key.address as usize..memory.len())
     }
 
-    fn registered(&self, owner: usize, user: usize, region: Region) -> Memory {
-        let &(peer, memory) = self.ranks[owner]
-            .regions
-            .get(region.id as usize)
-            .expect("the region is registered");
-        assert_eq!(peer, user, "a region is for one peer");
+    fn exposed(&self, owner: usize, user: usize, key: Key) -> Memory {
+        let exposed = self.ranks[owner].exposed.get(key.id as usize);
+        let &(peer, memory) = exposed.expect("the memory is exposed");
+        assert_eq!(peer, user, "memory is exposed to one peer");
         memory
     }
 
@@ -335,6 +291,6 @@ impl Wire {
             && self
                 .ranks
                 .iter()
-                .all(|rank| rank.arrived.is_empty() && rank.regions.is_empty())
+                .all(|rank| rank.arrived.is_empty() && rank.exposed.is_empty())
     }
 }

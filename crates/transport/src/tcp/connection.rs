@@ -1,6 +1,6 @@
 //! One TCP stream, as a series of records: a length, a header and a payload.
 //!
-//! Frames pass through an input buffer, since only the engine knows where they belong. A put names a region instead, so the
+//! Frames pass through an input buffer, since only the engine knows where they belong. A write names a key instead, so the
 //! kernel copies it from the sender's buffer and, but for what came with its header, straight to the receiver's.
 
 use std::io::{self, ErrorKind, IoSlice, Read};
@@ -16,36 +16,36 @@ use slab::Slab;
 
 use crate::Sink;
 use crate::frame::{Event, Header};
-use crate::rma::Region;
+use crate::remote::Key;
 use crate::span::{RawSpan, RawSpanMut, Span};
 use crate::tuning::{TCP_EAGER_BYTES, TCP_FRAME_BYTES};
 
 const PREFIX_BYTES: usize = 4 + size_of::<Header>();
 /// In place of a length: what follows comes after all that was sent on the peer's other connection.
 const MOVED: [u8; 4] = [0xff; 4];
-/// In place of a length: the header's fields are a region's id, an offset in it, and the length of what follows.
-const PUT: u32 = u32::MAX - 1;
+/// In place of a length: the header's fields are a key's id, an offset in it, and the length of what follows.
+const WRITE: u32 = u32::MAX - 1;
 const _: () = assert!(
-    TCP_FRAME_BYTES < PUT as usize,
+    TCP_FRAME_BYTES < WRITE as usize,
     "a length must not look like a mark"
 );
 /// What a connection reads at once until a long frame comes.
 const MIN_READ_BYTES: usize = 16 << 10;
 
 /// By id: the rank that may write to each, and its memory.
-pub type Regions = Slab<(usize, RawSpanMut)>;
+pub type Exposed = Slab<(usize, RawSpanMut)>;
 
 pub struct Connection {
     stream: TcpStream,
     /// The handshake, until the peer has proved itself. No record is written or read before that.
     call: Option<Box<Call>>,
     pub peer: usize,
-    /// What the kernel has not taken yet: first these bytes, and then the rest of a put, with its token.
+    /// What the kernel has not taken yet: first these bytes, and then the rest of a write, with its token.
     unsent: Vec<u8>,
-    put: Option<(RawSpan, usize)>,
+    write: Option<(RawSpan, usize)>,
     input: Vec<u8>,
     filled: usize,
-    /// The region that the next bytes belong in, and where. It is looked up each time, as it may have been deregistered.
+    /// The key of the memory that the next bytes belong in, and where. It is looked up each time, as it may have been concealed.
     awaited: (usize, Range<usize>),
 }
 
@@ -57,7 +57,7 @@ impl Connection {
             peer,
             call: call.map(Box::new),
             unsent: Vec::new(),
-            put: None,
+            write: None,
             input: Vec::new(),
             filled: 0,
             awaited: (0, 0..0),
@@ -66,7 +66,7 @@ impl Connection {
 
     /// Whether the kernel has yet to take something.
     pub fn has_unsent(&self) -> bool {
-        !self.unsent.is_empty() || self.put.is_some() || self.is_calling()
+        !self.unsent.is_empty() || self.write.is_some() || self.is_calling()
     }
 
     /// Whether the handshake is under way, so that no record has left.
@@ -78,7 +78,7 @@ impl Connection {
     /// the first sends do not wait for a peer that computes.
     pub fn has_room(&self) -> bool {
         if self.is_calling() {
-            self.put.is_none() && self.unsent.len() < TCP_EAGER_BYTES
+            self.write.is_none() && self.unsent.len() < TCP_EAGER_BYTES
         } else {
             !self.has_unsent()
         }
@@ -90,7 +90,7 @@ impl Connection {
         self.call = None;
     }
 
-    /// Sends a frame, and keeps what the kernel does not take. No put may be under way.
+    /// Sends a frame, and keeps what the kernel does not take. No write may be under way.
     pub fn send(&mut self, header: &Header, payload: Span) -> io::Result<()> {
         let prefix = prefix(payload.len() as u32, header);
         let written = if self.has_unsent() {
@@ -106,20 +106,20 @@ impl Connection {
         Ok(())
     }
 
-    /// Leaves a put for [`Self::flush`] to send. No other may be under way.
-    pub fn start_put(&mut self, data: RawSpan, region: Region, token: usize) {
-        let fields = [region.id.into(), region.address, data.len() as u64];
+    /// Leaves a write for [`Self::flush`] to send. No other may be under way.
+    pub fn start_write(&mut self, data: RawSpan, key: Key, token: usize) {
+        let fields = [key.id.into(), key.address, data.len() as u64];
         self.unsent.extend(prefix(
-            PUT,
+            WRITE,
             &Header {
                 fields,
                 ..Header::default()
             },
         ));
-        self.put = Some((data, token));
+        self.write = Some((data, token));
     }
 
-    /// Writes what the kernel takes, and says what that has done for a put.
+    /// Writes what the kernel takes, and says what that has done for a write.
     pub fn flush(&mut self) -> io::Result<Option<Event<'static>>> {
         if let Some(call) = &mut self.call
             && !call.advance(&self.stream)?
@@ -129,13 +129,13 @@ impl Connection {
         self.call = None;
         let mut has_moved = false;
         loop {
-            let data = self.put.map_or(RawSpan::EMPTY, |(data, _)| data);
+            let data = self.write.map_or(RawSpan::EMPTY, |(data, _)| data);
             let fragment = data.first(TCP_FRAME_BYTES);
             let written = write(&self.stream, &self.unsent, fragment)?;
             let taken = written.saturating_sub(self.unsent.len());
             self.unsent.drain(..written - taken);
-            self.put = self
-                .put
+            self.write = self
+                .write
                 .map(|(_, token)| (data.part(taken..data.len()), token));
             has_moved |= taken > 0;
             // Only a full socket says when it has room again, so the writes go on until it is full.
@@ -145,7 +145,7 @@ impl Connection {
             if taken == data.len() {
                 // Only during the handshake does more than one frame wait here.
                 self.unsent.shrink_to(PREFIX_BYTES + TCP_FRAME_BYTES);
-                return Ok(self.put.take().map(|(_, token)| Event::PutDone(token)));
+                return Ok(self.write.take().map(|(_, token)| Event::Written(token)));
             }
         }
     }
@@ -164,17 +164,17 @@ impl Connection {
     pub fn read(
         &mut self,
         may_follow: bool,
-        regions: &Regions,
+        exposed: &Exposed,
         sink: &mut Sink,
     ) -> io::Result<Option<bool>> {
         if self.is_calling() {
             return Ok(Some(false));
         }
         if !self.input[..self.filled].starts_with(&MOVED) {
-            let was_in_put = !self.awaited.1.is_empty();
-            match self.read_once(regions) {
+            let was_in_write = !self.awaited.1.is_empty();
+            match self.read_once(exposed) {
                 Ok(0) => return Ok(None),
-                Ok(_) if was_in_put => _ = sink(Event::Progress),
+                Ok(_) if was_in_write => _ = sink(Event::Progress),
                 Ok(_) => {}
                 Err(error)
                     if matches!(
@@ -196,13 +196,13 @@ impl Connection {
             .frame_bytes(offset)?
             .filter(|bytes| offset + bytes <= self.filled)
         {
-            let is_put = self.input[offset..].starts_with(&PUT.to_le_bytes());
+            let is_write = self.input[offset..].starts_with(&WRITE.to_le_bytes());
             let (header, payload) =
                 self.input[offset + 4..offset + bytes].split_at(size_of::<Header>());
             let header: Header = bytemuck::pod_read_unaligned(header);
             offset += bytes;
-            if is_put {
-                offset += self.begin_put(&header, offset, regions)?;
+            if is_write {
+                offset += self.begin_write(&header, offset, exposed)?;
                 let _ = sink(Event::Progress);
             } else {
                 let _ = sink(Event::Frame {
@@ -219,10 +219,10 @@ impl Connection {
         Ok(Some(true))
     }
 
-    fn read_once(&mut self, regions: &Regions) -> io::Result<usize> {
+    fn read_once(&mut self, exposed: &Exposed) -> io::Result<usize> {
         if !self.awaited.1.is_empty() {
             return self
-                .target(regions)?
+                .target(exposed)?
                 .read_from(self.stream.as_fd())
                 .inspect(|count| self.awaited.1.start += count);
         }
@@ -234,26 +234,26 @@ impl Connection {
             .inspect(|count| self.filled += count)
     }
 
-    /// Copies what the input buffer has of a put, from `offset` on, and says how much that was.
-    fn begin_put(
+    /// Copies what the input buffer has of a write, from `offset` on, and says how much that was.
+    fn begin_write(
         &mut self,
         header: &Header,
         offset: usize,
-        regions: &Regions,
+        exposed: &Exposed,
     ) -> io::Result<usize> {
-        let [region, start, len] = header.fields.map(|field| field as usize);
-        self.awaited = (region, start..start.saturating_add(len));
+        let [id, start, len] = header.fields.map(|field| field as usize);
+        self.awaited = (id, start..start.saturating_add(len));
         let early = len.min(self.filled - offset);
-        self.target(regions)?
+        self.target(exposed)?
             .copy_from(self.input[offset..offset + early].into());
         self.awaited.1.start += early;
         Ok(early)
     }
 
-    fn target(&self, regions: &Regions) -> io::Result<RawSpanMut> {
-        let (region, range) = self.awaited.clone();
-        let open = regions
-            .get(region)
+    fn target(&self, exposed: &Exposed) -> io::Result<RawSpanMut> {
+        let (id, range) = self.awaited.clone();
+        let open = exposed
+            .get(id)
             .filter(|(peer, memory)| *peer == self.peer && range.end <= memory.len());
         open.map(|(_, memory)| memory.part(range))
             .ok_or_else(corrupt)
@@ -265,7 +265,7 @@ impl Connection {
             .first_chunk()
             .map(|length| u32::from_le_bytes(*length))
         {
-            Some(PUT) => Ok(Some(PREFIX_BYTES)),
+            Some(WRITE) => Ok(Some(PREFIX_BYTES)),
             Some(length) if length as usize > TCP_FRAME_BYTES => Err(corrupt()),
             length => Ok(length.map(|length| PREFIX_BYTES + length as usize)),
         }
@@ -323,17 +323,17 @@ mod tests {
         })
     }
 
-    fn region(id: u32, offset: usize) -> Region {
-        Region {
+    fn key(id: u32, offset: usize) -> Key {
+        Key {
             address: offset as u64,
             bytes: 0,
-            key: 0,
+            remote_key: 0,
             id,
         }
     }
 
     #[test]
-    fn a_put_is_in_place_before_the_frame_that_follows_it() {
+    fn a_write_is_in_place_before_the_frame_that_follows_it() {
         for seed in 0..10 {
             let mut random = fastrand::Rng::with_seed(seed);
             let [mut sender, mut receiver] = pair();
@@ -342,14 +342,14 @@ mod tests {
             random.fill(&mut data);
             // SAFETY: both outlive the connections, and are used only through the spans.
             let (data, memory) = unsafe { (RawSpan::of(&data), RawSpanMut::of(&mut memory)) };
-            let regions = Regions::from_iter([(0, (0, memory))]);
+            let exposed = Exposed::from_iter([(0, (0, memory))]);
             let mut sent = 0;
             let mut told = 0;
             let mut finished = 0;
             let mut checked = 0;
             while checked < data.len() {
                 if sender.has_unsent() {
-                    if let Some(Event::PutDone(token)) = sender.flush().unwrap() {
+                    if let Some(Event::Written(token)) = sender.flush().unwrap() {
                         finished = token;
                     }
                 } else if told < sent {
@@ -368,7 +368,7 @@ mod tests {
                     let end = data
                         .len()
                         .min(sent + 1 + (random.usize(..600_000) >> random.u8(..20)));
-                    sender.start_put(data.part(sent..end), region(0, sent), end);
+                    sender.start_write(data.part(sent..end), key(0, sent), end);
                     sent = end;
                 }
                 let mut check = |event: Event| {
@@ -389,29 +389,24 @@ mod tests {
                     ControlFlow::Continue(())
                 };
                 if random.u8(..4) == 0 {
-                    receiver.read(false, &regions, &mut check).unwrap();
+                    receiver.read(false, &exposed, &mut check).unwrap();
                 }
             }
         }
     }
 
     #[test]
-    fn a_put_outside_the_senders_regions_is_refused() {
+    fn a_write_outside_the_senders_keys_is_refused() {
         let mut memory = [0u8; 16];
-        // SAFETY: the memory outlives the regions, and is used only through them until then.
+        // SAFETY: the memory outlives the exposed, and is used only through them until then.
         let span = unsafe { RawSpanMut::of(&mut memory) };
-        let regions = Regions::from_iter([(0, (0, span.part(0..8))), (1, (2, span.part(8..16)))]);
-        for stray in [
-            region(0, 5),
-            region(0, usize::MAX),
-            region(1, 0),
-            region(2, 0),
-        ] {
+        let exposed = Exposed::from_iter([(0, (0, span.part(0..8))), (1, (2, span.part(8..16)))]);
+        for stray in [key(0, 5), key(0, usize::MAX), key(1, 0), key(2, 0)] {
             let [mut sender, mut receiver] = pair();
-            sender.start_put([1; 4][..].into(), stray, 7);
-            assert!(matches!(sender.flush(), Ok(Some(Event::PutDone(7)))));
+            sender.start_write([1; 4][..].into(), stray, 7);
+            assert!(matches!(sender.flush(), Ok(Some(Event::Written(7)))));
             let mut reads = std::iter::repeat_with(|| {
-                receiver.read(false, &regions, &mut |_| ControlFlow::Continue(()))
+                receiver.read(false, &exposed, &mut |_| ControlFlow::Continue(()))
             });
             let read = reads.find(|read| !matches!(read, Ok(Some(false)))).unwrap();
             assert_eq!(read.unwrap_err().to_string(), "the stream is corrupt");

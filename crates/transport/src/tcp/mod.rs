@@ -2,7 +2,7 @@
 //!
 //! A connection is made at the first send and then serves both ways, so that acknowledgements ride on replies. If two
 //! ranks call each other at once, the higher closes its own and moves over, with a mark that keeps the order.
-//! A connection opens with the handshake of [`rmpi_control::gate`], which polls and the progress thread carry on.
+//! A connection opens with the handshake of [`rmpi_control::gate`], which polls carry on.
 
 mod connection;
 
@@ -23,15 +23,15 @@ use rmpi_control::settings::Settings;
 use rmpi_control::{network, system};
 use rustc_hash::FxHashSet;
 
-use self::connection::{Connection, Regions};
+use self::connection::{Connection, Exposed};
 use crate::exchange::{Records, exchange};
 use crate::fault::Fault;
 use crate::frame::{Event, GRAIN_BYTES, Header, Payload};
-use crate::progress::{self, Network, Opened};
-use crate::rma::{Attempt, Memory, Region};
+use crate::remote::{Key, Memory, Reach, Registration, Start};
+use crate::router::Opened;
 use crate::span::RawSpan;
 use crate::topology::{Route, Topology};
-use crate::tuning::{TCP_EAGER_BYTES, TCP_FRAME_BYTES, TCP_REGION_BYTES};
+use crate::tuning::{LOOK_UP_PAUSE, TCP_EAGER_BYTES, TCP_FRAME_BYTES};
 use crate::{Capabilities, MIN_EAGER_BYTES, Sink, Transport};
 
 const _: () =
@@ -48,6 +48,8 @@ struct Tcp {
     secret: Secret,
     rank: usize,
     addresses: Addresses,
+    /// Whether a send has found its peer's address unknown since the last poll.
+    is_looking_up: bool,
     connections: Vec<Connection>,
     /// The connection that frames to each rank take.
     outgoing: Vec<Option<u32>>,
@@ -59,9 +61,9 @@ struct Tcp {
     readable: Vec<usize>,
     last_read: Option<usize>,
     direct_reads_left: u32,
-    regions: Regions,
-    /// What the next poll will report of puts.
-    put_events: Vec<Event<'static>>,
+    exposed: Exposed,
+    /// What the next poll will report of writes.
+    write_events: Vec<Event<'static>>,
     /// Where a payload that is not contiguous is packed for the kernel.
     packed: Vec<u8>,
     volume: Volume,
@@ -75,15 +77,16 @@ struct Addresses {
 }
 
 impl Addresses {
-    fn look_up(&self, peer: usize) -> Result<SocketAddr, Fault> {
-        let (theirs, port) = self.records.look_up(peer)?;
+    /// Absent until the look-up has been answered.
+    fn of(&self, peer: usize) -> Result<Option<SocketAddr>, Fault> {
+        Ok(self.records.try_look_up(peer)?.map(|it| self.choose(it)))
+    }
+
+    fn choose(&self, (theirs, port): (Vec<IpAddr>, u16)) -> SocketAddr {
         let promising = network::by_promise(&theirs, &self.interfaces);
         // Ranks of this node have only addresses that are ours too.
         let address = promising.first().or(theirs.first()).copied();
-        Ok(SocketAddr::new(
-            address.unwrap_or(Ipv4Addr::LOCALHOST.into()),
-            port,
-        ))
+        SocketAddr::new(address.unwrap_or(Ipv4Addr::LOCALHOST.into()), port)
     }
 }
 
@@ -116,7 +119,7 @@ pub fn open(
     // Of several interfaces, the report names the one that leads to another node.
     let is_far = |&rank: &usize| topology.node(rank) != topology.node(me.rank);
     let far = match (0..me.size).find(is_far) {
-        Some(rank) if offered.len() > 1 => addresses.look_up(rank)?.ip(),
+        Some(rank) if offered.len() > 1 => addresses.choose(addresses.records.look_up(rank)?).ip(),
         _ => offered[0],
     };
     let mut own = addresses
@@ -140,6 +143,7 @@ pub fn open(
         secret: me.secret,
         rank: me.rank,
         addresses,
+        is_looking_up: false,
         connections: Vec::new(),
         outgoing: vec![None; me.size],
         ended: FxHashSet::default(),
@@ -147,13 +151,13 @@ pub fn open(
         readable: Vec::new(),
         last_read: None,
         direct_reads_left: 0,
-        regions: Regions::new(),
-        put_events: Vec::new(),
+        exposed: Exposed::new(),
+        write_events: Vec::new(),
         packed: Vec::new(),
         volume: Volume::default(),
     };
     Ok((
-        progress::start(tcp, bootstrap)?,
+        Box::new(tcp),
         Route {
             transport: "tcp",
             device,
@@ -179,8 +183,8 @@ impl Tcp {
         Ok(index)
     }
 
-    fn connect(&mut self, peer: usize) -> Result<usize, Fault> {
-        let index = Call::start(self.addresses.look_up(peer)?, &self.secret, self.rank, peer)
+    fn connect(&mut self, peer: usize, address: SocketAddr) -> Result<usize, Fault> {
+        let index = Call::start(address, &self.secret, self.rank, peer)
             .and_then(|(stream, call)| self.add(stream, peer, Some(call)))
             .map_err(|error| self.fault(peer, error))?;
         self.unflushed.push(index);
@@ -200,9 +204,9 @@ impl Tcp {
             Some(Errno::EMFILE | Errno::ENOMEM) => {
                 format!("TCP to rank {peer}: {}", system::explain(&error)).into()
             }
-            _ => match self.addresses.look_up(peer) {
-                Ok(address) => Fault::towards(peer, format!("TCP to {address}: {error}\n  {advice}")),
-                Err(_) => Fault::towards(peer, format!("TCP: {error}")),
+            _ => match self.addresses.of(peer) {
+                Ok(Some(address)) => Fault::towards(peer, format!("TCP to {address}: {error}\n  {advice}")),
+                _ => Fault::towards(peer, format!("TCP: {error}")),
             },
         }
     }
@@ -210,12 +214,16 @@ impl Tcp {
     fn flush(&mut self) -> Result<(), Fault> {
         for index in std::mem::take(&mut self.unflushed) {
             let peer = self.connections[index].peer;
-            let put_events = self.connections[index]
+            let had_unsent = self.connections[index].has_unsent();
+            let write_events = self.connections[index]
                 .flush()
                 .map_err(|error| self.fault(peer, error))?;
-            self.put_events.extend(put_events);
+            self.write_events.extend(write_events);
             if self.connections[index].has_unsent() {
                 self.unflushed.push(index);
+            } else if had_unsent {
+                // The rank may be waiting until no frames are held.
+                self.write_events.push(Event::Progress);
             }
         }
         Ok(())
@@ -288,7 +296,7 @@ impl Tcp {
     /// Reads once, and says whether there was anything.
     fn read(&mut self, index: usize, sink: &mut Sink) -> Result<bool, Fault> {
         let peer = self.connections[index].peer;
-        let read = self.connections[index].read(self.ended.contains(&peer), &self.regions, sink);
+        let read = self.connections[index].read(self.ended.contains(&peer), &self.exposed, sink);
         match read.map_err(|error| self.fault(peer, error))? {
             Some(true) => self.last_read = Some(index),
             Some(false) => return Ok(false),
@@ -307,9 +315,8 @@ impl Transport for Tcp {
         Capabilities {
             eager_bytes: TCP_EAGER_BYTES,
             fragment_bytes: TCP_FRAME_BYTES,
-            get: None,
-            has_put: true,
-            has_zero_copy: false,
+            reach: Reach::Stream,
+            read_delay_bytes: usize::MAX,
             shares_multicast: false,
         }
     }
@@ -324,7 +331,13 @@ impl Transport for Tcp {
         let index = match self.outgoing[peer] {
             Some(index) if !self.connections[index as usize].has_room() => return Ok(None),
             Some(index) => index as usize,
-            None => self.connect(peer)?,
+            None => match self.addresses.of(peer)? {
+                Some(address) => self.connect(peer, address)?,
+                None => {
+                    self.is_looking_up = true;
+                    return Ok(None);
+                }
+            },
         };
         // An answer is now likelier on this connection, so the next poll must not try only the last one.
         if self.last_read != Some(index) {
@@ -350,48 +363,52 @@ impl Transport for Tcp {
     }
 
     fn poll(&mut self, sink: &mut Sink) -> Result<(), Fault> {
+        self.is_looking_up = false;
         self.write_and_read(sink)?;
-        for event in self.put_events.drain(..) {
+        for event in self.write_events.drain(..) {
             let _ = sink(event);
         }
         Ok(())
     }
 
-    fn register(&mut self, peer: usize, memory: Memory) -> Option<Region> {
-        let Memory::Target(target) = memory else {
+    fn expose(&mut self, peer: usize, memory: Memory, _: Registration) -> Option<Key> {
+        let Memory::Writable(target) = memory else {
             return None;
         };
-        let target = target.part(0..target.len().min(TCP_REGION_BYTES));
-        Some(Region {
+        Some(Key {
             address: 0,
             bytes: target.len() as u64,
-            key: 0,
-            id: self.regions.insert((peer, target)) as u32,
+            remote_key: 0,
+            id: self.exposed.insert((peer, target)) as u32,
         })
     }
 
-    fn deregister(&mut self, _peer: usize, region_id: u32) {
-        self.regions.try_remove(region_id as usize);
+    fn conceal(&mut self, _peer: usize, key: Key) {
+        self.exposed.remove(key.id as usize);
     }
 
-    fn put(
+    fn write(
         &mut self,
         peer: usize,
+        key: Key,
         data: RawSpan,
-        target: Region,
         token: usize,
-    ) -> Result<Attempt<usize>, Fault> {
+    ) -> Result<Start, Fault> {
         let Some(index) = self.outgoing[peer].map(|index| index as usize) else {
-            return Ok(Attempt::Unavailable);
+            return Ok(Start::Refused);
         };
         if self.connections[index].has_unsent() {
-            return Ok(Attempt::Full);
+            return Ok(Start::Full);
         }
-        self.connections[index].start_put(data, target, token);
+        self.connections[index].start_write(data, key, token);
         self.unflushed.push(index);
         self.volume.bytes += data.len() as u64;
         self.flush()?;
-        Ok(Attempt::Ok(data.len()))
+        Ok(Start::Pending)
+    }
+
+    fn descriptors(&self) -> Vec<RawFd> {
+        vec![self.poll.as_raw_fd()]
     }
 
     fn arm(&mut self, _backlogged: &[usize]) -> Result<(), Fault> {
@@ -400,27 +417,18 @@ impl Transport for Tcp {
         Ok(())
     }
 
+    fn holds_frames(&self) -> bool {
+        let holds = |&index: &usize| self.connections[index].has_unsent();
+        self.unflushed.iter().any(holds)
+    }
+
     fn timeout(&self) -> Option<Duration> {
-        (!self.readable.is_empty() || !self.put_events.is_empty()).then_some(Duration::ZERO)
+        let has_news = !self.readable.is_empty() || !self.write_events.is_empty();
+        let pause = self.is_looking_up.then_some(LOOK_UP_PAUSE);
+        has_news.then_some(Duration::ZERO).or(pause)
     }
 
     fn summarize(&self, summary: &mut Summary) {
         summary.sent.push(("tcp".into(), self.volume));
-    }
-}
-
-impl Network for Tcp {
-    fn advance(&mut self) -> Result<bool, Fault> {
-        // A peer that calls waits for the answer to its challenge.
-        self.collect_events()?;
-        self.flush().map(|()| false)
-    }
-
-    fn needs_progress(&self) -> bool {
-        !self.unflushed.is_empty()
-    }
-
-    fn descriptors(&self) -> Vec<RawFd> {
-        vec![self.poll.as_raw_fd()]
     }
 }

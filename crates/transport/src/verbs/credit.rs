@@ -1,6 +1,6 @@
 //! Credits, which keep an RC sender from ever finding no receive posted. The adapter would pause, and send again.
 //!
-//! Each connection has a window of the shared receives. The receiver counts those that it has posted again, and tells
+//! Each connection has a quota of the shared receives. The receiver counts those that it has posted again, and tells
 //! that count with every message of its own, or by a datagram if it has none to send.
 
 /// The part of a count that fits beside the kind in a message's immediate data.
@@ -9,7 +9,7 @@ pub const COUNT_MASK: u32 = (1 << 24) - 1;
 /// The sender's end. Counts wrap around.
 #[derive(Default)]
 pub struct Credits {
-    pub window: u32,
+    pub quota: u32,
     sent: u32,
     freed: u32,
 }
@@ -17,7 +17,7 @@ pub struct Credits {
 impl Credits {
     #[inline]
     pub fn left(&self) -> u32 {
-        self.window - self.sent.wrapping_sub(self.freed)
+        self.quota - self.sent.wrapping_sub(self.freed)
     }
 
     #[inline]
@@ -37,13 +37,13 @@ impl Credits {
 
 /// The receiver's end.
 #[derive(Default)]
-pub struct Window {
+pub struct Receives {
     received: u32,
     freed: u32,
     told: u32,
 }
 
-impl Window {
+impl Receives {
     #[inline]
     pub fn on_received(&mut self) {
         self.received = self.received.wrapping_add(1);
@@ -54,16 +54,11 @@ impl Window {
         self.freed = self.freed.wrapping_add(1);
     }
 
-    /// The receives that the sender has used, and that are not posted again yet.
-    pub fn held(&self) -> u32 {
-        self.received.wrapping_sub(self.freed)
-    }
-
-    /// Whether the count should not wait for a message to ride on: half the window is free, or the sender is stuck.
+    /// Whether the count should not wait for a message to ride on: half the quota is free, or the sender is stuck.
     #[inline]
-    pub fn is_due(&self, window: u32) -> bool {
+    pub fn is_due(&self, quota: u32) -> bool {
         let untold = self.freed.wrapping_sub(self.told);
-        untold >= window / 2 || untold > 0 && self.received.wrapping_sub(self.told) + 1 >= window
+        untold >= quota / 2 || untold > 0 && self.received.wrapping_sub(self.told) >= quota
     }
 
     /// The count, for a message that is about to go.
@@ -86,7 +81,7 @@ mod tests {
     fn counts_wrap_around_and_an_old_one_changes_nothing() {
         let start = u32::MAX - 2;
         let mut credits = Credits {
-            window: 8,
+            quota: 8,
             sent: start,
             freed: start,
         };

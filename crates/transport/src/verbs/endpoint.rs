@@ -13,12 +13,11 @@ use super::device::{
 };
 use super::memory::costs::{Costs, Timing};
 use super::pool::{Pool, Sizes, Slot};
-use super::transfer::ReadRequest;
 use crate::frame::{GRAIN_BYTES, Payload, WHOLE_BYTES};
 use crate::span::{RawSpan, RawSpanMut};
 use crate::tuning::{
-    BOUNCE_BUFFERS, COST_SAMPLE_BYTES, INLINE_BYTES, RC_FRAME_BYTES, RC_SEND_DEPTH, SAMPLES,
-    SEND_SLOTS, UD_RECEIVES,
+    COST_SAMPLE_BYTES, INLINE_BYTES, RC_FRAME_BYTES, RC_SEND_DEPTH, SAMPLES, SEND_SLOTS,
+    UD_RECEIVES,
 };
 
 /// A failed completion tells only its id, so the id says what it was: a receive's slot, or this bit and a send's
@@ -46,7 +45,8 @@ impl Request {
 /// What a work request keeps in use until it completes.
 enum Held {
     Slot(Slot),
-    Read(ReadRequest),
+    /// With the number that its poster knows it by.
+    Read(usize),
     /// Nothing, but its completion is wanted.
     Signal,
 }
@@ -68,7 +68,6 @@ pub struct Endpoint<D> {
     pub sizes: Sizes,
     pub pool: Pool,
     pub pool_key: u32,
-    pub free_bounce_buffers: Vec<usize>,
     /// Free send slots, for RC and for UD.
     free_slots: [Vec<Slot>; 2],
     /// By the handle of their queue pair.
@@ -93,7 +92,6 @@ impl<D: Device> Endpoint<D> {
             sizes,
             pool,
             pool_key: region.local_key,
-            free_bounce_buffers: (0..BOUNCE_BUFFERS).collect(),
             free_slots: [Slot::RC_SENDS, Slot::UD_SENDS].map(Slot::all),
             queues: Vec::new(),
             rc_receives: 0,
@@ -180,9 +178,9 @@ impl<D: Device> Endpoint<D> {
         Ok(queue_pair)
     }
 
-    /// Makes the queue pair of one more RC connection beside `others`, and posts a window of receives for it.
+    /// Makes the queue pair of one more RC connection beside `others`, and posts its receives for it.
     pub fn create_connection(&mut self, others: usize) -> io::Result<QueuePair> {
-        let needed = (others + 1) * self.sizes.window;
+        let needed = (others + 1) * self.sizes.credits;
         if needed > self.rc_receives {
             let first = Slot::RC_SENDS.end;
             self.post_receives(Slot::all(first + self.rc_receives..first + needed).into_iter())?;
@@ -230,12 +228,6 @@ impl<D: Device> Endpoint<D> {
         } else {
             RC_FRAME_BYTES
         }
-    }
-
-    /// Whether a send of up to `bytes` would find room now.
-    pub fn may_send(&self, queue: usize, bytes: usize) -> bool {
-        self.has_room(queue)
-            && (bytes <= self.queues[queue].inline_bytes || !self.free_slots[0].is_empty())
     }
 
     /// Sends `head` and `tail` as one message, unless the queue or the pool is full.
@@ -287,10 +279,10 @@ impl<D: Device> Endpoint<D> {
         queue: usize,
         action: Action,
         target: Data,
-        request: ReadRequest,
+        id: usize,
         doorbell: Doorbell,
     ) -> io::Result<()> {
-        self.post(queue, action, target, Some(Held::Read(request)), doorbell)
+        self.post(queue, action, target, Some(Held::Read(id)), doorbell)
     }
 
     #[inline]
@@ -323,13 +315,13 @@ impl<D: Device> Endpoint<D> {
 
     /// Notes a send's completion, and returns the read that it ends.
     #[inline]
-    pub fn complete(&mut self, queue: usize, number: u32) -> Option<ReadRequest> {
+    pub fn complete(&mut self, queue: usize, number: u32) -> Option<usize> {
         let queue = self.queues.get_mut(queue)?;
         queue.completed = number;
         // Whatever holds memory is signalled, and a queue completes in order.
         queue.held.front().filter(|(holder, _)| *holder == number)?;
         match queue.held.pop_front()?.1 {
-            Held::Read(request) => return Some(request),
+            Held::Read(id) => return Some(id),
             Held::Slot(slot) => self.free_slots[usize::from(slot.is_ud())].push(slot),
             Held::Signal => {}
         }

@@ -320,7 +320,7 @@ impl Device for Adapter {
                 max_inline_data: capabilities.inline_bytes as u32,
             },
             qp_type: if is_ud { IBV_QPT_UD } else { IBV_QPT_RC },
-            sq_sig_all: 0,
+            sq_sig_all: self.context.signals_all_sends().into(),
         };
         // SAFETY: the domain and the queues are alive, and outlive the queue pair.
         unsafe {

@@ -3,11 +3,6 @@
 //! | Kind | Body | Lane |
 //! |---|---|---|
 //! | `Frame` | a header, and the payload | either |
-//! | `ZeroCopy` | a header, and the region that holds the payload | RC |
-//! | `Pull` | [`Pull`] | either |
-//! | `Data` | [`Answer`], and the next bytes | either |
-//! | `Chunk` | [`Answer`], and the region that holds the next bytes | RC |
-//! | `Done` | [`Done`], one or more | either |
 //! | `Credit` | the count of freed receives | UD |
 //! | `Connect` | [`Connect`] | UD |
 //! | `Last` | nothing | RC |
@@ -24,13 +19,6 @@ pub enum Kind {
     /// Only the UD header's ACK. It alone has no sequence number.
     Ack,
     Frame,
-    ZeroCopy,
-    /// Asks for the bytes of a region that the adapter cannot read.
-    Pull,
-    Data,
-    Chunk,
-    /// The regions of some `ZeroCopy` or `Chunk` messages have been read.
-    Done,
     Credit,
     /// Shows at start-up that two ports share a fabric.
     Hello,
@@ -44,14 +32,9 @@ pub enum Kind {
 }
 
 impl Kind {
-    const ALL: [Self; 14] = [
+    const ALL: [Self; 9] = [
         Self::Ack,
         Self::Frame,
-        Self::ZeroCopy,
-        Self::Pull,
-        Self::Data,
-        Self::Chunk,
-        Self::Done,
         Self::Credit,
         Self::Hello,
         Self::Connect,
@@ -65,12 +48,6 @@ impl Kind {
     pub fn from_code(code: u8) -> Option<Self> {
         Self::ALL.get(usize::from(code)).copied()
     }
-
-    /// Whether it keeps its receive slot until the rank polls. The progress thread can deal with the other kinds.
-    #[inline]
-    pub fn waits_for_rank(self) -> bool {
-        matches!(self, Self::Frame | Self::ZeroCopy)
-    }
 }
 
 const _: () = {
@@ -83,37 +60,12 @@ const _: () = {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Pull {
-    /// How much of the region, from its start.
-    pub bytes: u64,
-    pub region: u32,
-    pub get: u32,
-}
-
-/// Opens each answer to a [`Pull`]. Its size keeps the bytes after it aligned for a reduction.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Answer {
-    pub get: u64,
-    pub offset: u64,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-pub struct Done {
-    pub region: u32,
-    /// Whether a `ZeroCopy` found no receive, and so was copied after all.
-    pub was_unexpected: u32,
-}
-
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
 pub struct Connect {
     pub queue_number: u32,
     /// The first packet sequence number.
     pub psn: u32,
     /// The receives that are posted for the connection.
-    pub window: u32,
+    pub credits: u32,
 }
 
 /// Fails unless `rank` has kept a rule of the protocol.

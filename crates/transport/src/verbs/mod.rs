@@ -6,13 +6,13 @@
 //!
 //! | Files | Job |
 //! |---|---|
-//! | `transport`, `poll` | the contract, and one turn of it |
-//! | `message`, `lane` | the kinds of message, and sending one |
+//! | `transport` | the contract, on the parts below |
 //! | `datagram`, `reliable` | UD, made reliable |
 //! | `connection`, `credit` | RC: opening, closing and flow control |
-//! | `source`, `get` | the two ends of a long message |
+//! | `reads` | exposed memory, and RDMA reads of it |
 //! | `memory` | registration, its cache and its costs |
-//! | `state`, `peer`, `transfer` | the records that those share |
+//! | `message` | the kinds of message |
+//! | `port` | what all parts use: the job, the endpoint and the clock |
 //! | `open`, `path` | the choice of a fabric and a port |
 //! | `endpoint`, `pool`, `device`, `ibverbs` | queues and registered slots, down to libibverbs |
 
@@ -21,24 +21,19 @@ mod credit;
 mod datagram;
 mod device;
 mod endpoint;
-mod get;
 mod ibverbs;
-mod lane;
 #[cfg(feature = "verbs")]
 mod linked;
 mod memory;
 mod message;
 mod open;
 mod path;
-mod peer;
-mod poll;
 mod pool;
+mod port;
+mod reads;
 mod reliable;
 #[cfg(any(test, feature = "simulator"))]
 pub mod simulator;
-mod source;
-mod state;
-mod transfer;
 mod transport;
 
 pub use self::open::Opening;

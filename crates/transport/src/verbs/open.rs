@@ -18,10 +18,11 @@ use serde::{Deserialize, Serialize};
 use self::reach::{Reach, Tree};
 use super::ibverbs::Adapter;
 use super::path::Local;
-use super::state::{Job, Verbs};
+use super::port::Job;
+use super::transport::Verbs;
 use crate::exchange::{Exchanged, Records, exchange, mixed_releases};
 use crate::fault::Fault;
-use crate::progress::{self, Opened};
+use crate::router::Opened;
 use crate::topology::{Route, Topology};
 use crate::tuning::{HELLO_PAUSE, HELLO_TIMEOUT};
 
@@ -210,7 +211,10 @@ impl<'a> Opening<'a> {
                 continue;
             };
             let records = all.records.clone();
-            verbs.look_up = Box::new(move |rank| address_of(&records, rank));
+            verbs.datagrams.look_up_with(Box::new(move |rank| {
+                let record = records.try_look_up(rank)?;
+                record.map(|it| it.ok_or_else(mixed_releases)).transpose()
+            }));
             if !all
                 .classes
                 .distinct
@@ -225,7 +229,7 @@ impl<'a> Opening<'a> {
                 .map(|(rank, class)| (self.topology.node(rank), &*class.name))
                 .collect();
             let tree = Tree::new(&sites, &reach);
-            reach = self.confirm(&mut verbs, &tree, &mut obstacle)?;
+            reach = self.confirm(&mut verbs, &all, &tree, &mut obstacle)?;
             if reach.iter().all(|&it| it == Reach::Same) {
                 return self.finish(verbs, untried[0], &all).map(Search::Found);
             }
@@ -250,11 +254,13 @@ impl<'a> Opening<'a> {
     fn confirm(
         &mut self,
         verbs: &mut Verbs<Adapter>,
+        all: &Round,
         tree: &Tree,
         obstacle: &mut Option<String>,
     ) -> Result<Vec<Reach>, Fault> {
         // After this exchange every datagram has left. So the time limit is only for resends, and need not grow with the job.
-        let sent = exchange(self.bootstrap, &tree.greet(verbs), &())?;
+        let greeted = tree.greet(verbs, |rank| address_of(&all.records, rank));
+        let sent = exchange(self.bootstrap, &greeted, &())?;
         let mut errors = sent
             .classes
             .distinct
@@ -323,22 +329,22 @@ impl<'a> Opening<'a> {
         Verbs::new(device, local, job, Box::new(move || epoch.elapsed())).map_err(failure)
     }
 
-    fn finish(&self, mut verbs: Verbs<Adapter>, port: &Port, all: &Round) -> Result<Opened, Fault> {
+    fn finish(&self, verbs: Verbs<Adapter>, port: &Port, all: &Round) -> Result<Opened, Fault> {
         let own = verbs.address();
         let is_apart = |class: &PortClass| own.obstacle(&class.address).is_some();
         for rank in all.ranks(|class| class.as_ref().is_ok_and(is_apart)) {
-            if let Some(obstacle) = own.obstacle(&verbs.address_of(rank)?) {
+            if let Some(obstacle) = own.obstacle(&address_of(&all.records, rank)?) {
                 return Err(format!("{port} and the port of rank {rank} {obstacle}").into());
             }
         }
-        let sizes = verbs.endpoint.sizes;
-        tracing::debug!(rank = verbs.job.rank, %port, ?verbs.local, ?sizes, "chose an RDMA port");
+        let sizes = verbs.port.endpoint.sizes;
+        tracing::debug!(rank = verbs.port.job.rank, %port, ?verbs.port.local, ?sizes, "chose an RDMA port");
         let route = Route {
             transport: self.mode.name(),
             device: Some(port.to_string()),
             gbit_per_s: Some(port.gbit_per_s),
         };
-        Ok((progress::start(verbs, self.bootstrap)?, route))
+        Ok((Box::new(verbs), route))
     }
 
     fn describe_apart(&self, stuck: impl Iterator<Item = usize>, obstacle: Option<&str>) -> String {

@@ -8,7 +8,7 @@ use rmpi_verbs::ports::LOCKED_BYTES;
 use crate::frame::{GRAIN_BYTES, Header};
 use crate::span::RawSpanMut;
 use crate::tuning::{
-    BOUNCE_BUFFERS, BOUNCE_BYTES, MAX_ENDPOINT_BYTES, RC_FRAME_BYTES, RC_WINDOWS, SEND_SLOTS,
+    BOUNCE_BUFFERS, BOUNCE_BYTES, MAX_ENDPOINT_BYTES, RC_CREDITS, RC_FRAME_BYTES, SEND_SLOTS,
     UD_RECEIVES,
 };
 
@@ -28,16 +28,16 @@ const QUEUE_BYTES: usize = 192 << 10;
 const CONNECTION_BYTES: usize = 16 << 10;
 const RECEIVE_BYTES: usize = 256;
 
-/// A window needs room for a frame, and for a message that the transport answers by itself.
-const LEAST_WINDOW: usize = 2;
+/// One for a frame, and one for the message that returns credits.
+const LEAST_CREDITS: usize = 2;
 
 const _: () =
     assert!(RC_FRAME_BYTES.is_multiple_of(GRAIN_BYTES) && BOUNCE_BYTES.is_multiple_of(GRAIN_BYTES));
-const _: () = assert!(*RC_WINDOWS.start() >= LEAST_WINDOW);
+const _: () = assert!(*RC_CREDITS.start() >= LEAST_CREDITS);
 const _: () = assert!(
     Sizes {
         connections: 16,
-        window: *RC_WINDOWS.start()
+        credits: *RC_CREDITS.start()
     }
     .locked_bytes()
         <= LOCKED_BYTES,
@@ -48,37 +48,37 @@ const _: () = assert!(
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sizes {
     pub connections: usize,
-    pub window: usize,
+    pub credits: usize,
 }
 
 impl Sizes {
     /// Up to `wanted` connections, within half the lock limit: the rest is for the program's buffers. There are
-    /// `needed` in any case, with smaller windows if it comes to that.
+    /// `needed` in any case, with fewer credits if it comes to that.
     pub fn new(lock_limit: Option<usize>, wanted: usize, needed: usize) -> Self {
         let share = lock_limit.map_or(usize::MAX, |limit| limit / 2);
         let none = Self {
             connections: 0,
-            window: 0,
+            credits: 0,
         };
         let room = |least: usize| {
             let bytes = share.clamp(least, MAX_ENDPOINT_BYTES);
             bytes.saturating_sub(none.locked_bytes())
         };
         let slot_bytes = RC_SLOT_BYTES + RECEIVE_BYTES;
-        let most = room(LOCKED_BYTES) / (CONNECTION_BYTES + RC_WINDOWS.start() * slot_bytes);
+        let most = room(LOCKED_BYTES) / (CONNECTION_BYTES + RC_CREDITS.start() * slot_bytes);
         let connections = wanted.min(most).max(needed);
-        let window =
+        let credits =
             |room: usize| (room / connections.max(1)).saturating_sub(CONNECTION_BYTES) / slot_bytes;
-        // Under a very low limit, only the least useful window may take more than half.
-        let least = window(room(LOCKED_BYTES)).clamp(LEAST_WINDOW, *RC_WINDOWS.start());
+        // Under a very low limit, only the least useful credits may take more than half.
+        let least = credits(room(LOCKED_BYTES)).clamp(LEAST_CREDITS, *RC_CREDITS.start());
         Self {
             connections,
-            window: window(room(0)).clamp(least, *RC_WINDOWS.end()),
+            credits: credits(room(0)).clamp(least, *RC_CREDITS.end()),
         }
     }
 
     pub const fn receives(self) -> usize {
-        self.connections * self.window
+        self.connections * self.credits
     }
 
     const fn pool_bytes(self) -> usize {
@@ -165,7 +165,7 @@ mod tests {
             let sizes = Sizes::new(limit_mib.map(|mib| mib << 20), wanted, needed);
             (
                 sizes.connections,
-                sizes.window,
+                sizes.credits,
                 sizes.locked_bytes().div_ceil(1 << 20),
             )
         };

@@ -1,4 +1,4 @@
-//! Turns datagrams into an ordered, reliable stream: sequence numbers, selective acknowledgements, a window that backs
+//! Turns datagrams into an ordered, reliable stream: sequence numbers, selective acknowledgements, a flight limit that backs
 //! off, and resends. It does no I/O and reads no clock.
 //!
 //! It never gives up. A silent peer may only be stopped, and only the control plane can tell.
@@ -9,11 +9,13 @@ use std::time::Duration;
 use bytemuck::{Pod, Zeroable};
 
 use super::message::Kind;
-use crate::tuning::{UD_ACK_DELAY, UD_FIRST_WINDOW, UD_MAX_TIMEOUT, UD_MAX_WINDOW, UD_MIN_TIMEOUT};
+use crate::tuning::{
+    UD_ACK_DELAY, UD_FIRST_IN_FLIGHT, UD_MAX_IN_FLIGHT, UD_MAX_TIMEOUT, UD_MIN_TIMEOUT,
+};
 
-/// All that is under way fits an ACK's mask. Handshakes and credits may pass the window, but not this.
+/// All that is under way fits an ACK's mask. Handshakes and credits may pass the flight limit, but not this.
 const MAX_UNDER_WAY: usize = u32::BITS as usize;
-const _: () = assert!(UD_MAX_WINDOW <= MAX_UNDER_WAY);
+const _: () = assert!(UD_MAX_IN_FLIGHT <= MAX_UNDER_WAY);
 
 /// Which datagrams a receiver has.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -39,10 +41,10 @@ pub struct Sender {
     /// The sequence number of the first datagram in `kept`.
     first: u32,
     kept: VecDeque<Kept>,
-    window: usize,
-    /// ACKs since the window last grew.
+    flight_limit: usize,
+    /// ACKs since the flight limit last grew.
     growth: usize,
-    /// Losses before this number have already shrunk the window.
+    /// Losses before this number have already shrunk the flight limit.
     recovery_end: u32,
     round_trip: Duration,
     timeout: Duration,
@@ -54,7 +56,7 @@ impl Sender {
         Self {
             first,
             kept: VecDeque::new(),
-            window: UD_FIRST_WINDOW,
+            flight_limit: UD_FIRST_IN_FLIGHT,
             growth: 0,
             recovery_end: first,
             round_trip: Duration::ZERO,
@@ -68,7 +70,7 @@ impl Sender {
     }
 
     pub fn has_room(&self) -> bool {
-        self.kept.len() < self.window
+        self.kept.len() < self.flight_limit
     }
 
     /// The sequence number of the next datagram.
@@ -118,8 +120,9 @@ impl Sender {
             .filter(|(_, kept)| kept.sent_at.is_none())
         {
             let is_resend = kept.transmissions > 0;
-            let is_urgent =
-                is_resend || index + 1 >= self.window || index > 0 && index + 1 == self.window / 2;
+            let is_urgent = is_resend
+                || index + 1 >= self.flight_limit
+                || index > 0 && index + 1 == self.flight_limit / 2;
             if !send(self.first.wrapping_add(index as u32), kept, is_urgent)? {
                 break;
             }
@@ -181,7 +184,7 @@ impl Sender {
         }
         let has_recovered = self.recovery_end.wrapping_sub(self.first) as i32 <= 0;
         if has_lost && has_recovered {
-            self.shrink(self.window / 2);
+            self.shrink(self.flight_limit / 2);
         }
         if count > 0 {
             spare.extend(self.kept.drain(..count).map(|kept| kept.body));
@@ -190,16 +193,16 @@ impl Sender {
             self.growth += count;
             if has_recovered && !has_lost {
                 self.recovery_end = self.first;
-                if self.growth >= self.window {
-                    self.window = (self.window + 1).min(UD_MAX_WINDOW);
+                if self.growth >= self.flight_limit {
+                    self.flight_limit = (self.flight_limit + 1).min(UD_MAX_IN_FLIGHT);
                     self.growth = 0;
                 }
             }
         }
     }
 
-    fn shrink(&mut self, window: usize) {
-        self.window = window.max(2);
+    fn shrink(&mut self, flight_limit: usize) {
+        self.flight_limit = flight_limit.max(2);
         self.growth = 0;
         self.recovery_end = self.end();
     }
@@ -271,7 +274,7 @@ impl<T> Receiver<T> {
 mod tests {
     use super::*;
 
-    /// Fills the window and delivers all but the datagram at index `lost`. Returns how many were sent.
+    /// Fills the flight limit and delivers all but the datagram at index `lost`. Returns how many were sent.
     fn round(sender: &mut Sender, receiver: &mut Receiver<()>, lost: Option<usize>) -> usize {
         while sender.has_room() {
             sender.push(Kind::Frame, Vec::new());
@@ -291,20 +294,26 @@ mod tests {
     }
 
     #[test]
-    fn the_window_grows_across_a_wrap_and_halves_on_a_loss() {
+    fn the_flight_limit_grows_across_a_wrap_and_halves_on_a_loss() {
         let mut sender = Sender::new(u32::MAX - 20);
         let mut receiver = Receiver::new(u32::MAX - 20);
         let sizes: Vec<usize> = (0..30)
             .map(|_| round(&mut sender, &mut receiver, None))
             .collect();
-        assert_eq!((sizes[0], sizes[29]), (UD_FIRST_WINDOW, UD_MAX_WINDOW));
+        assert_eq!(
+            (sizes[0], sizes[29]),
+            (UD_FIRST_IN_FLIGHT, UD_MAX_IN_FLIGHT)
+        );
         round(&mut sender, &mut receiver, Some(3));
         assert_eq!(
             round(&mut sender, &mut receiver, None),
             1,
             "only the lost one goes again"
         );
-        assert_eq!(round(&mut sender, &mut receiver, None), UD_MAX_WINDOW / 2);
+        assert_eq!(
+            round(&mut sender, &mut receiver, None),
+            UD_MAX_IN_FLIGHT / 2
+        );
         assert_eq!(sender.resends, 1);
     }
 }

@@ -1,33 +1,221 @@
-//! The transport contract on verbs.
+//! The transport contract on verbs: it passes each call, and each completion, to the part that it is for.
 
 use std::os::fd::RawFd;
 use std::time::Duration;
 
-use rmpi_control::message::{RdmaSummary, Summary};
+use rmpi_control::message::{RdmaSummary, Summary, Volume};
+use rmpi_verbs::Address;
+use slab::Slab;
 
-use super::device::{Device, Doorbell};
-use super::message::Kind;
-use super::peer::ConnectionState;
-use super::state::Verbs;
-use super::transfer::Ending;
+use super::connection::{Connections, Handshake, Lane};
+use super::datagram::Datagrams;
+use super::device::{Access, Completion, Device};
+use super::endpoint::Request;
+use super::memory::{Reference, Registry};
+use super::message::{Kind, broken, require, split};
+use super::path::Local;
+use super::pool::Slot;
+use super::port::{Clock, Job, OpenPort};
+use super::reads::Reads;
 use crate::fault::Fault;
-use crate::frame::{Header, Payload};
-use crate::progress::Network;
-use crate::rma::{Attempt, Claim, Completion, Memory, Region};
+use crate::frame::{Event, Header, Payload};
+use crate::remote::{Costs, Key, Memory, Reach, Registration, Start, Target};
 use crate::span::{RawSpan, RawSpanMut};
-use crate::tuning::{OUTAGE_GRACE, RC_FRAME_BYTES, THREAD_POLLS, VERBS_EAGER_BYTES};
+use crate::tuning::{RC_FRAME_BYTES, SAMPLES, VERBS_EAGER_BYTES};
 use crate::{Capabilities, MIN_EAGER_BYTES, Sink, Transport};
 
 const _: () = assert!(VERBS_EAGER_BYTES >= MIN_EAGER_BYTES);
 
+pub struct Verbs<D> {
+    /// First, so that the device has stopped when any memory is freed.
+    pub port: OpenPort<D>,
+    pub datagrams: Datagrams,
+    pub connections: Connections,
+    pub registry: Registry,
+    reads: Reads,
+    /// By the id in their keys.
+    exposed: Slab<Reference>,
+    /// Kept for its capacity.
+    completions: Vec<Completion>,
+    /// How many more frames to time, and the length of the message that they are likely to belong to.
+    timed_frames: (usize, usize),
+    /// The ranks whose `Hello` has come.
+    pub greeters: Vec<usize>,
+    ud_volume: Volume,
+    rc_volume: Volume,
+}
+
+impl<D: Device> Verbs<D> {
+    pub fn new(device: D, local: Local, job: Job, clock: Clock) -> Result<Self, Fault> {
+        let mut port = OpenPort::new(device, local, job, clock)?;
+        let costs = port.endpoint.measure(port.local.mbit_per_s, &port.clock);
+        let locked_bytes = port.endpoint.sizes.locked_bytes();
+        let lock_limit = port.local.probe.lock_limit;
+        let mut registry = Registry::new(costs, port.job.cache_veto, lock_limit, locked_bytes);
+        registry.measure_check(&port.clock);
+        Ok(Self {
+            datagrams: Datagrams::new(&port.job),
+            connections: Connections::new(port.job.size),
+            port,
+            registry,
+            reads: Reads::new(),
+            exposed: Slab::new(),
+            completions: Vec::new(),
+            timed_frames: (0, 0),
+            greeters: Vec::new(),
+            ud_volume: Volume::default(),
+            rc_volume: Volume::default(),
+        })
+    }
+
+    pub fn address(&self) -> Address {
+        self.port.local.probe.address
+    }
+
+    #[inline]
+    fn connections(&mut self) -> (&mut Connections, Handshake<'_, D>) {
+        let via = Handshake {
+            port: &mut self.port,
+            datagrams: &mut self.datagrams,
+        };
+        (&mut self.connections, via)
+    }
+
+    /// Sends a frame on RC, and notes what copying it has cost.
+    #[cold]
+    fn send_timed(
+        &mut self,
+        rank: usize,
+        header: &Header,
+        payload: Payload,
+    ) -> Result<Option<usize>, Fault> {
+        let start = self.port.now();
+        let connections = &mut self.connections;
+        let sent = connections.send_frame(&mut self.port, rank, header, payload)?;
+        if let Some(bytes @ RC_FRAME_BYTES) = sent {
+            let (frames, message_bytes) = &mut self.timed_frames;
+            *frames -= 1;
+            let time = self.port.now() - start;
+            self.registry.costs.note_copy(*message_bytes, bytes, time);
+        }
+        Ok(sent)
+    }
+}
+
+/// Completions.
+impl<D: Device> Verbs<D> {
+    /// Says whether `sink` has been given anything.
+    #[inline]
+    fn on_completion(&mut self, completion: Completion, sink: &mut Sink) -> Result<bool, Fault> {
+        match (Request::of(completion.id), completion.outcome) {
+            (_, Err(reason)) => self.on_failure(completion.queue_number, reason),
+            (Request::Receive(slot), Ok(bytes)) if slot.is_ud() => {
+                self.on_datagram(slot, bytes, sink)
+            }
+            (Request::Receive(slot), Ok(bytes)) => {
+                let Some((rank, kind)) = self.connections.accept(completion, slot) else {
+                    return Ok(false);
+                };
+                let body = self.port.endpoint.pool.slot(slot).span().first(bytes);
+                self.on_message(rank, kind, body, sink)
+            }
+            (Request::Send { queue, number }, Ok(_)) => {
+                let Some(request) = self.port.endpoint.complete(queue, number) else {
+                    return Ok(false);
+                };
+                let (port, registry) = (&mut self.port, &mut self.registry);
+                if let Some(rank) = self.reads.on_completion(port, registry, request, sink)? {
+                    self.connections.end_read(rank);
+                }
+                Ok(true)
+            }
+        }
+    }
+
+    #[cold]
+    fn on_failure(&mut self, queue_number: u32, reason: &str) -> Result<bool, Fault> {
+        // A port that is down is the better explanation.
+        self.port.check()?;
+        let job = &self.port.job;
+        if let Some(outage) = self.port.endpoint.device.outage() {
+            return Err(job.port_fault(outage));
+        }
+        match self.connections.owner(queue_number) {
+            None => Err(job.port_fault(format!("the UD queue pair failed: {reason}"))),
+            // The peer may have left the job, which needs no connection closed. If it has not, and anything still has to
+            // pass, termination detection names the link.
+            Some((_, true)) => Ok(false),
+            Some((rank, false)) => Err(job.unreachable(rank, reason)),
+        }
+    }
+
+    /// Takes a datagram, and then all those of its sender that are now in order.
+    fn on_datagram(&mut self, slot: Slot, bytes: usize, sink: &mut Sink) -> Result<bool, Fault> {
+        let Some(rank) = self.datagrams.accept(&self.port, slot, bytes) else {
+            return Ok(false);
+        };
+        let mut has_news = false;
+        while let Some((kind, body)) = self.datagrams.next_from(&self.port, rank) {
+            require(kind != Kind::Last, rank, "`Last` comes on RC")?;
+            if self.on_message(rank, kind, body, sink)? {
+                has_news = true;
+                let (connections, via) = self.connections();
+                connections.count_demand(via, rank, body.len())?;
+            }
+        }
+        Ok(has_news)
+    }
+
+    /// Says whether it was a frame.
+    #[inline]
+    fn on_message(
+        &mut self,
+        rank: usize,
+        kind: Kind,
+        body: RawSpan,
+        sink: &mut Sink,
+    ) -> Result<bool, Fault> {
+        if kind != Kind::Frame {
+            return self.on_control(rank, kind, body).map(|()| false);
+        }
+        let (header, payload) = split(body, rank)?;
+        let _ = sink(Event::Frame {
+            peer: rank,
+            header: &header,
+            payload,
+        });
+        Ok(true)
+    }
+
+    fn on_control(&mut self, rank: usize, kind: Kind, body: RawSpan) -> Result<(), Fault> {
+        let (connections, mut via) = self.connections();
+        match kind {
+            Kind::Credit => connections.on_credit(rank, split(body, rank)?.0),
+            Kind::Connect => connections.on_connect(&mut via, rank, split(body, rank)?.0)?,
+            Kind::Connected => connections.on_connected(via, rank)?,
+            Kind::Refuse => connections.on_refuse(via, rank)?,
+            Kind::Last => connections.on_last(rank),
+            Kind::Closed => connections.on_closed(via, rank)?,
+            Kind::Hello => {
+                self.greeters.push(rank);
+                self.datagrams.hurry_ack(rank);
+            }
+            Kind::Ack | Kind::Frame => return Err(broken(rank, "a message is of a known kind")),
+        }
+        Ok(())
+    }
+}
+
 impl<D: Device> Transport for Verbs<D> {
-    fn capabilities(&self, _rank: usize, _message: Payload) -> Capabilities {
+    fn capabilities(&self, rank: usize, _message: Payload) -> Capabilities {
         Capabilities {
             eager_bytes: VERBS_EAGER_BYTES,
             fragment_bytes: RC_FRAME_BYTES,
-            get: Some(Completion::Deferred),
-            has_put: false,
-            has_zero_copy: true,
+            reach: match self.connections.can_read(rank) {
+                true => Reach::Adapter,
+                false => Reach::Frames,
+            },
+            read_delay_bytes: self.registry.costs.read_delay_bytes(),
             shares_multicast: false,
         }
     }
@@ -38,145 +226,150 @@ impl<D: Device> Transport for Verbs<D> {
         header: &Header,
         payload: Payload,
     ) -> Result<Option<usize>, Fault> {
-        let head = bytemuck::bytes_of(header);
-        let sent = self.try_send(rank, Kind::Frame, head, payload, Doorbell::Now)?;
-        if let Some(bytes) = sent {
-            header.count(bytes, self.volume(rank));
+        let (connections, via) = self.connections();
+        let lane = connections.lane(via, rank)?;
+        let port = &mut self.port;
+        let sent = match lane {
+            Lane::Rc if self.timed_frames.0 > 0 => self.send_timed(rank, header, payload)?,
+            Lane::Rc => self.connections.send_frame(port, rank, header, payload)?,
+            Lane::Ud => self.datagrams.send_frame(port, rank, header, payload)?,
+            Lane::Closed => None,
+        };
+        match sent {
+            Some(bytes) if lane == Lane::Rc => header.count(bytes, &mut self.rc_volume),
+            Some(bytes) => {
+                header.count(bytes, &mut self.ud_volume);
+                let (connections, via) = self.connections();
+                connections.count_demand(via, rank, bytes)?;
+            }
+            None => {}
         }
         Ok(sent)
     }
 
-    fn send_zero_copy(
-        &mut self,
-        rank: usize,
-        header: &Header,
-        data: RawSpan,
-        token: usize,
-    ) -> Result<Attempt<()>, Fault> {
-        self.try_zero_copy(rank, header, data, token)
-    }
-
     fn poll(&mut self, sink: &mut Sink) -> Result<(), Fault> {
-        self.bursts.end();
         // The rank may sleep after a poll that brings it nothing, so then no completion may be left.
         loop {
-            let has_completions = self.poll_device()?;
-            let has_news = self.hand_over(sink)?;
-            self.repost(!has_completions && !has_news)?;
-            self.work()?;
-            if has_news {
-                return Ok(());
-            } else if !has_completions {
-                self.registry.tidy(&mut self.endpoint.device);
+            let (connections, via) = self.connections();
+            connections.advance(via)?;
+            self.port.endpoint.device.poll(&mut self.completions)?;
+            let is_idle = self.completions.is_empty();
+            let mut has_news = false;
+            for index in 0..self.completions.len() {
+                has_news |= self.on_completion(self.completions[index], sink)?;
+            }
+            self.completions.clear();
+            self.datagrams.run_timers(&mut self.port)?;
+            self.datagrams.repost(&mut self.port, is_idle)?;
+            let (connections, via) = self.connections();
+            connections.repost(via, is_idle)?;
+            self.submit()?;
+            if is_idle {
+                self.registry.tidy(&mut self.port.endpoint.device);
+            }
+            if has_news || is_idle {
                 return Ok(());
             }
         }
     }
 
-    fn register(&mut self, rank: usize, memory: Memory) -> Option<Region> {
-        match memory {
-            Memory::Source(data) => Some(self.add_source(rank, data)),
-            Memory::Target(_) => None,
+    fn costs(&mut self, _rank: usize, bytes: usize) -> Costs {
+        let costs = self.registry.quote(bytes);
+        if !costs.favour_reads() {
+            self.timed_frames = (SAMPLES, bytes);
         }
+        costs
     }
 
-    fn deregister(&mut self, _rank: usize, region_id: u32) {
-        self.remove_source(region_id as usize);
+    fn expose(&mut self, rank: usize, memory: Memory, registration: Registration) -> Option<Key> {
+        let (Memory::Readable(data), true) = (memory, self.connections.can_read(rank)) else {
+            return None;
+        };
+        let device = &mut self.port.endpoint.device;
+        let reference = match registration {
+            Registration::Lasting => self.registry.lasting(device, data)?,
+            Registration::Once => self.registry.once(device, data, Access::Source)?,
+        };
+        Some(Key {
+            address: data.as_ptr().expose_provenance() as u64,
+            bytes: data.len() as u64,
+            remote_key: reference.keys.remote_key,
+            id: self.exposed.insert(reference) as u32,
+        })
     }
 
-    fn get(
+    fn conceal(&mut self, _rank: usize, key: Key) {
+        let reference = self.exposed.remove(key.id as usize);
+        self.registry
+            .release(&mut self.port.endpoint.device, reference);
+    }
+
+    fn read(
         &mut self,
         rank: usize,
-        source: Region,
-        claim: Claim,
-        fin: &Header,
-    ) -> Result<Option<Completion>, Fault> {
-        let wanted = Region {
-            bytes: claim.bytes as u64,
-            ..source
+        key: Key,
+        target: Target,
+        token: usize,
+    ) -> Result<Start, Fault> {
+        if target.bytes() == 0 {
+            return Ok(Start::Done);
+        }
+        let Some(queue) = self.connections.begin_read(rank) else {
+            return Ok(Start::Refused);
         };
-        let ending = Ending::Report {
-            token: claim.token,
-            fin: Some(*fin),
-        };
-        self.get_region(rank, wanted, claim.target, ending)?;
-        self.work()?;
-        Ok(Some(Completion::Deferred))
+        self.reads.add(rank, queue, key, target, token);
+        Ok(Start::Pending)
+    }
+
+    #[inline]
+    fn submit(&mut self) -> Result<(), Fault> {
+        self.reads.submit(&mut self.port, &mut self.registry)
     }
 
     fn pin(&mut self, memory: RawSpanMut) -> Result<(), Fault> {
-        if self.endpoint.sizes.connections == 0 || memory.is_empty() {
+        let OpenPort { endpoint, job, .. } = &mut self.port;
+        if endpoint.sizes.connections == 0 || memory.is_empty() {
             return Ok(());
         }
         self.registry
-            .pin(&mut self.endpoint.device, memory.span())
-            .map_err(|error| self.job.port_fault(error))
+            .pin(&mut endpoint.device, memory.span())
+            .map_err(|error| job.port_fault(error))
     }
 
     fn unpin(&mut self, memory: RawSpanMut) {
         self.registry
-            .unpin(&mut self.endpoint.device, memory.span());
-    }
-
-    fn arm(&mut self, _backlogged: &[usize]) -> Result<(), Fault> {
-        self.check_port()?;
-        Ok(self.endpoint.device.arm()?)
-    }
-
-    fn timeout(&self) -> Option<Duration> {
-        let end_of_grace = self.outage_since.map(|since| since + OUTAGE_GRACE);
-        let deadline = self.deadline.into_iter().chain(end_of_grace).min()?;
-        Some(deadline.saturating_sub((self.clock)()))
-    }
-
-    fn summarize(&self, summary: &mut Summary) {
-        summary
-            .sent
-            .extend([("ud".into(), self.ud_volume), ("rc".into(), self.rc_volume)]);
-        for peer in self.peers.values() {
-            let state = peer.connection.as_ref().map(|it| it.state);
-            summary.connections += u64::from(state.is_some_and(ConnectionState::is_established));
-            summary.resends += peer.sender.resends;
-        }
-        summary.rdma = Some(RdmaSummary {
-            zero_copy_bytes: self.counts.zero_copy_bytes,
-            stalls: self.counts.stalls,
-            evictions: self.counts.evictions,
-            ..self.registry.summary()
-        });
-    }
-}
-
-impl<D: Device> Network for Verbs<D> {
-    fn advance(&mut self) -> Result<bool, Fault> {
-        self.zero_copy_alert = self.zero_copy_alert.saturating_sub(1);
-        let mut has_moved = false;
-        for _ in 0..THREAD_POLLS {
-            let has_completions = self.poll_device()?;
-            self.fetch_zero_copy_frames()?;
-            self.repost(true)?;
-            self.work()?;
-            if !has_completions {
-                break;
-            }
-            has_moved = true;
-        }
-        self.registry.tidy(&mut self.endpoint.device);
-        self.check_port()?;
-        Ok(has_moved && self.has_transfers())
-    }
-
-    fn needs_progress(&self) -> bool {
-        self.deadline.is_some() || self.has_transfers() || self.zero_copy_alert > 0
+            .unpin(&mut self.port.endpoint.device, memory.span());
     }
 
     fn descriptors(&self) -> Vec<RawFd> {
-        self.endpoint.device.descriptors()
+        self.port.endpoint.device.descriptors()
     }
-}
 
-impl<D: Device> Verbs<D> {
-    fn has_transfers(&self) -> bool {
-        !(self.busy_peers.is_empty() && self.gets.is_empty() && self.sources.is_empty())
+    fn arm(&mut self, _backlogged: &[usize]) -> Result<(), Fault> {
+        self.port.check()?;
+        Ok(self.port.endpoint.device.arm()?)
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        let deadlines = [self.datagrams.deadline(), self.port.deadline()];
+        let deadline = deadlines.into_iter().flatten().min()?;
+        Some(deadline.saturating_sub(self.port.now()))
+    }
+
+    fn summarize(&self, summary: &mut Summary) {
+        let rc_volume = Volume {
+            bytes: self.rc_volume.bytes + self.reads.bytes(),
+            ..self.rc_volume
+        };
+        let volumes = [("ud".into(), self.ud_volume), ("rc".into(), rc_volume)];
+        summary.sent.extend(volumes);
+        summary.connections += self.connections.established().count() as u64;
+        summary.resends += self.datagrams.resends();
+        summary.rdma = Some(RdmaSummary {
+            zero_copy_bytes: self.reads.zero_copy_bytes(),
+            stalls: self.connections.stalls(),
+            evictions: self.connections.evictions(),
+            ..self.registry.summary()
+        });
     }
 }

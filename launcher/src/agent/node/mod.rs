@@ -10,13 +10,13 @@ use mio::{Events, Registry};
 use nix::sys::signal::Signal;
 use rmpi_control::bootstrap_server::{BootstrapServer, Detail};
 use rmpi_control::call_slot::CallSlots;
-use rmpi_control::fence::Publication;
+use rmpi_control::exchange::Publication;
 use rmpi_control::framing::Connection;
 use rmpi_control::gate::Secret;
 use rmpi_control::message::{Failure, FromRank, ToRank, Welcome};
 
 use super::binding::Claims;
-use super::fence::Fence;
+use super::exchange::Exchange;
 use super::inventory;
 use super::ranks::Ranks;
 use super::ring::Ring;
@@ -52,7 +52,7 @@ pub struct Node {
     server: BootstrapServer,
     pub ring: Ring,
     ring_state: RingState,
-    fence: Fence,
+    exchange: Exchange,
     termination: Termination,
     /// Local ranks that may have sent messages.
     readable_ranks: Vec<usize>,
@@ -88,7 +88,7 @@ impl Node {
                 registry,
                 Source::Caller.token(),
             ),
-            fence: Fence::new(&start),
+            exchange: Exchange::new(&start),
             termination: Termination::new(start.position, setup.peer_timeout.silence()),
             start,
             secret: setup.secret,
@@ -231,7 +231,7 @@ impl Node {
                     class,
                     record,
                 };
-                self.fence
+                self.exchange
                     .on_local(publication, &mut self.server, &mut self.ring);
             }
             FromRank::Join => {
@@ -296,7 +296,7 @@ impl Node {
 
     fn read_ring(&mut self, launcher: &mut Connection) {
         loop {
-            if self.server.has_ended_a_fence() {
+            if self.server.has_ended_an_exchange() {
                 self.termination.start();
             }
             match self.ring.receive() {
@@ -317,7 +317,7 @@ impl Node {
             RingMessage::Publications {
                 origin,
                 publications,
-            } => self.fence.on_node(origin, publications, server, ring),
+            } => self.exchange.on_node(origin, publications, server, ring),
             RingMessage::Wave(sums) => {
                 if let Some(verdict) = self.termination.on_wave(sums, server, ring) {
                     launcher.queue(&FromAgent::Verdict(verdict));
@@ -348,12 +348,11 @@ impl Node {
     }
 
     fn report_stalls(&mut self, launcher: &mut Connection) {
-        let mut stalled = self.stalls.look(&mut self.server);
-        for (rank, _) in &mut stalled {
-            *rank = self.start.ranks[*rank];
-        }
-        if !stalled.is_empty() {
-            launcher.queue(&FromAgent::Stalled(stalled));
+        for news in self
+            .stalls
+            .look(&mut self.server, &self.ranks, &self.start.ranks)
+        {
+            launcher.queue(&news);
         }
     }
 }

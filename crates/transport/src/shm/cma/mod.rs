@@ -1,29 +1,30 @@
-//! Shared memory's get: cross-memory attach (CMA), a single copy by the kernel from another rank's buffer.
+//! Shared memory's read: cross-memory attach (CMA), a single copy by the kernel from another rank's buffer.
 //!
 //! It needs the right to trace that rank. Wherever it fails, for that or any other reason, the message comes as frames.
 //! A sender that is polling writes half of the message while the receiver reads the other half.
 
-mod costs;
 mod process;
 mod shared;
+mod timings;
 
 use std::time::{Duration, Instant};
 
 use rmpi_control::message::Volume;
 use rustc_hash::FxHashMap;
 
-use self::costs::{Costs, Method};
 pub use self::process::{Cookie, Process};
 use self::shared::Help;
 pub use self::shared::Shared;
+use self::timings::{Method, Timings};
 use super::copy_in::cost;
-use crate::cache::Cache;
+use crate::cpu_cache::Cache;
+use crate::frame::Event;
+use crate::remote::{Costs, Start};
 use crate::span::RawSpanMut;
 use crate::topology::Topology;
 use crate::tuning::{CMA_MIN_BYTES, CMA_PID_TRUSTED, cma_handicap_percent, cma_receivers_share};
 
-/// Looks at a helper's progress before the receiver starts to nap: about a millisecond's worth.
-const EAGER_LOOKS: u32 = 4096;
+/// The pause between looks at a sender that is writing its half. It does not say when it has finished.
 const NAP: Duration = Duration::from_micros(50);
 
 struct Neighbour {
@@ -49,7 +50,7 @@ struct Class {
     is_exchange: bool,
 }
 
-/// Times a message that comes through bounce buffers, from the get that was declined to its last byte.
+/// Times a message that comes through bounce buffers, from its quote to its last byte.
 struct Stopwatch {
     class: Class,
     start: Instant,
@@ -57,7 +58,21 @@ struct Stopwatch {
     bytes_left: usize,
 }
 
-/// One rank's side of CMA. Dropping it fences the other ranks' reads.
+/// A read that has begun.
+struct Read {
+    token: usize,
+    class: Class,
+    start: Instant,
+    bytes: usize,
+    process: Process,
+    shared: &'static Shared,
+    /// Whether the reader's own part has come.
+    has_share: bool,
+    /// The part that the sender is asked to write, and its address there.
+    rest: Option<(RawSpanMut, u64)>,
+}
+
+/// One rank's side of CMA. Dropping it closes this rank's memory to the others.
 pub struct Cma {
     rank: usize,
     cache: Cache,
@@ -66,9 +81,11 @@ pub struct Cma {
     setting: Option<bool>,
     shared: &'static Shared,
     neighbours: FxHashMap<usize, Neighbour>,
-    /// Sends whose memory is registered for a neighbour to read.
+    /// How many spans are exposed for a neighbour to read.
     sources: usize,
-    costs: FxHashMap<Class, Costs>,
+    timings: FxHashMap<Class, Timings>,
+    /// The read whose sender is still writing its half.
+    pending: Option<Read>,
     stopwatch: Option<Stopwatch>,
     _cookie: Cookie,
 }
@@ -88,7 +105,8 @@ impl Cma {
             shared,
             neighbours: FxHashMap::default(),
             sources: 0,
-            costs: FxHashMap::default(),
+            timings: FxHashMap::default(),
+            pending: None,
             stopwatch: None,
             _cookie: cookie,
         }
@@ -139,39 +157,65 @@ impl Cma {
         Some((neighbour.process, neighbour.shared))
     }
 
-    /// Fills `target` from an address of `peer`, unless that fails or is the slower method. Says whether it did.
-    /// Speed does not count if the message [`is_unattended`](crate::Claim). `wake_peer` is called if the peer can help.
-    pub fn get(
+    fn class(&self, peer: usize, bytes: usize) -> Class {
+        Class {
+            peer,
+            length_bits: bytes.max(1).ilog2(),
+            is_exchange: self.sources > 0,
+        }
+    }
+
+    /// In an exchange the sender has a message of its own to read, and without a core it would only hold a read up.
+    fn is_sender_busy(&self, class: Class) -> bool {
+        class.is_exchange || self.is_oversubscribed
+    }
+
+    /// What such messages have cost lately. If frames are cheaper, it times the next that come from `peer`.
+    pub fn costs(&mut self, peer: usize, bytes: usize) -> Costs {
+        let class = self.class(peer, bytes);
+        let [by_reads, by_frames] = match self.setting {
+            Some(_) => [0, 1],
+            None => self.timings.entry(class).or_default().quote(),
+        };
+        let costs = Costs {
+            by_frames,
+            by_reads,
+            part_bytes: bytes,
+        };
+        if !costs.favour_reads() {
+            self.stopwatch.get_or_insert_with(|| Stopwatch {
+                class,
+                start: Instant::now(),
+                bytes,
+                bytes_left: bytes,
+            });
+        }
+        costs
+    }
+
+    /// Fills `target` from an address of `peer`. `wake_peer` is called if the peer can help.
+    pub fn read(
         &mut self,
         peer: usize,
         address: u64,
         target: RawSpanMut,
-        is_unattended: bool,
+        token: usize,
         wake_peer: impl FnOnce(),
-    ) -> bool {
+    ) -> Start {
+        // The sender's half is about to end, and then it can help with this read too.
+        if self
+            .pending
+            .as_ref()
+            .is_some_and(|it| it.class.peer == peer)
+        {
+            return Start::Full;
+        }
         let start = Instant::now();
         let Some((process, shared)) = self.confirm(peer, start) else {
-            return false;
+            return Start::Refused;
         };
         let bytes = target.len();
-        let class = Class {
-            peer,
-            length_bits: bytes.max(1).ilog2(),
-            is_exchange: self.sources > 0,
-        };
-        if self.setting.is_none()
-            && !is_unattended
-            && self.costs.entry(class).or_default().choose() == Method::BounceBuffers
-        {
-            self.stopwatch.get_or_insert(Stopwatch {
-                class,
-                start,
-                bytes,
-                bytes_left: bytes,
-            });
-            return false;
-        }
-
+        let class = self.class(peer, bytes);
         let share = cma_receivers_share(bytes);
         let rest = target.part(share..bytes);
         let help = Help {
@@ -180,31 +224,51 @@ impl Cma {
             target: rest.as_ptr().expose_provenance() as u64,
             bytes: rest.len() as u64,
         };
-        // In an exchange the sender has a message of its own to read, and without a core it would only hold this up.
-        let is_busy = class.is_exchange || self.is_oversubscribed;
-        let is_read = if !is_busy && shared.ask(help) {
+        let has_asked = !self.is_sender_busy(class) && self.pending.is_none() && shared.ask(help);
+        if has_asked {
             wake_peer();
-            let has_share = process.read(address, target.part(0..share));
-            let has_rest = await_help(shared, process) || process.read(help.source, rest);
-            has_share && has_rest
-        } else {
-            process.read(address, target)
-        };
-        if !is_read || shared.is_fenced() {
-            return false;
         }
+        let own = target.part(0..if has_asked { share } else { bytes });
+        self.finish(Read {
+            token,
+            class,
+            start,
+            bytes,
+            process,
+            shared,
+            has_share: process.read(address, own),
+            rest: has_asked.then_some((rest, help.source)),
+        })
+    }
 
-        shared.count_read(bytes);
-        let time = start.elapsed();
-        if let Some(costs) = self.costs.get_mut(&class) {
-            let handicap = cma_handicap_percent(bytes, self.cache, is_busy);
-            costs.record(Method::Cma, cost(time, bytes) * handicap / 100);
+    /// Ends `read`, unless its sender is writing. If the sender has not begun, this rank reads that half too.
+    fn finish(&mut self, read: Read) -> Start {
+        let has_rest = match read.rest {
+            None => true,
+            Some((rest, address)) => match read.shared.collect() {
+                Some(is_written) => is_written || read.process.read(address, rest),
+                None if read.is_sender_gone() => false,
+                None => {
+                    self.pending = Some(read);
+                    return Start::Pending;
+                }
+            },
+        };
+        if !read.has_share || !has_rest || read.shared.is_closed() {
+            return Start::Refused;
+        }
+        read.shared.count_read(read.bytes);
+        let time = read.start.elapsed();
+        let handicap =
+            cma_handicap_percent(read.bytes, self.cache, self.is_sender_busy(read.class));
+        if let Some(timings) = self.timings.get_mut(&read.class) {
+            timings.record(Method::Cma, cost(time, read.bytes) * handicap / 100);
         }
         // The message that is being timed must not pay for this one.
         if let Some(stopwatch) = &mut self.stopwatch {
             stopwatch.start += time;
         }
-        true
+        Start::Done
     }
 
     /// Notes that this much of a payload has come from `peer` through a queue or a bounce buffer.
@@ -223,7 +287,7 @@ impl Cma {
         stopwatch.bytes_left = stopwatch.bytes_left.saturating_sub(bytes);
         if stopwatch.bytes_left == 0 {
             let cost = cost(stopwatch.start.elapsed(), stopwatch.bytes);
-            self.costs
+            self.timings
                 .entry(stopwatch.class)
                 .or_default()
                 .record(Method::BounceBuffers, cost);
@@ -231,12 +295,30 @@ impl Cma {
         }
     }
 
-    /// Writes a part of one of this rank's messages, if its receiver asks for that.
+    /// Writes half of a span if its reader asks for that, and ends this rank's own read if its other half has come.
     #[inline(always)]
-    pub fn help_readers(&mut self) {
+    pub fn poll(&mut self) -> Option<Event<'static>> {
         if self.sources > 0 {
             self.serve();
         }
+        self.pending.as_ref()?;
+        self.finish_pending()
+    }
+
+    #[inline(never)]
+    fn finish_pending(&mut self) -> Option<Event<'static>> {
+        let read = self.pending.take()?;
+        let token = read.token;
+        match self.finish(read) {
+            Start::Done => Some(Event::Read(token)),
+            Start::Refused => Some(Event::ReadRefused(token)),
+            Start::Pending | Start::Full => None,
+        }
+    }
+
+    /// How long the rank may sleep.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.pending.as_ref().map(|_| NAP)
     }
 
     #[inline(never)]
@@ -251,7 +333,7 @@ impl Cma {
                 let Some((process, _)) = self.confirm(rank as usize, Instant::now()) else {
                     return false;
                 };
-                // SAFETY: the receiver stays in `get`, and leaves `target` alone, until it has collected the outcome.
+                // SAFETY: the reader leaves `target` alone until it has collected the outcome.
                 unsafe { process.write(source, target, bytes as usize) }
             },
         );
@@ -264,23 +346,22 @@ impl Cma {
     }
 }
 
-/// Ends a request for help, and says whether the sender has written its part. It waits only for a system call that the
-/// sender has begun, and which is as long as the receiver's own was.
-fn await_help(shared: &Shared, sender: Process) -> bool {
-    for looks in 0u32.. {
-        match shared.collect() {
-            Some(is_written) => return is_written,
-            None if looks < EAGER_LOOKS => std::thread::yield_now(),
-            None if sender.is_gone() => break,
-            None => std::thread::sleep(NAP),
-        }
+impl Read {
+    /// A sender that was killed as it wrote never ends the request. Asking takes a system call, so a young read does not.
+    fn is_sender_gone(&self) -> bool {
+        self.start.elapsed() > CMA_PID_TRUSTED && self.process.is_gone()
     }
-    false
 }
 
 impl Drop for Cma {
     fn drop(&mut self) {
-        self.shared.fence();
+        self.shared.close();
+        // The buffer is about to go back to the program, so the sender's system call must be over.
+        if let Some(read) = &self.pending {
+            while read.shared.collect().is_none() && !read.is_sender_gone() {
+                std::thread::sleep(NAP);
+            }
+        }
     }
 }
 
@@ -314,39 +395,29 @@ mod tests {
         })
     }
 
-    /// What rank 0 gets of a message of sevens, if the get counts.
-    fn get(reader: &mut Cma, wake_peer: impl FnOnce()) -> Option<Vec<u8>> {
+    /// What rank 0 reads of a message of sevens, if the read counts.
+    fn read(reader: &mut Cma, wake_peer: impl FnOnce()) -> Option<Vec<u8>> {
         let source = vec![7u8; BYTES];
         let mut target = vec![0u8; BYTES];
-        // SAFETY: the span is not used after the get.
+        // SAFETY: the span is not used after the read.
         let span = unsafe { SpanMut::of(&mut target) };
-        reader
-            .get(
-                1,
-                source.as_ptr().expose_provenance() as u64,
-                span,
-                false,
-                wake_peer,
-            )
-            .then_some(target)
+        let address = source.as_ptr().expose_provenance() as u64;
+        (reader.read(1, address, span, 0, wake_peer) == Start::Done).then_some(target)
     }
 
     #[test]
     fn a_message_comes_whole_with_or_without_help() {
         let [mut reader, mut sender] = pair(|process| process);
         sender.add_source();
-        assert_eq!(get(&mut reader, || {}), Some(vec![7; BYTES]));
-        assert_eq!(
-            get(&mut reader, || sender.help_readers()),
-            Some(vec![7; BYTES])
-        );
+        assert_eq!(read(&mut reader, || {}), Some(vec![7; BYTES]));
+        assert_eq!(read(&mut reader, || sender.serve()), Some(vec![7; BYTES]));
         assert!(
             matches!(sender.neighbours[&0].trust, Trust::Confirmed(_)),
             "the sender has helped"
         );
         sender.neighbours.clear();
         assert_eq!(
-            get(&mut reader, || sender.help_readers()),
+            read(&mut reader, || sender.serve()),
             Some(vec![7; BYTES]),
             "the help has failed"
         );
@@ -357,9 +428,9 @@ mod tests {
     }
 
     #[test]
-    fn a_fenced_rank_is_not_believed() {
+    fn a_closed_rank_is_not_believed() {
         let [mut reader, sender] = pair(|process| process);
-        assert_eq!(get(&mut reader, || drop(sender)), None);
+        assert_eq!(read(&mut reader, || drop(sender)), None);
     }
 
     #[test]
@@ -369,7 +440,7 @@ mod tests {
             process
         });
         assert_eq!(
-            get(&mut reader, || panic!("nothing is asked of a stranger")),
+            read(&mut reader, || panic!("nothing is asked of a stranger")),
             None
         );
     }
@@ -378,27 +449,49 @@ mod tests {
     fn an_address_that_is_not_mapped_is_only_a_failure() {
         let [mut reader, _sender] = pair(|process| process);
         let mut target = [0u8; 8];
-        // SAFETY: the span is not used after the get.
-        assert!(!reader.get(1, 8, unsafe { SpanMut::of(&mut target) }, false, || {}));
-        assert!(get(&mut reader, || {}).is_some());
+        // SAFETY: the span is not used after the read.
+        let span = unsafe { SpanMut::of(&mut target) };
+        assert_eq!(reader.read(1, 8, span, 0, || {}), Start::Refused);
+        assert!(read(&mut reader, || {}).is_some());
+    }
+
+    /// Calls `meanwhile` with a reader whose sender has begun to write its half, and then lets the sender fail.
+    fn while_sender_writes(meanwhile: impl FnOnce(&mut Cma)) -> (Cma, [Vec<u8>; 2]) {
+        let [mut reader, sender] = pair(|process| process);
+        let (source, mut target) = (vec![7u8; BYTES], vec![0u8; BYTES]);
+        // SAFETY: the vector is returned with the reader, and its caller leaves it alone until the read has ended.
+        let span = unsafe { SpanMut::of(&mut target) };
+        let address = source.as_ptr().expose_provenance() as u64;
+        let (shared, turn) = (sender.shared, &std::sync::Barrier::new(2));
+        std::mem::forget(sender);
+        std::thread::scope(|threads| {
+            let stall = move || shared.serve(|_| [turn.wait(), turn.wait()].is_empty());
+            let wake_peer = || drop((threads.spawn(stall), turn.wait()));
+            assert_eq!(reader.read(1, address, span, 5, wake_peer), Start::Pending);
+            meanwhile(&mut reader);
+            turn.wait();
+        });
+        (reader, [source, target])
     }
 
     #[test]
-    fn a_reader_does_not_wait_for_a_helper_that_was_killed() {
+    fn a_reader_does_not_wait_for_its_senders_half() {
+        let (mut reader, [source, target]) = while_sender_writes(|reader| {
+            assert!(reader.poll().is_none() && reader.timeout().is_some());
+        });
+        assert!(matches!(reader.poll(), Some(Event::Read(5))));
+        assert_eq!(target, source);
+    }
+
+    #[test]
+    fn a_read_fails_if_its_sender_is_killed_while_it_writes() {
         let mut child = std::process::Command::new("true").spawn().unwrap();
         child.wait().unwrap();
-        let mut process = Cookie::new(0).process();
-        process.pid = child.id() as i32;
-        let shared = Shared::default();
-        assert!(shared.ask(Help {
-            rank: 0,
-            source: 0,
-            target: 0,
-            bytes: 0
-        }));
-        shared.serve(|_| {
-            assert!(!await_help(&shared, process));
-            false
+        while_sender_writes(|reader| {
+            let read = reader.pending.as_mut().unwrap();
+            read.process.pid = child.id() as i32;
+            read.start -= 2 * CMA_PID_TRUSTED;
+            assert!(matches!(reader.poll(), Some(Event::ReadRefused(5))));
         });
     }
 }

@@ -9,7 +9,7 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::span::SpanMut;
-use crate::tuning::MAX_RMA_BYTES;
+use crate::tuning::MAX_READ_BYTES;
 
 /// This rank's PID cookie, at an address that stays.
 pub struct Cookie(Box<u64>);
@@ -70,8 +70,8 @@ impl Process {
 
 /// The kernel cuts one call short at 2 GiB.
 fn in_parts(own: u64, theirs: u64, bytes: usize, call: impl Fn(&iovec, &iovec) -> isize) -> bool {
-    (0..bytes).step_by(MAX_RMA_BYTES).all(|offset| {
-        let iov_len = MAX_RMA_BYTES.min(bytes - offset);
+    (0..bytes).step_by(MAX_READ_BYTES).all(|offset| {
+        let iov_len = MAX_READ_BYTES.min(bytes - offset);
         let at = |start: u64| iovec {
             iov_base: std::ptr::with_exposed_provenance_mut((start as usize).wrapping_add(offset)),
             iov_len,

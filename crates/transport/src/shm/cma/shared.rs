@@ -1,4 +1,4 @@
-//! What a sender shares with the ranks that read its memory by CMA: its fence, and their requests for help.
+//! What a sender shares with the ranks that read its memory by CMA: its closed flag, and their requests for help.
 
 use super::super::queue::Padded;
 use super::super::sync::{AtomicBool, AtomicU8, AtomicU64, Ordering, fence};
@@ -29,7 +29,7 @@ pub struct Help {
 #[repr(C)]
 pub struct Shared {
     request: Padded<Request>,
-    is_fenced: AtomicBool,
+    is_closed: AtomicBool,
     /// What has been read from the sender, for its statistics.
     messages_read: AtomicU64,
     bytes_read: AtomicU64,
@@ -45,17 +45,17 @@ struct Request {
 
 impl Shared {
     /// From now on no read of the sender's memory counts, since the program may have it back.
-    pub fn fence(&self) {
-        // Relaxed: the fence pairs with the one in `is_fenced`.
-        self.is_fenced.store(true, Ordering::Relaxed);
+    pub fn close(&self) {
+        // Relaxed: the fence pairs with the one in `is_closed`.
+        self.is_closed.store(true, Ordering::Relaxed);
         fence(Ordering::SeqCst);
     }
 
     /// If false, all that the caller has read of the sender's memory still belonged to a send.
-    pub fn is_fenced(&self) -> bool {
+    pub fn is_closed(&self) -> bool {
         fence(Ordering::SeqCst);
-        // Relaxed: the fence pairs with the one in `fence`.
-        self.is_fenced.load(Ordering::Relaxed)
+        // Relaxed: the fence pairs with the one in `close`.
+        self.is_closed.load(Ordering::Relaxed)
     }
 
     pub fn count_read(&self, bytes: usize) {

@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use crate::remote;
 use crate::tuning::{CACHE_USES, CHUNK_BYTES, READ_DELAY};
 
 #[derive(Clone)]
@@ -71,18 +72,18 @@ impl Costs {
         self.check_ps = picoseconds(time);
     }
 
-    /// Whether a message arrives sooner by a read, with a check at each end, than after copies of `waiting_bytes`.
-    pub fn is_read_sooner(&self, waiting_bytes: usize) -> bool {
-        self.best_copy_ps_per_byte.max(1) * waiting_bytes as u64
-            > 2 * self.check_ps + picoseconds(READ_DELAY)
+    /// How much could be copied in the time that a read, with a check at each end, adds to a message's way.
+    pub fn read_delay_bytes(&self) -> usize {
+        let delay_ps = 2 * self.check_ps + picoseconds(READ_DELAY);
+        (delay_ps / self.best_copy_ps_per_byte.max(1)) as usize
     }
 
     fn registration_ps(&self, bytes: usize) -> u64 {
         self.register_ps + self.pin_ps_per_byte * bytes as u64
     }
 
-    /// In what chunks, of at most `most` bytes, to register a message for one use; or `None` if copying is faster.
-    pub fn chunk_bytes(&mut self, bytes: usize, most: usize) -> Option<usize> {
+    /// What a message costs if it is copied, and if it is registered for one use in the best chunks of at most `most` bytes.
+    pub fn quote(&mut self, bytes: usize, most: usize) -> remote::Costs {
         let wire_ps = self.wire_ps_per_byte * bytes as u64;
         // Both ends register the first chunk before anything moves. From then on the wire or the registering is the
         // slower, and a last deregistration follows.
@@ -92,15 +93,21 @@ impl Costs {
             2 * chunk_ps + all_ps.max(wire_ps) + self.deregister_ps
         };
         let chunks = CHUNK_BYTES.into_iter().filter(|&chunk| chunk <= most);
-        let (best_ps, chunk) = chunks.map(|chunk| (registered_ps(chunk), chunk)).min()?;
+        let Some((by_reads, part_bytes)) = chunks.map(|it| (registered_ps(it), it)).min() else {
+            return remote::Costs::NO_READS;
+        };
         let best_copy = self.best_copy_ps_per_byte;
         let copy_rate = self.copy_rate(bytes);
-        if wire_ps.max(*copy_rate * bytes as u64) <= best_ps {
-            return None;
-        }
+        let costs = remote::Costs {
+            by_frames: wire_ps.max(*copy_rate * bytes as u64),
+            by_reads,
+            part_bytes,
+        };
         // Without copies the estimate would stay as it is for ever, so it drifts down until copying is tried again.
-        *copy_rate -= copy_rate.saturating_sub(best_copy).div_ceil(64);
-        Some(chunk)
+        if costs.favour_reads() {
+            *copy_rate -= copy_rate.saturating_sub(best_copy).div_ceil(64);
+        }
+        costs
     }
 
     /// After how many uses the copies of a buffer have cost as much as keeping it registered would.
@@ -127,13 +134,13 @@ mod tests {
 
     #[test]
     fn the_choice_follows_the_wire_the_adapter_and_the_memory() {
-        let registers = |mut costs: Costs, bytes| costs.chunk_bytes(bytes, usize::MAX).is_some();
+        let registers = |mut costs: Costs, bytes| costs.quote(bytes, usize::MAX).favour_reads();
         assert!(!registers(costs(100, 16, 200), 256 << 10));
         assert!(registers(costs(100, 16, 200), 16 << 20));
         assert!(!registers(costs(25, 16, 200), 16 << 20), "a slow wire");
         assert!(!registers(costs(100, 280, 200), 16 << 20), "a slow adapter");
         assert!(!registers(costs(100, 16, 80), 16 << 20), "fast memory");
-        assert_eq!(costs(100, 16, 200).chunk_bytes(16 << 20, 4096), None);
+        assert!(!costs(100, 16, 200).quote(16 << 20, 4096).favour_reads());
     }
 
     #[test]
@@ -141,9 +148,9 @@ mod tests {
         let bytes = 16 << 20;
         let mut costs = costs(100, 16, 50);
         costs.note_copy(bytes, 1 << 20, Duration::from_secs(1));
-        assert_eq!(costs.chunk_bytes(bytes, bytes), None, "one outlier");
+        assert!(!costs.quote(bytes, bytes).favour_reads(), "one outlier");
         (0..20).for_each(|_| costs.note_copy(bytes, 1 << 20, Duration::from_micros(300)));
-        let registered = (0..1000).take_while(|_| costs.chunk_bytes(bytes, bytes).is_some());
+        let registered = (0..1000).take_while(|_| costs.quote(bytes, bytes).favour_reads());
         assert!((20..200).contains(&registered.count()));
     }
 }

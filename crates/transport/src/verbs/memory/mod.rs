@@ -161,11 +161,6 @@ impl Registry {
         }
     }
 
-    /// Another reference to the same registration.
-    pub fn share(&mut self, reference: &Reference) -> Reference {
-        self.refer(reference.id, false)
-    }
-
     pub fn release(&mut self, device: &mut impl Device, reference: Reference) {
         self.registrations[reference.id].whole_references -= usize::from(reference.is_whole);
         self.let_go(device, reference.id);
@@ -323,12 +318,10 @@ impl Registry {
         }
     }
 
-    /// In what chunks to register a message of `bytes` for one use, unless copying is faster. Those of a send and of a
-    /// receive must fit beside what is registered now.
-    pub fn chunk_bytes(&mut self, bytes: usize) -> Option<usize> {
+    /// What a message of `bytes` would cost. The chunks of a send and of a receive must fit beside what is registered now.
+    pub fn quote(&mut self, bytes: usize) -> crate::remote::Costs {
         let free = self.budget().saturating_sub(self.registered_bytes);
-        self.costs
-            .chunk_bytes(bytes, free / (2 * CHUNKS_UNDER_WAY + 1))
+        self.costs.quote(bytes, free / (2 * CHUNKS_UNDER_WAY + 1))
     }
 
     /// Registers `memory` for one transfer, if the limit and the adapter allow.

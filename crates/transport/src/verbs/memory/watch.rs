@@ -82,7 +82,7 @@ impl Watch {
             is_reading: AtomicBool::new(false),
         });
         let theirs = events.clone();
-        let builder = thread::Builder::new().name("rmpi-unmaps".into());
+        let builder = thread::Builder::new().name(crate::UNMAP_WATCHER.into());
         let thread = system::without_signals(|| builder.spawn(move || theirs.read_all()))??;
         // A starting thread still uses the allocator. Acquire pairs with the Release in `read_all`.
         while !events.has_started.load(Acquire) {

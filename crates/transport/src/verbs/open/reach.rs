@@ -5,13 +5,16 @@
 
 use std::collections::{HashMap, HashSet};
 use std::hash::Hash;
+use std::ops::ControlFlow;
 
+use rmpi_verbs::Address;
+
+use crate::Transport;
 use crate::fault::Fault;
-use crate::progress::Network;
 use crate::tuning::UD_RECEIVES;
 use crate::verbs::device::Device;
 use crate::verbs::message::Kind;
-use crate::verbs::state::Verbs;
+use crate::verbs::transport::Verbs;
 
 /// A wide tree is shallow, and a port below two that are on other fabrics takes another round for each level.
 const CHILDREN: usize = 32;
@@ -67,19 +70,26 @@ impl Tree {
     }
 
     /// Sends this rank's datagram, if it has one to send, or says why that cannot be.
-    pub fn greet(&self, verbs: &mut Verbs<impl Device>) -> Result<(), String> {
-        let Some(parent) = self.parent(verbs.job.rank) else {
+    pub fn greet(
+        &self,
+        verbs: &mut Verbs<impl Device>,
+        address_of: impl FnOnce(usize) -> Result<Address, Fault>,
+    ) -> Result<(), String> {
+        let Some(parent) = self.parent(verbs.port.job.rank) else {
             return Ok(());
         };
         let text = |fault: Fault| fault.message().to_owned();
-        let theirs = verbs.address_of(parent).map_err(text)?;
+        let theirs = address_of(parent).map_err(text)?;
         if let Some(obstacle) = verbs.address().obstacle(&theirs) {
             return Err(format!(
                 "{} and the port of rank {parent} {obstacle}",
-                verbs.job.port
+                verbs.port.job.port
             ));
         }
-        verbs.send_datagram(parent, Kind::Hello, &[]).map_err(text)
+        let sent = verbs
+            .datagrams
+            .send(&mut verbs.port, parent, Kind::Hello, &[]);
+        sent.map_err(text)
     }
 
     /// Takes what has come and resends what is due. Says whether this rank has no more to wait for. `have_sent` is
@@ -89,17 +99,18 @@ impl Tree {
         verbs: &mut Verbs<impl Device>,
         have_sent: &[bool],
     ) -> Result<bool, Fault> {
-        verbs.advance()?;
-        let me = verbs.job.rank;
+        // No rank sends a frame before all have opened their ports.
+        verbs.poll(&mut |_| ControlFlow::Continue(()))?;
+        let me = verbs.port.job.rank;
         let parent = self.parent(me).filter(|_| have_sent[me]);
-        let is_acknowledged = parent.is_none_or(|parent| verbs.peer(parent).sender.is_idle());
+        let is_acknowledged = parent.is_none_or(|parent| verbs.datagrams.sender(parent).is_idle());
         Ok(is_acknowledged && !self.unheard(verbs).iter().any(|&child| have_sent[child]))
     }
 
     /// This rank's children whose datagrams have not come.
     pub fn unheard(&self, verbs: &Verbs<impl Device>) -> Vec<usize> {
         let is_unheard = |&&(child, parent): &&(usize, usize)| {
-            parent == verbs.job.rank && !verbs.greeters.contains(&child)
+            parent == verbs.port.job.rank && !verbs.greeters.contains(&child)
         };
         self.edges
             .iter()
@@ -139,9 +150,9 @@ mod tests {
 
     use super::*;
     use crate::tuning::HELLO_TIMEOUT;
+    use crate::verbs::port::Job;
     use crate::verbs::simulator::fabric::Fabric;
     use crate::verbs::simulator::models::{Setup, model, verbs};
-    use crate::verbs::state::Job;
 
     #[test]
     fn the_ports_of_2000_nodes_on_two_fabrics_are_sorted_out_in_a_few_rounds() {
@@ -195,9 +206,10 @@ mod tests {
         let addresses: Vec<_> = ranks.iter().map(Verbs::address).collect();
         let tree = Tree::new(&(0..size).map(|rank| rank / 2).collect::<Vec<_>>(), &[]);
         for rank in &mut ranks {
-            let addresses = addresses.clone();
-            rank.look_up = Box::new(move |rank| Ok(addresses[rank]));
-            tree.greet(rank).unwrap();
+            let known = addresses.clone();
+            let look_up = move |rank: usize| Ok(Some(known[rank]));
+            rank.datagrams.look_up_with(Box::new(look_up));
+            tree.greet(rank, |rank| Ok(addresses[rank])).unwrap();
         }
         let have_sent = vec![true; size];
         let mut listening: Vec<_> = ranks.iter_mut().collect();

@@ -1,6 +1,6 @@
 //! Ranks that use the transport alone, in simulated time, and check every byte.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::{ControlFlow, Range};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -15,17 +15,16 @@ use super::adapter::Adapter;
 use super::fabric::{Fabric, Model, Node, to_vec};
 use super::models::verbs;
 use crate::frame::{Event, Header, Payload};
-use crate::progress::Network;
-use crate::rma::{Attempt, Claim, Memory, Region};
+use crate::remote::{Key, Memory, Registration, Start, Target};
 use crate::span::{RawSpan, RawSpanMut};
-use crate::tuning::VERBS_EAGER_BYTES;
-use crate::verbs::state::{Job, Verbs};
+use crate::verbs::port::Job;
+use crate::verbs::transport::Verbs;
 use crate::{MIN_EAGER_BYTES, Transport};
 
-/// What a frame is, in its header's label. Its first field is a place in the noise, or for a FIN the region.
+/// What a frame is, in its header's label. Its first field is a place in the noise, unless it gives a key back.
 const FRAGMENT: u32 = 0;
-const RTS: u32 = 1;
-const FIN: u32 = 2;
+const KEY: u32 = 1;
+const KEY_BACK: u32 = 2;
 
 pub struct Cluster {
     pub fabric: Arc<Mutex<Fabric>>,
@@ -39,12 +38,21 @@ pub struct Cluster {
 pub struct Rank {
     pub verbs: Verbs<Adapter>,
     unsent: BTreeMap<usize, VecDeque<Range<usize>>>,
-    /// Its regions and zero-copy frames that peers are not done with.
-    pub open_sends: usize,
-    /// The place in the noise of each get, and its memory.
-    gets: Slab<(usize, Vec<u8>)>,
-    /// While it computes, only its progress thread runs.
+    /// The keys that peers have yet to give back.
+    pub exposed: usize,
+    reads: Slab<Read>,
+    /// The keys that it has yet to give back, and to whom.
+    used_keys: Vec<(usize, Key)>,
+    /// While it computes, it does not poll.
     pub computes_until: Duration,
+}
+
+struct Read {
+    peer: usize,
+    key: Key,
+    /// The place in the noise.
+    start: usize,
+    memory: Vec<u8>,
 }
 
 fn header(label: u32, field: usize) -> Header {
@@ -56,53 +64,61 @@ fn header(label: u32, field: usize) -> Header {
 }
 
 impl Rank {
-    /// Starts to take `bytes` from `start`, in place or not.
-    fn claim(
-        gets: &mut Slab<(usize, Vec<u8>)>,
-        random: &mut Rng,
-        start: usize,
-        bytes: usize,
-    ) -> Claim {
-        let mut memory = vec![0; bytes];
-        // SAFETY: the vector is left alone until its get is done.
-        let target = unsafe { RawSpanMut::of(&mut memory) };
-        Claim {
-            bytes,
-            target: (random.u8(..3) > 0).then_some(target),
-            token: gets.insert((start, memory)),
-            is_unattended: false,
+    /// Starts to read the memory of `key`, in place or not. A connection that is opening or closing refuses.
+    fn read(&mut self, random: &mut Rng, peer: usize, key: Key, start: usize) {
+        let mut memory = vec![0; key.bytes()];
+        // SAFETY: the vector is left alone until its read is done.
+        let buffer = unsafe { RawSpanMut::of(&mut memory) };
+        let target = match random.u8(..3) {
+            0 => Target::Pieces(key.bytes()),
+            _ => Target::Memory {
+                part: buffer,
+                buffer,
+            },
+        };
+        match self.verbs.read(peer, key, target, self.reads.vacant_key()) {
+            Ok(Start::Pending) => {
+                self.reads.insert(Read {
+                    peer,
+                    key,
+                    start,
+                    memory,
+                });
+            }
+            started => {
+                assert_eq!(started.unwrap(), Start::Refused);
+                self.used_keys.push((peer, key));
+            }
         }
     }
 
-    /// Sends some of a message, and says whether there was room.
+    /// Sends some of a message, or the key to all of it, and says whether there was room.
     fn send(&mut self, noise: &[u8], to: usize, message: &mut Range<usize>) -> Option<()> {
         // SAFETY: the noise outlives every rank's device, and never changes.
         let data = unsafe { RawSpan::of(&noise[message.clone()]) };
         let verbs = &mut self.verbs;
-        let fragment = header(FRAGMENT, message.start);
-        if data.len() > VERBS_EAGER_BYTES {
-            let region = verbs.register(to, Memory::Source(data)).unwrap();
-            let body = bytemuck::bytes_of(&region).into();
-            let sent = verbs.send(to, &header(RTS, message.start), body).unwrap();
-            if sent.is_none() {
-                verbs.deregister(to, region.id);
-                return None;
-            }
-        } else {
-            let attempt = (data.len() > MIN_EAGER_BYTES)
-                .then(|| verbs.send_zero_copy(to, &fragment, data, 0).unwrap());
-            match attempt {
-                Some(Attempt::Ok(())) => {}
-                Some(Attempt::Full) => return None,
-                _ => {
-                    message.start += verbs
-                        .send(to, &fragment, Payload::Contiguous(data))
-                        .unwrap()?;
-                    return Some(());
-                }
-            }
+        let registration = [Registration::Lasting, Registration::Once][message.end % 2];
+        let key = (data.len() > MIN_EAGER_BYTES)
+            .then(|| verbs.expose(to, Memory::Readable(data), registration));
+        let Some(key) = key.flatten() else {
+            let sent = verbs.send(
+                to,
+                &header(FRAGMENT, message.start),
+                Payload::Contiguous(data),
+            );
+            message.start += sent.unwrap()?;
+            return Some(());
+        };
+        let body = bytemuck::bytes_of(&key).into();
+        if verbs
+            .send(to, &header(KEY, message.start), body)
+            .unwrap()
+            .is_none()
+        {
+            verbs.conceal(to, key);
+            return None;
         }
-        self.open_sends += 1;
+        self.exposed += 1;
         message.start = message.end;
         Some(())
     }
@@ -140,8 +156,9 @@ impl Cluster {
             Rank {
                 verbs: verbs(&fabric, job, Box::new(move || timed.lock().unwrap().now)),
                 unsent: BTreeMap::new(),
-                open_sends: 0,
-                gets: Slab::new(),
+                exposed: 0,
+                reads: Slab::new(),
+                used_keys: Vec::new(),
                 computes_until: Duration::ZERO,
             }
         };
@@ -151,7 +168,12 @@ impl Cluster {
         random.fill(&mut noise);
         for (index, rank) in ranks.iter_mut().enumerate() {
             let addresses = addresses.clone();
-            rank.verbs.look_up = Box::new(move |rank| Ok(addresses[rank]));
+            // Every third look-up is still under way.
+            let mut asked = index;
+            rank.verbs.datagrams.look_up_with(Box::new(move |rank| {
+                asked += 1;
+                Ok((asked % 3 > 0).then_some(addresses[rank]))
+            }));
             if pins(index) {
                 // SAFETY: the noise outlives the device, and is only read.
                 let _ = rank.verbs.pin(unsafe { RawSpanMut::of(&mut noise) });
@@ -188,19 +210,19 @@ impl Cluster {
             !messages.is_empty()
         });
         rank.unsent = unsent;
+        rank.used_keys.retain(|(to, key)| {
+            let body = bytemuck::bytes_of(key).into();
+            let sent = rank.verbs.send(*to, &header(KEY_BACK, 0), body);
+            sent.unwrap().is_none()
+        });
     }
 
     /// Polls once, checks what comes, and says whether anything did.
     fn receive(&mut self, random: &mut Rng, to: usize) -> bool {
-        let Rank {
-            verbs,
-            open_sends,
-            gets,
-            ..
-        } = &mut self.ranks[to];
+        let rank = &mut self.ranks[to];
         let mut has_news = false;
-        let mut regions = Vec::new();
-        let mut finished = Vec::new();
+        let mut to_read = Vec::new();
+        let mut to_conceal = Vec::new();
         let mut take = |from: usize, header: &Header, bytes: usize| {
             let queue = self
                 .expected
@@ -226,46 +248,36 @@ impl Cluster {
                         let start = take(peer, header, payload.len());
                         assert!(self.noise[start..].starts_with(&to_vec(payload)));
                     }
-                    RTS => {
-                        let region: Region = payload.read(0);
-                        regions.push((peer, region, take(peer, header, region.bytes as usize)));
+                    KEY => {
+                        let key: Key = payload.read(0);
+                        to_read.push((peer, key, take(peer, header, key.bytes())));
                     }
-                    _ => finished.push((peer, header.fields[0] as u32)),
+                    _ => to_conceal.push((peer, payload.read(0))),
                 },
-                Event::ZeroCopyFrame {
-                    peer,
-                    header,
-                    bytes,
-                    claim,
-                } if random.u8(..4) > 0 => {
-                    *claim = Some(Rank::claim(gets, random, take(peer, header, bytes), bytes));
-                }
-                Event::GetData {
+                Event::Piece {
                     token,
                     offset,
                     bytes,
-                } => bytes.copy_into(&mut gets[token].1[offset..]),
-                Event::GetDone(token) => {
-                    let (start, memory) = gets.remove(token);
-                    assert!(
-                        self.noise[start..].starts_with(&memory),
-                        "a get has the wrong data"
-                    );
+                } => bytes.copy_into(&mut rank.reads[token].memory[offset..]),
+                Event::Read(token) => {
+                    let read = rank.reads.remove(token);
+                    let is_right = self.noise[read.start..].starts_with(&read.memory);
+                    assert!(is_right, "a read has the wrong data");
+                    rank.used_keys.push((read.peer, read.key));
                 }
-                Event::PutDone(_) => *open_sends -= 1,
-                Event::ZeroCopyFrame { .. } | Event::Progress => {}
+                Event::Progress => {}
+                Event::ReadRefused(_) | Event::Written(_) => panic!("verbs has no such event"),
             }
             ControlFlow::Continue(())
         };
-        verbs.poll(&mut sink).unwrap();
-        for (peer, region, start) in regions {
-            let claim = Rank::claim(gets, random, start, region.bytes as usize);
-            let fin = header(FIN, region.id as usize);
-            assert!(verbs.get(peer, region, claim, &fin).unwrap().is_some());
+        rank.verbs.poll(&mut sink).unwrap();
+        for (peer, key, start) in to_read {
+            rank.read(random, peer, key, start);
         }
-        for (peer, id) in finished {
-            verbs.deregister(peer, id);
-            *open_sends -= 1;
+        rank.verbs.submit().unwrap();
+        for (peer, key) in to_conceal {
+            rank.verbs.conceal(peer, key);
+            rank.exposed -= 1;
         }
         has_news
     }
@@ -276,13 +288,13 @@ impl Cluster {
 
     /// Whether everything has arrived, as far as the receivers know.
     pub fn has_arrived(&self) -> bool {
-        self.expected.is_empty() && self.ranks.iter().all(|rank| rank.gets.is_empty())
+        self.expected.is_empty() && self.ranks.iter().all(|rank| rank.reads.is_empty())
     }
 
     /// Runs until everything has arrived and every send has ended.
     pub fn run(&mut self, random: &mut Rng) {
         self.run_until(random, |it| {
-            it.has_arrived() && it.ranks.iter().all(|rank| rank.open_sends == 0)
+            it.has_arrived() && it.ranks.iter().all(|rank| rank.exposed == 0)
         });
         for rank in &self.ranks {
             assert_eq!(rank.verbs.registry.references(), 0);
@@ -294,7 +306,6 @@ impl Cluster {
         );
     }
 
-    /// A rank that has sent and received all its own never polls again.
     pub fn run_until(&mut self, random: &mut Rng, is_over: impl Fn(&Self) -> bool) {
         let mut step = Duration::ZERO;
         let limit = self.now() + Duration::from_secs(3600);
@@ -306,15 +317,14 @@ impl Cluster {
                 let victim = &self.ranks[random.usize(..self.ranks.len())].verbs;
                 let garbage = self.noise[random.usize(..1000)..][..random.usize(..200)].to_vec();
                 fabric.transmit(
-                    victim.job.rank,
+                    victim.port.job.rank,
                     victim.address().queue_number,
-                    victim.job.qkey(),
+                    victim.port.job.qkey(),
                     garbage,
                 );
             }
             let now = self.now();
             assert!(now < limit, "{} streams are stuck", self.expected.len());
-            let awaiting: BTreeSet<usize> = self.expected.keys().map(|(_, to)| *to).collect();
             step = (step + Duration::from_micros(100)).min(Duration::from_millis(5));
             for index in 0..self.ranks.len() {
                 let rank = &mut self.ranks[index];
@@ -322,12 +332,7 @@ impl Cluster {
                     let pause = Duration::from_millis(random.u64(..200));
                     rank.computes_until = rank.computes_until.max(now + pause);
                 }
-                let has_finished = rank.unsent.is_empty()
-                    && rank.open_sends == 0
-                    && rank.gets.is_empty()
-                    && !awaiting.contains(&index);
-                if now < rank.computes_until || has_finished {
-                    rank.verbs.advance().unwrap();
+                if now < rank.computes_until {
                     continue;
                 }
                 while self.receive(random, index) {

@@ -12,7 +12,7 @@ use super::fabric::Fabric;
 use super::models::{Setup, model, verbs};
 use crate::Transport;
 use crate::frame::Header;
-use crate::verbs::state::Job;
+use crate::verbs::port::Job;
 
 /// Sends each of `datagrams` to rank 0 of two, a millisecond apart, until that reports a fault. The job's key is 0, so
 /// that a fuzzer soon gets past it. Rank 0 has frames of its own under way, for forged ACKs to act on.
@@ -46,11 +46,13 @@ pub fn inject_datagrams<'a>(datagrams: impl Iterator<Item = &'a [u8]>) {
         mtu: 256,
         ..own
     };
-    rank.look_up = Box::new(move |rank| Ok([Address { mtu: 256, ..own }, silent][rank]));
+    let addresses = [Address { mtu: 256, ..own }, silent];
+    rank.datagrams
+        .look_up_with(Box::new(move |rank| Ok(Some(addresses[rank]))));
     for datagram in datagrams.filter(|datagram| datagram.len() <= 4096) {
         {
             let mut fabric = fabric.lock().unwrap();
-            fabric.transmit(0, own.queue_number, rank.job.qkey(), datagram.to_vec());
+            fabric.transmit(0, own.queue_number, rank.port.job.qkey(), datagram.to_vec());
             fabric.advance(Duration::from_millis(1));
         }
         let sent = rank.send(1, &Header::default(), datagram.into());

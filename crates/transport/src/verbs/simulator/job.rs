@@ -12,9 +12,9 @@ use super::fabric::Fabric;
 use super::models::{Setup, model, verbs};
 use crate::exchange::exchange;
 use crate::fault::Fault;
-use crate::progress::{self, Opened};
+use crate::router::Opened;
 use crate::topology::Route;
-use crate::verbs::state::Job;
+use crate::verbs::port::Job;
 
 const TICK: Duration = Duration::from_micros(50);
 
@@ -75,11 +75,13 @@ pub fn open(bootstrap: &mut Bootstrap, settings: &Settings) -> Result<Option<Ope
     let epoch = Instant::now();
     let mut verbs = verbs(&fabric, job, Box::new(move || epoch.elapsed()));
     let records = exchange(bootstrap, &(), &verbs.address())?.records;
-    verbs.look_up = Box::new(move |rank| records.look_up(rank));
+    verbs
+        .datagrams
+        .look_up_with(Box::new(move |rank| records.try_look_up(rank)));
     let route = Route {
         transport: mode.name(),
         device: Some("sim0:1".into()),
         gbit_per_s: None,
     };
-    Ok(Some((progress::start(verbs, bootstrap)?, route)))
+    Ok(Some((Box::new(verbs), route)))
 }

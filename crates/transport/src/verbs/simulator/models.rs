@@ -13,7 +13,8 @@ use super::adapter::Adapter;
 use super::fabric::{Fabric, Model};
 use crate::verbs::memory::costs::{Costs, Timing};
 use crate::verbs::path::Local;
-use crate::verbs::state::{Clock, Job, Verbs};
+use crate::verbs::port::{Clock, Job};
+use crate::verbs::transport::Verbs;
 
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub enum Setup {

@@ -10,8 +10,8 @@ use rmpi_verbs::ports::LOCKED_BYTES;
 use super::cluster::Cluster;
 use super::fabric::Model;
 use super::models::{Setup, model};
-use crate::progress::Network;
-use crate::tuning::{EVICTION_DATAGRAMS, OUTAGE_GRACE, VERBS_EAGER_BYTES};
+use crate::tuning::{EVICTION_DATAGRAMS, OUTAGE_GRACE};
+use crate::{MIN_EAGER_BYTES, Transport};
 
 /// Ports like mlx5's.
 fn flawless(random: &mut Rng, size: usize, lock_limit: Option<usize>) -> Vec<Model> {
@@ -31,8 +31,8 @@ fn rdma(cluster: &Cluster, rank: usize) -> RdmaSummary {
 }
 
 fn is_connected(cluster: &Cluster, rank: usize, peer: usize) -> bool {
-    let mut peers = cluster.ranks[rank].verbs.rc_peers.values();
-    peers.any(|&it| it == peer)
+    let mut peers = cluster.ranks[rank].verbs.connections.established();
+    peers.any(|it| it == peer)
 }
 
 #[test]
@@ -158,7 +158,7 @@ fn sixty_four_senders_never_find_a_computing_receiver_not_ready() {
         for _ in 0..2 {
             cluster.ranks[0].computes_until = cluster.now() + Duration::from_secs(1);
             for sender in 1..65 {
-                (0..4).for_each(|_| cluster.plan(random, sender, 0, VERBS_EAGER_BYTES));
+                (0..64).for_each(|_| cluster.plan(random, sender, 0, MIN_EAGER_BYTES));
             }
             cluster.run(random);
         }
@@ -180,32 +180,20 @@ fn pair(random: &mut Rng, pins: bool) -> Cluster {
 }
 
 #[test]
-fn a_long_message_arrives_while_its_sender_computes() {
-    for pins in [false, true] {
-        let random = &mut Rng::with_seed(4);
-        let mut cluster = pair(random, pins);
-        cluster.plan(random, 0, 1, 1 << 20);
-        cluster.send(0);
-        cluster.ranks[0].computes_until = Duration::MAX;
-        cluster.run_until(random, Cluster::has_arrived);
-        assert_eq!(rdma(&cluster, 0).cache_hits, pins.into());
-    }
-}
-
-#[test]
-fn zero_copy_sends_end_while_their_receiver_computes_and_share_doorbells() {
+fn reads_need_no_poll_by_the_owner_and_share_doorbells() {
     let random = &mut Rng::with_seed(5);
     let mut cluster = pair(random, true);
-    (0..20).for_each(|_| cluster.plan(random, 0, 1, VERBS_EAGER_BYTES));
+    (0..20).for_each(|_| cluster.plan(random, 0, 1, 16 << 10));
     cluster.send(0);
-    assert!(cluster.ranks[0].open_sends > 10);
-    cluster.ranks[1].computes_until = Duration::MAX;
-    cluster.run_until(random, |it| it.ranks[0].open_sends == 0);
+    assert_eq!(cluster.ranks[0].exposed, 20);
+    cluster.ranks[0].computes_until = Duration::MAX;
+    cluster.run_until(random, Cluster::has_arrived);
+    assert!(rdma(&cluster, 0).cache_hits > 0);
     {
-        let receiver = &cluster.fabric.lock().unwrap().nodes[1];
-        assert!(2 * receiver.doorbells < receiver.requests);
+        let reader = &cluster.fabric.lock().unwrap().nodes[1];
+        assert!(reader.doorbells < reader.requests);
     }
-    cluster.ranks[1].computes_until = Duration::ZERO;
+    cluster.ranks[0].computes_until = Duration::ZERO;
     cluster.run(random);
 }
 
@@ -214,11 +202,11 @@ fn only_a_port_that_stays_down_ends_the_job() {
     let mut cluster = pair(&mut Rng::with_seed(6), false);
     let mut after = |outage, time| {
         cluster.fabric.lock().unwrap().nodes[0].outage = outage;
-        cluster.ranks[0].verbs.advance().unwrap();
+        cluster.ranks[0].verbs.arm(&[]).unwrap();
         cluster.fabric.lock().unwrap().advance(time);
         cluster.ranks[0]
             .verbs
-            .advance()
+            .arm(&[])
             .map_err(|fault| fault.message().to_owned())
     };
     for _ in 0..3 {

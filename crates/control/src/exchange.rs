@@ -1,4 +1,4 @@
-//! The fences of start-up. In a fence each rank publishes an address record, which its peers look up at first contact,
+//! The exchanges of start-up. In an exchange each rank publishes an address record, which its peers look up at first contact,
 //! and a *class*: the facts that every rank must know of it, such as the rmpi that it was built with.
 //!
 //! Most ranks of a job are of one class, and placements are regular. So the [`Digest`] that every rank gets, with each
@@ -15,7 +15,7 @@ use crate::MAX_RANKS;
 pub const MIXED_BUILDS: &str = "the ranks were built with different versions of rmpi\n  \
     Rebuild all the job's programs with one. C and Python programs need only the same libmpi_abi.so on every node.";
 
-/// What one rank brings to a fence.
+/// What one rank brings to an exchange.
 #[derive(Serialize, Deserialize, Debug, Clone)]
 pub struct Publication {
     /// Its rank in the world.
@@ -28,15 +28,15 @@ pub struct Publication {
     pub record: Vec<u8>,
 }
 
-/// Names the address record that `rank` has published in a `fence`, counted from 0.
+/// Names the address record that `rank` has published in an `exchange`, counted from 0.
 #[derive(Serialize, Deserialize, Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[allow(missing_docs, reason = "the fields' names say it all")]
 pub struct RecordId {
-    pub fence: u32,
+    pub exchange: u32,
     pub rank: usize,
 }
 
-/// What every rank takes from a fence.
+/// What every rank takes from an exchange.
 #[derive(Serialize, Deserialize, Debug, Clone)]
 pub struct Digest {
     /// Each rank's node. Nodes are numbered in the order of their lowest ranks.

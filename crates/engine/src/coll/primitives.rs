@@ -7,30 +7,29 @@ use rmpi_transport::{
 
 use super::step::Step;
 use super::workspace::Workspace;
+use crate::awaited::{Event, Wait};
 use crate::comm::Communicator;
 use crate::core::Core;
-use crate::diagnose::Awaited;
 use crate::engine::Engine;
 use crate::envelope::Envelope;
 use crate::error::Result;
-use crate::p2p::state::SendState;
 use crate::p2p::{Combination, Destination, select};
 use crate::reduction::{Function, Reducer};
 use crate::request::Request;
 use crate::tuning::SMALL_PART_BYTES;
 
-pub enum Driver<'a> {
-    Blocking(&'a mut Engine),
+pub enum Driver<'a, 'e> {
+    Blocking(&'a mut Engine<'e>),
     Recording(&'a mut Core, &'a mut Recording),
 }
 
 pub struct Recording {
     pub steps: Vec<Step>,
-    pub workspace: Workspace,
+    pub workspace: Box<Workspace>,
 }
 
-pub struct Steps<'a> {
-    driver: Driver<'a>,
+pub struct Steps<'a, 'e> {
+    driver: Driver<'a, 'e>,
     pub comm: &'a Communicator,
     envelope: Envelope,
     pub(super) reducer: Option<Reducer>,
@@ -40,11 +39,21 @@ pub struct Steps<'a> {
     is_noted: bool,
 }
 
+impl Engine<'_> {
+    /// This call's workspace.
+    #[inline]
+    fn workspace(&mut self) -> &mut Workspace {
+        let spare = &mut self.state.core.spare_workspace;
+        self.workspace
+            .get_or_insert_with(|| spare.take().unwrap_or_default())
+    }
+}
+
 /// What an algorithm is chosen by.
-impl<'a> Steps<'a> {
+impl<'a, 'e> Steps<'a, 'e> {
     #[inline(always)]
     pub(super) fn new(
-        driver: Driver<'a>,
+        driver: Driver<'a, 'e>,
         comm: &'a Communicator,
         envelope: Envelope,
         reducer: Option<Reducer>,
@@ -111,12 +120,24 @@ impl<'a> Steps<'a> {
 }
 
 /// What an algorithm does.
-impl Steps<'_> {
+impl Steps<'_, '_> {
     #[inline(always)]
     fn workspace(&mut self) -> &mut Workspace {
         match &mut self.driver {
-            Driver::Blocking(engine) => &mut engine.workspace,
+            Driver::Blocking(engine) => engine.workspace(),
             Driver::Recording(_, recording) => &mut recording.workspace,
+        }
+    }
+
+    /// The requests that a blocking call has yet to wait for.
+    #[inline(always)]
+    fn pending(&self) -> &[Request] {
+        match &self.driver {
+            Driver::Blocking(Engine {
+                workspace: Some(workspace),
+                ..
+            }) => &workspace.pending,
+            _ => &[],
         }
     }
 
@@ -158,7 +179,7 @@ impl Steps<'_> {
     pub fn multicast(&mut self, ranks: impl Iterator<Item = usize>, data: RawSpan) -> Result<()> {
         let multicast = Some(self.core_mut().new_multicast());
         for rank in ranks {
-            let pending = self.workspace().pending.len();
+            let pending = self.pending().len();
             self.take(Step::Send {
                 peer: self.peer(rank),
                 data,
@@ -169,16 +190,10 @@ impl Steps<'_> {
                 && self
                     .capabilities(rank, Payload::Contiguous(data))
                     .shares_multicast
+                && let Some(&Request::Send(id)) = self.pending().get(pending)
                 && let Driver::Blocking(engine) = &mut self.driver
-                && let Some(&request @ Request::Send(id)) = engine.workspace.pending.get(pending)
             {
-                let has_left = |engine: &mut Engine| {
-                    !matches!(
-                        engine.core.p2p.send(id).state,
-                        SendState::Queued | SendState::Finishing
-                    )
-                };
-                engine.block_until(Awaited::Requests(&[request]), has_left)?;
+                engine.block(Wait::event(Event::Departure(id)), None)?;
             }
         }
         Ok(())
@@ -200,15 +215,17 @@ impl Steps<'_> {
         let peer = self.peer(from);
         let capabilities = || self.capabilities(from, Payload::Contiguous(out.span()));
         match self.reducer.map(|reducer| reducer.function) {
-            Some(function)
-                if self.may_combine_in_poll(function)
+            // A user's operation runs only in its caller's thread, and a poll cannot stop for its panic.
+            Some(Function::BuiltIn(kernel))
+                if self.has_whole_elements_in_fragments()
                     && select::combines_fragments(out.len(), self.is_blocking, capabilities) =>
             {
                 self.take(Step::Receive {
                     peer,
                     buffer: out,
                     combination: Some(Combination {
-                        function,
+                        kernel,
+                        mode: None,
                         operand: mine,
                         is_operand_left: from > self.comm.rank(),
                     }),
@@ -218,15 +235,9 @@ impl Steps<'_> {
         }
     }
 
-    /// A poll cannot stop for a panic, the progress thread runs no C, and no fragment may end within an element.
     #[inline(always)]
-    fn may_combine_in_poll(&self, function: Function) -> bool {
-        let may_run = match function {
-            Function::BuiltIn(_) => true,
-            Function::Foreign(_) => self.is_blocking,
-            Function::Closure(_) => false,
-        };
-        may_run && self.element_bytes() <= GRAIN_BYTES && self.element_bytes().is_power_of_two()
+    fn has_whole_elements_in_fragments(&self) -> bool {
+        self.element_bytes() <= GRAIN_BYTES && self.element_bytes().is_power_of_two()
     }
 
     /// The same, but `out` is left alone until the wait.
@@ -251,8 +262,7 @@ impl Steps<'_> {
         mine: RawSpan,
     ) -> Result<()> {
         self.send(partner, mine)?;
-        let has_sent =
-            matches!(&self.driver, Driver::Blocking(engine) if engine.workspace.pending.is_empty());
+        let has_sent = matches!(self.driver, Driver::Blocking(_)) && self.pending().is_empty();
         if has_sent || out.span().as_ptr() != mine.as_ptr() {
             self.recv_combined(partner, out, mine)?;
         } else {
@@ -265,8 +275,9 @@ impl Steps<'_> {
     #[inline(always)]
     pub fn wait(&mut self) -> Result<()> {
         if let Driver::Blocking(Engine { workspace, .. }) = &self.driver
-            && workspace.pending.is_empty()
-            && workspace.deferred.is_empty()
+            && workspace
+                .as_ref()
+                .is_none_or(|it| it.pending.is_empty() && it.deferred.is_empty())
         {
             return self.note_call();
         }
@@ -277,7 +288,7 @@ impl Steps<'_> {
     fn wait_for_pending(&mut self) -> Result<()> {
         self.take(Step::Wait)?;
         if let Driver::Blocking(engine) = &mut self.driver {
-            while let Some(request) = engine.workspace.pending.pop() {
+            while let Some(request) = engine.workspace().pending.pop() {
                 engine.wait(request)?;
             }
         }
@@ -324,7 +335,10 @@ impl Steps<'_> {
 
     #[inline]
     pub fn combine(&mut self, out: RawSpanMut, left: RawSpan, right: RawSpan) -> Result<()> {
-        self.take(Step::Combine { out, left, right })
+        self.workspace().is_combining = true;
+        self.take(Step::Combine { out, left, right })?;
+        self.workspace().is_combining = false;
+        Ok(())
     }
 
     /// Lets the rank compare this call with the messages that come for it. It is put off until the first step that is
@@ -373,7 +387,7 @@ impl Steps<'_> {
             .take_step(step, &self.envelope, &self.reducer, false)
         {
             Ok(Request::Done) => {}
-            Ok(request) => engine.workspace.pending.push(request),
+            Ok(request) => engine.workspace().pending.push(request),
             Err(error) => return Err(engine.give_up(error)),
         }
         Ok(())

@@ -1,9 +1,10 @@
-//! Writes out C's buffered streams before an abort.
+//! Ends a process at once, with its buffered output written.
 //!
 //! `fflush(NULL)` locks each stream in turn, and so waits for ever for a thread that is blocked in `fgets`. This walks
 //! glibc's list of streams itself, and touches only those that hold output.
 
 use std::ffi::{c_int, c_void};
+use std::io::Write;
 use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
@@ -29,11 +30,19 @@ unsafe extern "C" {
     fn _IO_iter_file(position: *mut c_void) -> *mut FILE;
 }
 
-/// Flushes every stream, and returns within [`FLUSH_LIMIT`] whatever other threads do.
+/// Ends the process with its output flushed. Exit handlers do not run, since they might call rmpi again.
+pub fn exit_at_once(status: i32) -> ! {
+    flush_all();
+    // SAFETY: it takes only a number.
+    unsafe { nix::libc::_exit(status) }
+}
+
+/// Flushes every stream of C's and Rust's standard output, and returns within five seconds whatever other threads do.
 pub fn flush_all() {
     let (done, is_done) = mpsc::channel();
     let flusher = thread::Builder::new().spawn(move || {
         flush_each();
+        let _ = std::io::stdout().flush();
         done.send(())
     });
     match flusher {

@@ -1,11 +1,11 @@
-//! The other end of the bootstrap client, as the rank sees it.
+//! A rank's requests to its server: an agent, a PMI server, or none.
 
 use std::collections::VecDeque;
 use std::io;
 
 use mio::{Interest, Registry, Token, unix::SourceFd};
 
-use crate::fence::{Digest, Publication, RecordId};
+use crate::exchange::{Digest, Publication, RecordId};
 use crate::framing::Connection;
 use crate::message::{FromRank, ToRank};
 use crate::pmi::Store;
@@ -95,10 +95,10 @@ pub fn wrong_answer() -> io::Error {
 }
 
 impl Server {
-    pub fn fence(&mut self, number: u32, own: Publication, size: usize) -> io::Result<Digest> {
+    pub fn exchange(&mut self, number: u32, own: Publication, size: usize) -> io::Result<Digest> {
         match self {
             Self::None => Ok(Digest::of(&[own])),
-            Self::Pmi(store) => store.fence(number, own, size),
+            Self::Pmi(store) => store.exchange(number, own, size),
             Self::Agent(agent) => {
                 let Publication { class, record, .. } = own;
                 match agent.ask(&FromRank::Publish { class, record })? {

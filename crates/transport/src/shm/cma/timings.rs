@@ -21,7 +21,7 @@ impl Method {
     }
 }
 
-pub struct Costs {
+pub struct Timings {
     /// The latest costs of each method, newest first.
     samples: [[u64; SAMPLES]; 2],
     in_use: Method,
@@ -31,7 +31,7 @@ pub struct Costs {
     period: u32,
 }
 
-impl Default for Costs {
+impl Default for Timings {
     fn default() -> Self {
         Self {
             samples: [[u64::MAX; SAMPLES]; 2],
@@ -43,7 +43,7 @@ impl Default for Costs {
     }
 }
 
-impl Costs {
+impl Timings {
     /// Interrupts, page faults and a sender that pauses only ever add, so the least sample is the truest.
     fn least(&self, method: Method) -> u64 {
         self.samples[method as usize]
@@ -51,8 +51,8 @@ impl Costs {
             .fold(u64::MAX, u64::min)
     }
 
-    /// The method for the next message.
-    pub fn choose(&mut self) -> Method {
+    /// The cost of each method for the next message. The one on trial is said to cost nothing.
+    pub fn quote(&mut self) -> [u64; 2] {
         if self.left_in_trial == 0 && self.least(self.in_use.other()) < self.least(self.in_use) {
             self.in_use = self.in_use.other();
             // The costs may still be changing, as they are over a program's first messages.
@@ -65,12 +65,14 @@ impl Costs {
             self.until_trial = self.period;
             self.period = (4 * self.period).min(*CMA_TRIAL_PERIODS.end());
         }
+        let mut costs = [Method::Cma, Method::BounceBuffers].map(|it| self.least(it).max(1));
         if self.left_in_trial > 0 {
             self.left_in_trial -= 1;
-            return self.in_use.other();
+            costs[self.in_use.other() as usize] = 0;
+        } else {
+            self.until_trial -= 1;
         }
-        self.until_trial -= 1;
-        self.in_use
+        costs
     }
 
     pub fn record(&mut self, method: Method, cost: u64) {
@@ -87,16 +89,23 @@ impl Costs {
 mod tests {
     use super::*;
 
+    fn cheaper(timings: &mut Timings) -> Method {
+        match timings.quote() {
+            [cma, bounce] if cma < bounce => Method::Cma,
+            _ => Method::BounceBuffers,
+        }
+    }
+
     #[test]
     fn it_follows_the_cheaper_method_through_noise_and_changes() {
         const MESSAGES: u64 = 20_000;
         for seed in 0..20 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let mut costs = Costs::default();
+            let mut costs = Timings::default();
             for (cma, bounce) in [(40, 10), (10, 20), (30, 20), (10, 20), (10, 7)] {
                 let mut total = 0;
                 for _ in 0..MESSAGES {
-                    let method = costs.choose();
+                    let method = cheaper(&mut costs);
                     let cost = if method == Method::Cma { cma } else { bounce };
                     // A tenth of the timings are spoiled.
                     costs.record(
@@ -120,9 +129,9 @@ mod tests {
 
     #[test]
     fn a_clear_loser_gets_one_message_a_trial() {
-        let mut costs = Costs::default();
+        let mut costs = Timings::default();
         let is_tried = |_: &u32| {
-            let method = costs.choose();
+            let method = cheaper(&mut costs);
             costs.record(method, if method == Method::Cma { 40 } else { 10 });
             method == Method::Cma
         };

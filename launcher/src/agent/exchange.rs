@@ -1,21 +1,21 @@
-//! Carries the [fences of start-up](rmpi_control::fence) round the ring. Every agent gets every rank's publication, so a
+//! Carries the [exchanges of start-up](rmpi_control::exchange) round the ring. Every agent gets every rank's publication, so a
 //! rank's look-up never leaves its node.
 
 use rmpi_control::bootstrap_server::BootstrapServer;
-use rmpi_control::fence::Publication;
+use rmpi_control::exchange::Publication;
 
 use super::ring::Ring;
 use crate::protocol::{RingMessage, RingPosition, Start};
 
-pub struct Fence {
+pub struct Exchange {
     position: RingPosition,
     local_size: usize,
     size: usize,
-    /// Those of this node's ranks, until all of them have entered the fence.
+    /// Those of this node's ranks, until all of them have entered the exchange.
     local: Vec<Publication>,
 }
 
-impl Fence {
+impl Exchange {
     pub fn new(start: &Start) -> Self {
         Self {
             position: start.position,
@@ -47,7 +47,7 @@ impl Fence {
         server: &mut BootstrapServer,
         ring: &mut Ring,
     ) {
-        // Forward before delivering: a local rank that leaves this fence may enter the next, and its new publication
+        // Forward before delivering: a local rank that leaves this exchange may enter the next, and its new publication
         // must not overtake these.
         if self.position.next() != origin {
             let publications = publications.clone();

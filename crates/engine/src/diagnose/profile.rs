@@ -1,0 +1,67 @@
+//! Adds up a rank's waiting time and, for `--report`, that of each place in the program.
+
+use std::cmp::Reverse;
+use std::time::{Duration, Instant};
+
+use rmpi_control::message::{PROFILE_ENTRIES, SiteWait, Summary};
+use rustc_hash::FxHashMap;
+
+/// Finding a C call's site takes microseconds. So waiting is sampled: the call that completes this much gets all of it.
+const QUANTUM: Duration = Duration::from_millis(1);
+
+pub struct Profile {
+    started: Instant,
+    waited: Duration,
+    /// How much of that has been given to sites.
+    attributed: Duration,
+    /// By the call's name and its site. It is absent without `--report`.
+    sites: Option<FxHashMap<(&'static str, String), Duration>>,
+}
+
+impl Profile {
+    pub fn new(has_sites: bool) -> Self {
+        Self {
+            started: Instant::now(),
+            waited: Duration::ZERO,
+            attributed: Duration::ZERO,
+            sites: has_sites.then(FxHashMap::default),
+        }
+    }
+
+    pub fn waited(&self) -> Duration {
+        self.waited
+    }
+
+    /// Says whether the caller should [`Self::attribute`] now.
+    #[inline]
+    pub fn count_wait(&mut self, time: Duration) -> bool {
+        self.waited += time;
+        self.sites.is_some() && self.waited - self.attributed >= QUANTUM
+    }
+
+    pub fn attribute(&mut self, call: &'static str, site: String) {
+        if let Some(sites) = &mut self.sites {
+            *sites.entry((call, site)).or_default() += self.waited - self.attributed;
+        }
+        self.attributed = self.waited;
+    }
+
+    /// The profile's part of a summary. `peers` gives the busiest, if they are wanted.
+    pub fn summary(&self, peers: impl FnOnce() -> Vec<(usize, u64)>) -> Summary {
+        let entry = |((call, site), time): (&(&str, String), &Duration)| SiteWait {
+            call: (*call).into(),
+            site: site.clone(),
+            waited_ns: time.as_nanos() as u64,
+        };
+        let mut sites: Vec<SiteWait> = self.sites.iter().flatten().map(entry).collect();
+        sites.sort_by_key(|wait| Reverse(wait.waited_ns));
+        sites.truncate(PROFILE_ENTRIES);
+        Summary {
+            elapsed_ns: self.started.elapsed().as_nanos() as u64,
+            waited_ns: self.waited.as_nanos() as u64,
+            sites,
+            peers: self.sites.is_some().then(peers).unwrap_or_default(),
+            ..Summary::default()
+        }
+    }
+}

@@ -49,7 +49,7 @@ pub use p2p::{Destination, LentVec, SendMode};
 pub use point::{Message, Probed};
 pub use pool::Pool;
 pub use rank::{Rank, Sharer};
-pub use reduction::{Combine, Number, Operation, Reducer, zip};
+pub use reduction::{Combine, Number, Operation, Reducer, combine_each};
 pub use request::Request;
 pub use rmpi_control::bootstrap::{Bootstrap, application_number};
 pub use rmpi_control::{exit, settings::Settings, supervisor, system};

@@ -223,6 +223,17 @@ impl Reducer {
     }
 }
 
+/// The [`Combine`] of a function of two elements. If that is simple, the compiler makes vector instructions of it.
+#[inline]
+pub fn combine_each<T: Pod>(out: SpanMut, left: Span, right: Span, apply: impl Fn(T, T) -> T) {
+    // A block of larger elements would only take stack.
+    if const { matches!(size_of::<T>(), 1..=16) } {
+        vectorised(out, left, right, apply)
+    } else {
+        zip(out, left, right, apply)
+    }
+}
+
 /// A [`Combine`] that takes one element at a time.
 #[inline(always)]
 pub fn zip<T: Pod>(out: SpanMut, left: Span, right: Span, apply: impl Fn(T, T) -> T) {

@@ -27,6 +27,7 @@ mod grid;
 mod job;
 pub mod op;
 mod pending;
+pub mod pod;
 mod point;
 mod rdma;
 mod scope;

@@ -90,7 +90,7 @@ pub(crate) fn combiner<T: Pod>(
     impl Fn(rmpi_engine::SpanMut, rmpi_engine::Span, rmpi_engine::Span),
 ) {
     (op.built_in(), move |out, left, right| {
-        rmpi_engine::zip(out, left, right, |a, b| op.apply(a, b))
+        rmpi_engine::combine_each(out, left, right, |a, b| op.apply(a, b))
     })
 }
 

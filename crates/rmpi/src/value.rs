@@ -36,13 +36,13 @@ impl<V: Serialize> Serialize for SelfDescribing<V> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut bytes = Vec::new();
         ciborium::into_writer(&self.0, &mut bytes).map_err(ser::Error::custom)?;
-        bytes.serialize(serializer)
+        serializer.serialize_bytes(&bytes)
     }
 }
 
 impl<'de, V: DeserializeOwned> Deserialize<'de> for SelfDescribing<V> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let bytes = Vec::<u8>::deserialize(deserializer)?;
+        let bytes: Vec<u8> = serde_bytes::deserialize(deserializer)?;
         ciborium::from_reader(&bytes[..])
             .map(Self)
             .map_err(de::Error::custom)

@@ -203,3 +203,8 @@ fn the_transports_have_no_circle() {
         None
     );
 }
+
+#[test]
+fn the_engine_has_no_circle() {
+    assert_eq!(Crate::read(&ROOT.join("crates/engine/src")).circle(), None);
+}

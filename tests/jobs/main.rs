@@ -8,6 +8,7 @@ mod guests;
 mod harness;
 mod hosts;
 mod imports;
+mod in_node;
 mod joining;
 mod launch;
 mod memory;

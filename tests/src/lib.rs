@@ -4,6 +4,7 @@
 
 mod collectives;
 mod giving_up;
+pub mod in_node;
 pub mod long_messages;
 pub mod lost_pages;
 mod point;

@@ -16,6 +16,8 @@ pub enum Event {
     Message(Pattern),
     /// This send is done, or cannot go on without its receive.
     Departure(usize),
+    /// The end of the meeting on the areas of this id.
+    Meeting(usize),
     /// The network has taken every frame.
     Drained,
     /// The end of the closing barrier.

@@ -10,7 +10,7 @@ use rmpi_control::settings::Settings;
 use rmpi_transport::{Fault, Router};
 use slab::Slab;
 
-use crate::coll::{Schedule, Workspace};
+use crate::coll::{Areas, Schedule, Workspace};
 use crate::diagnose::{CallNote, Trace};
 use crate::error::{Error, ErrorKind, Result};
 use crate::matching::Pattern;
@@ -35,6 +35,7 @@ pub struct Core {
     /// First, so that no device touches memory that the other fields free.
     pub router: Router,
     pub p2p: P2p,
+    pub areas: Areas,
     /// Non-blocking collectives.
     pub schedules: Slab<Schedule>,
     finished_schedules: u64,
@@ -55,6 +56,7 @@ impl Core {
         Self {
             p2p: P2p::new(router.topology(), settings, trace),
             router,
+            areas: Areas::default(),
             schedules: Slab::new(),
             finished_schedules: 0,
             held_schedules: Vec::new(),
@@ -163,14 +165,14 @@ impl Core {
     /// Rises with everything that a call can wait for.
     #[inline(always)]
     pub fn news(&self) -> u64 {
-        self.p2p.news() + self.finished_schedules
+        self.p2p.news() + self.finished_schedules + self.areas.news()
     }
 
     /// One round of everything. Says whether anything moved.
     #[inline]
     pub fn progress(&mut self, duty: Duty) -> Result<bool> {
         self.p2p.on_poll();
-        let mut has_moved = self.poll()? | self.flush()?;
+        let mut has_moved = self.poll()? | self.flush()? | self.areas.poll(&mut self.router);
         if self.p2p.has_woken() || !self.held_schedules.is_empty() {
             has_moved |= self.advance_schedules(duty)?;
         }

@@ -98,6 +98,18 @@ pub fn sharing_round_bytes(cache: Cache) -> usize {
 }
 /// Peers that a rank exchanges with at once in an alltoall, to keep links busy without an incast.
 pub const EXCHANGE_PEERS: usize = 16;
+/// Short calls that earn a communicator its shared areas. Asking for those costs about one call, and their first use a page
+/// fault for each rank. A call counts once more for each [`SMALL_BYTES`].
+pub const AREA_CALLS: usize = 16;
+/// If a rank has had none free, it takes this many times as much until the next try.
+pub const AREA_RETRY_CALLS: usize = 64;
+/// Up to this length, the last rank to reach a group reduces all of the group's data. Beyond it, sharing that work is worth
+/// a second meeting. If ranks share cores, a meeting costs each a context switch.
+pub fn area_combining_bytes(is_oversubscribed: bool) -> usize {
+    if is_oversubscribed { 32 << 10 } else { 1 << 10 }
+}
+/// A broadcast on areas has about this many segments, so that the copies in and out overlap.
+pub const AREA_SEGMENTS: usize = 4;
 /// Scratch memory that is kept for the next collective.
 pub const KEPT_SCRATCH_BYTES: usize = 64 << 20;
 

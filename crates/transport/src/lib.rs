@@ -34,6 +34,7 @@ pub use frame::{Event, GRAIN_BYTES, Header, Payload, Peeked, WHOLE_BYTES};
 pub use peer_table::PeerTable;
 pub use remote::{Costs, Key, Memory, Reach, Registration, Start, Target};
 pub use router::Router;
+pub use shm::Area;
 pub use span::{RawSpan, RawSpanMut, Span, SpanMut};
 pub use topology::{Route, Topology};
 #[cfg(feature = "simulator")]

@@ -13,7 +13,7 @@ use rmpi_control::termination::Tally;
 use crate::fault::Fault;
 use crate::frame::{Event, Header, Payload, Peeked};
 use crate::remote::{Costs, Key, Memory, Registration, Start, Target};
-use crate::shm::Shm;
+use crate::shm::{Area, Shm};
 use crate::span::{RawSpan, RawSpanMut, Span};
 use crate::topology::{Route, Topology};
 use crate::{Capabilities, Sink, Transport};
@@ -77,6 +77,25 @@ impl Router {
         } else {
             self.network_route.clone()
         }
+    }
+
+    /// The shared areas of `peer`, which must be on this node. A node of very few or very many ranks has none.
+    #[inline]
+    pub fn areas(&self, peer: usize) -> &[Area] {
+        self.shm.as_ref().map_or(&[], |shm| shm.areas(peer))
+    }
+
+    /// Follows a store to an area that ends a wait of `peer`. For termination detection that counts as a frame.
+    #[inline]
+    pub fn wake(&mut self, peer: usize) {
+        self.frames.sent += 1;
+        self.shm.as_ref().expect(SHUT_DOWN).wake(peer);
+    }
+
+    /// Counts the receipt of such a frame, once this rank has seen the store.
+    #[inline]
+    pub fn count_wake_up(&mut self) {
+        self.frames.received += 1;
     }
 
     /// Shuts every transport down. No device or other rank uses the program's memory after this.

@@ -14,6 +14,12 @@ pub const SHM_SLOTS: usize = 128;
 /// Ranks in one aligned group of this size all have per-peer rings to each other. Eight cores share a cache on most
 /// server processors, and an idle poll of that many rings costs less than one cache miss.
 pub const SHM_GROUP: usize = 8;
+/// A rank's shared areas: enough for the world, the node, and a grid's rows and columns.
+pub const AREAS: usize = 4;
+/// Three buffers of this length, and what is copied to and from them, stay in a level-2 cache.
+pub const AREA_BUFFER_BYTES: usize = 128 << 10;
+/// Groups of groups of groups make 512 ranks, which is more than any node has cores.
+pub const AREA_LEVELS: usize = 3;
 /// Up to this length, a sender prefetches the bounce buffer for its next payload. The string instruction takes whole
 /// lines without reading them, so beyond this a prefetch only adds traffic.
 pub const SHM_SENDER_PREFETCH_BYTES: usize = STRING_COPY_BYTES;

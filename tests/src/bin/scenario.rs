@@ -7,7 +7,7 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, raise};
 use rmpi::op::{Max, Sum};
 use rmpi::{Any, Comm, Error, Result, Tag};
-use rmpi_tests::{long_messages, lost_pages, numbers, random_program, rdma, threads};
+use rmpi_tests::{in_node, long_messages, lost_pages, numbers, random_program, rdma, threads};
 
 fn main() -> anyhow::Result<()> {
     let mut arguments = std::env::args().skip(1);
@@ -135,6 +135,16 @@ fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
     let milliseconds = |index: usize| Duration::from_millis(given[index] as u64);
     let say = |value: &dyn std::fmt::Display| (me == 0).then(|| println!("{value}"));
     match name {
+        "in-node" => {
+            in_node::earn_areas(world)?;
+            in_node::random_calls(world, &mut fastrand::Rng::with_seed(5), given[0], 400_000)?;
+        }
+        "in-node-duplicates" => {
+            for _ in 0..given[0] {
+                let copy = world.duplicate()?;
+                (0..given[1]).try_for_each(|_| copy.barrier())?;
+            }
+        }
         // The last rank computes for a while, and rank 0 tells how much CPU time its wait took.
         "straggle" => {
             world.barrier()?;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::{
     Algorithm, Collective, Mode, Parts, Run, Signature, Steps, Subtree, Teams, algorithm,
-    broadcast, distances, sharing,
+    broadcast, distances, on_areas, sharing,
 };
 use crate::tuning::{PIPELINE_BYTES, RING_SKEW};
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
@@ -53,16 +53,21 @@ impl Engine<'_> {
 pub fn allgather(steps: &mut Steps, mine: RawSpan, all: RawSpanMut, parts: &Parts) -> Result<()> {
     let (me, size) = steps.place();
     let part = |rank: usize| all.part(parts.of(rank));
-    let chosen = match parts {
-        Parts::Even(bytes) => algorithm(steps, Collective::Allgather, *bytes),
+    let (collective, bytes) = match parts {
+        Parts::Even(bytes) => (Collective::Allgather, *bytes),
         Parts::Varying(ranges) => {
             let mean = ranges.iter().map(Range::len).sum::<usize>() / size;
             match ranges.iter().any(|range| range.len() > RING_SKEW * mean) {
-                true => algorithm(steps, Collective::Allgatherv, mean),
-                false => algorithm(steps, Collective::Allgather, mean),
+                true => (Collective::Allgatherv, mean),
+                false => (Collective::Allgather, mean),
             }
         }
     };
+    if let Some(mut meeting) = on_areas(steps, collective, bytes)? {
+        part(me).copy_from(mine);
+        return meeting.allgather(all, parts);
+    }
+    let chosen = algorithm(steps, collective, bytes);
     match (chosen, size) {
         (Algorithm::Flat, 2) => steps.send(1 - me, mine)?,
         (Algorithm::Flat, _) => steps.multicast(steps.others(), mine)?,

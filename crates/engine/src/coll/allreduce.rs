@@ -11,7 +11,7 @@ use std::sync::Arc;
 use super::halving::{self, Halving, Wish};
 use super::{
     Algorithm, Collective, Mode, Run, Signature, Steps, Teams, algorithm, allgather, distances,
-    doubling,
+    doubling, on_areas,
 };
 use crate::tuning::FLAT_RANKS;
 use crate::{Communicator, Element, Engine, Operation, RawSpan, RawSpanMut, Reducer, Result};
@@ -63,6 +63,9 @@ pub fn allreduce(steps: &mut Steps, input: RawSpan, out: RawSpanMut) -> Result<(
 
 #[inline(never)]
 fn among_many(steps: &mut Steps, chosen: Algorithm, input: RawSpan, out: RawSpanMut) -> Result<()> {
+    if let Some(mut meeting) = on_areas(steps, Collective::Allreduce, out.len())? {
+        return meeting.reduce(input, 0..out.len(), out);
+    }
     match chosen {
         Algorithm::Flat => {
             steps.multicast(steps.others(), input)?;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::{
     Algorithm, Collective, Mode, Run, Signature, Steps, Teams, algorithm, allreduce, doubling,
+    on_areas,
 };
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
 
@@ -20,6 +21,9 @@ pub fn signature() -> Signature {
 
 #[inline(always)]
 pub fn barrier(steps: &mut Steps) -> Result<()> {
+    if let Some(mut meeting) = on_areas(steps, Collective::Barrier, 0)? {
+        return meeting.meet();
+    }
     if algorithm(steps, Collective::Barrier, 0) == Algorithm::Doubling {
         let teams = match steps.comm.nodes() {
             1 => allreduce::teams_in_node(steps),

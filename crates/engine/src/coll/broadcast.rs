@@ -8,7 +8,8 @@
 use std::sync::Arc;
 
 use super::{
-    Algorithm, Collective, Mode, Run, Signature, Steps, Teams, algorithm, distances, reach, sharing,
+    Algorithm, Collective, Mode, Run, Signature, Steps, Teams, algorithm, distances, on_areas,
+    reach, sharing,
 };
 use crate::tuning::{PIPELINE_BYTES, SMALL_BYTES};
 use crate::{Communicator, Element, Engine, RawSpanMut, Result};
@@ -52,6 +53,9 @@ struct Leaders<'a> {
 
 #[inline(never)]
 fn by_node(steps: &mut Steps, chosen: Algorithm, root: usize, data: RawSpanMut) -> Result<()> {
+    if let Some(mut meeting) = on_areas(steps, Collective::Broadcast, data.len())? {
+        return meeting.broadcast(root, data);
+    }
     let nodes = Teams::nodes(steps.comm);
     let count = nodes.count();
     let top = steps.comm.group.node_of[root] as usize;

@@ -1,5 +1,5 @@
 //! Collectives, one to a file, each written as [`primitives::Steps`] of point-to-point messages. [`select`] chooses
-//! among a collective's algorithms.
+//! among a collective's algorithms. The ranks of one node can do without messages: see [`in_node`].
 //!
 //! Every reduction evaluates one tree, whatever its algorithm, so the bits of a result depend only on the number of
 //! ranks. With 6 ranks the sum is ((r0 + r1) + (r2 + r3)) + (r4 + r5): the ranks are split at the largest power of two
@@ -12,16 +12,21 @@
 //! - Rabenseifner, "Optimization of collective reduction operations", 2004.
 //! - Sanders, Speck and Träff, "Two-tree algorithms for full bandwidth broadcast, reduction and scan", 2009.
 //! - Thakur, Rabenseifner and Gropp, "Optimization of collective communication operations in MPICH", 2005.
+//! - Yew, Tzeng and Lawrie, "Distributing hot-spot addressing in large-scale multiprocessors", 1987.
 
 pub mod allgather;
 pub mod allreduce;
 pub mod alltoall;
+mod areas;
 pub mod barrier;
 pub mod broadcast;
 mod doubling;
 mod driver;
 pub mod gather;
 mod halving;
+mod in_node;
+mod meeting;
+mod plan;
 mod primitives;
 pub mod reduce;
 mod reduce_scatter;
@@ -37,12 +42,13 @@ mod teams;
 mod tree;
 mod workspace;
 
+pub use self::areas::Areas;
 pub use self::driver::{Blocking, Mode, NonBlocking};
+pub use self::plan::Schedule;
 pub use self::primitives::Steps;
-pub use self::schedule::Schedule;
-use self::select::{Algorithm, algorithm};
+pub(crate) use self::select::{Algorithm, algorithm, on_areas};
 pub use self::signature::{Parts, Run, Signature};
-use self::teams::Teams;
-use self::tree::{Subtree, distances, reach};
+pub(crate) use self::teams::Teams;
+pub(crate) use self::tree::{Subtree, distances, reach};
 pub use self::workspace::Workspace;
 use crate::envelope::Collective;

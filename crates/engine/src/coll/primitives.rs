@@ -5,7 +5,7 @@ use rmpi_transport::{
     Capabilities, GRAIN_BYTES, Payload, RawSpan, RawSpanMut, Topology, Transport,
 };
 
-use super::step::Step;
+use super::plan::Step;
 use super::workspace::Workspace;
 use crate::awaited::{Event, Wait};
 use crate::comm::Communicator;
@@ -31,7 +31,7 @@ pub struct Recording {
 pub struct Steps<'a, 'e> {
     driver: Driver<'a, 'e>,
     pub comm: &'a Communicator,
-    envelope: Envelope,
+    pub(super) envelope: Envelope,
     pub(super) reducer: Option<Reducer>,
     /// Whether the rank waits for each step, and so takes the next at once.
     pub is_blocking: bool,
@@ -42,7 +42,7 @@ pub struct Steps<'a, 'e> {
 impl Engine<'_> {
     /// This call's workspace.
     #[inline]
-    fn workspace(&mut self) -> &mut Workspace {
+    pub(super) fn workspace(&mut self) -> &mut Workspace {
         let spare = &mut self.state.core.spare_workspace;
         self.workspace
             .get_or_insert_with(|| spare.take().unwrap_or_default())
@@ -77,10 +77,19 @@ impl<'a, 'e> Steps<'a, 'e> {
     }
 
     #[inline(always)]
-    fn core_mut(&mut self) -> &mut Core {
+    pub(super) fn core_mut(&mut self) -> &mut Core {
         match &mut self.driver {
             Driver::Blocking(engine) => &mut engine.core,
             Driver::Recording(core, _) => core,
+        }
+    }
+
+    /// Absent while steps are recorded.
+    #[inline]
+    pub(super) fn engine(&mut self) -> Option<&mut Engine<'e>> {
+        match &mut self.driver {
+            Driver::Blocking(engine) => Some(engine),
+            Driver::Recording(..) => None,
         }
     }
 

@@ -4,7 +4,9 @@
 use std::sync::Arc;
 
 use super::halving::{self, Wish};
-use super::{Algorithm, Collective, Mode, Signature, Steps, algorithm, distances, doubling};
+use super::{
+    Algorithm, Collective, Mode, Signature, Steps, algorithm, distances, doubling, on_areas,
+};
 use crate::{Communicator, Engine, RawSpan, RawSpanMut, Reducer, Result};
 
 impl Engine<'_> {
@@ -27,6 +29,10 @@ impl Engine<'_> {
 
 #[inline(always)]
 pub fn reduce(steps: &mut Steps, root: usize, input: RawSpan, out: RawSpanMut) -> Result<()> {
+    let wanted = 0..input.len() * usize::from(steps.comm.rank() == root);
+    if let Some(mut meeting) = on_areas(steps, Collective::Reduce, input.len())? {
+        return meeting.reduce(input, wanted, out);
+    }
     match algorithm(steps, Collective::Reduce, input.len()) {
         Algorithm::Binomial => up_the_tree(steps, root, input, out),
         Algorithm::ByNode => doubling::reduce(steps, root, input, out),

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::halving::{self, Wish};
-use super::{Algorithm, Collective, Mode, Parts, Signature, algorithm, allreduce};
+use super::{Algorithm, Collective, Mode, Parts, Signature, algorithm, allreduce, on_areas};
 use crate::{Communicator, Engine, RawSpan, RawSpanMut, Reducer, Result};
 
 impl Engine<'_> {
@@ -27,6 +27,10 @@ impl Engine<'_> {
             ),
             |steps| {
                 let me = comm.rank();
+                if let Some(mut meeting) = on_areas(steps, Collective::ReduceScatter, input.len())?
+                {
+                    return meeting.reduce(input, parts.of(me), out);
+                }
                 match algorithm(steps, Collective::ReduceScatter, input.len()) {
                     Algorithm::Flat => {
                         steps.send(1 - me, input.part(parts.of(1 - me)))?;

@@ -2,40 +2,15 @@
 
 use std::sync::Arc;
 
+use super::plan::{Schedule, Step};
 use super::primitives::{Driver, Recording, Steps};
 use super::signature::Signature;
-use super::step::Step;
-use super::workspace::Workspace;
 use crate::comm::Communicator;
 use crate::core::{Core, Duty};
-use crate::envelope::Envelope;
 use crate::error::Result;
 use crate::float_mode::FloatMode;
-use crate::reduction::{Function, Reducer};
+use crate::reduction::Function;
 use crate::request::Request;
-
-pub struct Schedule {
-    steps: std::vec::IntoIter<Step>,
-    workspace: Box<Workspace>,
-    envelope: Envelope,
-    reducer: Option<Reducer>,
-    /// That of the thread that has started it.
-    float_mode: FloatMode,
-    /// See [`Core::notify_when_done`].
-    pub watcher: Option<usize>,
-    /// Keeps its context alive.
-    _comm: Arc<Communicator>,
-}
-
-impl Schedule {
-    pub fn is_done(&self) -> bool {
-        self.steps.len() == 0
-    }
-
-    pub fn pending(&self) -> &[Request] {
-        &self.workspace.pending
-    }
-}
 
 impl Core {
     /// Records an algorithm's steps, and takes the first of them.

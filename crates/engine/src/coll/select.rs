@@ -1,7 +1,11 @@
-//! The one table that chooses a collective's algorithm. Every rank of a call must come to the same row.
+//! The tables that choose a collective's algorithm. Every rank of a call must come to the same row.
 
+use rmpi_transport::Area;
+
+use super::meeting::Meeting;
 use super::{Collective, Steps};
 use crate::comm::Spread;
+use crate::error::Result;
 use crate::tuning::{
     FLAT_RANKS, FLAT_REDUCE_BYTES, HANDLED_NODES, NODE_PART_BYTES, PAIR_EXCHANGE_BYTES,
     PIPELINE_BYTES, RING_PART_BYTES, SMALL_BYTES, SMALL_PART_BYTES,
@@ -22,6 +26,31 @@ pub enum Algorithm {
     Sharing,
     ThroughFirst,
     TwoTrees,
+}
+
+/// The way to the communicator's shared areas, if it has any and they suit this call. Otherwise see [`algorithm`].
+#[inline(always)]
+pub fn on_areas<'a, 'e>(
+    steps: &'a mut Steps<'_, 'e>,
+    collective: Collective,
+    bytes: usize,
+) -> Result<Option<Meeting<'a, 'e>>> {
+    use {Collective::*, Spread::*};
+    let is_short = bytes <= SMALL_BYTES;
+    let are_suited = match (collective, steps.comm.spread()) {
+        (_, Alone | Pair | Nodes) => false,
+        // A meeting would make every rank wait for all, which programs do not expect of these.
+        (Broadcast | Reduce, _) => !is_short,
+        // Messages between all take one trip between cores, and a meeting at least two.
+        (_, Few) if !steps.is_oversubscribed() => {
+            bytes * (steps.comm.size() - 1) > FLAT_REDUCE_BYTES
+        }
+        _ => true,
+    };
+    if are_suited && steps.engine().is_some() && steps.element_bytes() <= Area::BUFFER_BYTES {
+        return steps.meeting(bytes);
+    }
+    Ok(None)
 }
 
 /// `bytes` are a reduction's or a broadcast's whole data, and otherwise one rank's part. `Allgatherv` stands for one

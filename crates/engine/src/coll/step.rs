@@ -1,10 +1,10 @@
-//! One step of a collective, and how the core takes it.
+//! How the core takes one step of a collective.
 
-use std::num::NonZeroU64;
 use std::panic::{self, AssertUnwindSafe};
 
 use rmpi_transport::{RawSpan, RawSpanMut};
 
+use super::plan::Step;
 use crate::core::Core;
 use crate::envelope::Envelope;
 use crate::error::{Error, ErrorKind, Result};
@@ -12,38 +12,6 @@ use crate::float_mode::FloatMode;
 use crate::p2p::{Combination, Destination, Origin, Outgoing, SendMode};
 use crate::reduction::{Function, Reducer};
 use crate::request::Request;
-
-/// Peers here are world ranks.
-#[derive(Clone, Copy)]
-pub enum Step {
-    Send {
-        peer: usize,
-        data: RawSpan,
-        multicast: Option<NonZeroU64>,
-    },
-    Receive {
-        peer: usize,
-        buffer: RawSpanMut,
-        combination: Option<Combination>,
-    },
-    /// Ends every send and receive so far. The driver takes this one itself.
-    Wait,
-    Copy {
-        target: RawSpanMut,
-        source: RawSpan,
-    },
-    Transpose {
-        target: RawSpanMut,
-        source: RawSpan,
-        rows: usize,
-        cell_bytes: usize,
-    },
-    Combine {
-        out: RawSpanMut,
-        left: RawSpan,
-        right: RawSpan,
-    },
-}
 
 /// A diagnosis describes a collective's requests by their envelope, and so needs no name for them.
 const CALL: &str = "a collective";

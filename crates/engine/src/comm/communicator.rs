@@ -1,10 +1,10 @@
 //! One rank's view of a communicator.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use super::group::Group;
-use crate::tuning::FLAT_RANKS;
+use crate::tuning::{AREA_CALLS, FLAT_RANKS};
 
 /// How a communicator's ranks lie, as far as the choice of an algorithm goes.
 #[derive(Clone, Copy, PartialEq, Debug)]
@@ -19,6 +19,15 @@ pub enum Spread {
     Nodes,
 }
 
+/// Whether a communicator has [shared areas](rmpi_transport::Area).
+#[derive(Clone, Copy)]
+pub enum Standing {
+    /// It asks for them after so many more calls.
+    Needs(usize),
+    /// With their id.
+    Has(usize),
+}
+
 /// A group of ranks, and a context in which their messages meet no others.
 pub struct Communicator {
     context: u64,
@@ -30,6 +39,10 @@ pub struct Communicator {
     pub(crate) group: Arc<Group>,
     /// Collective calls begun on it. Relaxed is enough, since only the thread that has the engine uses it.
     calls: AtomicU32,
+    /// Its [`Standing`], with an id as its complement. Relaxed is enough, for the same reason.
+    standing: AtomicI32,
+    /// See [`Self::lifetime`].
+    lifetime: OnceLock<Arc<()>>,
     /// Dropping needs no engine, which may be busy: it only leaves the context here.
     dropped: Arc<Mutex<Vec<u64>>>,
 }
@@ -50,6 +63,8 @@ impl Communicator {
             },
             group,
             calls: AtomicU32::new(0),
+            standing: AtomicI32::new(AREA_CALLS as i32),
+            lifetime: OnceLock::new(),
             dropped,
         }
     }
@@ -108,6 +123,27 @@ impl Communicator {
         let number = self.calls.load(Relaxed);
         self.calls.store(number.wrapping_add(1), Relaxed);
         number
+    }
+
+    #[inline]
+    pub(crate) fn standing(&self) -> Standing {
+        match self.standing.load(Relaxed) {
+            calls @ 0.. => Standing::Needs(calls as usize),
+            id => Standing::Has(!id as usize),
+        }
+    }
+
+    pub(crate) fn set_standing(&self, standing: Standing) {
+        let number = match standing {
+            Standing::Needs(calls) => calls as i32,
+            Standing::Has(id) => !(id as i32),
+        };
+        self.standing.store(number, Relaxed);
+    }
+
+    /// What has no strong count once this is dropped.
+    pub(crate) fn lifetime(&self) -> Weak<()> {
+        Arc::downgrade(self.lifetime.get_or_init(Arc::default))
     }
 
     /// The number in it of a world rank that belongs to it.

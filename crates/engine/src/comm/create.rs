@@ -89,7 +89,9 @@ impl Engine<'_> {
     /// The context that this rank proposes. It must be passed on to a call that opens a communicator.
     pub fn propose_context(&mut self) -> Result<u64> {
         // A program that drops communicators as fast as it makes them must not grow.
-        self.core.p2p.drop_orphans();
+        let core = &mut self.core;
+        core.p2p.drop_orphans();
+        core.areas.leave_dropped(&core.router);
         self.core.flush().map_err(|error| self.give_up(error))?;
         let (rank, size) = self.place();
         Ok(self.core.p2p.contexts.propose(rank, size))

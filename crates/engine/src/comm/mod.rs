@@ -6,7 +6,7 @@ mod create;
 mod group;
 mod keepers;
 
-pub use self::communicator::{Communicator, Spread};
+pub use self::communicator::{Communicator, Spread, Standing};
 pub use self::contexts::Contexts;
 #[cfg(any(test, feature = "simulator"))]
 pub use self::group::Group;

@@ -68,6 +68,7 @@ impl Core {
                 });
             }
             Some(Event::Departure(send)) => needs.push(Need::Send(self.p2p.send(send))),
+            Some(Event::Meeting(set)) => self.list_absent(set, call, &mut needs),
             _ => {}
         }
         waiting.needs = needs
@@ -81,7 +82,7 @@ impl Core {
             self.describe_need(call, need, &mut waiting);
         }
         waiting.hints.extend(self.read_hint());
-        waiting.hints.extend(self.budread_hint());
+        waiting.hints.extend(self.budget_hint());
         waiting
     }
 
@@ -114,6 +115,18 @@ impl Core {
                 Request::Collective(id) => self.list_needs(self.schedules[id].pending(), needs),
             }
         }
+    }
+
+    /// A meeting needs the ranks that have not come to it. If all have, the last is about to end it.
+    fn list_absent<'a>(&'a self, set: usize, call: &'a str, needs: &mut Vec<Need<'a>>) {
+        let set = &self.areas.sets[set];
+        let Some(envelope) = &set.waiting else { return };
+        let absent = set.absent(&self.router).take(MAX_EXAMINED);
+        needs.extend(absent.map(|peer| Need::Receive {
+            call,
+            pattern: envelope.pattern(peer),
+            expected: Some(envelope),
+        }));
     }
 
     fn describe_need(&self, waiting_call: &str, need: &Need, waiting: &mut Waiting) {
@@ -231,7 +244,7 @@ impl Core {
         ))
     }
 
-    fn budread_hint(&self) -> Option<String> {
+    fn budget_hint(&self) -> Option<String> {
         let budget = text::bytes(self.p2p.exhausted_budget()? as u64);
         Some(format!(
             "Rank {} has used up its budget of {budget} for unmatched messages, so its senders wait. Receive those \

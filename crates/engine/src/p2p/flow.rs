@@ -4,10 +4,9 @@
 //! only RTSs. Those are always kept, so every message stays matchable.
 
 use rmpi_transport::Span;
-use rustc_hash::FxHashMap;
 
 use super::P2p;
-use super::arrival::{Arrival, Kind, MAX_OVERHEAD_BYTES, Spares, Unexpected};
+use super::arrival::{Arrival, Kind, MAX_OVERHEAD_BYTES, Unexpected};
 use super::destination::Destination;
 use super::peer::Fragments;
 use crate::envelope::{Envelope, PROBED_CONTEXT};
@@ -16,39 +15,7 @@ use crate::matching::Pattern;
 use crate::packet::{Outcome, Packet, Part};
 use crate::request::Request;
 use crate::status::Status;
-use crate::tuning::{SPARE_SHARE, UNHEARD_BYTES};
-
-pub struct Budget {
-    /// `RMPI_UNMATCHED_BUDGET`.
-    limit: usize,
-    /// What the unexpected messages take outside their queue.
-    allocated_bytes: usize,
-    /// How many of them belong to collectives.
-    of_collectives: usize,
-    /// The senders that are throttled.
-    throttled: Vec<usize>,
-    spares: Spares,
-    /// What a FIN would say of each dropped message whose sender still waits, by that peer and its send.
-    unanswered: FxHashMap<(usize, u32), Part>,
-}
-
-impl Budget {
-    pub fn new(limit: usize) -> Self {
-        Self {
-            limit,
-            allocated_bytes: 0,
-            of_collectives: 0,
-            throttled: Vec::new(),
-            spares: Spares::default(),
-            unanswered: FxHashMap::default(),
-        }
-    }
-
-    #[inline]
-    fn recycle(&mut self, record: Unexpected) {
-        self.spares.keep(record, self.limit / SPARE_SHARE);
-    }
-}
+use crate::tuning::UNHEARD_BYTES;
 
 /// The sender's end.
 impl P2p {
@@ -317,6 +284,12 @@ impl P2p {
                 .error(early.peer, &early.envelope, Some(mine)));
         }
         Ok(())
+    }
+
+    /// The error of a collective for which `peer` has passed `theirs`, and this rank `mine`.
+    pub fn mismatch(&self, peer: usize, theirs: &Envelope, mine: Envelope) -> Error {
+        let mine = Some(mine).filter(|mine| mine.tag() == theirs.tag());
+        self.mismatches.error(peer, theirs, mine)
     }
 
     /// Drops a message that no receive can ever take, and of which `missing` bytes are still to come.

@@ -15,6 +15,7 @@
 
 mod arrival;
 mod backlog;
+mod budget;
 mod destination;
 mod eager;
 mod fast;
@@ -39,11 +40,11 @@ use slab::Slab;
 
 pub use self::arrival::Arrival;
 use self::arrival::{Kind, Unexpected};
+use self::budget::Budget;
 pub use self::destination::{Combination, Destination, LentVec};
 pub use self::fast::ShortCut;
-use self::flow::Budget;
 use self::peer::{Fragments, Peer, Read};
-use self::relay::Relay;
+use self::request::Relay;
 pub use self::request::{Origin, Outgoing, Receive, Send, SendMode};
 use self::select::Bursts;
 use crate::comm::Contexts;

@@ -8,28 +8,12 @@ use rmpi_transport::{RawSpanMut, Span};
 use super::P2p;
 use super::arrival::{Arrival, Kind};
 use super::destination::Destination;
-use super::request::Origin;
+use super::request::{Origin, Relay, Stage};
 use super::state::RecvState;
 use crate::envelope::Envelope;
 use crate::packet::Outcome;
 #[cfg(doc)]
 use crate::packet::Source;
-
-pub struct Relay {
-    bytes: usize,
-    /// The buffer of a fetch. Otherwise it is absent until the first receive is done.
-    data: Option<Vec<u8>>,
-    stage: Stage,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    /// The first receive is not done, and this one waits for it, if any does.
-    Arriving(Option<usize>),
-    Arrived,
-    /// No receive will ever take it.
-    Abandoned,
-}
 
 impl P2p {
     fn add_relay(&mut self, peer: usize, bytes: usize, data: Option<Vec<u8>>) -> usize {

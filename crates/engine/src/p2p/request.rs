@@ -172,3 +172,20 @@ impl Origin {
         }
     }
 }
+
+/// A message on its way from one receive to another. See [`super::relay`].
+pub struct Relay {
+    pub bytes: usize,
+    /// The buffer of a fetch. Otherwise it is absent until the first receive is done.
+    pub data: Option<Vec<u8>>,
+    pub stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Stage {
+    /// The first receive is not done, and this one waits for it, if any does.
+    Arriving(Option<usize>),
+    Arrived,
+    /// No receive will ever take it.
+    Abandoned,
+}

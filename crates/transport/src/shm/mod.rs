@@ -2,8 +2,9 @@
 //!
 //! Likely partners have a per-peer [`ring`]; all other senders use the receiver's shared [`queue`]. A payload too long
 //! for a slot goes through a bounce buffer: one of the two ranks' [`reply`] buffers, or else one from the sender's
-//! [`pool`]. Reads are [`cma`].
+//! [`pool`]. Reads are [`cma`]. Collectives can do without frames, in an [`area`].
 
+mod area;
 mod cma;
 mod copy_in;
 #[cfg(test)]
@@ -30,6 +31,7 @@ use rmpi_control::message::{Summary, Volume, Welcome};
 use rmpi_control::settings::Settings;
 use serde::{Deserialize, Serialize};
 
+pub use self::area::Area;
 use self::cma::{Cma, Cookie, Process};
 use self::copy_in::CopyIn;
 use self::peer::{Channel, Peer};
@@ -195,6 +197,18 @@ impl Shm {
     #[inline(always)]
     pub fn reaches(&self, rank: usize) -> bool {
         self.peers.get(rank).is_some()
+    }
+
+    /// Those of `rank`, which must be on this node.
+    #[inline]
+    pub fn areas(&self, rank: usize) -> &[Area] {
+        self.segment.areas(self.peers[rank].index)
+    }
+
+    /// Ends the sleep of `rank`, after a store that its next poll will see.
+    #[inline]
+    pub fn wake(&self, rank: usize) {
+        self.peers[rank].wake(&self.socket, self.fences);
     }
 
     /// The fast path: sends a frame that fits a slot, if `to` is on this node and has a ring with room.

@@ -14,13 +14,14 @@ use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap, munmap};
 use nix::sys::resource::Resource;
 use rmpi_control::system;
 
+use super::area::Area;
 use super::cma;
 use super::queue::{Padded, Queue};
 use super::ring::Rings;
 use super::sleep::SleepFlag;
 use crate::span::RawSpanMut;
 use crate::topology::Topology;
-use crate::tuning::{SHM_GROUP, shm_pool_bytes, shm_reply_bytes};
+use crate::tuning::{AREAS, SHM_GROUP, shm_pool_bytes, shm_reply_bytes};
 
 /// What every rank of the node may use of one rank.
 #[repr(C)]
@@ -46,6 +47,8 @@ pub struct Sizes {
     ranks: usize,
     pool_bytes: usize,
     reply_bytes: usize,
+    /// How many each rank has.
+    areas: usize,
 }
 
 impl Sizes {
@@ -55,10 +58,18 @@ impl Sizes {
             ranks,
             pool_bytes,
             reply_bytes: shm_reply_bytes(pool_bytes, ranks),
+            // Two ranks do better with messages.
+            areas: AREAS * usize::from((3..=Area::MAX_RANKS).contains(&ranks)),
         }
     }
 
     fn total_bytes(self) -> usize {
+        self.frame_bytes() + self.ranks * self.areas * size_of::<Area>()
+    }
+
+    /// What comes before the areas.
+    #[inline]
+    fn frame_bytes(self) -> usize {
         let ring_bytes = self.reply_bytes + size_of::<Rings>();
         self.ranks
             * (self.pool_bytes + size_of::<Mailbox>() + rings_per_rank(self.ranks) * ring_bytes)
@@ -88,9 +99,10 @@ fn ring_index(low: usize, high: usize) -> Option<usize> {
     }
 }
 
-/// Pools, reply buffers, mailboxes and rings, in that order: what one rank touches of the others lies close together.
+/// Pools, reply buffers, mailboxes, rings and areas, in that order: what one rank touches of the others lies close together.
 pub struct Segment {
     start: NonNull<c_void>,
+    areas: NonNull<Area>,
     sizes: Sizes,
 }
 
@@ -116,7 +128,23 @@ impl Segment {
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel picks the address, so no existing memory is affected.
         let start = unsafe { mmap(None, bytes, access, MapFlags::MAP_SHARED, file, 0)? };
-        Ok(Self { start, sizes })
+        // SAFETY: the offset lies within the mapping, or at its end.
+        let areas = unsafe { start.byte_add(sizes.frame_bytes()) }.cast::<Area>();
+        assert!(areas.is_aligned());
+        Ok(Self {
+            start,
+            areas,
+            sizes,
+        })
+    }
+
+    /// Those of the rank with this `index` on the node.
+    #[inline]
+    pub fn areas(&self, index: usize) -> &[Area] {
+        let Sizes { ranks, areas, .. } = self.sizes;
+        // SAFETY: they end the mapping. Zeros are a valid area, which is changed only through atomics and cells.
+        let all = unsafe { std::slice::from_raw_parts(self.areas.as_ptr(), ranks * areas) };
+        &all[index * areas..][..areas]
     }
 
     /// Gives a rank's pool its pages at once. Otherwise each costs a fault in its writer and in every reader.
@@ -145,6 +173,7 @@ impl Segment {
             ranks,
             pool_bytes,
             reply_bytes,
+            ..
         } = self.sizes;
         assert!(me < ranks && other < ranks);
         let low = me.min(other);

@@ -3,8 +3,7 @@
 
 use bincode::de::read::{Reader, SliceReader};
 use bincode::de::{Decode, Decoder, DecoderImpl};
-use bincode::enc::write::Writer;
-use bincode::error::{DecodeError, EncodeError};
+use bincode::error::DecodeError;
 use serde::{Serialize, de::DeserializeOwned};
 
 /// bincode checks lengths against a limit before it allocates, but that limit is a compile-time constant. [`decode`]
@@ -18,18 +17,9 @@ pub fn encode_into<T: Serialize + ?Sized>(value: &T, bytes: &mut Vec<u8>) -> Res
     // bincode charges an integer its full width against the limit. With variable widths, valid input could pass the
     // limit that `decode` sets.
     let config = bincode::config::standard().with_fixed_int_encoding();
-    bincode::serde::encode_into_writer(value, Appender(bytes), config).map_err(|it| it.to_string())
-}
-
-/// Unlike a `std::io::Write`, it is inlined where each number is written, and so stores that without a call.
-struct Appender<'a>(&'a mut Vec<u8>);
-
-impl Writer for Appender<'_> {
-    #[inline(always)]
-    fn write(&mut self, bytes: &[u8]) -> Result<(), EncodeError> {
-        self.0.extend_from_slice(bytes);
-        Ok(())
-    }
+    bincode::serde::encode_into_std_write(value, bytes, config)
+        .map(drop)
+        .map_err(|error| error.to_string())
 }
 
 /// The encoding of `value`.
@@ -73,7 +63,7 @@ struct ShallowReader<'a> {
 }
 
 impl Reader for ShallowReader<'_> {
-    #[inline(always)]
+    #[inline]
     fn read(&mut self, into: &mut [u8]) -> Result<(), DecodeError> {
         if self.stack_base.abs_diff(stack_position()) > MAX_STACK_BYTES {
             return Err(DecodeError::Other("the value is nested too deeply"));

@@ -119,6 +119,18 @@ fn a_meeting_finds_any_mismatch() {
 }
 
 #[test]
+fn ranks_that_would_cut_a_reduction_differently_are_a_mismatch() {
+    let result = local(10, |world| {
+        earn_areas(world)?;
+        match world.rank() {
+            9 => world.allreduce(&mut vec![[1.0; 2]; 20_001], |left: [f64; 2], _| left),
+            _ => world.allreduce(&mut vec![1.0; 40_002], |left: f64, _| left),
+        }
+    });
+    assert_error(result, ErrorKind::CollectiveMismatch, " 2 f64");
+}
+
+#[test]
 fn a_deadlock_in_a_meeting_is_proved_and_names_the_absent_rank() {
     let result = with_odd_rank(|world| world.recv(0, Tag(7), &mut [0u8]).map(drop));
     assert_error(result, ErrorKind::Deadlock, "allreduce of 4 f64 with Sum");

@@ -110,7 +110,7 @@ impl Meeting<'_, '_> {
         out: RawSpanMut,
     ) -> Result<()> {
         let (me, size) = (self.comm.rank(), self.comm.size());
-        let element_bytes = self.element_bytes();
+        let element_bytes = self.agree_on_element_bytes();
         let segments = Segments {
             bytes: input.len(),
             length: Area::BUFFER_BYTES / element_bytes * element_bytes,

@@ -110,8 +110,11 @@ impl Meeting<'_, '_> {
         unsafe { self.area(rank).buffer(turn) }.part(bytes)
     }
 
-    pub fn element_bytes(&self) -> usize {
-        self.reducer.map_or(1, |reducer| reducer.element_bytes)
+    /// The size of an element, for a call that cuts its data by that. Its meetings then check that all ranks cut alike.
+    pub fn agree_on_element_bytes(&mut self) -> usize {
+        let bytes = self.reducer.map_or(1, |reducer| reducer.element_bytes);
+        self.call = self.call.with_bytes(bytes);
+        bytes
     }
 
     /// If the operation unwinds, the job ends: the other ranks would wait for this one.
@@ -176,7 +179,8 @@ impl Meeting<'_, '_> {
     #[inline]
     fn check(&mut self, rank: usize) -> Result<()> {
         let theirs = Envelope(self.area(rank).note());
-        if theirs.is_same_call(&self.call) && theirs.tag() == self.call.tag() {
+        let details = |call: &Envelope| (call.tag(), call.bytes());
+        if theirs.is_same_call(&self.call) && details(&theirs) == details(&self.call) {
             return Ok(());
         }
         let peer = self.comm.members()[rank] as usize;

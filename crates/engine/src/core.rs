@@ -46,6 +46,8 @@ pub struct Core {
     /// What a user's reduction has panicked with.
     pub panic: Option<Box<dyn Any + Send>>,
     pub call_note: CallNote,
+    /// Whether a broken connection only means that its peer has passed the closing barrier first.
+    pub may_peers_leave: bool,
     /// See [`Self::notify_when_done`].
     notified: Vec<usize>,
     last_multicast: NonZeroU64,
@@ -63,6 +65,7 @@ impl Core {
             spare_workspace: None,
             panic: None,
             call_note: CallNote::default(),
+            may_peers_leave: false,
             notified: Vec::new(),
             last_multicast: NonZeroU64::MIN,
         }
@@ -211,9 +214,10 @@ impl Core {
                 self.p2p.on_event(event)
             },
         );
-        polled
-            .map(|()| has_moved)
-            .map_err(|fault| self.error(fault))
+        match polled {
+            Err(fault) if !self.may_peers_leave || fault.peer().is_none() => Err(self.error(fault)),
+            _ => Ok(has_moved),
+        }
     }
 
     /// Acts on what packets have left to do: a reason to end the job, or work for the transports.

@@ -172,6 +172,7 @@ impl Engine<'_> {
         // An agent ends the barrier only when no frame is under way. A PMI server would let a peer leave before.
         if self.bootstrap.is_under_pmi() {
             self.block(Wait::event(Event::Drained), None)?;
+            self.core.may_peers_leave = true;
         }
         let entered = self.bootstrap.start_closing();
         entered.map_err(|error| self.stopped(error))?;

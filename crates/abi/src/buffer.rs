@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::rc::Rc;
 
-use rmpi_engine::{Destination, Element, RawSpanMut, RecvBuffer};
+use rmpi_engine::{Destination, Element, Layout, RawSpanMut, RecvBuffer};
 
 use crate::datatype::{Stripes, Type};
 use crate::failure::{Class, Failure, Outcome};
@@ -83,6 +83,21 @@ impl Buffer {
         let Range { start, end } = datatype.true_bounds(self.count_of(datatype));
         let address = |offset| self.base.offset(offset).0.addr();
         address(start)..address(end)
+    }
+
+    /// Its address, and where all its bytes lie from there.
+    pub fn absolute_layout(&self) -> Option<(isize, Layout)> {
+        let (start, layout) = match &self.datatype {
+            Some(it) => (
+                self.base.0,
+                Layout::stride(self.count_of(it), it.extent(), &it.layout)?,
+            ),
+            None => (
+                self.data.contiguous()?.as_ptr(),
+                Layout::block(self.data.len())?,
+            ),
+        };
+        Some((start.expose_provenance() as isize, layout))
     }
 
     fn count_of(&self, datatype: &Type) -> usize {

@@ -105,13 +105,13 @@ impl Ending for Later {
 }
 
 fn holding(pending: Pending, buffers: Buffers) -> Pending {
-    if buffers.output.is_copy() {
+    if buffers.output.is_backed() {
         let buffers = Rc::new(buffers);
         pending.finishing(move || {
             buffers.output.unpack();
             Ok(())
         })
-    } else if buffers.input.is_copy() || buffers.combine.is_some() {
+    } else if buffers.input.is_backed() || buffers.combine.is_some() {
         pending.keeping(Rc::new(buffers))
     } else {
         pending

@@ -1,13 +1,13 @@
-//! A program's buffer as one span, which is what the engine's collectives take. Data without gaps
-//! is used where it lies. Anything else goes through a copy.
+//! A program's buffer as the engine's collectives take it: one run of packed bytes, which the engine packs and unpacks a
+//! fragment at a time. Only data that the call would overwrite goes through a copy.
 
 use std::ops::Range;
 
-use rmpi_engine::{Element, Parts, RawSpanMut, RecvBuffer};
+use rmpi_engine::{Element, Layout, Parts, RawSpanMut, RecvBuffer};
 
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, too_large};
 use crate::failure::Outcome;
-use crate::overlap::{addresses, overlap};
+use crate::overlap::{Footprint, addresses, overlap};
 use crate::scratch::Scratch;
 
 /// What a call does with a buffer.
@@ -20,154 +20,184 @@ pub enum Access {
 }
 
 pub struct Packed {
-    pub bytes: RawSpanMut,
+    pub data: RecvBuffer,
     /// What ranks may compare about it.
     pub element: Element,
-    copy: Option<Box<PackedCopy>>,
+    backing: Option<Box<Backing>>,
 }
 
-struct PackedCopy {
-    _memory: Scratch,
-    /// The program's memory, in the order of the copy.
-    runs: Vec<Buffer>,
+/// What the data of a [`Packed`] points to, besides the program's memory.
+enum Backing {
+    /// It has gaps. Several runs also need a layout of them all.
+    Runs(Vec<Buffer>, Layout),
+    Copy {
+        _memory: Scratch,
+        original: Packed,
+    },
 }
 
 impl Packed {
     /// For the ranks at which an argument does not count.
-    pub const NONE: Self = Self::uncopied(RawSpanMut::EMPTY, Element::OPAQUE);
+    pub const NONE: Self = Self::view(RecvBuffer::EMPTY, Element::OPAQUE);
 
+    /// Whoever keeps this also keeps what `data` points to.
     #[inline(always)]
-    pub const fn uncopied(bytes: RawSpanMut, element: Element) -> Self {
+    pub const fn view(data: RecvBuffer, element: Element) -> Self {
         Self {
-            bytes,
+            data,
             element,
-            copy: None,
+            backing: None,
         }
     }
 
-    pub fn new(buffer: Buffer, element: Element, access: Access) -> Outcome<Self> {
-        match buffer.data.contiguous() {
-            Some(bytes) => Ok(Self::uncopied(bytes, unless_empty(element, bytes))),
-            None => Self::copied(vec![buffer], element, access),
+    pub fn new(buffer: Buffer, element: Element) -> Self {
+        Self {
+            data: buffer.data,
+            element: unless_empty(element, buffer.data),
+            backing: buffer
+                .datatype
+                .is_some()
+                .then(|| Backing::Runs(vec![buffer], Layout::default()).into()),
         }
     }
 
-    /// A run for each rank, and where each lies in [`Self::bytes`].
-    pub fn of_runs(runs: Vec<Buffer>, element: Element, access: Access) -> Outcome<(Self, Parts)> {
+    /// A run for each rank, and where each lies in [`Self::data`].
+    pub fn of_runs(runs: Vec<Buffer>, element: Element) -> Outcome<(Self, Parts)> {
         if runs.iter().all(|run| run.datatype.is_none()) {
             let (bytes, parts) = covering_span(&runs);
-            return Ok((Self::uncopied(bytes, unless_empty(element, bytes)), parts));
+            return Ok((
+                Self::view(bytes.into(), unless_empty(element, bytes.into())),
+                parts,
+            ));
         }
-        let lengths: Vec<usize> = runs.iter().map(|run| run.data.len()).collect();
-        let packed = Self::copied(runs, element, access)?;
-        Ok((packed, Parts::packed(lengths.into_iter())))
-    }
-
-    /// A copy of `runs`, one after the other. A call in place sends from it what it is about to overwrite.
-    pub fn copied(runs: Vec<Buffer>, element: Element, access: Access) -> Outcome<Self> {
-        let lengths = runs.iter().map(|run| run.data.len());
-        let memory = Scratch::new(lengths.fold(0, usize::saturating_add))?;
-        let packed = Self {
-            bytes: memory.bytes,
-            element: unless_empty(element, memory.bytes),
-            copy: Some(Box::new(PackedCopy {
-                _memory: memory,
-                runs,
-            })),
+        let parts = Parts::packed(runs.iter().map(|run| run.data.len()));
+        let layouts: Option<Vec<_>> = runs.iter().map(Buffer::absolute_layout).collect();
+        let layout = layouts.and_then(Layout::list).ok_or_else(too_large)?;
+        let backing = Box::new(Backing::Runs(runs, layout));
+        let Backing::Runs(_, layout) = &*backing else {
+            unreachable!("it has just been made")
         };
-        if access == Access::Read {
-            packed.pack(0..packed.bytes.len());
-        }
-        Ok(packed)
+        // SAFETY: the C caller vouches for the runs, and the layout stays in its box beside the result.
+        let data =
+            unsafe { RecvBuffer::new(std::ptr::null_mut(), 1, layout) }.ok_or_else(too_large)?;
+        let packed = Self {
+            data,
+            element,
+            backing: Some(backing),
+        };
+        Ok((packed, parts))
     }
 
-    /// Whether the engine would find the two in the same memory. A copy is packed before the operation and unpacked after
-    /// it, so it overlaps nothing.
+    /// A copy that stands for it, and that [`Self::unpack`] hands back.
+    #[cold]
+    #[inline(never)]
+    pub fn copied(self, access: Access) -> Outcome<Self> {
+        let memory = match access {
+            Access::Read => Scratch::copy_of(self.data)?,
+            Access::Overwrite => Scratch::new(self.data.len())?,
+        };
+        Ok(Self::in_scratch(memory, self.element, self))
+    }
+
+    /// A copy of its `parts`, to send from. It leaves out the gaps between them, which may be far larger.
+    #[inline(never)]
+    pub fn copy_of_parts(&self, parts: &Parts, ranks: usize) -> Outcome<(Self, Parts)> {
+        let places = match parts {
+            &Parts::Even(len) => Parts::Even(len),
+            Parts::Varying(ranges) => Parts::packed(ranges.iter().map(Range::len)),
+        };
+        let memory = Scratch::new(places.of(ranks - 1).end)?;
+        for rank in 0..ranks {
+            self.data
+                .readable()
+                .pack(parts.of(rank).start, memory.bytes.part(places.of(rank)));
+        }
+        Ok((Self::in_scratch(memory, self.element, Self::NONE), places))
+    }
+
+    fn in_scratch(memory: Scratch, element: Element, original: Self) -> Self {
+        Self {
+            data: memory.bytes.into(),
+            element,
+            backing: Some(Box::new(Backing::Copy {
+                _memory: memory,
+                original,
+            })),
+        }
+    }
+
+    /// Whether the engine might find the two in the same memory. A run with gaps counts as filling its bounds.
     #[inline(always)]
     pub fn overlaps(&self, other: &Self) -> bool {
-        overlap(addresses(self.bytes), addresses(other.bytes))
+        match (self.data.contiguous(), other.data.contiguous()) {
+            (Some(own), Some(other)) => overlap(addresses(own), addresses(other)),
+            _ => self.overlaps_with_gaps(other),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn overlaps_with_gaps(&self, other: &Self) -> bool {
+        let footprint = Footprint::of(self.bounds().into_iter());
+        other.bounds().into_iter().any(|it| footprint.overlaps(it))
+    }
+
+    fn bounds(&self) -> Vec<Range<usize>> {
+        match self.backing.as_deref() {
+            Some(Backing::Runs(runs, _)) => runs.iter().map(Buffer::bounds).collect(),
+            _ => self.data.contiguous().map(addresses).into_iter().collect(),
+        }
     }
 
     /// Itself, or a copy if it overlaps `other`.
     #[inline(always)]
     pub fn apart_from(self, other: &Self, access: Access) -> Outcome<Self> {
         if self.overlaps(other) {
-            return Self::copy_of(self.bytes, self.element, access);
+            return self.copied(access);
         }
         Ok(self)
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn copy_of(bytes: RawSpanMut, element: Element, access: Access) -> Outcome<Self> {
-        Self::copied(vec![Buffer::of_bytes(bytes)], element, access)
     }
 
     /// As [`Self::apart_from`], but it may lie exactly at `in_place`, where `MPI_IN_PLACE` would put it.
     #[inline(always)]
     pub fn same_or_apart(
         self,
-        in_place: RawSpanMut,
+        in_place: RecvBuffer,
         other: &Self,
         access: Access,
     ) -> Outcome<Self> {
-        if !self.overlaps(other) || addresses(self.bytes) == addresses(in_place) {
+        if !self.overlaps(other) || in_place.is(self.data.readable()) {
             return Ok(self);
         }
-        self.apart_from(other, access)
+        self.copied(access)
     }
 
     /// Whether it must be kept until its operation has ended.
-    pub fn is_copy(&self) -> bool {
-        self.copy.is_some()
+    pub fn is_backed(&self) -> bool {
+        self.backing.is_some()
     }
 
-    /// Brings a range of [`Self::bytes`] up to date with the program's memory.
-    #[inline(always)]
-    pub fn pack(&self, range: Range<usize>) {
-        if let Some(copy) = &self.copy {
-            copy.for_each_share(self.bytes, range, |run, offset, share| {
-                run.readable().pack(offset, share)
-            });
-        }
-    }
-
-    /// Gives the program what the engine has written to [`Self::bytes`].
+    /// Gives the program what the engine has written to a copy.
     #[inline(always)]
     pub fn unpack(&self) {
-        if let Some(copy) = &self.copy {
-            copy.for_each_share(self.bytes, 0..self.bytes.len(), |run, offset, share| {
-                run.unpack(offset, share.span())
-            });
+        if let Some(backing) = &self.backing {
+            backing.unpack(self.data);
         }
     }
 }
 
-impl PackedCopy {
-    /// Visits each run that `range` of the copy's `bytes` reaches, with the offset in the run at
-    /// which it does, and the bytes that they share.
+impl Backing {
     #[cold]
-    fn for_each_share(
-        &self,
-        bytes: RawSpanMut,
-        range: Range<usize>,
-        visit: impl Fn(RecvBuffer, usize, RawSpanMut),
-    ) {
-        let mut start = 0;
-        for &Buffer { data: run, .. } in &self.runs {
-            let end = start + run.len();
-            let share = range.start.max(start)..range.end.min(end);
-            if !share.is_empty() {
-                visit(run, share.start - start, bytes.part(share));
-            }
-            start = end;
+    fn unpack(&self, data: RecvBuffer) {
+        if let Self::Copy { original, .. } = self {
+            original.data.copy_from(data.readable());
         }
     }
 }
 
 /// An empty buffer matches any type.
-fn unless_empty(element: Element, bytes: RawSpanMut) -> Element {
-    if bytes.is_empty() {
+fn unless_empty(element: Element, data: RecvBuffer) -> Element {
+    if data.is_empty() {
         Element::OPAQUE
     } else {
         element

@@ -6,7 +6,7 @@ use crate::buffer::{Address, Buffer, Elements, too_large};
 use crate::constants::DATATYPE_NULL;
 use crate::count::{self, Counts};
 use crate::failure::Outcome;
-use crate::packed::{Access, Packed};
+use crate::packed::Packed;
 use crate::pointer::Pointer;
 use crate::state::State;
 
@@ -70,27 +70,27 @@ impl PerRank {
         }
     }
 
-    /// The buffer as one span, and where the parts of `ranks` ranks lie in it.
+    /// The buffer as one run, and where the parts of `ranks` ranks lie in it.
     #[inline(always)]
-    pub fn packed(self, state: &State, ranks: usize, access: Access) -> Outcome<(Packed, Parts)> {
+    pub fn packed(self, state: &State, ranks: usize) -> Outcome<(Packed, Parts)> {
         let Self::Even(part) = self else {
-            return self.packed_runs(state, ranks, access);
+            return self.packed_runs(state, ranks);
         };
         let count = count::checked(part.count)?.checked_mul(ranks);
         let count = count.and_then(|count| count.try_into().ok());
         let count = count.ok_or_else(too_large)?;
-        let buffer = state.packed(Elements { count, ..part }, access)?;
-        let parts = Parts::Even(buffer.bytes.len() / ranks);
+        let buffer = state.packed(Elements { count, ..part })?;
+        let parts = Parts::Even(buffer.data.len() / ranks);
         Ok((buffer, parts))
     }
 
     #[inline(never)]
-    fn packed_runs(self, state: &State, ranks: usize, access: Access) -> Outcome<(Packed, Parts)> {
+    fn packed_runs(self, state: &State, ranks: usize) -> Outcome<(Packed, Parts)> {
         let element = match self.types() {
             Types::One(DATATYPE_NULL) | Types::Each(_) => Element::OPAQUE,
             Types::One(datatype) => state.committed(datatype)?.checked_element(),
         };
-        Packed::of_runs(self.runs(state, ranks)?, element, access)
+        Packed::of_runs(self.runs(state, ranks)?, element)
     }
 
     fn types(self) -> Types {

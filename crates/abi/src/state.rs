@@ -17,7 +17,7 @@ use crate::group::Group;
 use crate::identity::no_comm;
 use crate::keyval::Attributes;
 use crate::operation::UserOperation;
-use crate::packed::{Access, Packed};
+use crate::packed::Packed;
 use crate::pointer::Pointer;
 use crate::request::{Backlog, Cursors, Pending};
 use crate::table::{Table, kind};
@@ -213,28 +213,22 @@ impl State {
 
     /// The buffer of a collective.
     #[inline(always)]
-    pub fn packed(&self, elements: Elements, access: Access) -> Outcome<Packed> {
+    pub fn packed(&self, elements: Elements) -> Outcome<Packed> {
         let count = count::checked(elements.count)?;
         if let Some(dense) = self.dense_type(elements.datatype)
             && let Some(bytes) = dense.span(elements.address, count)
         {
-            return Ok(Packed::uncopied(bytes, dense.element));
+            return Ok(Packed::view(bytes.into(), dense.element));
         }
-        self.packed_slowly(elements.address, count, elements.datatype, access)
+        self.packed_slowly(elements.address, count, elements.datatype)
     }
 
     #[cold]
     #[inline(never)]
-    fn packed_slowly(
-        &self,
-        address: Address,
-        count: usize,
-        datatype: usize,
-        access: Access,
-    ) -> Outcome<Packed> {
+    fn packed_slowly(&self, address: Address, count: usize, datatype: usize) -> Outcome<Packed> {
         let datatype = self.committed(type_for_count(datatype, count))?;
         let element = datatype.checked_element();
-        Packed::new(Buffer::new(address, count, datatype)?, element, access)
+        Ok(Packed::new(Buffer::new(address, count, datatype)?, element))
     }
 
     /// Shows a request to `visit`, which must not use the table of requests.

@@ -27,6 +27,9 @@ pub fn other_mpi(library: Option<&str>) -> String {
 pub struct BootstrapServer {
     clients: Vec<Client>,
     last_query: u64,
+    /// Whether queries ask for [`Waiting::traffic`], which grows with the number of nodes. It holds for all queries while
+    /// it is set, since an answer to a later one replaces the one before.
+    pub wants_traffic: bool,
     /// What has come so far of the current exchange.
     publications: Vec<Publication>,
     /// The address records of each exchange that has ended, by rank.
@@ -47,15 +50,6 @@ struct Client {
 struct Answer {
     query: u64,
     waiting: Waiting,
-}
-
-/// How much of [`Waiting`] a query asks for.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Detail {
-    /// All but [`Waiting::traffic`].
-    Brief,
-    /// That too, which grows with the number of nodes.
-    WithTraffic,
 }
 
 impl BootstrapServer {
@@ -187,23 +181,23 @@ impl BootstrapServer {
     }
 
     /// Asks every rank what it waits for, and returns the number of the query.
-    pub fn query(&mut self, detail: Detail) -> u64 {
-        self.query_those(detail, |_| true)
+    pub fn query(&mut self) -> u64 {
+        self.query_those(|_| true)
     }
 
     /// The same for the ranks that have answered their last query. So queries do not pile up for one that computes.
     pub fn query_responsive(&mut self) -> u64 {
-        self.query_those(Detail::Brief, |client| {
+        self.query_those(|client| {
             client.has_joined
                 && client.last_answer.as_ref().map_or(0, |answer| answer.query) == client.asked
         })
     }
 
-    fn query_those(&mut self, detail: Detail, is_asked: fn(&Client) -> bool) -> u64 {
+    fn query_those(&mut self, is_asked: fn(&Client) -> bool) -> u64 {
         self.last_query += 1;
         let query = ToRank::Query(Query {
             number: self.last_query,
-            traffic: detail == Detail::WithTraffic,
+            traffic: self.wants_traffic,
         });
         for client in self.clients.iter_mut().filter(|client| is_asked(client)) {
             client.asked = self.last_query;

@@ -1,7 +1,9 @@
 //! The only use of bincode: control messages and users' values both pass through here, so that bad bytes give an
 //! error and never a huge allocation or a stack overflow.
 
-use bincode::de::read::{Reader, SliceReader};
+use std::io::{Read, Write};
+
+use bincode::de::read::Reader;
 use bincode::de::{Decode, Decoder, DecoderImpl};
 use bincode::error::DecodeError;
 use serde::{Serialize, de::DeserializeOwned};
@@ -12,14 +14,15 @@ const CLAIMABLE_BYTES: usize = usize::MAX / 2;
 /// How much stack decoding may use: half of what a thread of the standard library has.
 const MAX_STACK_BYTES: usize = 1 << 20;
 
-/// Appends the encoding of `value` to `bytes`.
-pub fn encode_into<T: Serialize + ?Sized>(value: &T, bytes: &mut Vec<u8>) -> Result<(), String> {
+/// Writes the encoding of `value` to `bytes`, and gives its length.
+pub fn encode_into<T: Serialize + ?Sized>(
+    value: &T,
+    bytes: &mut impl Write,
+) -> Result<usize, String> {
     // bincode charges an integer its full width against the limit. With variable widths, valid input could pass the
     // limit that `decode` sets.
     let config = bincode::config::standard().with_fixed_int_encoding();
-    bincode::serde::encode_into_std_write(value, bytes, config)
-        .map(drop)
-        .map_err(|error| error.to_string())
+    bincode::serde::encode_into_std_write(value, bytes, config).map_err(|error| error.to_string())
 }
 
 /// The encoding of `value`.
@@ -31,19 +34,24 @@ pub fn encode<T: Serialize + ?Sized>(value: &T) -> Result<Vec<u8>, String> {
 
 /// Decodes a value that takes up exactly `bytes`.
 pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
+    decode_from(bytes, bytes.len())
+}
+
+/// Decodes a value that takes up exactly `bytes`, of which there are `len`.
+pub fn decode_from<T: DeserializeOwned>(bytes: impl Read, len: usize) -> Result<T, String> {
     let config = bincode::config::standard()
         .with_fixed_int_encoding()
         .with_limit::<CLAIMABLE_BYTES>();
     let reader = ShallowReader {
-        bytes: SliceReader::new(bytes),
-        stack_base: stack_position(),
+        bytes,
+        stack_limit: stack_position().saturating_sub(MAX_STACK_BYTES),
     };
     let mut decoder = DecoderImpl::new(reader, config, ());
     let decoded = decoder
-        .claim_bytes_read(CLAIMABLE_BYTES - bytes.len())
+        .claim_bytes_read(CLAIMABLE_BYTES.saturating_sub(len))
         .and_then(|()| bincode::serde::Compat::<T>::decode(&mut decoder));
     match decoded {
-        Ok(_) if decoder.reader().bytes.peek_read(1).is_some() => {
+        Ok(_) if decoder.claim_bytes_read(1).is_ok() => {
             Err("bytes are left over after the value".into())
         }
         Ok(value) => Ok(value.0),
@@ -57,18 +65,21 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
 }
 
 /// Stops a recursive type before its input can exhaust the stack.
-struct ShallowReader<'a> {
-    bytes: SliceReader<'a>,
-    stack_base: usize,
+struct ShallowReader<R> {
+    bytes: R,
+    /// The stack grows downwards.
+    stack_limit: usize,
 }
 
-impl Reader for ShallowReader<'_> {
-    #[inline]
+impl<R: Read> Reader for ShallowReader<R> {
+    #[inline(always)]
     fn read(&mut self, into: &mut [u8]) -> Result<(), DecodeError> {
-        if self.stack_base.abs_diff(stack_position()) > MAX_STACK_BYTES {
+        if stack_position() < self.stack_limit {
             return Err(DecodeError::Other("the value is nested too deeply"));
         }
-        self.bytes.read(into)
+        let additional = into.len();
+        let read = self.bytes.read_exact(into);
+        read.map_err(|_| DecodeError::UnexpectedEnd { additional })
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use mio::{Events, Poll, Token};
 
 use crate::bootstrap::Bootstrap;
-use crate::bootstrap_server::{BootstrapServer, Detail};
+use crate::bootstrap_server::BootstrapServer;
 use crate::diagnosis::{self, RankState};
 use crate::exchange::Publication;
 use crate::gate::Secret;
@@ -79,7 +79,7 @@ impl Supervisor {
                     self.server.broadcast(&ToRank::Stop(report.clone()));
                     return Ok(Ending::TimedOut(report));
                 }
-                last_query = Some(self.server.query(Detail::Brief));
+                last_query = Some(self.server.query());
                 deadline = Some(Instant::now() + ANSWER_TIME);
             }
             let due = detector.due().into_iter().chain(deadline).min();
@@ -126,7 +126,7 @@ impl Supervisor {
                 }
             }
             if detector.start_wave(Instant::now()) {
-                wave_query = Some(self.server.query(Detail::Brief));
+                wave_query = Some(self.server.query());
             }
         }
         Ok(Ending::Finished(diagnosis::unreceived(&summaries)))

@@ -14,9 +14,7 @@ pub struct Awaited<R> {
 pub enum Event {
     /// An unexpected message that this accepts.
     Message(Pattern),
-    /// This send is done, or cannot go on without its receive.
-    Departure(usize),
-    /// The end of the meeting on the areas of this id.
+    /// No call waits on the areas of this id any more.
     Meeting(usize),
     /// The network has taken every frame.
     Drained,

@@ -4,7 +4,6 @@
 //! from a function that posts or makes progress means that the job must end.
 
 use std::any::Any;
-use std::num::NonZeroU64;
 
 use rmpi_control::settings::Settings;
 use rmpi_transport::{Fault, Router};
@@ -50,7 +49,6 @@ pub struct Core {
     pub may_peers_leave: bool,
     /// See [`Self::notify_when_done`].
     notified: Vec<usize>,
-    last_multicast: NonZeroU64,
 }
 
 impl Core {
@@ -67,7 +65,6 @@ impl Core {
             call_note: CallNote::default(),
             may_peers_leave: false,
             notified: Vec::new(),
-            last_multicast: NonZeroU64::MIN,
         }
     }
 
@@ -130,12 +127,6 @@ impl Core {
         Ok(Request::Receive(id))
     }
 
-    /// An id for [`Outgoing::multicast`].
-    pub fn new_multicast(&mut self) -> NonZeroU64 {
-        self.last_multicast = self.last_multicast.saturating_add(1);
-        self.last_multicast
-    }
-
     /// Makes [`Self::next_notified`] give `watcher` once `request`, which is not done, is.
     pub fn notify_when_done(&mut self, request: Request, watcher: usize) {
         match request {
@@ -163,6 +154,17 @@ impl Core {
     pub fn on_finished(&mut self, id: usize) {
         self.finished_schedules += 1;
         self.notified.extend(self.schedules[id].watcher.take());
+        if let Some(set) = self.schedules[id].areas.take() {
+            let queue = &mut self.areas.sets[set].queue;
+            queue.pop_front();
+            self.held_schedules.extend(queue.front());
+        }
+    }
+
+    /// Whether any operation needs polls to go on.
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        self.p2p.has_work() || self.areas.has_waits()
     }
 
     /// Rises with everything that a call can wait for.
@@ -175,12 +177,14 @@ impl Core {
     #[inline]
     pub fn progress(&mut self, duty: Duty) -> Result<bool> {
         self.p2p.on_poll();
-        let mut has_moved = self.poll()? | self.flush()? | self.areas.poll(&mut self.router);
+        let mut has_moved = self.poll()? | self.flush()?;
+        if self.areas.has_waits() {
+            has_moved |= self.areas.poll(&mut self.router, &mut self.held_schedules);
+        }
         if self.p2p.has_woken() || !self.held_schedules.is_empty() {
             has_moved |= self.advance_schedules(duty)?;
         }
-        // Only an idle rank fetches, since the program may post the receive once it has seen the earlier news.
-        Ok(has_moved || self.p2p.fetch_prompt())
+        Ok(self.p2p.fetch_prompt(has_moved) || has_moved)
     }
 
     /// Says whether any has gone on.

@@ -94,7 +94,6 @@ fn post(core: &mut Core, action: u8, buffer: RawSpanMut) -> Result<Request> {
         envelope,
         data: buffer.span().into(),
         mode,
-        multicast: None,
     };
     match action % 4 {
         0 => core.post_send("send", send(SendMode::Standard)),

@@ -82,7 +82,6 @@ impl Engine<'_> {
             data,
             mode,
             is_overlapped,
-            multicast: None,
         };
         self.state
             .core

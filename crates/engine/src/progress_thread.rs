@@ -213,24 +213,28 @@ impl Turns {
         future: Option<Request>,
     ) -> Result<Rest> {
         let state = &mut *engine.state;
+        let has_work = state.core.has_work();
         let (router, p2p) = (&mut state.core.router, &state.core.p2p);
         // A rank of this node pays a system call to wake the thread, which needs a good reason.
-        let (armed, mut descriptors) = match p2p.has_work() {
+        let (armed, mut descriptors) = match has_work {
             true => (router.arm(p2p.backlogged()), router.descriptors()),
             false => (router.arm_network(&[]), router.network_descriptors()),
         };
         armed.map_err(|fault| engine.give_up(engine.core.error(fault)))?;
         // The thread speaks for the rank only while futures wait.
-        let mut census = None;
-        if let Some(request) = future.filter(|_| engine.shared.is_shared()) {
-            census = engine.is_alone().then_some(LONE_CENSUS);
+        let future = future.filter(|_| engine.shared.is_shared());
+        if future.is_some() {
             engine.hear_agent()?;
-            engine.answer_query_asleep(Wait::any_of(&[request]), None)?;
-            descriptors.push(engine.bootstrap.descriptor());
         }
         if self.make_progress(engine, duty)? {
             engine.core.router.disarm();
             return Ok(Rest::Nap);
+        }
+        let mut census = None;
+        if let Some(request) = future {
+            census = engine.is_alone().then_some(LONE_CENSUS);
+            engine.answer_query_asleep(Wait::any_of(&[request]), None)?;
+            descriptors.push(engine.bootstrap.descriptor());
         }
         engine.sleeper = Some(self.bell.clone());
         let times = [engine.core.router.timeout(), census];

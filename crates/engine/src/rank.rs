@@ -182,7 +182,7 @@ impl Engine<'_> {
         self.settle();
         collect(self);
         let unreceived = self.core.p2p.drop_all_unexpected();
-        let checked = self.core.p2p.check();
+        let checked = self.core.p2p.check().and(self.core.check_missed_meetings());
         checked.map_err(|error| self.give_up(error))?;
         self.end_traced_call();
         self.flush_trace(1);

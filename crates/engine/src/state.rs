@@ -207,10 +207,7 @@ fn has_come(core: &mut Core, bootstrap: &Bootstrap, awaited: Wait) -> bool {
     let has_event = match awaited.event {
         None => false,
         Some(Event::Message(pattern)) => core.p2p.probe(&pattern).is_some(),
-        Some(Event::Departure(send)) => {
-            core.p2p.is_sent(send) || core.p2p.send(send).needs_receive()
-        }
-        Some(Event::Meeting(set)) => core.areas.sets[set].waiting.is_none(),
+        Some(Event::Meeting(set)) => core.areas.sets[set].is_idle(),
         Some(Event::Drained) => core.p2p.backlogged().is_empty() && !core.router.holds_frames(),
         Some(Event::Release) => bootstrap.is_released(),
     };

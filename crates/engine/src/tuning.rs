@@ -53,6 +53,8 @@ pub const KEPT_UNEXPECTED: usize = 16 << 10;
 pub const SPARE_SHARE: usize = 8;
 /// Sends that are copied after a prompt one has found no receive, and so has cost a copy and a round trip.
 pub const COPIED_SENDS: u32 = 16;
+/// Idle rounds of progress before a prompt message without a receive is fetched: about the time that its copy would take.
+pub const FETCH_ROUNDS: usize = 256;
 /// Parts of messages that are exposed to one peer at a time: one is on the wire, one is being registered by the receiver,
 /// and one by the sender.
 pub const EXPOSED_PARTS: usize = 3;
@@ -91,11 +93,6 @@ pub fn segment_bytes_per_rank(cache: Cache, is_oversubscribed: bool) -> usize {
 pub const FAR_SEGMENT_BYTES_PER_RANK: usize = 4 << 20;
 /// The longest segment, which bounds a reduction's scratch memory.
 pub const MAX_SEGMENT_BYTES: usize = 32 << 20;
-/// What a rank hands to the others of its node before it takes theirs: at most half its bounce buffers, so that it
-/// seldom waits for room.
-pub fn sharing_round_bytes(cache: Cache) -> usize {
-    cache.working_bytes() / 4
-}
 /// Peers that a rank exchanges with at once in an alltoall, to keep links busy without an incast.
 pub const EXCHANGE_PEERS: usize = 16;
 /// Short calls that earn a communicator its shared areas. Asking for those costs about one call, and their first use a page
@@ -106,8 +103,10 @@ pub const AREA_RETRY_CALLS: usize = 64;
 /// Up to this length, the last rank to reach a group reduces all of the group's data. Beyond it, sharing that work is worth
 /// a second meeting. If ranks share cores, a meeting costs each a context switch.
 pub fn area_combining_bytes(is_oversubscribed: bool) -> usize {
-    if is_oversubscribed { 32 << 10 } else { 1 << 10 }
+    if is_oversubscribed { 32 << 10 } else { 4 << 10 }
 }
+/// A team of fewer ranks gains nothing from its areas over a halving by messages.
+pub const SMALLEST_TEAM: usize = 3;
 /// A broadcast on areas has about this many segments, so that the copies in and out overlap.
 pub const AREA_SEGMENTS: usize = 4;
 /// Scratch memory that is kept for the next collective.

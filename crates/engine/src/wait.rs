@@ -146,6 +146,33 @@ impl Engine<'_> {
     }
 }
 
+/// The fast path of a wait for a store to shared memory.
+impl Engine<'_> {
+    /// Watches for `has_come` for a moment, if nothing else needs polls, and says whether it has.
+    #[inline]
+    pub(crate) fn watch_briefly(&mut self, has_come: impl Fn(&Core) -> bool) -> bool {
+        if has_come(&self.core) {
+            return true;
+        }
+        if self.core.has_work() || self.shared.is_unusual() {
+            return false;
+        }
+        if !self.topology().is_oversubscribed {
+            return (0..FAST_PATH_POLLS).any(|_| {
+                std::hint::spin_loop();
+                has_come(&self.core)
+            });
+        }
+        let since = Instant::now();
+        let has_come = (0..FAST_PATH_YIELDS).any(|_| {
+            std::thread::yield_now();
+            has_come(&self.core)
+        });
+        self.count_wait(since.elapsed());
+        has_come
+    }
+}
+
 /// Polling.
 impl Engine<'_> {
     #[inline(always)]

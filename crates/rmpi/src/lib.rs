@@ -27,6 +27,7 @@ mod grid;
 mod job;
 pub mod op;
 mod pending;
+mod pieces;
 pub mod pod;
 mod point;
 mod rdma;

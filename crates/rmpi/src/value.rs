@@ -1,11 +1,15 @@
 //! Messages of anything that serde can encode. Encoding and decoding happen outside the engine.
 
+use std::io::{self, Read};
+use std::panic::Location;
+
 use rmpi_control::codec;
-use rmpi_engine::{Element, LentVec, Message, SendMode};
+use rmpi_engine::{Call, Element, LentVec, Message, SendMode};
 use serde::de::{self, DeserializeOwned};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, ser};
 
 use crate::collective::calls;
+use crate::pieces::Pieces;
 use crate::point::{message, selector};
 use crate::{Access, Comm, Error, ErrorKind, Result, Source, Status, Tag, TagFilter, Transfer};
 
@@ -63,22 +67,22 @@ unsafe fn value_message(to: usize, tag: Tag, bytes: &[u8]) -> Message {
 }
 
 fn encode<V: Serialize + ?Sized>(value: &V, call: std::fmt::Arguments) -> Result<Vec<u8>> {
-    codec::encode(value).map_err(|reason| {
-        Error::new(
-            ErrorKind::InvalidArgument,
-            format!("{call}: cannot encode the value: {reason}\n  {ADVICE}"),
-        )
-    })
+    codec::encode(value).map_err(|reason| cannot_encode(call, &reason))
+}
+
+fn cannot_encode(call: std::fmt::Arguments, reason: &str) -> Error {
+    let message = format!("{call}: cannot encode the value: {reason}\n  {ADVICE}");
+    Error::new(ErrorKind::InvalidArgument, message)
 }
 
 fn decode<V: DeserializeOwned>(bytes: &[u8], call: std::fmt::Arguments) -> Result<V> {
+    codec::decode(bytes).map_err(|reason| cannot_decode::<V>(call, &reason))
+}
+
+fn cannot_decode<V>(call: std::fmt::Arguments, reason: &str) -> Error {
     let name = std::any::type_name::<V>();
-    codec::decode(bytes).map_err(|reason| {
-        Error::new(
-            ErrorKind::Decode,
-            format!("{call}: the value is no {name}: {reason}\n  {ADVICE}"),
-        )
-    })
+    let message = format!("{call}: the value is no {name}: {reason}\n  {ADVICE}");
+    Error::new(ErrorKind::Decode, message)
 }
 
 fn decode_received<V: DeserializeOwned>(
@@ -220,6 +224,9 @@ impl<A: Access> Comm<A> {
     }
 
     /// Replaces every other rank's `value` with the root's. Collective.
+    ///
+    /// It goes in pieces as it is encoded, so no rank needs memory for a second copy. The root encodes it twice, at first
+    /// only for its length.
     #[track_caller]
     pub fn broadcast_value<V: Serialize + DeserializeOwned>(
         &self,
@@ -227,18 +234,28 @@ impl<A: Access> Comm<A> {
         value: &mut V,
     ) -> Result<()> {
         const NAME: &str = "broadcast_value";
-        let mut bytes = if self.rank() == root {
-            encode(value, format_args!("{NAME}"))?
-        } else {
-            Vec::new()
+        let call = Call {
+            name: NAME,
+            site: Some(Location::caller()),
         };
+        let is_root = self.rank() == root;
+        let len = is_root
+            .then(|| codec::encode_into(value, &mut io::sink()))
+            .transpose();
+        let len = len.map_err(|reason| cannot_encode(format_args!("{NAME}"), &reason))?;
         let _turn = self.take_turn(NAME)?;
-        let mut length = [bytes.len()];
-        self.step_of_values(NAME, None, &mut length, calls::broadcast(root))?;
-        bytes.resize(length[0], 0);
-        self.step_of_values(NAME, None, &mut bytes, calls::broadcast(root))?;
-        if self.rank() != root {
-            *value = decode(&bytes, format_args!("{NAME} from rank {root}"))?;
+        let (mut pieces, len) = Pieces::open(self, call, root, len.unwrap_or(0))?;
+        let is_whole = is_root && codec::encode_into(value, &mut pieces).is_ok();
+        let decoded = (!is_root).then(|| codec::decode_from((&mut pieces).take(len as u64), len));
+        if !pieces.close(is_whole)? {
+            let message =
+                format!("{NAME}: the value of rank {root} has changed while it was encoded");
+            return Err(Error::new(ErrorKind::Decode, message));
+        }
+        if let Some(decoded) = decoded {
+            *value = decoded.map_err(|reason| {
+                cannot_decode::<V>(format_args!("{NAME} from rank {root}"), &reason)
+            })?;
         }
         Ok(())
     }

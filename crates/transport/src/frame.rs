@@ -51,13 +51,6 @@ impl Header {
 pub enum Payload<'a> {
     /// Bytes that lie together.
     Contiguous(Span<'a>),
-    /// Contiguous bytes that go to several peers, one after the other, and so may share one copy.
-    Multicast {
-        /// The bytes.
-        bytes: Span<'a>,
-        /// Equal only while the bytes are unchanged.
-        id: u64,
-    },
     /// Bytes that are gathered as they are sent.
     Packed {
         /// How many there are.
@@ -79,7 +72,7 @@ impl<'a> Payload<'a> {
     #[inline(always)]
     pub fn len(self) -> usize {
         match self {
-            Self::Contiguous(bytes) | Self::Multicast { bytes, .. } => bytes.len(),
+            Self::Contiguous(bytes) => bytes.len(),
             Self::Packed { len, .. } => len,
         }
     }
@@ -93,7 +86,7 @@ impl<'a> Payload<'a> {
     #[inline(always)]
     pub(crate) fn contiguous(self) -> Option<Span<'a>> {
         match self {
-            Self::Contiguous(bytes) | Self::Multicast { bytes, .. } => Some(bytes),
+            Self::Contiguous(bytes) => Some(bytes),
             Self::Packed { .. } => None,
         }
     }
@@ -103,10 +96,6 @@ impl<'a> Payload<'a> {
     pub fn first(self, limit: usize) -> Self {
         match self {
             Self::Contiguous(bytes) => Self::Contiguous(bytes.first(limit)),
-            Self::Multicast { bytes, id } => Self::Multicast {
-                bytes: bytes.first(limit),
-                id,
-            },
             Self::Packed { len, pack } => Self::Packed {
                 len: len.min(limit),
                 pack,
@@ -118,7 +107,7 @@ impl<'a> Payload<'a> {
     #[inline(always)]
     pub(crate) fn write_to(self, slot: SpanMut) {
         match self {
-            Self::Contiguous(bytes) | Self::Multicast { bytes, .. } => slot.copy_from(bytes),
+            Self::Contiguous(bytes) => slot.copy_from(bytes),
             Self::Packed { len, pack } => pack(slot.part(0..len)),
         }
     }

@@ -34,7 +34,7 @@ pub use frame::{Event, GRAIN_BYTES, Header, Payload, Peeked, WHOLE_BYTES};
 pub use peer_table::PeerTable;
 pub use remote::{Costs, Key, Memory, Reach, Registration, Start, Target};
 pub use router::Router;
-pub use shm::Area;
+pub use shm::{Area, Board};
 pub use span::{RawSpan, RawSpanMut, Span, SpanMut};
 pub use topology::{Route, Topology};
 #[cfg(feature = "simulator")]
@@ -55,10 +55,8 @@ pub struct Capabilities {
     pub fragment_bytes: usize,
     /// What else can move it.
     pub reach: Reach,
-    /// How much could be copied into frames in the time that a read by the adapter adds to a message's way.
-    pub read_delay_bytes: usize,
-    /// Whether the frames of a [`Payload::Multicast`] share one copy, if they are sent one right after the other.
-    pub shares_multicast: bool,
+    /// How much of a burst of eager messages is better copied into frames than read.
+    pub copied_burst_bytes: usize,
 }
 
 /// Takes each event of a poll. `Break` asks for no more frames from that sender in this poll; a transport that has
@@ -138,6 +136,14 @@ pub trait Transport {
 
     /// Undoes [`Self::pin`].
     fn unpin(&mut self, _memory: RawSpanMut) {}
+
+    /// The shared areas of `peer`, which must be on this node. A node of very many ranks has none.
+    fn areas(&self, _peer: usize) -> &[Area] {
+        &[]
+    }
+
+    /// Ends any sleep of `peer`, after a store to shared memory that its next poll will see.
+    fn wake(&mut self, _peer: usize) {}
 
     /// Those that [`Self::arm`] acts on. Each stays readable until a poll or the next `arm` has dealt with its news.
     fn descriptors(&self) -> Vec<RawFd>;

@@ -79,22 +79,11 @@ impl Router {
         }
     }
 
-    /// The shared areas of `peer`, which must be on this node. A node of very few or very many ranks has none.
+    /// Counts a step on shared memory as a frame to this rank itself, so that termination detection sees it move. The
+    /// other rank's store needs no count: a rank looks for such stores between hearing a query and answering it.
     #[inline]
-    pub fn areas(&self, peer: usize) -> &[Area] {
-        self.shm.as_ref().map_or(&[], |shm| shm.areas(peer))
-    }
-
-    /// Follows a store to an area that ends a wait of `peer`. For termination detection that counts as a frame.
-    #[inline]
-    pub fn wake(&mut self, peer: usize) {
+    pub fn count_movement(&mut self) {
         self.frames.sent += 1;
-        self.shm.as_ref().expect(SHUT_DOWN).wake(peer);
-    }
-
-    /// Counts the receipt of such a frame, once this rank has seen the store.
-    #[inline]
-    pub fn count_wake_up(&mut self) {
         self.frames.received += 1;
     }
 
@@ -327,6 +316,22 @@ impl Transport for Router {
     fn unpin(&mut self, memory: RawSpanMut) {
         if let Some(network) = &mut self.network {
             network.unpin(memory);
+        }
+    }
+
+    #[inline]
+    fn areas(&self, peer: usize) -> &[Area] {
+        match &self.shm {
+            Some(shm) => shm.areas(peer),
+            None => self.network.as_ref().map_or(&[], |it| it.areas(peer)),
+        }
+    }
+
+    #[inline]
+    fn wake(&mut self, peer: usize) {
+        match &mut self.shm {
+            Some(shm) => shm.wake(peer),
+            None => self.towards(peer).wake(peer),
         }
     }
 

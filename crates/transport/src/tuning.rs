@@ -16,7 +16,9 @@ pub const SHM_SLOTS: usize = 128;
 pub const SHM_GROUP: usize = 8;
 /// A rank's shared areas: enough for the world, the node, and a grid's rows and columns.
 pub const AREAS: usize = 4;
-/// Three buffers of this length, and what is copied to and from them, stay in a level-2 cache.
+/// The buffers of an area. The root of a broadcast may be one less than so many calls ahead of the slowest rank.
+pub const AREA_TURNS: usize = 4;
+/// Those buffers, and what is copied to and from them, stay in a level-2 cache.
 pub const AREA_BUFFER_BYTES: usize = 128 << 10;
 /// Groups of groups of groups make 512 ranks, which is more than any node has cores.
 pub const AREA_LEVELS: usize = 3;

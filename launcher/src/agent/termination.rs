@@ -7,7 +7,7 @@
 
 use std::time::{Duration, Instant};
 
-use rmpi_control::bootstrap_server::{BootstrapServer, Detail};
+use rmpi_control::bootstrap_server::BootstrapServer;
 use rmpi_control::message::ToRank;
 use rmpi_control::termination::{Detector, Tally, Verdict};
 
@@ -113,7 +113,7 @@ impl Termination {
     }
 
     fn hold_wave(&mut self, sums: Tally, server: &mut BootstrapServer) {
-        let query = server.query(Detail::Brief);
+        let query = server.query();
         self.wave = Some(Wave { query, sums });
     }
 }

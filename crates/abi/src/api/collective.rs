@@ -2,9 +2,9 @@
 
 use std::ffi::c_int;
 
-use rmpi_engine::{Element, Parts, RawSpanMut};
+use rmpi_engine::{Element, Parts, RecvBuffer};
 
-use crate::buffer::{Buffer, Elements};
+use crate::buffer::Elements;
 use crate::call::Mpi;
 use crate::communicator::Comm;
 use crate::ending::{Buffers, Ending};
@@ -41,16 +41,15 @@ impl Sides {
         all: PerRank,
         own: Elements,
     ) -> Outcome<Self> {
-        let (own_access, all_access) = match direction {
-            Direction::Gather => (Access::Read, Access::Overwrite),
-            Direction::GatherAtMost => (Access::Read, Access::Read),
-            Direction::Scatter => (Access::Overwrite, Access::Read),
+        let own_access = match direction {
+            Direction::Gather | Direction::GatherAtMost => Access::Read,
+            Direction::Scatter => Access::Overwrite,
         };
         let rank = comm.inner.rank();
         if root.is_some_and(|root| root != rank) {
-            let own = mpi.packed(own, own_access)?;
+            let own = mpi.packed(own)?;
             let parts = match all {
-                PerRank::Even(_) => Parts::Even(own.bytes.len()),
+                PerRank::Even(_) => Parts::Even(own.data.len()),
                 PerRank::Varying { .. } => Parts::Varying(Vec::new()),
             };
             return Ok(Self {
@@ -63,23 +62,18 @@ impl Sides {
         let own = if own.address.is_in_place() {
             None
         } else {
-            Some(mpi.packed(own, own_access)?)
+            Some(mpi.packed(own)?)
         };
-        let (all, parts) = all.packed(&mpi, comm.inner.size(), all_access)?;
-        let own_part = all.bytes.part(parts.of(rank));
+        let (all, parts) = all.packed(&mpi, comm.inner.size())?;
+        let own_part = all.data.part(parts.of(rank));
         let own = match own {
             Some(own) => {
-                if direction != Direction::GatherAtMost || own.bytes.len() > own_part.len() {
-                    check_own_part(own.bytes, own_part)?;
+                if direction != Direction::GatherAtMost || own.data.len() > own_part.len() {
+                    check_own_part(own.data, own_part)?;
                 }
                 own.same_or_apart(own_part, &all, own_access)?
             }
-            None => {
-                if all_access == Access::Overwrite {
-                    all.pack(parts.of(rank));
-                }
-                Packed::uncopied(own_part, all.element)
-            }
+            None => Packed::view(own_part, all.element),
         };
         Ok(Self {
             element: all.element,
@@ -91,7 +85,7 @@ impl Sides {
 }
 
 #[inline]
-fn check_own_part(one: RawSpanMut, other: RawSpanMut) -> Outcome {
+fn check_own_part(one: RecvBuffer, other: RecvBuffer) -> Outcome {
     if one.len() == other.len() {
         return Ok(());
     }
@@ -115,14 +109,9 @@ pub fn barrier<E: Ending>(mpi: Mpi, comm: usize, ending: E) -> Outcome {
 pub fn bcast<E: Ending>(mpi: Mpi, data: Elements, root: c_int, comm: usize, ending: E) -> Outcome {
     let comm = mpi.comm(comm)?;
     let is_root = root as usize == comm.inner.rank();
-    let access = if is_root {
-        Access::Read
-    } else {
-        Access::Overwrite
-    };
-    let data = mpi.packed(data, access)?;
+    let data = mpi.packed(data)?;
     let root = comm.checked_root(root)?;
-    let Packed { element, bytes, .. } = data;
+    let (element, bytes) = (data.element, data.data);
     let buffers = if is_root {
         Buffers::new(data, Packed::NONE)
     } else {
@@ -175,8 +164,8 @@ fn gather_to<E: Ending>(
     };
     let sides = Sides::open(mpi, &comm, direction, root, all, own)?;
     let Sides { element, parts, .. } = sides;
-    let own = sides.own.bytes.span();
-    let all = sides.all.bytes;
+    let own = sides.own.data.readable();
+    let all = sides.all.data;
     let inner = &comm.inner;
     let buffers = Buffers::new(sides.own, sides.all);
     ending.run(mpi, &comm, buffers, |engine| match root {
@@ -200,8 +189,8 @@ pub fn scatter<E: Ending>(
     let root = comm.checked_root(root)?;
     let sides = Sides::open(mpi, &comm, Direction::Scatter, Some(root), all, own)?;
     let Sides { element, parts, .. } = sides;
-    let own = sides.own.bytes;
-    let all = sides.all.bytes.span();
+    let own = sides.own.data;
+    let all = sides.all.data.readable();
     ending.run(mpi, &comm, Buffers::new(sides.all, sides.own), |engine| {
         engine.scatter::<E::Mode>(&comm.inner, root, element, all, &parts, own)
     })
@@ -217,24 +206,19 @@ pub fn alltoall<E: Ending>(
 ) -> Outcome {
     let comm = mpi.comm(comm)?;
     let (rank, ranks) = (comm.inner.rank(), comm.inner.size());
-    let access = if input.is_in_place() {
-        Access::Read
-    } else {
-        Access::Overwrite
-    };
-    let (out, received) = out.packed(&mpi, ranks, access)?;
+    let (out, received) = out.packed(&mpi, ranks)?;
     let (input, sent) = if input.is_in_place() {
-        copy_parts(&out, &received)?
+        out.copy_of_parts(&received, ranks)?
     } else {
-        let (input, sent) = input.packed(&mpi, ranks, Access::Read)?;
+        let (input, sent) = input.packed(&mpi, ranks)?;
         if input.overlaps(&out) && parts_overlap((&input, &sent), (&out, &received), ranks) {
-            copy_parts(&input, &sent)?
+            input.copy_of_parts(&sent, ranks)?
         } else {
             (input, sent)
         }
     };
-    let input_bytes = input.bytes;
-    let out_bytes = out.bytes;
+    let input_bytes = input.data;
+    let out_bytes = out.data;
     check_own_part(
         input_bytes.part(sent.of(rank)),
         out_bytes.part(received.of(rank)),
@@ -251,7 +235,7 @@ pub fn alltoall<E: Ending>(
         Element::OPAQUE
     };
     ending.run(mpi, &comm, Buffers::new(input, out), |engine| {
-        let input = (input_bytes.span(), &sent);
+        let input = (input_bytes.readable(), &sent);
         engine.alltoall::<E::Mode>(&comm.inner, element, input, (out_bytes, &received))
     })
 }
@@ -259,22 +243,10 @@ pub fn alltoall<E: Ending>(
 /// The parts of one side may lie in the gaps of the other.
 #[cold]
 fn parts_overlap(input: (&Packed, &Parts), out: (&Packed, &Parts), ranks: usize) -> bool {
-    let part =
-        |(buffer, parts): (&Packed, &Parts), rank| addresses(buffer.bytes.part(parts.of(rank)));
-    let written = Footprint::of((0..ranks).map(|rank| part(out, rank)));
-    (0..ranks).any(|rank| written.overlaps(part(input, rank)))
-}
-
-/// A copy of the `parts` of `buffer`. It leaves out the gaps between them, which may be far larger.
-#[inline(never)]
-fn copy_parts(buffer: &Packed, parts: &Parts) -> Outcome<(Packed, Parts)> {
-    let (runs, parts) = match parts {
-        &Parts::Even(len) => (vec![Buffer::of_bytes(buffer.bytes)], Parts::Even(len)),
-        Parts::Varying(ranges) => {
-            let spans = ranges.iter().map(|range| buffer.bytes.part(range.clone()));
-            let parts = Parts::packed(spans.clone().map(RawSpanMut::len));
-            (spans.map(Buffer::of_bytes).collect(), parts)
-        }
+    let Some((input_bytes, out_bytes)) = input.0.data.contiguous().zip(out.0.data.contiguous())
+    else {
+        return true;
     };
-    Ok((Packed::copied(runs, buffer.element, Access::Read)?, parts))
+    let written = Footprint::of((0..ranks).map(|rank| addresses(out_bytes.part(out.1.of(rank)))));
+    (0..ranks).any(|rank| written.overlaps(addresses(input_bytes.part(input.1.of(rank)))))
 }

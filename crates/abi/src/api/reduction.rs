@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use rmpi_engine::{
-    Combine, Communicator, Element, Engine, Operation, Parts, RawSpan, RawSpanMut, Reducer,
+    Combine, Communicator, Element, Engine, Operation, Parts, RecvBuffer, Reducer, SendBuffer,
 };
 
 use crate::buffer::{Address, Elements, too_large};
@@ -108,15 +108,15 @@ impl Reduction {
         algorithm: impl FnOnce(
             &mut Engine,
             &Arc<Communicator>,
-            RawSpan,
-            RawSpanMut,
+            SendBuffer,
+            RecvBuffer,
             Reducer,
         ) -> Started<E>,
     ) -> Outcome {
         // The closure takes copies, so that their owners can stay in registers.
         let Self { reducer, combine } = self;
-        let input_bytes = input.bytes.span();
-        let out_bytes = output.bytes;
+        let sent = input.data.readable();
+        let result = output.data;
         let buffers = Buffers {
             input,
             output,
@@ -127,7 +127,7 @@ impl Reduction {
             comm,
             buffers,
             #[inline(always)]
-            |engine| algorithm(engine, &comm.inner, input_bytes, out_bytes, reducer),
+            |engine| algorithm(engine, &comm.inner, sent, result, reducer),
         )
     }
 }
@@ -157,12 +157,12 @@ fn no_operation(mpi: Mpi, op: usize, datatype: usize) -> Failure {
 #[inline(always)]
 fn with_result(mpi: Mpi, input: Address, out: Elements) -> Outcome<Buffers> {
     if input.is_in_place() {
-        let out = mpi.packed(out, Access::Read)?;
-        return Ok(Buffers::new(Packed::uncopied(out.bytes, out.element), out));
+        let out = mpi.packed(out)?;
+        return Ok(Buffers::new(Packed::view(out.data, out.element), out));
     }
-    let output = mpi.packed(out, Access::Overwrite)?;
-    let input = mpi.packed(out.at(input), Access::Read)?;
-    let input = input.same_or_apart(output.bytes, &output, Access::Read)?;
+    let output = mpi.packed(out)?;
+    let input = mpi.packed(out.at(input))?;
+    let input = input.same_or_apart(output.data, &output, Access::Read)?;
     Ok(Buffers::new(input, output))
 }
 
@@ -220,7 +220,7 @@ pub fn exscan<E: Ending>(
     let reduction = Reduction::new(mpi, op, out)?;
     // Rank 0 gets no result, and need not pass an output.
     let buffers = match comm.inner.rank() {
-        0 => Buffers::new(mpi.packed(source(input, out), Access::Read)?, Packed::NONE),
+        0 => Buffers::new(mpi.packed(source(input, out))?, Packed::NONE),
         _ => with_result(mpi, input, out)?,
     };
     reduction.run(
@@ -259,7 +259,7 @@ pub fn reduce<E: Ending>(
     let buffers = if root == comm.inner.rank() {
         with_result(mpi, input, out)?
     } else {
-        Buffers::new(mpi.packed(out.at(input), Access::Read)?, Packed::NONE)
+        Buffers::new(mpi.packed(out.at(input))?, Packed::NONE)
     };
     reduction.run(
         mpi,
@@ -316,10 +316,10 @@ fn scatter_reduced<E: Ending>(
     })?;
     let whole = Elements { count, ..out };
     let reduction = Reduction::new(mpi, op, whole)?;
-    let all = mpi.packed(source(input, whole), Access::Read)?;
-    let element_bytes = all.bytes.len().checked_div(count as usize).unwrap_or(0);
+    let all = mpi.packed(source(input, whole))?;
+    let element_bytes = all.data.len().checked_div(count as usize).unwrap_or(0);
     let parts = Parts::packed(counts.iter().map(|&count| count as usize * element_bytes));
-    let output = mpi.packed(out, Access::Overwrite)?;
+    let output = mpi.packed(out)?;
     // In place too, the result would overwrite input that is still needed.
     let buffers = Buffers::new(all.apart_from(&output, Access::Read)?, output);
     reduction.run(
@@ -334,12 +334,18 @@ fn scatter_reduced<E: Ending>(
 }
 
 pub fn reduce_local(mpi: Mpi, input: Address, out: Elements, op: usize) -> Outcome {
-    let input = mpi.packed(out.at(input), Access::Read)?;
+    let input = mpi.packed(out.at(input))?;
     let reduction = Reduction::new(mpi, op, out)?;
-    let out = mpi.packed(out, Access::Read)?;
-    let input = input.same_or_apart(out.bytes, &out, Access::Read)?;
-    let reducer = reduction.reducer;
-    mpi.call_back(|| reducer.combine(out.bytes, input.bytes.span(), out.bytes.span()));
+    let out = mpi.packed(out)?;
+    let input = input.same_or_apart(out.data, &out, Access::Read)?;
+    let dense = |buffer: Packed| match buffer.data.contiguous() {
+        Some(_) => Ok(buffer),
+        None => buffer.copied(Access::Read),
+    };
+    let (input, out) = (dense(input)?, dense(out)?);
+    if let Some((left, right)) = input.data.contiguous().zip(out.data.contiguous()) {
+        mpi.call_back(|| reduction.reducer.combine(right, left.span(), right.span()));
+    }
     out.unpack();
     Ok(())
 }

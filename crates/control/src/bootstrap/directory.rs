@@ -138,7 +138,7 @@ mod tests {
 
     use super::*;
     use crate::bootstrap::Bootstrap;
-    use crate::bootstrap_server::{BootstrapServer, Detail};
+    use crate::bootstrap_server::BootstrapServer;
     use crate::exchange::Publication;
     use crate::gate::Secret;
     use crate::message::Welcome;
@@ -185,7 +185,7 @@ mod tests {
             }
             rank
         });
-        server.query(Detail::Brief);
+        server.query();
         assert_eq!(directory.try_look_up(1).unwrap(), None);
         sleeper.join().unwrap();
     }

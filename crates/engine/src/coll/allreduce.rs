@@ -1,7 +1,7 @@
 //! Allreduce.
 //!
 //! - `Flat`: every rank sends to every other, and evaluates the whole tree.
-//! - `ThroughFirst`: rank 0 does that for all.
+//! - `Meeting` and `Slices`: see [`in_node`] and [`slices`].
 //! - `Doubling`: see [`doubling`].
 //! - `Halving`: a reduce-scatter by recursive halving, and then an allgather (Rabenseifner).
 //! - `ByNode`: the same, but the allgather is among the nodes' leaders, so that the result enters each node once.
@@ -10,11 +10,13 @@ use std::sync::Arc;
 
 use super::halving::{self, Halving, Wish};
 use super::{
-    Algorithm, Collective, Mode, Run, Signature, Steps, Teams, algorithm, allgather, distances,
-    doubling, on_areas,
+    Algorithm, Collective, Mode, Run, Signature, Steps, Teams, algorithm, bruck, doubling, in_node,
+    slices, tree,
 };
-use crate::tuning::FLAT_RANKS;
-use crate::{Communicator, Element, Engine, Operation, RawSpan, RawSpanMut, Reducer, Result};
+use crate::{
+    Communicator, Element, Engine, Operation, RawSpan, RawSpanMut, RecvBuffer, Reducer, Result,
+    SendBuffer,
+};
 
 impl Engine<'_> {
     /// Leaves the reduction of every rank's `input` in `out`, which has the same length and may be the same memory.
@@ -22,8 +24,8 @@ impl Engine<'_> {
     pub fn allreduce<M: Mode>(
         &mut self,
         comm: &Arc<Communicator>,
-        input: RawSpan,
-        out: RawSpanMut,
+        input: SendBuffer,
+        out: RecvBuffer,
         reducer: Reducer,
     ) -> Result<M::Output> {
         self.run::<M>(
@@ -45,59 +47,57 @@ impl Engine<'_> {
         let signature = Signature::new(call, 0, Run::new(Element::OPAQUE, 0));
         self.run::<M>(comm, signature, |steps| {
             steps.reduce_with(Reducer::built_in::<u64>(Operation::Max));
-            allreduce(steps, number.span(), number)
+            allreduce(steps, number.into(), number.into())
         })
     }
 }
 
 #[inline(always)]
-pub fn allreduce(steps: &mut Steps, input: RawSpan, out: RawSpanMut) -> Result<()> {
+pub fn allreduce(steps: &mut Steps, input: SendBuffer, out: RecvBuffer) -> Result<()> {
+    let chosen = algorithm(steps, Collective::Allreduce, out.len())?;
     match (
-        algorithm(steps, Collective::Allreduce, out.len()),
+        chosen,
         steps.place(),
+        input.contiguous().zip(out.contiguous()),
     ) {
-        (Algorithm::Flat, (me, 2)) => steps.exchange_combined(1 - me, out, input),
-        (chosen, _) => among_many(steps, chosen, input, out),
+        (Algorithm::Flat, (me, 2), Some((input, out))) => {
+            steps.exchange_combined(1 - me, out, input)
+        }
+        _ => by_any(steps, chosen, input, out),
     }
 }
 
 #[inline(never)]
-fn among_many(steps: &mut Steps, chosen: Algorithm, input: RawSpan, out: RawSpanMut) -> Result<()> {
-    if let Some(mut meeting) = on_areas(steps, Collective::Allreduce, out.len())? {
-        return meeting.reduce(input, 0..out.len(), out);
-    }
+fn by_any(steps: &mut Steps, chosen: Algorithm, input: SendBuffer, out: RecvBuffer) -> Result<()> {
     match chosen {
-        Algorithm::Flat => {
-            steps.multicast(steps.others(), input)?;
-            reduce_from_all(steps, input, out)
-        }
-        Algorithm::ThroughFirst => through_first(steps, input, out),
-        Algorithm::Doubling if steps.comm.nodes() > 1 => {
-            doubling::allreduce(steps, &Teams::runs(steps.comm), input, out)
-        }
-        Algorithm::Doubling => doubling::allreduce(steps, &teams_in_node(steps), input, out),
-        _ => halving::in_segments(steps, out.len(), |steps, segment| {
-            let out = out.part(segment.clone());
-            let halving = Halving::new(steps, segment.len());
-            halving.reduce(steps, input.part(segment), out)?;
-            match chosen {
-                Algorithm::ByNode => spread_by_node(steps, &halving, out),
-                _ => halving.spread(steps, out),
-            }
+        Algorithm::Meeting => in_node::reduce(steps, input, Some(0..out.len()), out),
+        Algorithm::Slices => slices::reduce(steps, input, Some(0..out.len()), out),
+        Algorithm::Flat => steps.with_packed(input, out, flat),
+        Algorithm::Doubling if steps.comm.size() == 1 => steps.copy(out, input),
+        Algorithm::Doubling => steps.with_packed(input, out, |steps, input, out| {
+            let teams = match steps.comm.nodes() {
+                1 => Teams::singles(steps.comm),
+                _ => Teams::runs(steps.comm),
+            };
+            doubling::allreduce(steps, &teams, input, out)
         }),
+        _ => {
+            let halving = Halving::new(steps);
+            halving::in_segments(steps, out.len(), |steps, segment| {
+                steps.with_packed(
+                    input.part(segment.clone()),
+                    out.part(segment),
+                    |steps, input, out| {
+                        halving.reduce(steps, input, out)?;
+                        match chosen {
+                            Algorithm::ByNode => spread_by_node(steps, &halving, out),
+                            _ => halving.spread(steps, out),
+                        }
+                    },
+                )
+            })
+        }
     }
-}
-
-/// Ranks that share cores work in teams, since then each message costs a context switch and a tree has fewer.
-pub(super) fn teams_in_node(steps: &Steps) -> Teams<'static> {
-    Teams::of_width(
-        steps.comm,
-        if steps.is_oversubscribed() {
-            FLAT_RANKS
-        } else {
-            1
-        },
-    )
 }
 
 fn spread_by_node(steps: &mut Steps, halving: &Halving, out: RawSpanMut) -> Result<()> {
@@ -114,51 +114,27 @@ fn spread_by_node(steps: &mut Steps, halving: &Halving, out: RawSpanMut) -> Resu
         steps,
         (out.span(), 0),
         &wishes,
-        (own.clone(), out.part(own)),
+        (own.clone(), out.part(own).into()),
     )?;
     steps.wait()?;
-    allgather::among_teams(steps, &nodes, &|nodes| out.part(shares(nodes)))
+    bruck::among_teams(steps, &nodes, &|nodes| out.part(shares(nodes)).into())
 }
 
-/// The fewest copies and context switches, which is what counts when ranks share cores.
-fn through_first(steps: &mut Steps, input: RawSpan, out: RawSpanMut) -> Result<()> {
-    if steps.place().0 == 0 {
-        reduce_from_all(steps, input, out)?;
-        return steps.multicast(steps.others(), out.span());
-    }
-    steps.send(0, input)?;
-    steps.wait()?;
-    steps.recv(0, out)
-}
-
-/// Receives a contribution from every other rank, and evaluates the whole tree here.
-fn reduce_from_all(steps: &mut Steps, mine: RawSpan, out: RawSpanMut) -> Result<()> {
+/// Exchanges operands with every other rank, and evaluates the whole tree here.
+fn flat(steps: &mut Steps, mine: RawSpan, out: RawSpanMut) -> Result<()> {
     let (me, size) = steps.place();
-    let bytes = out.len();
-    let all = steps.scratch(size * bytes);
-    let part = |rank: usize| all.part(rank * bytes..(rank + 1) * bytes);
-    steps
-        .others()
-        .rev()
-        .try_for_each(|peer| steps.recv(peer, part(peer)))?;
-    steps.wait()?;
-    let mut values: [RawSpan; FLAT_RANKS] = std::array::from_fn(|rank| {
-        if rank == me || rank >= size {
-            mine
-        } else {
-            part(rank).span()
-        }
-    });
-    for distance in distances(size) {
-        for left in (0..size - distance).step_by(2 * distance) {
-            let result = if 2 * distance >= size {
-                out
-            } else {
-                part(left)
-            };
-            steps.combine(result, values[left], values[left + distance])?;
-            values[left] = result.span();
-        }
+    let all = steps.scratch(size * out.len());
+    let part = |rank: usize| all.part(rank * out.len()..(rank + 1) * out.len());
+    steps.send_to_others(mine)?;
+    for peer in steps.others().rev() {
+        steps.recv(peer, part(peer))?;
     }
-    Ok(())
+    steps.wait()?;
+    let operand = |rank: usize| if rank == me { mine } else { part(rank).span() };
+    tree::evaluate(
+        steps,
+        0..size,
+        &|_, ranks| (ranks.len() == 1).then(|| operand(ranks.start)),
+        out,
+    )
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::{Algorithm, Collective, Mode, Parts, Signature, Steps, Teams, algorithm, distances};
 use crate::tuning::EXCHANGE_PEERS;
-use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
+use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, RecvBuffer, Result, SendBuffer};
 
 impl Engine<'_> {
     /// Sends each rank its part of `input`, and puts what each sends in its part of `out`, which is other memory.
@@ -18,8 +18,8 @@ impl Engine<'_> {
         &mut self,
         comm: &Arc<Communicator>,
         element: Element,
-        (input, sent): (RawSpan, &Parts),
-        (out, received): (RawSpanMut, &Parts),
+        (input, sent): (SendBuffer, &Parts),
+        (out, received): (RecvBuffer, &Parts),
     ) -> Result<M::Output> {
         let (collective, run) = sent.call(Collective::Alltoall, Collective::Alltoallv, element);
         self.run::<M>(comm, Signature::new(collective, 0, run), |steps| {
@@ -31,11 +31,11 @@ impl Engine<'_> {
 #[inline(always)]
 pub fn alltoall(
     steps: &mut Steps,
-    (input, sent): (RawSpan, &Parts),
-    (out, received): (RawSpanMut, &Parts),
+    (input, sent): (SendBuffer, &Parts),
+    (out, received): (RecvBuffer, &Parts),
 ) -> Result<()> {
     if let &Parts::Even(bytes) = sent {
-        match algorithm(steps, Collective::Alltoall, bytes) {
+        match algorithm(steps, Collective::Alltoall, bytes)? {
             Algorithm::Bruck => return bruck(steps, bytes, input, out),
             Algorithm::ByNode => return by_node(steps, bytes, input, out),
             _ => {}
@@ -90,7 +90,7 @@ fn swap_all(steps: &mut Steps, swaps: &[Swap], first: usize) -> Result<()> {
     steps.wait()
 }
 
-fn by_node(steps: &mut Steps, bytes: usize, input: RawSpan, out: RawSpanMut) -> Result<()> {
+fn by_node(steps: &mut Steps, bytes: usize, input: SendBuffer, out: RecvBuffer) -> Result<()> {
     let nodes = Teams::nodes(steps.comm);
     let team = nodes.members(nodes.own);
     let me = nodes.position - team.start;
@@ -158,12 +158,14 @@ fn by_node(steps: &mut Steps, bytes: usize, input: RawSpan, out: RawSpanMut) -> 
 }
 
 /// A part that must travel d ranks onwards takes one hop for each bit of d.
-fn bruck(steps: &mut Steps, bytes: usize, input: RawSpan, out: RawSpanMut) -> Result<()> {
+fn bruck(steps: &mut Steps, bytes: usize, input: SendBuffer, out: RecvBuffer) -> Result<()> {
     let (me, size) = steps.place();
     let [parts, outgoing, incoming] =
         [size, size / 2, size / 2].map(|count| steps.scratch(count * bytes));
     let part = |buffer: RawSpanMut, index: usize| buffer.part(index * bytes..(index + 1) * bytes);
-    steps.copy_rotated(parts, input.first(size * bytes), me * bytes)?;
+    let (start, end) = (me * bytes, size * bytes);
+    steps.copy(parts, input.part(start..end))?;
+    steps.copy(parts.part(end - start..end), input.part(0..start))?;
     for distance in distances(size) {
         let hopping = (0..size).filter(|index| index & distance != 0).enumerate();
         let length = hopping.clone().count() * bytes;
@@ -178,9 +180,10 @@ fn bruck(steps: &mut Steps, bytes: usize, input: RawSpan, out: RawSpanMut) -> Re
         })?;
     }
     (0..size).try_for_each(|index| {
+        let from = (me + size - index) % size;
         steps.copy(
-            part(out, (me + size - index) % size),
-            part(parts, index).span(),
+            out.part(from * bytes..(from + 1) * bytes),
+            part(parts, index),
         )
     })
 }

@@ -1,51 +1,100 @@
-//! Which communicators have [shared areas](Area), and the meetings that this rank waits in.
+//! Which communicators have [shared areas](Area), and what this rank waits for on them.
 //!
-//! A rank has only a few areas. So a communicator gets them only once it has earned them, by many calls or a long one, and
-//! only if each of its ranks has one free. Until then its collectives go by messages.
+//! A rank has only a few areas. So a communicator gets them only once it has [earned](super::earning) them, and only if each
+//! of its ranks has one free. Until then its collectives go by messages.
 
-use std::sync::{Arc, Weak};
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Weak;
 
-use rmpi_transport::{Area, Router};
+use rmpi_transport::{Area, Board, Router, Transport};
 use slab::Slab;
 
 use crate::comm::Communicator;
 use crate::envelope::Envelope;
 
-/// The areas of one communicator: one of each of its ranks.
+/// What a rank can wait for on areas.
+#[derive(Clone, Copy)]
+pub enum Goal {
+    /// The end of this meeting.
+    End(u64),
+    /// The note of the rank at this position.
+    Note { meeting: u64, position: usize },
+}
+
+/// One rank's area.
+pub struct Member {
+    /// A world rank.
+    pub peer: u32,
+    index: u8,
+}
+
+/// The areas that one communicator has on this node.
 pub struct AreaSet {
     /// It lets go of its areas some time after this has been dropped.
     comm: Weak<()>,
-    members: Arc<[u32]>,
-    /// Which of each rank's areas it is.
-    indices: Box<[u8]>,
-    /// How many meetings this rank has come to.
+    pub members: Box<[Member]>,
+    /// The members' positions in the communicator, and this rank's.
+    pub positions: Range<usize>,
+    pub position: usize,
+    /// The ranks of the communicator, on all nodes.
+    pub ranks: usize,
+    /// How many meetings this rank's calls have planned.
     pub meetings: u64,
-    /// How many buffers have been used. Each is filled again only two meetings after it was filled.
-    pub turns: usize,
-    /// The call in which this rank waits for the end of a meeting.
-    pub waiting: Option<Envelope>,
+    /// The non-blocking calls that have not finished. A rank comes to meetings in order, so only the first may take steps.
+    pub queue: VecDeque<usize>,
+    /// What the call whose turn it is waits for.
+    pub waiting: Option<(Goal, Envelope)>,
 }
 
 impl AreaSet {
-    /// That of the communicator's `rank`.
+    /// The world rank at `position`.
     #[inline]
-    pub fn area<'a>(&self, router: &'a Router, rank: usize) -> &'a Area {
-        &router.areas(self.members[rank] as usize)[usize::from(self.indices[rank])]
+    pub fn peer(&self, position: usize) -> usize {
+        self.members[position - self.positions.start].peer as usize
     }
 
-    /// The world ranks that have not come to the current meeting.
-    pub fn absent(&self, router: &Router) -> impl Iterator<Item = usize> {
-        let ranks = 0..self.members.len();
-        let absent = ranks.filter(|&rank| !self.area(router, rank).has_come_to(self.meetings));
-        absent.map(|rank| self.members[rank] as usize)
+    #[inline]
+    pub fn area<'a>(&self, router: &'a Router, position: usize) -> &'a Area {
+        let Member { peer, index } = self.members[position - self.positions.start];
+        &router.areas(peer as usize)[usize::from(index)]
+    }
+
+    #[inline]
+    pub fn board<'a>(&self, router: &'a Router, position: usize) -> &'a Board {
+        &self.area(router, position).board
+    }
+
+    #[inline]
+    pub fn has_reached(&self, router: &Router, goal: Goal) -> bool {
+        match goal {
+            Goal::End(meeting) => self.board(router, self.positions.start).has_ended(meeting),
+            Goal::Note { meeting, position } => {
+                self.board(router, position).note(meeting).is_some()
+            }
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_none() && self.queue.is_empty()
+    }
+
+    /// The world ranks that `goal` still needs.
+    pub fn absent(&self, router: &Router, goal: Goal) -> impl Iterator<Item = usize> {
+        let (meeting, needed) = match goal {
+            Goal::End(meeting) => (meeting, self.positions.clone()),
+            Goal::Note { meeting, position } => (meeting, position..position + 1),
+        };
+        let absent = needed.filter(move |&it| self.board(router, it).note(meeting).is_none());
+        absent.map(|position| self.peer(position))
     }
 }
 
 #[derive(Default)]
 pub struct Areas {
     pub sets: Slab<AreaSet>,
-    /// How many of them have a thread waiting.
-    waits: usize,
+    /// The sets that have a call waiting.
+    waits: Vec<usize>,
     /// How many waits have ended.
     ended: u64,
 }
@@ -54,26 +103,38 @@ impl Areas {
     /// Takes one of this rank's areas for `comm`, if one is free.
     pub fn claim(&mut self, router: &Router, comm: &Communicator) -> Option<u8> {
         self.leave_dropped(router);
+        let users = comm.group.own_node().len();
         let mut own = router.areas(router.topology().rank).iter();
-        own.position(|area| area.claim(comm.size()))
-            .map(|it| it as u8)
+        own.position(|it| it.board.claim(users)).map(|it| it as u8)
     }
 
-    /// Takes what each rank of `comm` has claimed, or a higher number if it has nothing. Gives the set's id, if all have.
-    pub fn add(&mut self, router: &Router, comm: &Communicator, indices: &[u8]) -> Option<usize> {
-        let ranks = comm.members().iter().zip(indices);
-        let areas =
-            ranks.map(|(&rank, &index)| router.areas(rank as usize).get(usize::from(index)));
-        if areas.clone().any(|area| area.is_none()) {
-            areas.flatten().for_each(Area::leave);
+    /// Takes what each rank of `comm` has claimed. Gives the set's id, if all have an area.
+    pub fn add(
+        &mut self,
+        router: &Router,
+        comm: &Communicator,
+        claims: &[Option<u8>],
+    ) -> Option<usize> {
+        let group = &comm.group;
+        let ranks = group.by_node[group.own_node()].iter();
+        let members = ranks.filter_map(|&rank| {
+            Some(Member {
+                peer: group.members[rank],
+                index: claims[rank]?,
+            })
+        });
+        if claims.contains(&None) {
+            members.for_each(|it| it.leave(router));
             return None;
         }
         Some(self.sets.insert(AreaSet {
             comm: comm.lifetime(),
-            members: comm.group.members.clone(),
-            indices: indices.into(),
+            members: members.collect(),
+            positions: group.own_node(),
+            position: group.position,
+            ranks: comm.size(),
             meetings: 0,
-            turns: 0,
+            queue: VecDeque::new(),
             waiting: None,
         }))
     }
@@ -83,40 +144,58 @@ impl Areas {
         self.sets.retain(|_, set| {
             let is_dropped = set.comm.strong_count() == 0;
             if is_dropped {
-                (0..set.members.len()).for_each(|rank| set.area(router, rank).leave());
+                set.members.iter().for_each(|it| it.leave(router));
             }
             !is_dropped
         });
     }
 
-    /// Makes each poll look for the end of the current meeting of the set `id`.
-    pub fn start_waiting(&mut self, id: usize, call: Envelope) {
-        self.sets[id].waiting = Some(call);
-        self.waits += 1;
-    }
-
-    /// Says whether a wait has ended.
-    #[inline]
-    pub fn poll(&mut self, router: &mut Router) -> bool {
-        self.waits > 0 && self.poll_waits(router)
-    }
-
-    fn poll_waits(&mut self, router: &mut Router) -> bool {
-        let waits = self.waits;
-        for (_, set) in &mut self.sets {
-            if set.waiting.is_some() && set.area(router, 0).is_released(set.meetings) {
-                router.count_wake_up();
-                set.waiting = None;
-                self.waits -= 1;
-                self.ended += 1;
-            }
+    /// Says whether `call` may go on past `goal`. If not, each poll looks for that from now on.
+    pub fn pass(&mut self, router: &Router, id: usize, goal: Goal, call: Envelope) -> bool {
+        let set = &mut self.sets[id];
+        if set.waiting.is_none() && !set.has_reached(router, goal) {
+            set.waiting = Some((goal, call));
+            self.waits.push(id);
         }
-        self.waits < waits
+        set.waiting.is_none()
+    }
+
+    #[inline(always)]
+    pub fn has_waits(&self) -> bool {
+        !self.waits.is_empty()
+    }
+
+    /// Says whether a wait has ended. If that was a non-blocking call's, it adds its schedule to `woken`.
+    pub fn poll(&mut self, router: &mut Router, woken: &mut Vec<usize>) -> bool {
+        let ended = self.ended;
+        self.waits.retain(|&id| {
+            let set = &mut self.sets[id];
+            if set
+                .waiting
+                .is_some_and(|(goal, _)| !set.has_reached(router, goal))
+            {
+                return true;
+            }
+            set.waiting = None;
+            router.count_movement();
+            woken.extend(set.queue.front());
+            self.ended += 1;
+            false
+        });
+        self.ended > ended
     }
 
     /// Rises with each wait that ends.
     #[inline]
     pub fn news(&self) -> u64 {
         self.ended
+    }
+}
+
+impl Member {
+    fn leave(&self, router: &Router) {
+        router.areas(self.peer as usize)[usize::from(self.index)]
+            .board
+            .leave();
     }
 }

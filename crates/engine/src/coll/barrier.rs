@@ -1,12 +1,11 @@
-//! Barrier. `Flat` is an exchange of all with all, and `Doubling` an allreduce of nothing.
+//! Barrier. `Flat` is an exchange of all with all, and the others are an allreduce of nothing.
 
 use std::sync::Arc;
 
 use super::{
-    Algorithm, Collective, Mode, Run, Signature, Steps, Teams, algorithm, allreduce, doubling,
-    on_areas,
+    Algorithm, Collective, Mode, Run, Signature, Steps, Teams, algorithm, doubling, in_node,
 };
-use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
+use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, RecvBuffer, Result};
 
 impl Engine<'_> {
     /// Ends when every rank has called it.
@@ -21,15 +20,15 @@ pub fn signature() -> Signature {
 
 #[inline(always)]
 pub fn barrier(steps: &mut Steps) -> Result<()> {
-    if let Some(mut meeting) = on_areas(steps, Collective::Barrier, 0)? {
-        return meeting.meet();
-    }
-    if algorithm(steps, Collective::Barrier, 0) == Algorithm::Doubling {
-        let teams = match steps.comm.nodes() {
-            1 => allreduce::teams_in_node(steps),
-            _ => Teams::nodes(steps.comm),
-        };
-        return doubling::allreduce(steps, &teams, RawSpan::EMPTY, RawSpanMut::EMPTY);
+    match algorithm(steps, Collective::Barrier, 0)? {
+        Algorithm::Flat => {}
+        Algorithm::Meeting => {
+            return in_node::reduce(steps, RawSpan::EMPTY.into(), Some(0..0), RecvBuffer::EMPTY);
+        }
+        _ => {
+            let (teams, _) = Teams::around(steps.comm, 0);
+            return doubling::allreduce(steps, &teams, RawSpan::EMPTY, RawSpanMut::EMPTY);
+        }
     }
     for peer in steps.others() {
         steps.send(peer, RawSpan::EMPTY)?;

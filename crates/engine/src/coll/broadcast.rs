@@ -1,18 +1,16 @@
 //! Broadcast.
 //!
 //! - `Flat`: the root sends to every rank.
-//! - `Binomial`: down a tree to one rank of each node, and then within the nodes, where all read one copy of long data.
+//! - `Binomial`: down a tree to one rank of each node, and then [within the nodes](in_node::broadcast).
+//! - `Meeting`: the same, where there is only one node.
 //! - `TwoTrees`: a pipeline of segments, each half of which goes down a binary tree of its own. A node that has children
 //!   in one tree has none in the other, so no port sends more than the data once (Sanders et al.).
 
 use std::sync::Arc;
 
-use super::{
-    Algorithm, Collective, Mode, Run, Signature, Steps, Teams, algorithm, distances, on_areas,
-    reach, sharing,
-};
-use crate::tuning::{PIPELINE_BYTES, SMALL_BYTES};
-use crate::{Communicator, Element, Engine, RawSpanMut, Result};
+use super::{Algorithm, Collective, Mode, Run, Signature, Steps, Teams, algorithm, in_node, tree};
+use crate::tuning::PIPELINE_BYTES;
+use crate::{Communicator, Element, Engine, RecvBuffer, Result};
 
 impl Engine<'_> {
     /// Copies the root's `data` to every rank's. The root's is only read.
@@ -21,7 +19,7 @@ impl Engine<'_> {
         comm: &Arc<Communicator>,
         root: usize,
         element: Element,
-        data: RawSpanMut,
+        data: RecvBuffer,
     ) -> Result<M::Output> {
         self.run::<M>(
             comm,
@@ -33,12 +31,13 @@ impl Engine<'_> {
 }
 
 #[inline(always)]
-pub fn broadcast(steps: &mut Steps, root: usize, data: RawSpanMut) -> Result<()> {
+pub fn broadcast(steps: &mut Steps, root: usize, data: RecvBuffer) -> Result<()> {
     let (me, size) = steps.place();
-    match algorithm(steps, Collective::Broadcast, data.len()) {
+    match algorithm(steps, Collective::Broadcast, data.len())? {
         Algorithm::Flat if me != root => steps.recv(root, data),
-        Algorithm::Flat if size == 2 => steps.send(1 - me, data.span()),
-        Algorithm::Flat => steps.multicast(steps.others(), data.span()),
+        Algorithm::Flat if size == 2 => steps.send(1 - me, data),
+        Algorithm::Flat => steps.send_to_others(data),
+        Algorithm::Meeting => in_node::broadcast(steps, root, data),
         chosen => by_node(steps, chosen, root, data),
     }
 }
@@ -52,10 +51,7 @@ struct Leaders<'a> {
 }
 
 #[inline(never)]
-fn by_node(steps: &mut Steps, chosen: Algorithm, root: usize, data: RawSpanMut) -> Result<()> {
-    if let Some(mut meeting) = on_areas(steps, Collective::Broadcast, data.len())? {
-        return meeting.broadcast(root, data);
-    }
+fn by_node(steps: &mut Steps, chosen: Algorithm, root: usize, data: RecvBuffer) -> Result<()> {
     let nodes = Teams::nodes(steps.comm);
     let count = nodes.count();
     let top = steps.comm.group.node_of[root] as usize;
@@ -72,61 +68,13 @@ fn by_node(steps: &mut Steps, chosen: Algorithm, root: usize, data: RawSpanMut) 
     }
     let leader = (leaders.rank)(leaders.own);
     if leader == steps.comm.rank() {
-        binomial(steps, count, leaders.own, leaders.rank, data)?;
+        tree::broadcast(steps, count, leaders.own, leaders.rank, data)?;
     }
-    in_node(steps, leader, data)
-}
-
-/// Broadcasts from `leader` to the other ranks of its node.
-pub(super) fn in_node(steps: &mut Steps, leader: usize, data: RawSpanMut) -> Result<()> {
-    let group = &*steps.comm.group;
-    let nodes = Teams::nodes(steps.comm);
-    let team = &group.by_node[nodes.members(nodes.own)];
-    let me = group.rank;
-    if data.len() > SMALL_BYTES && team.len() > 2 && steps.is_blocking {
-        let part = |rank: usize| {
-            if rank == leader {
-                data
-            } else {
-                RawSpanMut::EMPTY
-            }
-        };
-        return sharing::share(
-            steps,
-            team.iter().copied().filter(|&rank| rank != me),
-            &part,
-        );
-    }
-    let [first, own] = [leader, me].map(|rank| team.partition_point(|&other| other < rank));
-    let rank = |index: usize| team[(first + index) % team.len()];
-    binomial(
-        steps,
-        team.len(),
-        (own + team.len() - first) % team.len(),
-        &rank,
-        data,
-    )
-}
-
-/// Broadcasts from the first of `size` members, of which this rank is number `me`.
-fn binomial(
-    steps: &mut Steps,
-    size: usize,
-    me: usize,
-    rank: &dyn Fn(usize) -> usize,
-    data: RawSpanMut,
-) -> Result<()> {
-    let own_reach = reach(me, size);
-    if me > 0 {
-        steps.recv(rank(me - own_reach), data)?;
-        steps.wait()?;
-    }
-    let mut children = distances(own_reach.min(size - me)).rev();
-    children.try_for_each(|distance| steps.send(rank(me + distance), data.span()))
+    in_node::broadcast(steps, leader, data)
 }
 
 /// In each round a segment moves one level down both trees, and the one that has passed all levels is shared in the nodes.
-fn two_trees(steps: &mut Steps, leaders: &Leaders, data: RawSpanMut) -> Result<()> {
+fn two_trees(steps: &mut Steps, leaders: &Leaders, data: RecvBuffer) -> Result<()> {
     // Each tree is a heap below the root, with the children of i at 2i and 2i + 1. The second has the nodes in reverse.
     let turn = |tree: usize, index: usize| [index, (leaders.count - index) % leaders.count][tree];
     let level = |index: usize| (usize::BITS - index.leading_zeros()) as usize;
@@ -149,10 +97,10 @@ fn two_trees(steps: &mut Steps, leaders: &Leaders, data: RawSpanMut) -> Result<(
         for tree in trees.clone() {
             let me = turn(tree, leaders.own);
             let rank = |index: usize| (leaders.rank)(turn(tree, index));
-            let half = |it: RawSpanMut| it.part(tree * it.len() / 2..(tree + 1) * it.len() / 2);
+            let half = |it: RecvBuffer| it.part(tree * it.len() / 2..(tree + 1) * it.len() / 2);
             if let Some(passed) = segment(round, level(me)) {
                 for child in (2 * me).max(1)..leaders.count.min(2 * me + 2) {
-                    steps.send(rank(child), half(passed).span())?;
+                    steps.send(rank(child), half(passed))?;
                 }
             }
             if let Some(next) = segment(round + 1, level(me)).filter(|_| me > 0) {
@@ -160,7 +108,7 @@ fn two_trees(steps: &mut Steps, leaders: &Leaders, data: RawSpanMut) -> Result<(
             }
         }
         if let Some(complete) = segment(round, levels) {
-            in_node(steps, leader, complete)?;
+            in_node::broadcast(steps, leader, complete)?;
         }
         steps.wait()?;
     }

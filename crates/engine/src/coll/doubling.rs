@@ -1,28 +1,13 @@
-//! Short reductions, team first: up a binomial tree within each team, and then among the teams' leaders.
+//! Short reductions, team first: within each team, on its shared areas or up a binomial tree, and then among the teams' leaders.
 //!
 //! Only whole subtrees of the reduction may be combined, so a message carries a partial result for each largest subtree
 //! of the ranks that it covers. For ranks 7 to 13 those are r7, r8 + ... + r11, and r12 + r13.
 
-use std::iter::Peekable;
 use std::ops::Range;
 
-use super::{Steps, Subtree, Teams, distances, reach};
+use super::tree::{evaluate, subtrees};
+use super::{Steps, Subtree, Teams, distances, in_node};
 use crate::{RawSpan, RawSpanMut, Result};
-
-/// The largest subtrees of the reduction among `size` ranks that lie within `ranks`.
-#[inline]
-fn subtrees(mut ranks: Range<usize>, size: usize) -> impl Iterator<Item = Range<usize>> {
-    std::iter::from_fn(move || {
-        let start = ranks.start;
-        let mut width = reach(start, size);
-        // The last subtree of each width may lack ranks.
-        if ranks.end < size {
-            width = width.min(1 << ranks.len().checked_ilog2()?);
-        }
-        ranks.start = size.min(start + width);
-        Some(start..ranks.start).filter(|subtree| !subtree.is_empty())
-    })
-}
 
 /// The partial results of consecutive ranks.
 struct Partials {
@@ -34,7 +19,7 @@ struct Partials {
 }
 
 impl Partials {
-    /// Takes in the partial results of this rank's children.
+    /// Takes in the partial results of this rank's children. On areas only a leader has any, and the others are done.
     #[inline]
     fn collect(
         steps: &mut Steps,
@@ -42,18 +27,38 @@ impl Partials {
         tree: &Subtree,
         mine: RawSpan,
         out: RawSpanMut,
-    ) -> Result<Self> {
+    ) -> Result<Option<Self>> {
         let me = teams.position;
         let mut partials = Self {
             ranks: me..me + 1,
             values: mine,
             out,
         };
-        for child in &tree.children {
+        if steps.has_areas() {
+            let meeting = in_node::combine(steps, mine.into())?;
+            if !teams.is_leader() {
+                return Ok(None);
+            }
+            steps.await_end(meeting)?;
+            partials.ranks = teams.members(teams.own);
+            let own = subtrees(partials.ranks.clone(), teams.ranks);
+            let values = steps.scratch(own.clone().count() * mine.len());
+            for (index, subtree) in own.enumerate() {
+                let value = steps.buffer(subtree.start, meeting).part(0..mine.len());
+                steps.copy(values.part(index * mine.len()..values.len()), value)?;
+            }
+            partials.values = values.span();
+        }
+        let collected = partials.ranks.len();
+        for child in tree
+            .children
+            .iter()
+            .filter(|it| it.offsets.start >= collected)
+        {
             let theirs = me + child.offsets.start..me + child.offsets.end;
             partials.merge(steps, child.rank, theirs, Way::Receive)?;
         }
-        Ok(partials)
+        Ok(Some(partials))
     }
 
     /// Takes in those of the neighbouring ranks `theirs`, from `peer`.
@@ -104,16 +109,15 @@ impl Partials {
             1 => self.out,
             count => steps.scratch(count * bytes),
         };
-        let mut lists = [(self.ranks.clone(), self.values), (theirs, received.span())];
-        lists.sort_by_key(|(ranks, _)| ranks.start);
-        let terms = lists.into_iter().flat_map(|(ranks, values)| {
-            subtrees(ranks, size).zip((0..).map(move |index| values.part(place(index))))
-        });
-        let mut terms = terms.peekable();
+        let lists = [(self.ranks.clone(), self.values), (theirs, received.span())];
+        let term = |_: &Steps, wanted: Range<usize>| {
+            lists.iter().find_map(|(ranks, values)| {
+                let index = subtrees(ranks.clone(), size).position(|it| it == wanted)?;
+                Some(values.part(place(index)))
+            })
+        };
         for (index, subtree) in subtrees(both, size).enumerate() {
-            let result = results.part(place(index));
-            let value = evaluate(steps, subtree, &mut terms, Some(result), bytes)?;
-            steps.copy(result, value)?;
+            evaluate(steps, subtree, &term, results.part(place(index)))?;
         }
         Ok(results.span())
     }
@@ -125,37 +129,32 @@ enum Way {
     Exchange,
 }
 
-/// The value of `subtree`, from the next `terms`, which are subtrees with their values. It lies in `place` unless it is
-/// one of those.
-fn evaluate(
-    steps: &mut Steps,
-    subtree: Range<usize>,
-    terms: &mut Peekable<impl Iterator<Item = (Range<usize>, RawSpan)>>,
-    place: Option<RawSpanMut>,
-    bytes: usize,
-) -> Result<RawSpan> {
-    if let Some((_, value)) = terms.next_if(|(ranks, _)| *ranks == subtree) {
-        return Ok(value);
-    }
-    let middle = subtree.start + subtree.len().next_power_of_two() / 2;
-    let left = evaluate(steps, subtree.start..middle, terms, None, bytes)?;
-    let right = evaluate(steps, middle..subtree.end, terms, None, bytes)?;
-    let result = place.unwrap_or_else(|| steps.scratch(bytes));
-    steps.combine(result, left, right)?;
-    Ok(result.span())
-}
-
-/// The leaders use recursive doubling (Thakur et al.), and then hand the result down their teams' trees.
+/// The leaders use recursive doubling (Thakur et al.), and then hand the result to their teams.
 pub fn allreduce(steps: &mut Steps, teams: &Teams, mine: RawSpan, out: RawSpanMut) -> Result<()> {
     let tree = Subtree::in_team(teams);
-    let mut partials = Partials::collect(steps, teams, &tree, mine, out)?;
+    if let Some(partials) = Partials::collect(steps, teams, &tree, mine, out)? {
+        complete(steps, teams, tree.parent, partials)?;
+    }
+    if steps.has_areas() {
+        return in_node::broadcast(steps, teams.leader(teams.own), out.into());
+    }
+    let mut children = tree.children.iter().rev();
+    children.try_for_each(|child| steps.send(child.rank, out))
+}
+
+/// Leaves the whole result in the `out` of `partials`. A rank with a `parent` gets it from there.
+fn complete(
+    steps: &mut Steps,
+    teams: &Teams,
+    parent: Option<usize>,
+    mut partials: Partials,
+) -> Result<()> {
+    let out = partials.out;
     // The first teams pair up, which leaves a power of two of them.
     let pairs = teams.count() - (1 << teams.count().ilog2());
     let is_paired = teams.own < 2 * pairs;
     let partner = || teams.leader(teams.own ^ 1);
-    let parent = tree
-        .parent
-        .or_else(|| (is_paired && teams.own % 2 == 1).then(partner));
+    let parent = parent.or_else(|| (is_paired && teams.own % 2 == 1).then(partner));
     if let Some(parent) = parent {
         steps.send(parent, partials.values)?;
         steps.wait()?;
@@ -178,8 +177,7 @@ pub fn allreduce(steps: &mut Steps, teams: &Teams, mine: RawSpan, out: RawSpanMu
             steps.send(partner(), out.span())?;
         }
     }
-    let mut children = tree.children.iter().rev();
-    children.try_for_each(|child| steps.send(child.rank, out.span()))
+    Ok(())
 }
 
 /// The leaders go up a binomial tree to rank 0, which hands the result to `root`.
@@ -192,11 +190,12 @@ pub fn reduce(steps: &mut Steps, root: usize, mine: RawSpan, out: RawSpanMut) ->
     } else {
         steps.scratch(mine.len())
     };
-    let partials = Partials::collect(steps, &teams, &tree, mine, work)?;
-    if is_root && root == 0 {
-        return steps.copy(out, partials.values);
+    if let Some(partials) = Partials::collect(steps, &teams, &tree, mine, work)? {
+        if is_root && root == 0 {
+            return steps.copy(out, partials.values);
+        }
+        steps.send(tree.parent.unwrap_or(root), partials.values)?;
     }
-    steps.send(tree.parent.unwrap_or(root), partials.values)?;
     if is_root {
         steps.wait()?;
         steps.recv(0, out)?;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Algorithm, Collective, Mode, Parts, Run, Signature, Steps, Subtree, Teams, algorithm};
-use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
+use crate::{Communicator, Element, Engine, RecvBuffer, Result, SendBuffer};
 
 impl Engine<'_> {
     /// Puts each rank's `mine` in its part of the root's `all`, where the root's own may lie already. Elsewhere `all`
@@ -13,8 +13,8 @@ impl Engine<'_> {
         comm: &Arc<Communicator>,
         root: usize,
         element: Element,
-        mine: RawSpan,
-        all: RawSpanMut,
+        mine: SendBuffer,
+        all: RecvBuffer,
         parts: &Parts,
     ) -> Result<M::Output> {
         let (collective, run) = parts.call(Collective::Gather, Collective::Gatherv, element);
@@ -29,8 +29,8 @@ impl Engine<'_> {
         comm: &Arc<Communicator>,
         root: usize,
         element: Element,
-        mine: RawSpan,
-        all: RawSpanMut,
+        mine: SendBuffer,
+        all: RecvBuffer,
         parts: &Parts,
     ) -> Result<M::Output> {
         let call = Signature::new(Collective::GatherAtMost, root, Run::new(element, 0));
@@ -42,12 +42,12 @@ impl Engine<'_> {
 pub fn gather(
     steps: &mut Steps,
     root: usize,
-    mine: RawSpan,
-    all: RawSpanMut,
+    mine: SendBuffer,
+    all: RecvBuffer,
     parts: &Parts,
 ) -> Result<()> {
     if let &Parts::Even(bytes) = parts
-        && algorithm(steps, Collective::Gather, bytes) == Algorithm::Binomial
+        && algorithm(steps, Collective::Gather, bytes)? == Algorithm::Binomial
     {
         up_the_tree(steps, root, mine, all)
     } else if steps.comm.rank() == root {
@@ -61,7 +61,7 @@ pub fn gather(
     }
 }
 
-fn up_the_tree(steps: &mut Steps, root: usize, mine: RawSpan, all: RawSpanMut) -> Result<()> {
+fn up_the_tree(steps: &mut Steps, root: usize, mine: SendBuffer, all: RecvBuffer) -> Result<()> {
     let (teams, top) = Teams::around(steps.comm, root);
     let tree = Subtree::new(&teams, top);
     let bytes = mine.len();
@@ -72,17 +72,17 @@ fn up_the_tree(steps: &mut Steps, root: usize, mine: RawSpan, all: RawSpanMut) -
     }
     steps.wait()?;
     if steps.comm.rank() != root {
-        return steps.send(tree.parent.unwrap_or(root), held.span());
+        return steps.send(tree.parent.unwrap_or(root), held);
     }
     // The tree ends at the leader of the root's node.
     if let Some(parent) = tree.parent {
-        steps.send(parent, held.span())?;
+        steps.send(parent, held)?;
         held = steps.scratch(teams.ranks * bytes);
         steps.recv(teams.leader(top), held)?;
         steps.wait()?;
     }
     for (ranks, positions) in teams.all_from(top, bytes) {
-        steps.copy(all.part(ranks), held.span().part(positions))?;
+        steps.copy(all.part(ranks), held.part(positions))?;
     }
     Ok(())
 }

@@ -1,190 +1,138 @@
-//! What the collectives on [shared areas](super::areas) are written in: buffers, and meetings between their uses.
+//! How the core takes a rank's part in a meeting on [shared areas](super::areas).
 //!
 //! A meeting is a barrier, by a combining tree (Yew et al.) over aligned groups of ranks. Whichever rank reaches a group last
-//! compares the group's calls and goes on for it, so nobody waits for a leader's turn on a core.
+//! compares the group's calls and goes on for it, so nobody waits for a leader's turn on a core. To arrive and to wait for the
+//! end are two steps, and a rank that needs nothing of the others leaves out the second.
 
 use std::ops::Range;
 
-use rmpi_transport::{Area, RawSpan, RawSpanMut};
+use rmpi_transport::{Area, Transport};
 
-use super::plan::Step;
-use super::{Steps, distances};
-use crate::awaited::{Event, Wait};
-use crate::comm::{Communicator, Standing};
-use crate::engine::Engine;
+use super::plan::{Arrival, Contribution};
+use super::tree::distances;
+use crate::core::Core;
 use crate::envelope::Envelope;
 use crate::error::Result;
 use crate::reduction::Reducer;
-use crate::tuning::{AREA_CALLS, AREA_RETRY_CALLS, SMALL_BYTES};
 
-/// A blocking call on a communicator that has areas.
-pub struct Meeting<'a, 'e> {
-    pub engine: &'a mut Engine<'e>,
-    pub comm: &'a Communicator,
-    call: Envelope,
-    reducer: Option<Reducer>,
-    /// The id of its areas.
-    set: usize,
-}
-
-impl<'e> Steps<'_, 'e> {
-    /// The way to this communicator's areas, if it has any, or earns them with this call of `bytes`. The call must be
-    /// blocking, and within a node.
-    pub(super) fn meeting(&mut self, bytes: usize) -> Result<Option<Meeting<'_, 'e>>> {
-        let set = match self.comm.standing() {
-            Standing::Has(set) => Some(set),
-            Standing::Needs(calls) => self.earn(calls.saturating_sub(1 + bytes / SMALL_BYTES))?,
+impl Core {
+    /// Comes to a meeting for `call`. The last of all ranks ends it.
+    pub(super) fn arrive(
+        &mut self,
+        arrival: Arrival,
+        call: &Envelope,
+        reducer: &Option<Reducer>,
+    ) -> Result<()> {
+        let Arrival {
+            set: id,
+            meeting,
+            contribution,
+        } = arrival;
+        let note = match contribution {
+            Contribution::Slices { element_bytes } => call.with_bytes(element_bytes),
+            _ => *call,
         };
-        // This notes the call, so that a rank which has sent messages instead is found out.
-        self.wait()?;
-        let (comm, call, reducer) = (self.comm, self.envelope, self.reducer);
-        let meeting = set.zip(self.engine()).map(|(set, engine)| Meeting {
-            engine,
-            comm,
-            call,
-            reducer,
-            set,
-        });
-        Ok(meeting)
-    }
-
-    /// Every rank counts alike, and so all ask for areas in the same call.
-    #[cold]
-    fn earn(&mut self, calls_left: usize) -> Result<Option<usize>> {
-        let comm = self.comm;
-        if calls_left > 0 {
-            comm.set_standing(Standing::Needs(calls_left));
-            return Ok(None);
+        self.router.count_movement();
+        let set = &self.areas.sets[id];
+        let (me, all) = (set.position, set.positions.clone());
+        set.board(&self.router, me).post(meeting, note.0);
+        if contribution == Contribution::Announcement {
+            self.wake_others(id);
         }
-        comm.set_standing(Standing::Needs(AREA_RETRY_CALLS * AREA_CALLS));
-        let core = self.core_mut();
-        let own = core.areas.claim(&core.router, comm).unwrap_or(u8::MAX);
-        let indices = self.exchange_indices(own)?;
-        let core = self.core_mut();
-        let set = core.areas.add(&core.router, comm, &indices);
-        if let Some(set) = set {
-            comm.set_standing(Standing::Has(set));
-        }
-        Ok(set)
-    }
-
-    /// Every rank's `own`. Each step doubles how many of those after it a rank has (Bruck et al.).
-    fn exchange_indices(&mut self, own: u8) -> Result<Vec<u8>> {
-        let (me, size) = self.place();
-        let line = self.scratch(size);
-        line.copy_from([own][..].into());
-        for distance in distances(size) {
-            let moved = distance.min(size - distance);
-            self.send((me + size - distance) % size, line.span().first(moved))?;
-            self.recv(
-                (me + distance) % size,
-                line.part(distance..distance + moved),
-            )?;
-            self.wait()?;
-        }
-        let mut indices = vec![0; size];
-        line.span().copy_into(&mut indices);
-        indices.rotate_right(me);
-        Ok(indices)
-    }
-}
-
-impl Meeting<'_, '_> {
-    #[inline]
-    fn area(&self, rank: usize) -> &Area {
-        let core = &self.engine.core;
-        core.areas.sets[self.set].area(&core.router, rank)
-    }
-
-    /// Takes the next `count` turns, and gives the first. The buffers of a turn may be filled before a meeting, worked on
-    /// before the next one, and read before the one after.
-    pub fn take_turns(&mut self, count: usize) -> usize {
-        let turns = &mut self.engine.core.areas.sets[self.set].turns;
-        std::mem::replace(turns, *turns + count)
-    }
-
-    /// Some bytes of the buffer that `rank` has in `turn`.
-    #[inline]
-    pub fn buffer(&self, rank: usize, turn: usize, bytes: Range<usize>) -> RawSpanMut {
-        // SAFETY: no span outlasts the call, which ends at once if the job has. The algorithms keep to `take_turns`.
-        unsafe { self.area(rank).buffer(turn) }.part(bytes)
-    }
-
-    /// The size of an element, for a call that cuts its data by that. Its meetings then check that all ranks cut alike.
-    pub fn agree_on_element_bytes(&mut self) -> usize {
-        let bytes = self.reducer.map_or(1, |reducer| reducer.element_bytes);
-        self.call = self.call.with_bytes(bytes);
-        bytes
-    }
-
-    /// If the operation unwinds, the job ends: the other ranks would wait for this one.
-    #[inline]
-    pub fn combine(&mut self, out: RawSpanMut, left: RawSpan, right: RawSpan) -> Result<()> {
-        let step = Step::Combine { out, left, right };
-        let taken = self
-            .engine
-            .core
-            .take_step(step, &self.call, &self.reducer, false);
-        taken.map(drop).map_err(|error| self.engine.give_up(error))
-    }
-
-    /// Returns when every rank has come, for the same call.
-    pub fn meet(&mut self) -> Result<()> {
-        self.meet_combining(0, 0)
-    }
-
-    /// The same, and it leaves the reduction of the first `bytes` of every rank's buffer of `turn` in that of rank 0.
-    pub fn meet_combining(&mut self, turn: usize, bytes: usize) -> Result<()> {
-        let (me, size) = (self.comm.rank(), self.comm.size());
-        let set = &mut self.engine.core.areas.sets[self.set];
-        set.meetings += 1;
-        let number = set.meetings;
-        self.area(me).post(number, self.call.0);
-        // Each member of a group stands for this many ranks.
-        let strides = std::iter::successors(Some(1), |stride| Some(stride * Area::GROUP));
-        for (level, stride) in strides.take_while(|&stride| stride < size).enumerate() {
-            let first = me - me % (stride * Area::GROUP);
-            let group = first..size.min(first + stride * Area::GROUP);
-            if !self.area(first).arrive(level, group.len().div_ceil(stride)) {
-                self.engine.core.areas.start_waiting(self.set, self.call);
-                let awaited = Wait::event(Event::Meeting(self.set));
-                return self.engine.block(awaited, None);
+        for level in 0..Area::LEVELS {
+            // Each member of a group stands for `stride` ranks. The last level takes all that are left.
+            let stride = Area::GROUP.pow(level as u32);
+            let width = stride * Area::GROUP;
+            let group = match me - me % width {
+                _ if level + 1 == Area::LEVELS => all.clone(),
+                start => all.start.max(start)..all.end.min(start + width),
+            };
+            let members = (group.start - group.start % stride..group.end).step_by(stride);
+            let board = self.areas.sets[id].board(&self.router, group.start);
+            if !board.arrive(meeting, level, members.len()) {
+                return Ok(());
             }
-            group
-                .clone()
-                .step_by(stride)
-                .try_for_each(|rank| self.check(rank))?;
-            for distance in distances(group.len()).filter(|&it| it >= stride && bytes > 0) {
-                for left in (first..group.end - distance).step_by(2 * distance) {
-                    let [left, right] =
-                        [left, left + distance].map(|it| self.buffer(it, turn, 0..bytes));
-                    self.combine(left, left.span(), right.span())?;
-                }
+            for member in members {
+                self.check_note(id, meeting, member.max(group.start), &note)?;
+            }
+            if let Contribution::Operand { bytes: bytes @ 1.. } = contribution {
+                self.combine_group(arrival, group.clone(), stride, bytes, reducer)?;
+            }
+            if group == all {
+                break;
             }
         }
-        self.area(0).release(number);
-        for (_, &peer) in self
-            .comm
-            .members()
-            .iter()
-            .enumerate()
-            .filter(|&(rank, _)| rank != me)
-        {
-            self.engine.core.router.wake(peer as usize);
+        self.areas.sets[id]
+            .board(&self.router, all.start)
+            .end(meeting);
+        self.wake_others(id);
+        Ok(())
+    }
+
+    /// Leaves the value of each whole subtree within `group` in the buffer of its first rank. Those of up to `stride` ranks
+    /// have theirs already.
+    fn combine_group(
+        &mut self,
+        Arrival { set, meeting, .. }: Arrival,
+        group: Range<usize>,
+        stride: usize,
+        bytes: usize,
+        reducer: &Option<Reducer>,
+    ) -> Result<()> {
+        let ranks = self.areas.sets[set].ranks;
+        for distance in distances(group.len()).filter(|&it| it >= stride) {
+            let lefts = (group.start.next_multiple_of(2 * distance)..group.end - distance)
+                .step_by(2 * distance);
+            for left in lefts.filter(|left| ranks.min(left + 2 * distance) <= group.end) {
+                let [left, right] = [left, left + distance].map(|position| {
+                    let area = self.areas.sets[set].area(&self.router, position);
+                    // SAFETY: the span ends with this step, and the buffer's owner has arrived before this rank.
+                    unsafe { area.buffer(meeting) }.part(0..bytes)
+                });
+                self.combine(reducer, left, left.span(), right.span())?;
+            }
         }
         Ok(())
     }
 
-    /// Ends the job unless `rank` has come for the same call as this one.
+    fn wake_others(&mut self, id: usize) {
+        let set = &self.areas.sets[id];
+        for position in set.positions.clone().filter(|&it| it != set.position) {
+            self.router.wake(set.peer(position));
+        }
+    }
+
+    /// Fails unless the rank at `position`, which has come to `meeting`, has done so for the same call.
     #[inline]
-    fn check(&mut self, rank: usize) -> Result<()> {
-        let theirs = Envelope(self.area(rank).note());
-        let details = |call: &Envelope| (call.tag(), call.bytes());
-        if theirs.is_same_call(&self.call) && details(&theirs) == details(&self.call) {
+    pub(super) fn check_note(
+        &self,
+        id: usize,
+        meeting: u64,
+        position: usize,
+        mine: &Envelope,
+    ) -> Result<()> {
+        let set = &self.areas.sets[id];
+        let theirs = Envelope(
+            set.board(&self.router, position)
+                .note(meeting)
+                .unwrap_or_default(),
+        );
+        if theirs.is_same_call(mine) && (theirs.tag(), theirs.bytes()) == (mine.tag(), mine.bytes())
+        {
             return Ok(());
         }
-        let peer = self.comm.members()[rank] as usize;
-        let error = self.engine.core.p2p.mismatch(peer, &theirs, self.call);
-        Err(self.engine.give_up(error))
+        Err(self.p2p.mismatch(set.peer(position), &theirs, Some(*mine)))
+    }
+
+    /// For a rank that has passed the closing barrier. Fails if another has come to a meeting that this one never has.
+    pub fn check_missed_meetings(&self) -> Result<()> {
+        for (_, set) in &self.areas.sets {
+            for position in set.positions.clone() {
+                if let Some(note) = set.board(&self.router, position).note(set.meetings + 1) {
+                    return Err(self.p2p.mismatch(set.peer(position), &Envelope(note), None));
+                }
+            }
+        }
+        Ok(())
     }
 }

@@ -1,5 +1,5 @@
 //! Collectives, one to a file, each written as [`primitives::Steps`] of point-to-point messages. [`select`] chooses
-//! among a collective's algorithms. The ranks of one node can do without messages: see [`in_node`].
+//! among a collective's algorithms. The ranks of a node can do without messages: see [`in_node`] and [`slices`].
 //!
 //! Every reduction evaluates one tree, whatever its algorithm, so the bits of a result depend only on the number of
 //! ranks. With 6 ranks the sum is ((r0 + r1) + (r2 + r3)) + (r4 + r5): the ranks are split at the largest power of two
@@ -20,11 +20,13 @@ pub mod alltoall;
 mod areas;
 pub mod barrier;
 pub mod broadcast;
+mod bruck;
 mod doubling;
 mod driver;
+mod earning;
 pub mod gather;
 mod halving;
-mod in_node;
+pub mod in_node;
 mod meeting;
 mod plan;
 mod primitives;
@@ -34,8 +36,8 @@ mod scan;
 pub mod scatter;
 mod schedule;
 mod select;
-mod sharing;
 mod signature;
+pub mod slices;
 mod sparse;
 mod step;
 mod teams;
@@ -44,11 +46,12 @@ mod workspace;
 
 pub use self::areas::Areas;
 pub use self::driver::{Blocking, Mode, NonBlocking};
+pub(crate) use self::plan::Contribution;
 pub use self::plan::Schedule;
 pub use self::primitives::Steps;
-pub(crate) use self::select::{Algorithm, algorithm, on_areas};
+pub(crate) use self::select::{Algorithm, algorithm};
 pub use self::signature::{Parts, Run, Signature};
 pub(crate) use self::teams::Teams;
-pub(crate) use self::tree::{Subtree, distances, reach};
+pub(crate) use self::tree::{Subtree, distances};
 pub use self::workspace::Workspace;
 use crate::envelope::Collective;

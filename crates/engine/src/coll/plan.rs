@@ -1,14 +1,15 @@
 //! The steps that collectives consist of, and the schedule that holds those of a non-blocking one.
 
-use std::num::NonZeroU64;
 use std::sync::Arc;
 
 use rmpi_transport::{RawSpan, RawSpanMut};
 
+use super::areas::Goal;
 use super::workspace::Workspace;
 use crate::comm::Communicator;
 use crate::envelope::Envelope;
 use crate::float_mode::FloatMode;
+use crate::layout::{RecvBuffer, SendBuffer};
 use crate::p2p::Combination;
 use crate::reduction::Reducer;
 use crate::request::Request;
@@ -18,19 +19,18 @@ use crate::request::Request;
 pub enum Step {
     Send {
         peer: usize,
-        data: RawSpan,
-        multicast: Option<NonZeroU64>,
+        data: SendBuffer,
     },
     Receive {
         peer: usize,
-        buffer: RawSpanMut,
+        buffer: RecvBuffer,
         combination: Option<Combination>,
     },
     /// Ends every send and receive so far. The driver takes this one itself.
     Wait,
     Copy {
-        target: RawSpanMut,
-        source: RawSpan,
+        target: RecvBuffer,
+        source: SendBuffer,
     },
     Transpose {
         target: RawSpanMut,
@@ -43,6 +43,45 @@ pub enum Step {
         left: RawSpan,
         right: RawSpan,
     },
+    Arrive(Arrival),
+    /// The driver takes this one only once the areas of this id have reached the goal.
+    Pass(usize, Goal),
+}
+
+/// A rank's coming to a meeting.
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    /// The id of the areas.
+    pub set: usize,
+    pub meeting: u64,
+    pub contribution: Contribution,
+}
+
+/// What a rank has put in its buffer for a meeting.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Contribution {
+    /// Nothing, or data that the others read after the end.
+    Plain,
+    /// Data that they read as soon as they see its note.
+    Announcement,
+    /// An operand that the meeting combines.
+    Operand { bytes: usize },
+    /// Data that all ranks must cut alike.
+    Slices { element_bytes: usize },
+}
+
+impl Step {
+    /// Whether it may run the call's operation.
+    pub fn combines(&self) -> bool {
+        matches!(
+            self,
+            Self::Combine { .. }
+                | Self::Arrive(Arrival {
+                    contribution: Contribution::Operand { .. },
+                    ..
+                })
+        )
+    }
 }
 
 pub struct Schedule {
@@ -54,6 +93,8 @@ pub struct Schedule {
     pub(super) float_mode: FloatMode,
     /// See [`Core::notify_when_done`](crate::core::Core::notify_when_done).
     pub watcher: Option<usize>,
+    /// The id of the areas in whose queue it is.
+    pub areas: Option<usize>,
     /// Keeps its context alive.
     pub(super) _comm: Arc<Communicator>,
 }

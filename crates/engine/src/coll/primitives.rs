@@ -2,10 +2,11 @@
 //! [`super::Schedule`]. No algorithm looks at data, so the same code serves both.
 
 use rmpi_transport::{
-    Capabilities, GRAIN_BYTES, Payload, RawSpan, RawSpanMut, Topology, Transport,
+    Area, Capabilities, GRAIN_BYTES, Payload, RawSpan, RawSpanMut, Topology, Transport,
 };
 
-use super::plan::Step;
+use super::areas::Goal;
+use super::plan::{Arrival, Contribution, Step};
 use super::workspace::Workspace;
 use crate::awaited::{Event, Wait};
 use crate::comm::Communicator;
@@ -13,10 +14,10 @@ use crate::core::Core;
 use crate::engine::Engine;
 use crate::envelope::Envelope;
 use crate::error::Result;
+use crate::layout::{RecvBuffer, SendBuffer};
 use crate::p2p::{Combination, Destination, select};
 use crate::reduction::{Function, Reducer};
 use crate::request::Request;
-use crate::tuning::SMALL_PART_BYTES;
 
 pub enum Driver<'a, 'e> {
     Blocking(&'a mut Engine<'e>),
@@ -35,6 +36,8 @@ pub struct Steps<'a, 'e> {
     pub(super) reducer: Option<Reducer>,
     /// Whether the rank waits for each step, and so takes the next at once.
     pub is_blocking: bool,
+    /// The id of the shared areas, once the call has [entered](Self::enter_areas) them.
+    pub(super) areas: Option<usize>,
     /// See [`Self::note_call`].
     is_noted: bool,
 }
@@ -46,6 +49,17 @@ impl Engine<'_> {
         let spare = &mut self.state.core.spare_workspace;
         self.workspace
             .get_or_insert_with(|| spare.take().unwrap_or_default())
+    }
+}
+
+impl Engine<'_> {
+    fn await_goal(&mut self, set: usize, goal: Goal, call: Envelope) -> Result<()> {
+        if self.watch_briefly(|core| core.areas.sets[set].has_reached(&core.router, goal)) {
+            return Ok(());
+        }
+        let Core { areas, router, .. } = &mut self.core;
+        areas.pass(router, set, goal, call);
+        self.block(Wait::event(Event::Meeting(set)), None)
     }
 }
 
@@ -64,6 +78,7 @@ impl<'a, 'e> Steps<'a, 'e> {
             comm,
             envelope,
             reducer,
+            areas: None,
             is_noted: false,
         }
     }
@@ -84,13 +99,9 @@ impl<'a, 'e> Steps<'a, 'e> {
         }
     }
 
-    /// Absent while steps are recorded.
     #[inline]
-    pub(super) fn engine(&mut self) -> Option<&mut Engine<'e>> {
-        match &mut self.driver {
-            Driver::Blocking(engine) => Some(engine),
-            Driver::Recording(..) => None,
-        }
+    pub(super) fn is_recording(&self) -> bool {
+        matches!(self.driver, Driver::Recording(..))
     }
 
     #[inline(always)]
@@ -176,44 +187,24 @@ impl Steps<'_, '_> {
 
     /// Starts a send. `data` must stay as it is until the next wait.
     #[inline(always)]
-    pub fn send(&mut self, to: usize, data: RawSpan) -> Result<()> {
+    pub fn send(&mut self, to: usize, data: impl Into<SendBuffer>) -> Result<()> {
         self.take(Step::Send {
             peer: self.peer(to),
-            data,
-            multicast: None,
+            data: data.into(),
         })
     }
 
-    /// Starts a send to each of `ranks`. A transport may let them all read one copy.
-    pub fn multicast(&mut self, ranks: impl Iterator<Item = usize>, data: RawSpan) -> Result<()> {
-        let multicast = Some(self.core_mut().new_multicast());
-        for rank in ranks {
-            let pending = self.pending().len();
-            self.take(Step::Send {
-                peer: self.peer(rank),
-                data,
-                multicast,
-            })?;
-            // A send that stayed in the backlog would be copied for its own receiver later, so it is worth a wait.
-            if data.len() > SMALL_PART_BYTES
-                && self
-                    .capabilities(rank, Payload::Contiguous(data))
-                    .shares_multicast
-                && let Some(&Request::Send(id)) = self.pending().get(pending)
-                && let Driver::Blocking(engine) = &mut self.driver
-            {
-                engine.block(Wait::event(Event::Departure(id)), None)?;
-            }
-        }
-        Ok(())
+    /// Starts a send to every other rank.
+    pub fn send_to_others(&mut self, data: impl Into<SendBuffer> + Copy) -> Result<()> {
+        self.others().try_for_each(|rank| self.send(rank, data))
     }
 
     /// Starts a receive, which the next wait ends.
     #[inline(always)]
-    pub fn recv(&mut self, from: usize, buffer: RawSpanMut) -> Result<()> {
+    pub fn recv(&mut self, from: usize, buffer: impl Into<RecvBuffer>) -> Result<()> {
         self.take(Step::Receive {
             peer: self.peer(from),
-            buffer,
+            buffer: buffer.into(),
             combination: None,
         })
     }
@@ -231,7 +222,7 @@ impl Steps<'_, '_> {
             {
                 self.take(Step::Receive {
                     peer,
-                    buffer: out,
+                    buffer: out.into(),
                     combination: Some(Combination {
                         kernel,
                         mode: None,
@@ -308,22 +299,43 @@ impl Steps<'_, '_> {
     }
 
     #[inline]
-    pub fn copy(&mut self, target: RawSpanMut, source: RawSpan) -> Result<()> {
-        self.take(Step::Copy { target, source })
+    pub fn copy(
+        &mut self,
+        target: impl Into<RecvBuffer>,
+        source: impl Into<SendBuffer>,
+    ) -> Result<()> {
+        self.take(Step::Copy {
+            target: target.into(),
+            source: source.into(),
+        })
     }
 
-    /// Copies `source` from `start` to its end, and then the rest.
-    pub fn copy_rotated(
+    /// The packed bytes of `data`: where they lie, or in scratch memory.
+    #[inline(always)]
+    pub fn packed(&mut self, data: SendBuffer) -> Result<RawSpan> {
+        if let Some(bytes) = data.contiguous() {
+            return Ok(bytes);
+        }
+        let copy = self.scratch(data.len());
+        self.copy(copy, data).map(|()| copy.span())
+    }
+
+    /// Runs `part` on the packed bytes of `input`, and with room for those of `out`, which it must fill.
+    #[inline(always)]
+    pub fn with_packed(
         &mut self,
-        target: RawSpanMut,
-        source: RawSpan,
-        start: usize,
+        input: SendBuffer,
+        out: RecvBuffer,
+        part: impl FnOnce(&mut Self, RawSpan, RawSpanMut) -> Result<()>,
     ) -> Result<()> {
-        self.copy(target, source.part(start..source.len()))?;
-        self.copy(
-            target.part(source.len() - start..source.len()),
-            source.first(start),
-        )
+        let input = self.packed(input)?;
+        let room = out.contiguous().unwrap_or_else(|| self.scratch(out.len()));
+        part(self, input, room)?;
+        if out.contiguous().is_none() {
+            self.wait()?;
+            self.copy(out, room)?;
+        }
+        Ok(())
     }
 
     /// Copies a matrix of `rows` rows, whose cells have `cell_bytes` each, so that its columns become rows.
@@ -379,6 +391,9 @@ impl Steps<'_, '_> {
                 return Ok(());
             }
         };
+        if let Step::Pass(set, goal) = step {
+            engine.await_goal(set, goal, self.envelope)?;
+        }
         if let Step::Receive {
             peer,
             buffer,
@@ -400,5 +415,75 @@ impl Steps<'_, '_> {
             Err(error) => return Err(engine.give_up(error)),
         }
         Ok(())
+    }
+}
+
+/// What an algorithm does on [shared areas](super::areas). A rank fills its buffer for a meeting before it arrives there. The
+/// others may read that until they arrive at the next meeting.
+impl Steps<'_, '_> {
+    /// Lets the call use the areas of this id, after the non-blocking calls that have come before it.
+    #[inline]
+    pub(super) fn enter_areas(&mut self, set: usize) -> Result<()> {
+        self.areas = Some(set);
+        match &mut self.driver {
+            Driver::Blocking(engine) if !engine.core.areas.sets[set].is_idle() => {
+                engine.block(Wait::event(Event::Meeting(set)), None)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    #[inline]
+    pub fn has_areas(&self) -> bool {
+        self.areas.is_some()
+    }
+
+    #[inline]
+    fn set(&self) -> usize {
+        self.areas.expect("the call has entered its areas")
+    }
+
+    /// Gives the number of the next meeting, once nobody uses what was there in its turn.
+    #[inline]
+    pub fn open_meeting(&mut self) -> Result<u64> {
+        let set = self.set();
+        let meeting = self.core().areas.sets[set].meetings + 1;
+        self.core_mut().areas.sets[set].meetings = meeting;
+        self.await_end((meeting + 1).saturating_sub(Area::TURNS))?;
+        Ok(meeting)
+    }
+
+    /// The buffer that the rank at `position` has for `meeting`.
+    #[inline]
+    pub fn buffer(&self, position: usize, meeting: u64) -> RawSpanMut {
+        let Core { areas, router, .. } = self.core();
+        // SAFETY: no step is taken after the job has ended, and the algorithms keep to the rule above.
+        unsafe {
+            areas.sets[self.set()]
+                .area(router, position)
+                .buffer(meeting)
+        }
+    }
+
+    #[inline]
+    pub fn arrive(&mut self, meeting: u64, contribution: Contribution) -> Result<()> {
+        let set = self.set();
+        self.take(Step::Arrive(Arrival {
+            set,
+            meeting,
+            contribution,
+        }))
+    }
+
+    /// Waits until all ranks of the node have arrived.
+    #[inline]
+    pub fn await_end(&mut self, meeting: u64) -> Result<()> {
+        self.take(Step::Pass(self.set(), Goal::End(meeting)))
+    }
+
+    /// Waits for the [announcement](Contribution::Announcement) of the rank at `position`.
+    #[inline]
+    pub fn await_note(&mut self, position: usize, meeting: u64) -> Result<()> {
+        self.take(Step::Pass(self.set(), Goal::Note { meeting, position }))
     }
 }

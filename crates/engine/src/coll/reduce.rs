@@ -1,13 +1,14 @@
 //! Reduce. `Binomial` data goes up a tree, and `ByNode` data up that of [`doubling`]. `Halving` is recursive halving,
-//! and then a gather (Rabenseifner).
+//! and then a gather (Rabenseifner). For `Meeting` and `Slices`, see [`in_node`] and [`slices`].
 
 use std::sync::Arc;
 
 use super::halving::{self, Wish};
 use super::{
-    Algorithm, Collective, Mode, Signature, Steps, algorithm, distances, doubling, on_areas,
+    Algorithm, Collective, Mode, Signature, Steps, algorithm, distances, doubling, in_node, slices,
 };
-use crate::{Communicator, Engine, RawSpan, RawSpanMut, Reducer, Result};
+use crate::tuning::MAX_SEGMENT_BYTES;
+use crate::{Communicator, Engine, RawSpan, RawSpanMut, RecvBuffer, Reducer, Result, SendBuffer};
 
 impl Engine<'_> {
     /// Leaves the reduction of every rank's `input` in the root's `out`, which may be the same memory.
@@ -15,8 +16,8 @@ impl Engine<'_> {
         &mut self,
         comm: &Arc<Communicator>,
         root: usize,
-        input: RawSpan,
-        out: RawSpanMut,
+        input: SendBuffer,
+        out: RecvBuffer,
         reducer: Reducer,
     ) -> Result<M::Output> {
         self.run::<M>(
@@ -28,14 +29,33 @@ impl Engine<'_> {
 }
 
 #[inline(always)]
-pub fn reduce(steps: &mut Steps, root: usize, input: RawSpan, out: RawSpanMut) -> Result<()> {
-    let wanted = 0..input.len() * usize::from(steps.comm.rank() == root);
-    if let Some(mut meeting) = on_areas(steps, Collective::Reduce, input.len())? {
-        return meeting.reduce(input, wanted, out);
-    }
-    match algorithm(steps, Collective::Reduce, input.len()) {
-        Algorithm::Binomial => up_the_tree(steps, root, input, out),
-        Algorithm::ByNode => doubling::reduce(steps, root, input, out),
+pub fn reduce(steps: &mut Steps, root: usize, input: SendBuffer, out: RecvBuffer) -> Result<()> {
+    let is_root = steps.comm.rank() == root;
+    let wanted = is_root.then_some(0..input.len());
+    let out_part = |bytes| {
+        if is_root {
+            out.part(bytes)
+        } else {
+            RecvBuffer::EMPTY
+        }
+    };
+    match algorithm(steps, Collective::Reduce, input.len())? {
+        Algorithm::Meeting => in_node::reduce(steps, input, wanted, out),
+        Algorithm::Slices => slices::reduce(steps, input, wanted, out),
+        Algorithm::Binomial => {
+            halving::in_stretches(steps, input.len(), MAX_SEGMENT_BYTES, |steps, bytes| {
+                steps.with_packed(
+                    input.part(bytes.clone()),
+                    out_part(bytes),
+                    |steps, input, out| up_the_tree(steps, root, input, out),
+                )
+            })
+        }
+        Algorithm::ByNode => {
+            steps.with_packed(input, out_part(0..input.len()), |steps, input, out| {
+                doubling::reduce(steps, root, input, out)
+            })
+        }
         _ => {
             let bytes = 0..input.len();
             halving::reduce_to(steps, input, out, &[Wish { rank: root, bytes }])

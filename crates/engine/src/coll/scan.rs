@@ -7,15 +7,15 @@
 use std::sync::Arc;
 
 use super::{Collective, Mode, Signature, Steps, distances, halving};
-use crate::{Communicator, Engine, RawSpan, RawSpanMut, Reducer, Result};
+use crate::{Communicator, Engine, RawSpan, RawSpanMut, RecvBuffer, Reducer, Result, SendBuffer};
 
 impl Engine<'_> {
     /// Leaves in `out` the reduction of the inputs of the ranks up to this one. The two may be the same memory.
     pub fn scan<M: Mode>(
         &mut self,
         comm: &Arc<Communicator>,
-        input: RawSpan,
-        out: RawSpanMut,
+        input: SendBuffer,
+        out: RecvBuffer,
         reducer: Reducer,
     ) -> Result<M::Output> {
         self.run::<M>(
@@ -23,7 +23,7 @@ impl Engine<'_> {
             Signature::reducing(Collective::Scan, 0, input.len(), reducer),
             |steps| {
                 halving::in_segments(steps, input.len(), |steps, segment| {
-                    scan(steps, input.part(segment.clone()), out.part(segment))
+                    steps.with_packed(input.part(segment.clone()), out.part(segment), scan)
                 })
             },
         )
@@ -33,8 +33,8 @@ impl Engine<'_> {
     pub fn exclusive_scan<M: Mode>(
         &mut self,
         comm: &Arc<Communicator>,
-        input: RawSpan,
-        out: RawSpanMut,
+        input: SendBuffer,
+        out: RecvBuffer,
         reducer: Reducer,
     ) -> Result<M::Output> {
         let me = comm.rank();
@@ -45,7 +45,8 @@ impl Engine<'_> {
             |steps| {
                 halving::in_segments(steps, input.len(), |steps, segment| {
                     let inclusive = steps.scratch(segment.len());
-                    scan(steps, input.part(segment.clone()), inclusive)?;
+                    let mine = steps.packed(input.part(segment.clone()))?;
+                    scan(steps, mine, inclusive)?;
                     if me + 1 < size {
                         steps.send(me + 1, inclusive.span())?;
                     }

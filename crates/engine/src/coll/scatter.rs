@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Algorithm, Collective, Mode, Parts, Signature, Steps, Subtree, Teams, algorithm};
-use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, Result};
+use crate::{Communicator, Element, Engine, RecvBuffer, Result, SendBuffer};
 
 impl Engine<'_> {
     /// Puts each rank's part of the root's `all` in its `mine`, which at the root may be that very part. Elsewhere
@@ -13,9 +13,9 @@ impl Engine<'_> {
         comm: &Arc<Communicator>,
         root: usize,
         element: Element,
-        all: RawSpan,
+        all: SendBuffer,
         parts: &Parts,
-        mine: RawSpanMut,
+        mine: RecvBuffer,
     ) -> Result<M::Output> {
         let (collective, run) = parts.call(Collective::Scatter, Collective::Scatterv, element);
         self.run::<M>(comm, Signature::new(collective, root, run), |steps| {
@@ -28,12 +28,12 @@ impl Engine<'_> {
 pub fn scatter(
     steps: &mut Steps,
     root: usize,
-    all: RawSpan,
+    all: SendBuffer,
     parts: &Parts,
-    mine: RawSpanMut,
+    mine: RecvBuffer,
 ) -> Result<()> {
     if let &Parts::Even(bytes) = parts
-        && algorithm(steps, Collective::Scatter, bytes) == Algorithm::Binomial
+        && algorithm(steps, Collective::Scatter, bytes)? == Algorithm::Binomial
     {
         down_the_tree(steps, root, all, mine)
     } else if steps.comm.rank() == root {
@@ -46,7 +46,7 @@ pub fn scatter(
     }
 }
 
-fn down_the_tree(steps: &mut Steps, root: usize, all: RawSpan, mine: RawSpanMut) -> Result<()> {
+fn down_the_tree(steps: &mut Steps, root: usize, all: SendBuffer, mine: RecvBuffer) -> Result<()> {
     let (teams, top) = Teams::around(steps.comm, root);
     let tree = Subtree::new(&teams, top);
     let bytes = mine.len();
@@ -61,7 +61,7 @@ fn down_the_tree(steps: &mut Steps, root: usize, all: RawSpan, mine: RawSpanMut)
             steps.copy(ordered.part(positions), all.part(ranks))?;
         }
         if tree.parent.is_some() {
-            steps.send(teams.leader(top), ordered.span())?;
+            steps.send(teams.leader(top), ordered)?;
         }
         // In place this is no copy, and the root's memory may be read-only.
         steps.copy(mine, all.part(root * bytes..(root + 1) * bytes))?;
@@ -71,11 +71,11 @@ fn down_the_tree(steps: &mut Steps, root: usize, all: RawSpan, mine: RawSpanMut)
         steps.wait()?;
     }
     for child in tree.children.iter().rev() {
-        steps.send(child.rank, held.span().part(child.parts(bytes)))?;
+        steps.send(child.rank, held.part(child.parts(bytes)))?;
     }
     if is_root {
         Ok(())
     } else {
-        steps.copy(mine, held.span().first(bytes))
+        steps.copy(mine, held.part(0..bytes))
     }
 }

@@ -33,7 +33,7 @@ impl Core {
         );
         algorithm(&mut steps)?;
         steps.wait()?;
-        let reducer = steps.reducer;
+        let (reducer, areas) = (steps.reducer, steps.areas);
         let id = self.schedules.insert(Schedule {
             steps: recording.steps.into_iter(),
             workspace: recording.workspace,
@@ -41,8 +41,12 @@ impl Core {
             reducer,
             float_mode: FloatMode::current(),
             watcher: None,
+            areas,
             _comm: comm.clone(),
         });
+        if let Some(set) = areas {
+            self.areas.sets[set].queue.push_back(id);
+        }
         self.p2p.unattended += 1;
         self.advance(id, Duty::All)?;
         Ok(Request::Collective(id))
@@ -63,11 +67,15 @@ impl Core {
             envelope,
             reducer,
             float_mode,
+            areas,
             ..
         }) = self.schedules.get(id)
         else {
             return Ok(true);
         };
+        if areas.is_some_and(|set| self.areas.sets[set].queue.front() != Some(&id)) {
+            return Ok(true);
+        }
         let _mode = reducer.map(|_| float_mode.adopt());
         while let Some(&step) = self.schedules[id].steps.as_slice().first() {
             if let Step::Wait = step {
@@ -79,14 +87,20 @@ impl Core {
                     self.schedules[id].workspace.pending.pop();
                     self.collect(request)?;
                 }
+            } else if let Step::Pass(set, goal) = step
+                && !self.areas.pass(&self.router, set, goal, envelope)
+            {
+                return Ok(true);
             } else if duty != Duty::All
-                && matches!(step, Step::Combine { .. })
+                && step.combines()
                 && matches!(reducer.map(|it| it.function), Some(Function::Foreign(_)))
             {
                 return Ok(false);
             } else {
                 let request = self.take_step(step, &envelope, &reducer, true)?;
-                self.schedules[id].workspace.pending.push(request);
+                if request != Request::Done {
+                    self.schedules[id].workspace.pending.push(request);
+                }
             }
             self.schedules[id].steps.next();
         }

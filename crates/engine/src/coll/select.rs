@@ -2,13 +2,12 @@
 
 use rmpi_transport::Area;
 
-use super::meeting::Meeting;
-use super::{Collective, Steps};
+use super::{Collective, Steps, earning, slices};
 use crate::comm::Spread;
 use crate::error::Result;
 use crate::tuning::{
     FLAT_RANKS, FLAT_REDUCE_BYTES, HANDLED_NODES, NODE_PART_BYTES, PAIR_EXCHANGE_BYTES,
-    PIPELINE_BYTES, RING_PART_BYTES, SMALL_BYTES, SMALL_PART_BYTES,
+    PIPELINE_BYTES, RING_PART_BYTES, SMALL_BYTES, SMALL_PART_BYTES, area_combining_bytes,
 };
 
 /// Each collective's file says what these mean for it.
@@ -23,40 +22,84 @@ pub enum Algorithm {
     Doubling,
     Halving,
     Ring,
-    Sharing,
-    ThroughFirst,
     TwoTrees,
+    /// On the shared areas of one node, in as few meetings as the data allows.
+    Meeting,
+    /// On shared areas, with a [slice](slices) for each rank of a node.
+    Slices,
 }
 
-/// The way to the communicator's shared areas, if it has any and they suit this call. Otherwise see [`algorithm`].
-#[inline(always)]
-pub fn on_areas<'a, 'e>(
-    steps: &'a mut Steps<'_, 'e>,
-    collective: Collective,
-    bytes: usize,
-) -> Result<Option<Meeting<'a, 'e>>> {
-    use {Collective::*, Spread::*};
-    let is_short = bytes <= SMALL_BYTES;
-    let are_suited = match (collective, steps.comm.spread()) {
-        (_, Alone | Pair | Nodes) => false,
-        // A meeting would make every rank wait for all, which programs do not expect of these.
-        (Broadcast | Reduce, _) => !is_short,
-        // Messages between all take one trip between cores, and a meeting at least two.
-        (_, Few) if !steps.is_oversubscribed() => {
-            bytes * (steps.comm.size() - 1) > FLAT_REDUCE_BYTES
-        }
-        _ => true,
-    };
-    if are_suited && steps.engine().is_some() && steps.element_bytes() <= Area::BUFFER_BYTES {
-        return steps.meeting(bytes);
-    }
-    Ok(None)
-}
-
+/// Chooses the algorithm, and enters the communicator's shared areas if it has any and they suit this call.
+///
 /// `bytes` are a reduction's or a broadcast's whole data, and otherwise one rank's part. `Allgatherv` stands for one
 /// whose parts are very uneven: each step of a ring would take as long as the longest.
 #[inline(always)]
-pub fn algorithm(steps: &Steps, collective: Collective, bytes: usize) -> Algorithm {
+pub fn algorithm(steps: &mut Steps, collective: Collective, bytes: usize) -> Result<Algorithm> {
+    let by_messages = by_messages(steps, collective, bytes);
+    match steps.comm.spread() {
+        Spread::Alone | Spread::Pair => Ok(by_messages),
+        _ => with_areas(steps, collective, bytes, by_messages),
+    }
+}
+
+#[inline(never)]
+fn with_areas(
+    steps: &mut Steps,
+    collective: Collective,
+    bytes: usize,
+    by_messages: Algorithm,
+) -> Result<Algorithm> {
+    let chosen = on_areas(steps, collective, bytes, by_messages);
+    let merit = chosen.map_or(0, |_| 1 + bytes / SMALL_BYTES);
+    // Programs do not expect a short call with a root to wait for all ranks.
+    let may_ask = !steps.is_recording() && (bytes > SMALL_BYTES || !collective.is_rooted());
+    match earning::areas(steps, merit, may_ask)?.zip(chosen) {
+        Some((set, chosen)) => steps.enter_areas(set).map(|()| chosen),
+        None => Ok(by_messages),
+    }
+}
+
+/// The algorithm for a communicator that has areas, if those are of use. One of messages then has its nodes' parts on them.
+#[inline]
+fn on_areas(
+    steps: &Steps,
+    collective: Collective,
+    bytes: usize,
+    by_messages: Algorithm,
+) -> Option<Algorithm> {
+    use {Algorithm::*, Collective::*, Spread::*};
+    let (group, ranks) = (&steps.comm.group, steps.comm.size());
+    let is_reduction = matches!(collective, Reduce | Allreduce | ReduceScatter);
+    let is_oversubscribed = steps.is_oversubscribed();
+    let is_combined = bytes <= area_combining_bytes(is_oversubscribed);
+    match (collective, steps.comm.spread()) {
+        (Gather | Scatter | Alltoall, _) => None,
+        // Each meeting would wait for a test by every rank.
+        _ if !steps.is_blocking && bytes > Area::BUFFER_BYTES => None,
+        _ if is_reduction && !group.is_in_order() => None,
+
+        (_, Nodes) if group.widest_node <= 2 => None,
+        (Reduce | Allreduce, Nodes) if !is_combined && slices::suit(steps) => Some(Slices),
+        (Reduce | Allreduce, Nodes) => Some(by_messages).filter(|&it| it != Halving),
+        (ReduceScatter, Nodes) => None,
+        (_, Nodes) => Some(by_messages).filter(|&it| it != Ring),
+
+        (Broadcast, _) => Some(Meeting),
+        // Messages between all take one trip between cores, and a meeting at least two.
+        (_, Few) if !is_oversubscribed && bytes * (ranks - 1) <= FLAT_REDUCE_BYTES => None,
+        // Ranks that come at once take turns at a meeting's counters, which is slower than the steps of a tree.
+        (Barrier | Reduce | Allreduce | ReduceScatter, Many)
+            if !is_oversubscribed && is_combined =>
+        {
+            None
+        }
+        _ if is_reduction && !is_combined => Some(Slices).filter(|_| slices::suit(steps)),
+        _ => Some(Meeting),
+    }
+}
+
+#[inline(always)]
+fn by_messages(steps: &Steps, collective: Collective, bytes: usize) -> Algorithm {
     use {Algorithm::*, Collective::*, Spread::*};
     let comm = steps.comm;
     let (ranks, nodes) = (comm.size(), comm.nodes());
@@ -84,7 +127,6 @@ pub fn algorithm(steps: &Steps, collective: Collective, bytes: usize) -> Algorit
         (Broadcast, _) => Binomial,
 
         (Allreduce, Pair) if bytes <= PAIR_EXCHANGE_BYTES => Flat,
-        (Allreduce, Few) if is_short && steps.is_oversubscribed() => ThroughFirst,
         (Allreduce, Few) if bytes * (ranks - 1) <= FLAT_REDUCE_BYTES => Flat,
         (Allreduce, Alone) => Doubling,
         (Allreduce, _) if is_short && are_partials_short() => Doubling,
@@ -104,7 +146,6 @@ pub fn algorithm(steps: &Steps, collective: Collective, bytes: usize) -> Algorit
 
         (Allgather | Allgatherv, Alone | Pair) => Flat,
         (Allgather | Allgatherv, Few) if bytes <= RING_PART_BYTES => Flat,
-        (Allgather | Allgatherv, Few) => Sharing,
         (Allgather, _) if bytes <= RING_PART_BYTES => Bruck,
         (Allgather, _) => Ring,
         (Allgatherv, _) => Bruck,

@@ -35,7 +35,6 @@ impl Engine<'_> {
                 data: data.into(),
                 mode: SendMode::Synchronous,
                 is_overlapped: false,
-                multicast: None,
             };
             let posted = self.core.post_send(name, message);
             sends.push(posted.map_err(|error| self.give_up(error))?);

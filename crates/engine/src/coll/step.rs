@@ -4,11 +4,13 @@ use std::panic::{self, AssertUnwindSafe};
 
 use rmpi_transport::{RawSpan, RawSpanMut};
 
+use super::areas::Goal;
 use super::plan::Step;
 use crate::core::Core;
 use crate::envelope::Envelope;
 use crate::error::{Error, ErrorKind, Result};
 use crate::float_mode::FloatMode;
+use crate::layout::RecvBuffer;
 use crate::p2p::{Combination, Destination, Origin, Outgoing, SendMode};
 use crate::reduction::{Function, Reducer};
 use crate::request::Request;
@@ -27,19 +29,14 @@ impl Core {
         is_overlapped: bool,
     ) -> Result<Request> {
         match step {
-            Step::Send {
-                peer,
-                data,
-                multicast,
-            } => {
+            Step::Send { peer, data } => {
                 let envelope = call.with_bytes(data.len());
                 let message = Outgoing {
                     peer,
                     envelope,
-                    data: data.into(),
+                    data,
                     mode: SendMode::Standard,
                     is_overlapped,
-                    multicast,
                 };
                 return self.post_send(CALL, message);
             }
@@ -50,30 +47,53 @@ impl Core {
             } => {
                 return self.post_step_receive(call, peer, buffer, combination);
             }
-            Step::Wait => {}
-            Step::Copy { target, source }
-                if source.len() >= self.router.topology().cache.non_temporal_bytes() =>
-            {
-                target.copy_non_temporal(source);
+            Step::Wait | Step::Pass(_, Goal::End(_)) => {}
+            Step::Pass(set, Goal::Note { meeting, position }) => {
+                self.check_note(set, meeting, position, call)?
             }
-            Step::Copy { target, source } => target.copy_from(source),
+            Step::Arrive(arrival) => self.arrive(arrival, call, reducer)?,
+            Step::Copy { target, source } => match (target.contiguous(), source.contiguous()) {
+                (Some(target), Some(source))
+                    if source.len() >= self.router.topology().cache.non_temporal_bytes() =>
+                {
+                    target.copy_non_temporal(source);
+                }
+                (Some(target), Some(source)) => {
+                    note_use([target.span().first(source.len()), source]);
+                    target.copy_from(source);
+                }
+                _ => target.copy_from(source),
+            },
             Step::Transpose {
                 target,
                 source,
                 rows,
                 cell_bytes,
             } => transpose(target, source, rows, cell_bytes),
-            Step::Combine { out, left, right } => match reducer.map(|reducer| reducer.function) {
-                Some(Function::BuiltIn(kernel)) => kernel(out, left, right),
-                Some(Function::Closure(combine)) if !out.is_empty() => {
-                    self.run_users_code(|| combine(out, left, right))?
-                }
-                // `catch_unwind` would abort on a C++ exception.
-                Some(Function::Foreign(combine)) if !out.is_empty() => combine(out, left, right),
-                _ => {}
-            },
+            Step::Combine { out, left, right } => self.combine(reducer, out, left, right)?,
         }
         Ok(Request::Done)
+    }
+
+    #[inline(always)]
+    pub(super) fn combine(
+        &mut self,
+        reducer: &Option<Reducer>,
+        out: RawSpanMut,
+        left: RawSpan,
+        right: RawSpan,
+    ) -> Result<()> {
+        note_use([left, right, out.span()]);
+        match reducer.map(|reducer| reducer.function) {
+            Some(Function::BuiltIn(kernel)) => kernel(out, left, right),
+            Some(Function::Closure(combine)) if !out.is_empty() => {
+                self.run_users_code(|| combine(out, left, right))?
+            }
+            // `catch_unwind` would abort on a C++ exception.
+            Some(Function::Foreign(combine)) if !out.is_empty() => combine(out, left, right),
+            _ => {}
+        }
+        Ok(())
     }
 
     #[inline(never)]
@@ -81,7 +101,7 @@ impl Core {
         &mut self,
         call: &Envelope,
         peer: usize,
-        buffer: RawSpanMut,
+        buffer: RecvBuffer,
         mut combination: Option<Combination>,
     ) -> Result<Request> {
         if let Some(combination) = &mut combination {
@@ -99,6 +119,17 @@ impl Core {
             Error::new(ErrorKind::Aborted, "a reduction has panicked")
         })
     }
+}
+
+/// A simulated core pays for the lines of shared areas that a step uses.
+#[inline(always)]
+fn note_use<const N: usize>(_spans: [RawSpan; N]) {
+    #[cfg(test)]
+    rmpi_transport::sim::charge(|caches| {
+        for span in _spans {
+            caches.copy(span.as_ptr().addr(), span.len());
+        }
+    });
 }
 
 #[inline(never)]

@@ -19,21 +19,21 @@ pub struct Teams<'a> {
 
 #[derive(Clone, Copy)]
 enum Starts<'a> {
-    /// At each multiple of two to this power.
-    Every(u32),
+    /// At each position.
+    Every,
     At(&'a [usize]),
 }
 
 impl<'a> Teams<'a> {
-    /// Consecutive ranks, `width` at a time, which is a power of two.
+    /// Each rank by itself.
     #[inline]
-    pub fn of_width(comm: &Communicator, width: usize) -> Self {
+    pub fn singles(comm: &Communicator) -> Self {
         Self {
             order: None,
-            starts: Starts::Every(width.ilog2()),
+            starts: Starts::Every,
             ranks: comm.size(),
             position: comm.rank(),
-            own: comm.rank() >> width.ilog2(),
+            own: comm.rank(),
         }
     }
 
@@ -43,15 +43,14 @@ impl<'a> Teams<'a> {
         Self {
             starts: Starts::At(starts),
             own: starts.partition_point(|&start| start <= comm.rank()) - 1,
-            ..Self::of_width(comm, 1)
+            ..Self::singles(comm)
         }
     }
 
     pub fn nodes(comm: &'a Communicator) -> Self {
         let group = &*comm.group;
-        let is_in_order = group.run_starts.len() == group.node_starts.len();
         Self {
-            order: (!is_in_order).then_some(&group.by_node),
+            order: (!group.is_in_order()).then_some(&group.by_node),
             starts: Starts::At(&group.node_starts),
             ranks: comm.size(),
             position: group.position,
@@ -62,7 +61,7 @@ impl<'a> Teams<'a> {
     /// The nodes or, if there is only one, each rank by itself; and the team of `rank`.
     pub fn around(comm: &'a Communicator, rank: usize) -> (Self, usize) {
         match comm.nodes() {
-            1 => (Self::of_width(comm, 1), rank),
+            1 => (Self::singles(comm), rank),
             _ => (Self::nodes(comm), comm.group.node_of[rank] as usize),
         }
     }
@@ -70,7 +69,7 @@ impl<'a> Teams<'a> {
     #[inline]
     pub fn count(&self) -> usize {
         match self.starts {
-            Starts::Every(power) => ((self.ranks - 1) >> power) + 1,
+            Starts::Every => self.ranks,
             Starts::At(starts) => starts.len() - 1,
         }
     }
@@ -79,7 +78,7 @@ impl<'a> Teams<'a> {
     #[inline]
     pub fn positions(&self, teams: Range<usize>) -> Range<usize> {
         let start = |team: usize| match self.starts {
-            Starts::Every(power) => self.ranks.min(team << power),
+            Starts::Every => self.ranks.min(team),
             Starts::At(starts) => starts[team],
         };
         start(teams.start)..start(teams.end)

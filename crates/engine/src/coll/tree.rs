@@ -1,10 +1,12 @@
-//! Binomial trees: one within each team, and one among the teams' leaders.
+//! The tree of every reduction, and binomial trees of messages: one within each team, and one among the teams' leaders.
 
 use std::ops::Range;
 
 use smallvec::SmallVec;
 
+use super::primitives::Steps;
 use super::teams::Teams;
+use crate::{RawSpan, RawSpanMut, RecvBuffer, Result};
 
 /// One rank's part of a tree. It covers consecutive positions from the rank's own on, going round after the last.
 pub struct Subtree {
@@ -93,4 +95,83 @@ pub fn reach(index: usize, size: usize) -> usize {
     } else {
         1 << index.trailing_zeros()
     }
+}
+
+/// Broadcasts down a binomial tree from the first of `size` members, of which this rank is number `me`.
+pub fn broadcast(
+    steps: &mut Steps,
+    size: usize,
+    me: usize,
+    rank: &dyn Fn(usize) -> usize,
+    data: RecvBuffer,
+) -> Result<()> {
+    let own_reach = reach(me, size);
+    if me > 0 {
+        steps.recv(rank(me - own_reach), data)?;
+        steps.wait()?;
+    }
+    let mut children = distances(own_reach.min(size - me)).rev();
+    children.try_for_each(|distance| steps.send(rank(me + distance), data))
+}
+
+/// The largest subtrees of the reduction among `size` ranks that lie within `ranks`.
+#[inline]
+pub fn subtrees(
+    mut ranks: Range<usize>,
+    size: usize,
+) -> impl Iterator<Item = Range<usize>> + Clone {
+    std::iter::from_fn(move || {
+        let start = ranks.start;
+        let mut width = reach(start, size);
+        // The last subtree of each width may lack ranks.
+        if ranks.end < size {
+            width = width.min(1 << ranks.len().checked_ilog2()?);
+        }
+        ranks.start = size.min(start + width);
+        Some(start..ranks.start).filter(|subtree| !subtree.is_empty())
+    })
+}
+
+/// Gives the value of a subtree of the reduction, if that is known.
+pub type Terms<'a> = &'a dyn Fn(&Steps, Range<usize>) -> Option<RawSpan>;
+
+/// Leaves the value of the reduction's subtree of `ranks` in `out`, which may be where one of the `terms` lies.
+pub fn evaluate(
+    steps: &mut Steps,
+    ranks: Range<usize>,
+    terms: Terms,
+    out: RawSpanMut,
+) -> Result<()> {
+    // Partial results start on a cache line each, and one for each level is under way at a time.
+    let stride = out.len().next_multiple_of(64);
+    let partials = steps.scratch((distances(ranks.len()).count() + 1) * stride);
+    let value = value_of(steps, ranks, terms, out, (partials, stride))?;
+    steps.copy(out, value)
+}
+
+/// It lies in `place`, unless it is a term.
+fn value_of(
+    steps: &mut Steps,
+    ranks: Range<usize>,
+    terms: Terms,
+    place: RawSpanMut,
+    (partials, stride): (RawSpanMut, usize),
+) -> Result<RawSpan> {
+    if let Some(value) = terms(steps, ranks.clone()) {
+        return Ok(value);
+    }
+    let middle = ranks.start + ranks.len().next_power_of_two() / 2;
+    let mut half = |ranks: Range<usize>, partials: RawSpanMut| {
+        value_of(
+            steps,
+            ranks,
+            terms,
+            partials.part(0..place.len()),
+            (partials, stride),
+        )
+    };
+    let left = half(ranks.start..middle, partials)?;
+    let right = half(middle..ranks.end, partials.part(stride..partials.len()))?;
+    steps.combine(place, left, right)?;
+    Ok(place.span())
 }

@@ -56,8 +56,8 @@ impl Engine<'_> {
             comm,
             Collective::Split,
             Run::new(Element::OPAQUE, 0),
-            all.span().part(parts.of(comm.rank())),
-            all,
+            all.part(parts.of(comm.rank())).into(),
+            all.into(),
             &parts,
         )?;
         let mut ranks: Vec<usize> = (0..comm.size())

@@ -1,5 +1,6 @@
 //! An ordered set of ranks, and which of them share a node. Duplicates of a communicator share one.
 
+use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use rmpi_control::text;
@@ -25,6 +26,10 @@ pub struct Group {
     pub run_starts: Vec<usize>,
     /// Whether each node holds exactly one subtree of a reduction, as it does with a power of two of ranks on each.
     pub is_aligned: bool,
+    /// The most ranks that it has on one node.
+    pub widest_node: usize,
+    /// Each node starts at a multiple of this power of two, which is as large as can be.
+    pub node_alignment: usize,
     keepers: OnceLock<Keepers>,
     ranks_by_world_rank: OnceLock<FxHashMap<u32, usize>>,
 }
@@ -57,6 +62,16 @@ impl Group {
             position: by_node.iter().position(|&it| it == rank).unwrap_or(0),
             run_starts: starts(node_of.iter().copied()),
             is_aligned: (0..members.len()).all(|rank| node_of[rank] as usize == rank / block),
+            widest_node: node_starts
+                .windows(2)
+                .fold(0, |most, it| most.max(it[1] - it[0])),
+            node_alignment: node_starts
+                .iter()
+                .rev()
+                .skip(1)
+                .fold(1 << 30, |all: usize, start| {
+                    1 << (all | start).trailing_zeros()
+                }),
             members,
             node_of,
             by_node,
@@ -68,6 +83,17 @@ impl Group {
 
     pub fn nodes(&self) -> usize {
         self.node_starts.len() - 1
+    }
+
+    /// The positions of the ranks on this rank's node.
+    pub fn own_node(&self) -> Range<usize> {
+        let node = self.node_of[self.rank] as usize;
+        self.node_starts[node]..self.node_starts[node + 1]
+    }
+
+    /// Whether each rank's position is its number.
+    pub fn is_in_order(&self) -> bool {
+        self.run_starts.len() == self.node_starts.len()
     }
 
     pub fn keepers(&self) -> &Keepers {

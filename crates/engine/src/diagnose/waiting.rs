@@ -67,8 +67,7 @@ impl Core {
                     expected: None,
                 });
             }
-            Some(Event::Departure(send)) => needs.push(Need::Send(self.p2p.send(send))),
-            Some(Event::Meeting(set)) => self.list_absent(set, call, &mut needs),
+            Some(Event::Meeting(set)) => self.list_needs_on_areas(set, &mut needs),
             _ => {}
         }
         waiting.needs = needs
@@ -90,7 +89,7 @@ impl Core {
     pub fn peers_of_requests(&self) -> Vec<usize> {
         let peers = self.p2p.peers_of_requests().take(MAX_EXAMINED);
         let mut peers: Vec<_> = peers.map(|peer| peer.unwrap_or(ANY_RANK)).collect();
-        peers.extend((peers.len() == MAX_EXAMINED).then_some(ANY_RANK));
+        peers.extend((peers.len() == MAX_EXAMINED || self.areas.has_waits()).then_some(ANY_RANK));
         peers
     }
 
@@ -112,21 +111,28 @@ impl Core {
                         expected,
                     });
                 }
-                Request::Collective(id) => self.list_needs(self.schedules[id].pending(), needs),
+                Request::Collective(id) => match self.schedules[id].areas {
+                    Some(set) => self.list_needs_on_areas(set, needs),
+                    None => self.list_needs(self.schedules[id].pending(), needs),
+                },
             }
         }
     }
 
-    /// A meeting needs the ranks that have not come to it. If all have, the last is about to end it.
-    fn list_absent<'a>(&'a self, set: usize, call: &'a str, needs: &mut Vec<Need<'a>>) {
+    /// Those of the call whose turn it is. A meeting needs the ranks that have not come to it. If all have, the last is
+    /// about to end it.
+    fn list_needs_on_areas<'a>(&'a self, set: usize, needs: &mut Vec<Need<'a>>) {
         let set = &self.areas.sets[set];
-        let Some(envelope) = &set.waiting else { return };
-        let absent = set.absent(&self.router).take(MAX_EXAMINED);
-        needs.extend(absent.map(|peer| Need::Receive {
-            call,
-            pattern: envelope.pattern(peer),
-            expected: Some(envelope),
-        }));
+        if let Some((goal, envelope)) = &set.waiting {
+            let absent = set.absent(&self.router, *goal).take(MAX_EXAMINED);
+            needs.extend(absent.map(|peer| Need::Receive {
+                call: "a collective",
+                pattern: envelope.pattern(peer),
+                expected: Some(envelope),
+            }));
+        } else if let Some(&first) = set.queue.front() {
+            self.list_needs(self.schedules[first].pending(), needs);
+        }
     }
 
     fn describe_need(&self, waiting_call: &str, need: &Need, waiting: &mut Waiting) {

@@ -1,5 +1,6 @@
 //! The memory of a send or a receive: a span, or an array of some layout.
 
+use std::ops::Range;
 use std::ptr::{self, NonNull};
 
 use rmpi_transport::{RawSpan, RawSpanMut, Span, SpanMut};
@@ -15,7 +16,7 @@ pub struct SendBuffer(Elements);
 #[derive(Clone, Copy, Debug)]
 pub struct RecvBuffer(Elements);
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 struct Elements {
     /// The first byte if there is no layout, and otherwise the address of the first element.
     start: *mut u8,
@@ -23,9 +24,12 @@ struct Elements {
     len: usize,
     /// `None` if the bytes are one block.
     layout: Option<NonNull<Layout>>,
+    /// With a layout, the packed bytes of the elements that come before these.
+    skip: usize,
 }
 
-const _: () = assert!(size_of::<Elements>() == 3 * size_of::<usize>());
+/// What a copy between two layouts packs at a time. It stays in the level-1 cache.
+const STAGE_BYTES: usize = 8 << 10;
 
 impl Elements {
     #[inline]
@@ -37,6 +41,7 @@ impl Elements {
                 start: base,
                 len,
                 layout: Some(layout.into()),
+                skip: 0,
             });
         }
         let address = base
@@ -46,7 +51,23 @@ impl Elements {
             start: ptr::with_exposed_provenance_mut(address),
             len,
             layout: None,
+            skip: 0,
         })
+    }
+
+    /// Like slicing, it panics out of bounds.
+    #[inline(always)]
+    fn part(mut self, range: Range<usize>) -> Self {
+        assert!(
+            range.start <= range.end && range.end <= self.len,
+            "a part lies within its buffer"
+        );
+        match self.layout {
+            None => self.start = self.start.wrapping_add(range.start),
+            Some(_) => self.skip += range.start,
+        }
+        self.len = range.end - range.start;
+        self
     }
 
     /// Copies `fragment` of elements that have `layout`. It panics out of bounds.
@@ -54,11 +75,12 @@ impl Elements {
     /// # Safety
     /// The layout must be alive. The elements and the packed memory must allow the access that `D` makes.
     #[inline(never)]
-    unsafe fn copy<D: Direction>(self, layout: NonNull<Layout>, fragment: Fragment) {
+    unsafe fn copy<D: Direction>(self, layout: NonNull<Layout>, mut fragment: Fragment) {
         assert!(
             fragment.skip <= self.len && fragment.len <= self.len - fragment.skip,
             "a fragment lies within its buffer"
         );
+        fragment.skip += self.skip;
         if fragment.len > 0 {
             // SAFETY: the caller's, and the fragment lies within the elements.
             unsafe {
@@ -75,11 +97,32 @@ impl From<RawSpan> for SendBuffer {
             start: span.as_ptr().cast_mut(),
             len: span.len(),
             layout: None,
+            skip: 0,
         })
     }
 }
 
+impl From<RawSpanMut> for SendBuffer {
+    #[inline(always)]
+    fn from(span: RawSpanMut) -> Self {
+        span.span().into()
+    }
+}
+
+impl From<RecvBuffer> for SendBuffer {
+    #[inline(always)]
+    fn from(buffer: RecvBuffer) -> Self {
+        buffer.readable()
+    }
+}
+
 impl SendBuffer {
+    /// Some of the packed bytes. It panics out of bounds.
+    #[inline(always)]
+    pub fn part(self, range: Range<usize>) -> Self {
+        Self(self.0.part(range))
+    }
+
     /// `count` elements of `layout`, the first at `base`, or `None` if their size does not fit in an `isize`. With a null
     /// `base` the layout's offsets are addresses.
     ///
@@ -137,6 +180,53 @@ impl From<RawSpanMut> for RecvBuffer {
 }
 
 impl RecvBuffer {
+    /// No bytes.
+    pub const EMPTY: Self = Self(Elements {
+        start: ptr::dangling_mut(),
+        len: 0,
+        layout: None,
+        skip: 0,
+    });
+
+    /// Some of the packed bytes. It panics out of bounds.
+    #[inline(always)]
+    pub fn part(self, range: Range<usize>) -> Self {
+        Self(self.0.part(range))
+    }
+
+    /// Whether `other` is the very same.
+    #[inline]
+    pub fn is(self, other: SendBuffer) -> bool {
+        self.0 == other.0
+    }
+
+    /// Stores `source` as its first packed bytes. The two lie apart, unless they are the same.
+    #[inline(always)]
+    pub fn copy_from(self, source: SendBuffer) {
+        match source.contiguous() {
+            Some(bytes) => self.unpack(0, bytes),
+            None => self.part(0..source.len()).copy_from_layout(source),
+        }
+    }
+
+    #[inline(never)]
+    fn copy_from_layout(self, source: SendBuffer) {
+        if let Some(target) = self.contiguous() {
+            return source.pack(0, target);
+        }
+        let mut stage = [0u8; STAGE_BYTES];
+        // SAFETY: the span is gone before the array is.
+        let stage = unsafe { SpanMut::of(&mut stage) };
+        for offset in (0..self.len())
+            .step_by(STAGE_BYTES)
+            .filter(|_| !self.is(source))
+        {
+            let stage = stage.part(0..STAGE_BYTES.min(self.len() - offset));
+            source.pack(offset, stage);
+            self.unpack(offset, stage.span());
+        }
+    }
+
     /// `count` elements of `layout`, the first at `base`, or `None` if their size does not fit in an `isize`. With a null
     /// `base` the layout's offsets are addresses.
     ///

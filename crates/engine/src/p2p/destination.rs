@@ -76,12 +76,13 @@ impl Destination {
     /// `buffer`, for a message of the collective `call` that fills it.
     #[inline(always)]
     pub(crate) fn of_step(
-        buffer: RawSpanMut,
+        buffer: impl Into<RecvBuffer>,
         call: &Envelope,
         combination: Option<Combination>,
     ) -> Self {
+        let buffer = buffer.into();
         Self {
-            buffer: buffer.into(),
+            buffer,
             expected: call.with_bytes(buffer.len()),
             element_bytes: 1,
             combination,

@@ -41,14 +41,11 @@ impl P2p {
             && message.mode == SendMode::Standard
             && is_clear
         {
-            let payload = match message.multicast {
-                Some(id) => Payload::Multicast {
-                    bytes,
-                    id: id.get(),
-                },
-                None => Payload::Contiguous(bytes),
-            };
-            sent = router.send(message.peer, &message.envelope.0, payload)?;
+            sent = router.send(
+                message.peer,
+                &message.envelope.0,
+                Payload::Contiguous(bytes),
+            )?;
             if sent == Some(bytes.len()) {
                 return Ok(Request::Done);
             }
@@ -60,7 +57,6 @@ impl P2p {
             data,
             mode,
             is_overlapped,
-            multicast,
         } = message;
         let envelope = envelope.with_bytes(data.len());
         self.queue_send(
@@ -72,7 +68,6 @@ impl P2p {
                 data,
                 mode,
                 is_overlapped,
-                multicast,
             },
             sent,
         )

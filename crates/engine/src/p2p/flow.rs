@@ -187,11 +187,12 @@ impl P2p {
             ..found
         };
         let is_partial = record.missing() > 0;
+        let is_prompt = record.arrival(found).is_prompt();
         let id = self.unexpected.push(hidden, record);
         if is_partial {
             self.peers[found.source? as usize].fragments = Fragments::Unexpected(id);
         }
-        self.unfetched.push(id);
+        self.unfetched.extend(is_prompt.then_some(id));
         Some(hidden)
     }
 
@@ -287,8 +288,8 @@ impl P2p {
     }
 
     /// The error of a collective for which `peer` has passed `theirs`, and this rank `mine`.
-    pub fn mismatch(&self, peer: usize, theirs: &Envelope, mine: Envelope) -> Error {
-        let mine = Some(mine).filter(|mine| mine.tag() == theirs.tag());
+    pub fn mismatch(&self, peer: usize, theirs: &Envelope, mine: Option<Envelope>) -> Error {
+        let mine = mine.filter(|mine| mine.tag() == theirs.tag());
         self.mismatches.error(peer, theirs, mine)
     }
 

@@ -73,6 +73,8 @@ pub struct P2p {
     relays: Slab<Relay>,
     /// Unexpected messages that may be prompt, and not fetched yet.
     unfetched: Vec<usize>,
+    /// The rounds of progress in a row that have found nothing else to do meanwhile.
+    idle_rounds: usize,
     /// How many frames have come. It numbers the messages.
     arrivals: u32,
     /// Non-blocking collectives, and one more during a call that does not block.
@@ -113,6 +115,7 @@ impl P2p {
             bursts: Bursts::default(),
             relays: Slab::new(),
             unfetched: Vec::new(),
+            idle_rounds: 0,
             arrivals: 0,
             unattended: 0,
             news: 0,

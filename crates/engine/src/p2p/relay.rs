@@ -14,6 +14,7 @@ use crate::envelope::Envelope;
 use crate::packet::Outcome;
 #[cfg(doc)]
 use crate::packet::Source;
+use crate::tuning::FETCH_ROUNDS;
 
 impl P2p {
     fn add_relay(&mut self, peer: usize, bytes: usize, data: Option<Vec<u8>>) -> usize {
@@ -70,9 +71,24 @@ impl P2p {
         }
     }
 
-    /// Starts to read the prompt messages that have no receive, so that their sends can end. Says whether there were any.
-    #[inline]
-    pub fn fetch_prompt(&mut self) -> bool {
+    /// Ends a round of progress. Once the rank has been idle for a while, it starts to read the prompt messages that have
+    /// no receive, so that their sends can end. Until then the program may still post those. Says whether to poll on.
+    #[inline(always)]
+    pub fn fetch_prompt(&mut self, has_moved: bool) -> bool {
+        !self.unfetched.is_empty() && self.fetch_if_idle(has_moved)
+    }
+
+    #[inline(never)]
+    fn fetch_if_idle(&mut self, has_moved: bool) -> bool {
+        while self
+            .unfetched
+            .pop_if(|id| !self.unexpected.contains(*id))
+            .is_some()
+        {}
+        self.idle_rounds = if has_moved { 0 } else { self.idle_rounds + 1 };
+        if self.idle_rounds < FETCH_ROUNDS {
+            return !self.unfetched.is_empty();
+        }
         let mut has_fetched = false;
         while let Some(id) = self.unfetched.pop() {
             has_fetched |= self.unexpected.contains(id) && self.fetch(id);

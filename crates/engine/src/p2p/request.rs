@@ -1,6 +1,5 @@
 //! The records of sends and receives that are under way.
 
-use std::num::NonZeroU64;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -36,8 +35,6 @@ pub struct Outgoing {
     pub mode: SendMode,
     /// Whether the program goes on without waiting for it.
     pub is_overlapped: bool,
-    /// Shared by the sends of one multicast. See [`Payload::Multicast`].
-    pub multicast: Option<NonZeroU64>,
 }
 
 impl Outgoing {
@@ -45,13 +42,9 @@ impl Outgoing {
     #[inline]
     pub(super) fn with_payload<R>(&self, part: Range<usize>, take: impl FnOnce(Payload) -> R) -> R {
         let pack = |slot: rmpi_transport::SpanMut| self.data.pack(part.start, slot);
-        take(match (self.data.contiguous(), self.multicast) {
-            (Some(bytes), None) => Payload::Contiguous(bytes.part(part.clone())),
-            (Some(bytes), Some(id)) => Payload::Multicast {
-                bytes: bytes.part(part.clone()),
-                id: id.get(),
-            },
-            (None, _) => Payload::Packed {
+        take(match self.data.contiguous() {
+            Some(bytes) => Payload::Contiguous(bytes.part(part.clone())),
+            None => Payload::Packed {
                 len: part.len(),
                 pack: &pack,
             },

@@ -37,8 +37,8 @@ pub fn protocol(
         // Without a key an RTS stays small, which matters to a receiver that is over its budget.
         _ if !may_be_eager => Protocol::Rendezvous,
         _ if bytes <= MIN_EAGER_BYTES => Protocol::Eager,
-        Reach::Adapter if is_eager && may_be_prompt => {
-            if bursts.add(bytes) <= capabilities.read_delay_bytes {
+        Reach::Adapter | Reach::Kernel if is_eager && may_be_prompt => {
+            if bursts.add(bytes) <= capabilities.copied_burst_bytes {
                 Protocol::Eager
             } else if let Some(fewer) = copied_sends.checked_sub(1) {
                 *copied_sends = fewer;

@@ -11,6 +11,7 @@ use fastrand::Rng;
 use rmpi_control::settings::Settings;
 use rmpi_transport::sim::{Model, Simulation};
 
+use self::cluster::give_areas;
 use self::program::Program;
 use self::rank::Rank;
 use crate::core::Duty;
@@ -19,7 +20,7 @@ use crate::p2p::state::{self, RecvState, SendState, State};
 fn run(seed: u64) {
     let random = &mut Rng::with_seed(seed);
     let model = Model::random(seed);
-    let ranks = random.usize(1..6);
+    let ranks = random.usize(1..8);
     let settings = Settings {
         unexpected_budget: [0, 20_000, 64 << 20][random.usize(..3)],
         sync_sends: random.u8(..10) == 0,
@@ -29,7 +30,7 @@ fn run(seed: u64) {
         "seed {seed}: {ranks} ranks, budget {}, {model:?}",
         settings.unexpected_budget
     );
-    let ranks_per_node = random.u32(1..4);
+    let ranks_per_node = random.u32(1..6);
     let node_of: Vec<u32> = (0..ranks as u32)
         .map(|rank| rank / ranks_per_node)
         .collect();
@@ -39,6 +40,14 @@ fn run(seed: u64) {
         .into_iter()
         .map(|router| Rank::new(router, &settings, &program))
         .collect();
+    if random.bool() {
+        give_areas(
+            ranks
+                .iter_mut()
+                .map(|it| (&mut it.core, &*it.world))
+                .collect(),
+        );
+    }
     // A rank that has finished makes no further call, so nothing may depend on one. Its sends that are cancelled need
     // their receivers, though, which would be in the closing barrier.
     while !ranks.iter().all(Rank::has_finished) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rmpi_control::settings::Settings;
-use rmpi_transport::{RawSpanMut, Router};
+use rmpi_transport::Router;
 
 use super::program::{Operation, Program};
 use crate::coll::{Run, Signature, allreduce, barrier, broadcast};
@@ -62,10 +62,6 @@ impl Buffer {
         .unwrap()
     }
 
-    fn span(&mut self) -> RawSpanMut {
-        self.lend().contiguous().unwrap()
-    }
-
     fn holds(&self, bytes: &[u8]) -> bool {
         self.memory == Self::new(self.stride, bytes).memory
     }
@@ -79,7 +75,7 @@ fn numbers(count: usize, factor: usize) -> Vec<u8> {
 
 pub struct Rank {
     pub core: Core,
-    world: Arc<Communicator>,
+    pub world: Arc<Communicator>,
     to_post: VecDeque<Operation>,
     pending: Vec<(Request, Operation, Buffer)>,
     /// Receives that have been given up, and may still be filling their buffers.
@@ -206,7 +202,7 @@ impl Rank {
             Operation::Cancel | Operation::Barrier => Buffer::new(1, &[]),
             &Operation::Broadcast { numbers: count, .. }
             | &Operation::Allreduce { numbers: count } => {
-                Buffer::new(1, &numbers(count, self.world.rank() + 1))
+                Buffer::new(stride, &numbers(count, self.world.rank() + 1))
             }
         };
         let Self { core, world, .. } = self;
@@ -241,7 +237,6 @@ impl Rank {
                     data: buffer.lend().readable(),
                     mode: SendMode::Synchronous,
                     is_overlapped: true,
-                    multicast: None,
                 };
                 core.post_send("issend", message)
             }
@@ -256,13 +251,12 @@ impl Rank {
                         data,
                         mode: message.mode,
                         is_overlapped: random.bool(),
-                        multicast: None,
                     },
                 )
             }
             Operation::Barrier => core.schedule(world, barrier::signature(), barrier::barrier),
             &Operation::Broadcast { root, .. } => {
-                let data = buffer.span();
+                let data = buffer.lend();
                 let call = Signature::new(
                     Collective::Broadcast,
                     root,
@@ -271,11 +265,11 @@ impl Rank {
                 core.schedule(world, call, |steps| broadcast::broadcast(steps, root, data))
             }
             Operation::Allreduce { .. } => {
-                let data = buffer.span();
+                let data = buffer.lend();
                 let sum = Reducer::built_in::<u64>(reduction::Operation::Sum);
                 let call = Signature::reducing(Collective::Allreduce, 0, data.len(), sum);
                 core.schedule(world, call, |steps| {
-                    allreduce::allreduce(steps, data.span(), data)
+                    allreduce::allreduce(steps, data.readable(), data)
                 })
             }
         };

@@ -3,7 +3,10 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use rmpi_engine::{Communicator, Element, Engine, Mode, Parts, RawSpan, RawSpanMut, Reducer};
+use rmpi_engine::{
+    Communicator, Element, Engine, Mode, Parts, RawSpan, RawSpanMut, RecvBuffer, Reducer,
+    SendBuffer,
+};
 
 use crate::Pod;
 
@@ -12,8 +15,8 @@ pub type Checked<T> = rmpi_engine::Result<T>;
 /// What a call works on. In place, the input is the output.
 #[derive(Clone, Copy)]
 pub struct Operands {
-    input: RawSpan,
-    output: RawSpanMut,
+    input: SendBuffer,
+    output: RecvBuffer,
     input_len: usize,
     output_len: usize,
     element_bytes: usize,
@@ -32,8 +35,8 @@ impl Operands {
         let (input_span, output) =
             unsafe { (input.map(|it| RawSpan::of(it)), RawSpanMut::of(output)) };
         Self {
-            input: input_span.unwrap_or(output.span()),
-            output,
+            input: input_span.unwrap_or(output.span()).into(),
+            output: output.into(),
             input_len: input.map_or(output_len, <[T]>::len),
             output_len,
             element_bytes: size_of::<T>(),

@@ -5,6 +5,7 @@
 //! [`pool`]. Reads are [`cma`]. Collectives can do without frames, in an [`area`].
 
 mod area;
+mod board;
 mod cma;
 mod copy_in;
 #[cfg(test)]
@@ -32,6 +33,7 @@ use rmpi_control::settings::Settings;
 use serde::{Deserialize, Serialize};
 
 pub use self::area::Area;
+pub use self::board::Board;
 use self::cma::{Cma, Cookie, Process};
 use self::copy_in::CopyIn;
 use self::peer::{Channel, Peer};
@@ -107,14 +109,6 @@ impl Identity {
     }
 }
 
-/// The last multicast payload, while it is also the last that was copied into the pool.
-#[derive(Clone, Copy, PartialEq)]
-struct MulticastCopy {
-    id: u64,
-    source: *const u8,
-    len: usize,
-}
-
 pub struct Shm {
     /// The ranks of this node, this one included.
     peers: PeerTable<Peer>,
@@ -129,8 +123,6 @@ pub struct Shm {
     is_pool_populated: bool,
     is_oversubscribed: bool,
     copy_in: CopyIn,
-    /// With its place in the pool.
-    multicast: Option<(MulticastCopy, u16)>,
     sleep_flag: &'static SleepFlag,
     fences: Fences,
     socket: WakeupSocket,
@@ -182,7 +174,6 @@ impl Shm {
             is_pool_populated: false,
             is_oversubscribed: topology.is_oversubscribed,
             copy_in: CopyIn::new(own.pool.len()),
-            multicast: None,
             sleep_flag: &own.mailbox.sleep_flag.0,
             fences: Fences {
                 has_membarrier: members.iter().all(|(_, address)| address.has_membarrier),
@@ -197,18 +188,6 @@ impl Shm {
     #[inline(always)]
     pub fn reaches(&self, rank: usize) -> bool {
         self.peers.get(rank).is_some()
-    }
-
-    /// Those of `rank`, which must be on this node.
-    #[inline]
-    pub fn areas(&self, rank: usize) -> &[Area] {
-        self.segment.areas(self.peers[rank].index)
-    }
-
-    /// Ends the sleep of `rank`, after a store that its next poll will see.
-    #[inline]
-    pub fn wake(&self, rank: usize) {
-        self.peers[rank].wake(&self.socket, self.fences);
     }
 
     /// The fast path: sends a frame that fits a slot, if `to` is on this node and has a ring with room.
@@ -248,8 +227,7 @@ impl Shm {
         payload: Payload,
     ) -> Option<usize> {
         let len = payload.len();
-        let is_too_long = self.copy_in.are_receivers_far() && len > SHM_FAR_REPLY_BYTES;
-        if is_too_long || matches!(payload, Payload::Multicast { .. }) {
+        if self.copy_in.are_receivers_far() && len > SHM_FAR_REPLY_BYTES {
             return None;
         }
         let Channel::Ring(end, replies) = &mut self.peers[to].channel else {
@@ -267,45 +245,28 @@ impl Shm {
     #[inline]
     fn send_in_pool(&mut self, to: usize, header: &Header, mut payload: Payload) -> Option<usize> {
         let receiver = self.peers[to].index;
-        let copy_of = |payload: Payload| match payload {
-            Payload::Multicast { bytes, id } => Some(MulticastCopy {
-                id,
-                source: bytes.as_ptr(),
-                len: bytes.len(),
-            }),
-            _ => None,
-        };
-        let shared = self.multicast.filter(|&(copy, _)| {
-            Some(copy) == copy_of(payload) && self.pool.may_share(copy.len, receiver)
-        });
-        let place = match shared {
-            Some((_, place)) => place,
-            None => match self.find_room(receiver, payload.len()) {
-                Room::At { start, bytes } => {
-                    payload = payload.first(bytes);
-                    start
-                }
-                Room::HeldByReceiver => return None,
-                // Slots are slow, but a message must not wait for a third rank, which may be computing.
-                Room::HeldByOthers => {
-                    return self.send_in_slot(to, header, payload.first(INLINE_BYTES));
-                }
-            },
+        let place = match self.find_room(receiver, payload.len()) {
+            Room::At { start, bytes } => {
+                payload = payload.first(bytes);
+                start
+            }
+            Room::HeldByReceiver => return None,
+            // Slots are slow, but a message must not wait for a third rank, which may be computing.
+            Room::HeldByOthers => {
+                return self.send_in_slot(to, header, payload.first(INLINE_BYTES));
+            }
         };
         let len = payload.len();
         let peer = &mut self.peers[to];
         let ticket = peer.writer().claim()?;
-        if shared.is_none() {
-            let buffer = peer::pool_buffer(self.pool_memory, place, len);
-            match payload.contiguous() {
-                Some(bytes) => self.copy_in.copy(buffer, bytes),
-                None => payload.write_to(buffer),
-            }
+        let buffer = peer::pool_buffer(self.pool_memory, place, len);
+        match payload.contiguous() {
+            Some(bytes) => self.copy_in.copy(buffer, bytes),
+            None => payload.write_to(buffer),
         }
         peer.publish(ticket, header, Content::Bounced { place, len }, self.me);
         self.pool.take(place, len, receiver, ticket);
-        self.multicast = copy_of(payload).map(|copy| (copy, place));
-        if shared.is_none() && len <= SHM_SENDER_PREFETCH_BYTES {
+        if len <= SHM_SENDER_PREFETCH_BYTES {
             // Win the likely next buffer back from its last reader now, while the rank would only wait for an answer.
             for offset in self.pool.next_room(len).step_by(LINE_BYTES) {
                 prefetch_to_write(self.pool_memory.as_ptr().wrapping_add(offset));
@@ -316,8 +277,6 @@ impl Shm {
 
     #[inline]
     fn find_room(&mut self, receiver: usize, bytes: usize) -> Room {
-        // The search may free the last multicast's buffer.
-        self.multicast = None;
         if !std::mem::replace(&mut self.is_pool_populated, true) {
             self.segment.populate_pool(self.me);
         }
@@ -457,19 +416,17 @@ impl Transport for Shm {
     fn capabilities(&self, peer: usize, message: Payload) -> Capabilities {
         Capabilities {
             eager_bytes: SHM_EAGER_BYTES,
-            fragment_bytes: match message {
-                // Receivers share a copy only if it is the last one made.
-                Payload::Multicast { .. } => SHM_MAX_FRAGMENT_BYTES,
-                // Short fragments let a receiver start early only if it has a core.
-                _ if self.is_oversubscribed => SHM_MAX_FRAGMENT_BYTES,
-                _ => shm_fragment_bytes(message.len()),
+            // Short fragments let a receiver start early only if it has a core.
+            fragment_bytes: match self.is_oversubscribed {
+                true => SHM_MAX_FRAGMENT_BYTES,
+                false => shm_fragment_bytes(message.len()),
             },
             reach: match self.cma.suits(peer, message.len()) {
                 true => Reach::Kernel,
                 false => Reach::Frames,
             },
-            read_delay_bytes: usize::MAX,
-            shares_multicast: true,
+            // Beyond this the copies would wait for the receiver too, and for two more if their receives are not posted.
+            copied_burst_bytes: self.pool_memory.len() / 2,
         }
     }
 
@@ -533,6 +490,16 @@ impl Transport for Shm {
         };
         let wake_peer = || self.peers[peer].wake(&self.socket, self.fences);
         Ok(self.cma.read(peer, key.address, part, token, wake_peer))
+    }
+
+    #[inline]
+    fn areas(&self, peer: usize) -> &[Area] {
+        self.segment.areas(self.peers[peer].index)
+    }
+
+    #[inline]
+    fn wake(&mut self, peer: usize) {
+        self.peers[peer].wake(&self.socket, self.fences);
     }
 
     fn descriptors(&self) -> Vec<RawFd> {

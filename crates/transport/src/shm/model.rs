@@ -1,7 +1,9 @@
-//! Model checks. The queue, the rings, the sleep flag and the CMA state are compiled a second time here, on loom's primitives, and
+//! Model checks. The queue, the rings, the sleep flag, the board and the CMA state are compiled a second time here, on loom's primitives, and
 //! run through every interleaving and every reordering that the memory model allows.
 #![allow(clippy::duplicate_mod)]
 
+#[path = "board.rs"]
+mod board;
 #[path = "sleep.rs"]
 mod sleep;
 #[path = "cma"]
@@ -24,6 +26,9 @@ mod sync {
 
     pub const SLOTS: usize = 2;
 
+    pub fn note_load<T>(_: &T) {}
+    pub fn note_store<T>(_: &T) {}
+
     #[derive(Clone, Copy)]
     pub struct Fences;
 
@@ -42,6 +47,7 @@ use std::sync::Arc;
 
 use loom::thread::{spawn, yield_now};
 
+use self::board::Board;
 use self::cma::shared::{Help, Shared};
 use self::queue::{Content, Queue, Writer, Writers};
 use self::ring::{End, Incoming, Rings};
@@ -240,5 +246,70 @@ fn a_request_for_help_is_served_whole_and_only_while_its_reader_waits() {
         read(&shared, 0);
         sender.join().unwrap();
         reader.join().unwrap();
+    });
+}
+
+/// A rank's board, and a buffer that loom watches.
+#[derive(Default)]
+struct Area(Board, sync::UnsafeCell<u64>);
+
+impl Area {
+    fn read(&self) -> u64 {
+        // SAFETY: loom fails if a write is not ordered with this.
+        self.1.with(|cell| unsafe { *cell })
+    }
+
+    fn write(&self, value: u64) {
+        // SAFETY: loom fails if another use is not ordered with this.
+        self.1.with_mut(|cell| unsafe { *cell = value });
+    }
+}
+
+fn check_meeting<const RANKS: usize>(attend: fn(&[Area; RANKS], usize)) {
+    check(move || {
+        let areas = std::rc::Rc::new([(); RANKS].map(|()| Area::default()));
+        assert!(areas[0].0.claim(RANKS));
+        let others = (1..RANKS).map(|rank| (rank, areas.clone()));
+        let others: Vec<_> = others
+            .map(|(rank, areas)| spawn(move || attend(&areas, rank)))
+            .collect();
+        attend(&areas, 0);
+        others.into_iter().for_each(|it| it.join().unwrap());
+    });
+}
+
+#[test]
+fn the_last_to_arrive_sees_all_and_ends_a_meeting_of_two_levels() {
+    check_meeting(|areas: &[Area; 3], rank| {
+        let first = &areas[0].0;
+        areas[rank].write(1 << rank);
+        let is_last_of_group = rank == 2 || first.arrive(1, 0, 2);
+        if is_last_of_group && first.arrive(1, 1, 2) {
+            areas[0].write(areas.iter().map(Area::read).sum());
+            first.end(1);
+        }
+        // One waiter is enough, and keeps the model small.
+        if rank == 0 {
+            spin(|| first.has_ended(1).then_some(()));
+            assert_eq!(areas[0].read(), 7);
+        }
+    });
+}
+
+#[test]
+fn a_note_publishes_its_buffer_which_is_free_again_once_all_have_left() {
+    check_meeting(|areas: &[Area; 2], rank| {
+        let (root, header) = (&areas[0], Header::default());
+        if rank == 0 {
+            root.write(5);
+            root.0.post(1, header);
+        } else {
+            assert_eq!(spin(|| root.0.note(1)), header);
+            assert_eq!(root.read(), 5);
+        }
+        root.0.leave();
+        if rank == 0 && root.0.claim(1) {
+            root.write(6);
+        }
     });
 }

@@ -10,7 +10,7 @@ use std::ops::Range;
 /// Bounce buffers are measured in pairs of cache lines.
 pub const UNIT_BYTES: usize = 128;
 
-/// A bounce buffer that a frame holds until its receiver has taken it. A multicast has one of these for each receiver.
+/// A bounce buffer that a frame holds until its receiver has taken it.
 struct Held {
     start: u16,
     end: u16,
@@ -110,13 +110,8 @@ impl Pool {
                     units /= 2;
                     steps_left = self.held.len();
                 }
-                Some(&Held { start, end, .. }) => {
-                    let sharers = self
-                        .held
-                        .iter()
-                        .take_while(|held| held.start == start)
-                        .count();
-                    self.held.rotate_left(sharers);
+                Some(&Held { end, .. }) => {
+                    self.held.rotate_left(1);
                     self.cursor = end.into();
                     steps_left -= 1;
                 }
@@ -131,34 +126,19 @@ impl Pool {
             return;
         };
         self.used_by[usize::from(freed.receiver)] -= freed.units();
-        if self
-            .held
-            .front()
-            .is_none_or(|next| next.start != freed.start)
-        {
-            self.used -= freed.units();
-        }
+        self.used -= freed.units();
     }
 
     /// Frees every buffer that can be, not only those that the cursor has met.
     fn free_consumed(&mut self, is_consumed: &mut impl FnMut(usize, u64) -> bool) {
-        let mut last_start = None;
-        self.used = 0;
         self.held.retain(|held| {
             let is_free = is_consumed(held.receiver.into(), held.ticket);
             if is_free {
                 self.used_by[usize::from(held.receiver)] -= held.units();
-            } else if last_start.replace(held.start) != Some(held.start) {
-                self.used += held.units();
+                self.used -= held.units();
             }
             !is_free
         });
-    }
-
-    /// Whether `receiver` too may hold the buffer that was taken last, which has this length.
-    #[inline]
-    pub fn may_share(&self, bytes: usize, receiver: usize) -> bool {
-        self.used <= self.common || self.allowance(receiver) >= bytes.div_ceil(UNIT_BYTES)
     }
 
     /// The bytes that a further payload of this length is likely to get.
@@ -169,13 +149,11 @@ impl Pool {
         start..start + bytes
     }
 
-    /// Takes the buffer that [`Self::find`] has just found, or shares the one that was taken last.
+    /// Takes the buffer that [`Self::find`] has just found.
     #[inline]
     pub fn take(&mut self, start: u16, bytes: usize, receiver: usize, ticket: u64) {
         let units = bytes.div_ceil(UNIT_BYTES);
-        if self.held.back().is_none_or(|last| last.start != start) {
-            self.used += units;
-        }
+        self.used += units;
         self.used_by[receiver] += units;
         self.cursor = usize::from(start) + units;
         self.held.push_back(Held {
@@ -218,13 +196,8 @@ mod tests {
                         .all(|it| it.2.end <= room.start || room.end <= it.2.start),
                     "seed {seed}"
                 );
-                let sharers = (1..4).filter(|&other| other != receiver && random.u8(..4) == 0);
-                for taker in [receiver].into_iter().chain(sharers) {
-                    if taker == receiver || pool.may_share(bytes, taker) {
-                        pool.take(start, bytes, taker, ticket);
-                        held.push((taker, ticket, room.clone()));
-                    }
-                }
+                pool.take(start, bytes, receiver, ticket);
+                held.push((receiver, ticket, room));
                 served += 1;
             }
             assert!(served > 3000, "seed {seed}: only {served}");

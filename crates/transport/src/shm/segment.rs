@@ -58,8 +58,7 @@ impl Sizes {
             ranks,
             pool_bytes,
             reply_bytes: shm_reply_bytes(pool_bytes, ranks),
-            // Two ranks do better with messages.
-            areas: AREAS * usize::from((3..=Area::MAX_RANKS).contains(&ranks)),
+            areas: AREAS * usize::from(ranks <= Area::MAX_RANKS),
         }
     }
 

@@ -1,4 +1,4 @@
-//! The primitives under the queues, the sleep flag and CMA. The model check compiles those files again on loom's.
+//! The primitives under the queues, the sleep flag, the boards and CMA. The model check compiles those files again on loom's.
 
 use std::sync::atomic::compiler_fence;
 pub use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering, fence};
@@ -64,4 +64,18 @@ impl Fences {
 fn membarrier(command: libc::c_int) -> bool {
     // SAFETY: the call takes no pointers.
     unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
+
+/// Comes before a load from a shared cache line, which a simulated core pays for.
+#[inline(always)]
+pub fn note_load<T>(_line: &T) {
+    #[cfg(feature = "simulator")]
+    crate::sim::charge(|caches| caches.load(std::ptr::from_ref(_line).addr()));
+}
+
+/// The same for a store.
+#[inline(always)]
+pub fn note_store<T>(_line: &T) {
+    #[cfg(feature = "simulator")]
+    crate::sim::charge(|caches| caches.store(std::ptr::from_ref(_line).addr()));
 }

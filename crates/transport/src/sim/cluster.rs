@@ -3,32 +3,19 @@
 //! A frame takes its sender's core, between nodes the port of each, and then its receiver's core. Each of those serves
 //! one frame at a time. The switches have no limit, and computing takes no time.
 
+use std::ops::Range;
 use std::time::Duration;
 
-/// What a frame costs on one kind of link.
-#[derive(Clone, Copy, Debug)]
-pub struct LinkCosts {
-    /// For an empty frame, from the start of its send to the end of its receive.
-    pub latency: Duration,
-    /// Each core's part of that.
-    pub overhead: Duration,
-    /// The speed of a core's copy within a node, and of a node's port between nodes.
-    pub bytes_per_us: u64,
-}
+use super::caches::{CacheCosts, Caches, LinkCosts};
 
-impl LinkCosts {
-    /// The time that `bytes` take at that speed.
-    pub fn time(&self, bytes: usize) -> Duration {
-        Duration::from_nanos(bytes as u64 * 1000 / self.bytes_per_us)
-    }
-}
-
-/// The links within a node, and those between nodes.
+/// The links between nodes, and the caches of a node.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub struct ClusterCosts {
-    pub within: LinkCosts,
+    /// Each core's part of a frame within a node.
+    pub overhead: Duration,
     pub between: LinkCosts,
+    pub caches: CacheCosts,
 }
 
 /// When a core or a port will have done all that it was given.
@@ -59,12 +46,23 @@ pub struct Cluster {
     cores: Vec<Server>,
     /// Each node's, outwards and inwards.
     ports: Vec<[Server; 2]>,
+    /// Each rank's place on its node.
+    core_of: Vec<u8>,
+    caches: Caches,
     pub traffic: Traffic,
 }
 
 impl Cluster {
-    pub fn new(costs: ClusterCosts, node_of: &[u32]) -> Self {
+    /// `areas` has the addresses of all ranks' shared areas.
+    pub fn new(costs: ClusterCosts, node_of: &[u32], areas: Range<usize>) -> Self {
+        let mut used = vec![0; node_of.len()];
+        let next_core = |&node: &u32| {
+            used[node as usize] += 1;
+            used[node as usize] - 1
+        };
         Self {
+            core_of: node_of.iter().map(next_core).collect(),
+            caches: Caches::new(costs.caches, areas),
             costs,
             node_of: node_of.into(),
             cores: vec![Server::default(); node_of.len()],
@@ -77,18 +75,31 @@ impl Cluster {
         Some(ends.map(|rank| self.node_of[rank] as usize)).filter(|[from, to]| from != to)
     }
 
-    /// Sends a frame, and returns when its first byte reaches the other end. It `is_shared` if its sender has just copied
-    /// the same bytes for another rank.
-    pub fn depart(
-        &mut self,
-        now: Duration,
-        ends: [usize; 2],
-        bytes: usize,
-        is_shared: bool,
-    ) -> Duration {
-        let ClusterCosts { within, between } = self.costs;
+    fn within(&self, ends: [usize; 2]) -> LinkCosts {
+        let ClusterCosts {
+            caches, overhead, ..
+        } = self.costs;
+        caches.link(ends.map(|rank| self.core_of[rank]), overhead)
+    }
+
+    /// When the core of `rank` will have done all that it was given.
+    pub fn free_at(&self, rank: usize) -> Duration {
+        self.cores[rank].0
+    }
+
+    /// Makes the core of `rank` pay for what `work` does with the caches.
+    pub fn charge(&mut self, now: Duration, rank: usize, work: impl FnOnce(&mut Caches)) {
+        self.caches
+            .run(self.core_of[rank], self.free_at(rank).max(now));
+        work(&mut self.caches);
+        self.cores[rank].0 = self.caches.clock;
+    }
+
+    /// Sends a frame, and returns when its first byte reaches the other end.
+    pub fn depart(&mut self, now: Duration, ends: [usize; 2], bytes: usize) -> Duration {
+        let (within, between) = (self.within(ends), self.costs.between);
         let Some([node, _]) = self.nodes(ends) else {
-            let time = within.overhead + within.time(if is_shared { 0 } else { bytes });
+            let time = within.overhead + within.time(bytes);
             return self.cores[ends[0]].book(now, time) + within.latency - within.overhead;
         };
         self.traffic.messages += 1;
@@ -99,7 +110,7 @@ impl Cluster {
 
     /// Receives a frame whose first byte has come, and returns when its rank has all of it.
     pub fn arrive(&mut self, now: Duration, ends: [usize; 2], bytes: usize) -> Duration {
-        let ClusterCosts { within, between } = self.costs;
+        let (within, between) = (self.within(ends), self.costs.between);
         let (now, time) = match self.nodes(ends) {
             None => (now, within.overhead + within.time(bytes)),
             Some([_, node]) => {

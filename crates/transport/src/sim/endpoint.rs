@@ -11,12 +11,13 @@ use crate::fault::Fault;
 use crate::frame::{Event, GRAIN_BYTES, Header, Payload, WHOLE_BYTES};
 use crate::remote::{Costs, Key, Memory, Reach, Registration, Start, Target};
 use crate::span::RawSpan;
-use crate::tuning::SHM_MAX_FRAGMENT_BYTES;
-use crate::{Capabilities, Sink, Transport};
+use crate::{Area, Capabilities, Sink, Transport};
 
 pub struct Endpoint {
     pub rank: usize,
     pub wire: Rc<RefCell<Wire>>,
+    /// One of each rank.
+    pub areas: Rc<Box<[Area]>>,
 }
 
 /// One of the ways to turn a read or a write down, if the wire is being awkward.
@@ -26,13 +27,8 @@ fn refusal(wire: &mut Wire) -> Option<Start> {
 }
 
 impl Transport for Endpoint {
-    fn capabilities(&self, _peer: usize, message: Payload) -> Capabilities {
-        let model = self.wire.borrow().model;
-        let mut capabilities = model.capabilities;
-        if model.is_like_shm(message) {
-            capabilities.fragment_bytes = SHM_MAX_FRAGMENT_BYTES;
-        }
-        capabilities
+    fn capabilities(&self, _peer: usize, _message: Payload) -> Capabilities {
+        self.wire.borrow().model.capabilities
     }
 
     fn send(
@@ -44,7 +40,7 @@ impl Transport for Endpoint {
         let wire = &mut *self.wire.borrow_mut();
         let is_refused = wire.refuses();
         let link = wire.links.entry([self.rank, peer]).or_default();
-        if is_refused || link.slots_used >= wire.model.slots && !wire.model.is_like_shm(payload) {
+        if is_refused || link.slots_used >= wire.model.slots {
             return Ok(None);
         }
         link.slots_used += 1;
@@ -161,6 +157,14 @@ impl Transport for Endpoint {
         }
         wire.transmit(self.rank, peer, Item::Write { data, key, token });
         Ok(Start::Pending)
+    }
+
+    fn areas(&self, peer: usize) -> &[Area] {
+        &self.areas[peer..=peer]
+    }
+
+    fn wake(&mut self, peer: usize) {
+        self.wire.borrow_mut().wake([self.rank, peer]);
     }
 
     fn descriptors(&self) -> Vec<RawFd> {

@@ -1,7 +1,7 @@
 //! The simulated links, and what is on them.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::rc::Rc;
+use std::ops::Range;
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -38,8 +38,7 @@ impl Model {
                 eager_bytes: 128 << 10,
                 fragment_bytes: 16 << 10,
                 reach: Reach::Frames,
-                read_delay_bytes: usize::MAX,
-                shares_multicast: false,
+                copied_burst_bytes: usize::MAX,
             },
             max_delay: Duration::ZERO,
             slots: 8,
@@ -47,11 +46,6 @@ impl Model {
             refusal_percent: 0,
             costs: Some(costs),
         }
-    }
-
-    /// A timed model takes a multicast as shared memory does from a blocking call: in long frames that share one copy.
-    pub(super) fn is_like_shm(&self, payload: Payload) -> bool {
-        self.costs.is_some() && matches!(payload, Payload::Multicast { .. })
     }
 
     /// A network that may be anything that the contract allows.
@@ -63,8 +57,7 @@ impl Model {
                 fragment_bytes: WHOLE_BYTES + (GRAIN_BYTES << random.u8(4..12)),
                 reach: [Reach::Frames, Reach::Stream, Reach::Kernel, Reach::Adapter]
                     [random.usize(..4)],
-                read_delay_bytes: [0, 20_000][random.usize(..2)],
-                shares_multicast: false,
+                copied_burst_bytes: [0, 20_000][random.usize(..2)],
             },
             max_delay: Duration::from_micros(1 << random.u8(..8)),
             slots: 1 << random.u8(..6),
@@ -77,9 +70,11 @@ impl Model {
 
 /// Something on its way from one rank to another.
 pub enum Item {
-    Frame(Header, Rc<Vec<u8>>),
+    Frame(Header, Vec<u8>),
     /// A frame that has yet to pass its receiver's port and core.
-    Approaching(Header, Rc<Vec<u8>>),
+    Approaching(Header, Vec<u8>),
+    /// The end of a sleep, for a store to a shared area.
+    WakeUp,
     Write {
         data: RawSpan,
         key: Key,
@@ -97,7 +92,7 @@ pub enum Arrived {
     Frame {
         from: usize,
         header: Header,
-        payload: Rc<Vec<u8>>,
+        payload: Vec<u8>,
     },
     Piece {
         token: usize,
@@ -121,9 +116,6 @@ pub struct Rank {
     pub arrived: VecDeque<Arrived>,
     /// With the peer that each is for.
     pub exposed: Slab<(usize, Memory)>,
-    /// The id and the start of the last frame that it has sent, if that was of a multicast, and its copy.
-    multicast: Option<(u64, *const u8)>,
-    copy: Rc<Vec<u8>>,
 }
 
 pub struct Wire {
@@ -142,7 +134,7 @@ pub struct Wire {
 }
 
 impl Wire {
-    pub fn new(seed: u64, model: Model, node_of: &[u32]) -> Self {
+    pub fn new(seed: u64, model: Model, node_of: &[u32], areas: Range<usize>) -> Self {
         Self {
             now: Duration::ZERO,
             model,
@@ -151,7 +143,7 @@ impl Wire {
             links: BTreeMap::new(),
             items: BTreeMap::new(),
             items_sent: 0,
-            cluster: model.costs.map(|costs| Cluster::new(costs, node_of)),
+            cluster: model.costs.map(|costs| Cluster::new(costs, node_of, areas)),
             with_news: VecDeque::new(),
         }
     }
@@ -176,24 +168,20 @@ impl Wire {
     }
 
     pub fn transmit_frame(&mut self, ends: [usize; 2], header: Header, payload: Payload) {
-        let multicast = match payload {
-            Payload::Multicast { bytes, id } => Some((id, bytes.as_ptr())),
-            _ => None,
-        };
-        let sender = &mut self.ranks[ends[0]];
-        let last = std::mem::replace(&mut sender.multicast, multicast);
-        let is_shared = last.is_some() && last == multicast && sender.copy.len() == payload.len();
-        if !is_shared {
-            let mut bytes = Vec::new();
-            payload.append_to(&mut bytes);
-            sender.copy = bytes.into();
-        }
-        let bytes = sender.copy.clone();
+        let mut bytes = Vec::new();
+        payload.append_to(&mut bytes);
         let Some(cluster) = &mut self.cluster else {
             return self.transmit(ends[0], ends[1], Item::Frame(header, bytes));
         };
-        let due = cluster.depart(self.now, ends, bytes.len(), is_shared);
+        let due = cluster.depart(self.now, ends, bytes.len());
         self.insert(due, ends, Item::Approaching(header, bytes));
+    }
+
+    /// Without a timed model, ranks poll all the time.
+    pub fn wake(&mut self, ends: [usize; 2]) {
+        if let Some(cluster) = &self.cluster {
+            self.insert(cluster.free_at(ends[0]).max(self.now), ends, Item::WakeUp);
+        }
     }
 
     /// Frees the slot of a frame that has been polled.
@@ -234,6 +222,7 @@ impl Wire {
                     let due = cluster.arrive(self.now, [from, to], payload.len());
                     self.insert(due, [from, to], Item::Frame(header, payload));
                 }
+                Item::WakeUp => self.with_news.push_back(to),
                 Item::Write { data, key, token } => {
                     let Memory::Writable(memory) = self.exposed(to, from, key) else {
                         panic!("a write to memory that is exposed for reading");

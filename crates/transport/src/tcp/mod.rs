@@ -316,8 +316,7 @@ impl Transport for Tcp {
             eager_bytes: TCP_EAGER_BYTES,
             fragment_bytes: TCP_FRAME_BYTES,
             reach: Reach::Stream,
-            read_delay_bytes: usize::MAX,
-            shares_multicast: false,
+            copied_burst_bytes: usize::MAX,
         }
     }
 

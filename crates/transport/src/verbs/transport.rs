@@ -215,8 +215,7 @@ impl<D: Device> Transport for Verbs<D> {
                 true => Reach::Adapter,
                 false => Reach::Frames,
             },
-            read_delay_bytes: self.registry.costs.read_delay_bytes(),
-            shares_multicast: false,
+            copied_burst_bytes: self.registry.costs.read_delay_bytes(),
         }
     }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use mio::net::UnixListener;
 use mio::{Events, Registry};
 use nix::sys::signal::Signal;
-use rmpi_control::bootstrap_server::{BootstrapServer, Detail};
+use rmpi_control::bootstrap_server::BootstrapServer;
 use rmpi_control::call_slot::CallSlots;
 use rmpi_control::exchange::Publication;
 use rmpi_control::framing::Connection;
@@ -141,13 +141,9 @@ impl Node {
             ToAgent::Pause => self.ranks.signal(Signal::SIGSTOP),
             ToAgent::Resume => self.ranks.signal(Signal::SIGCONT),
             ToAgent::QueryStates { with_traffic } => {
-                let detail = if with_traffic {
-                    Detail::WithTraffic
-                } else {
-                    Detail::Brief
-                };
+                self.server.wants_traffic = with_traffic;
                 self.state_query = Some(StateQuery {
-                    number: self.server.query(detail),
+                    number: self.server.query(),
                     deadline: Instant::now() + ANSWER_TIME,
                 });
             }
@@ -345,6 +341,7 @@ impl Node {
             .zip(self.server.answers(query.number));
         let states = answers.filter_map(|(&rank, answer)| Some((rank, answer?.clone())));
         launcher.queue(&FromAgent::States(states.collect()));
+        self.server.wants_traffic = false;
     }
 
     fn report_stalls(&mut self, launcher: &mut Connection) {

@@ -149,3 +149,47 @@ fn a_panic_of_the_rank_that_combines_ends_the_job() {
     let payload = std::panic::catch_unwind(job).unwrap_err();
     assert_eq!(payload.downcast_ref(), Some(&"no sums today"));
 }
+
+#[test]
+fn non_blocking_calls_meet_in_the_order_of_their_starts() {
+    local(10, |world| {
+        earn_areas(world)?;
+        let (mut sums, mut long, mut word) = ([world.rank(); 3], vec![1u64; 9000], [world.rank()]);
+        world.try_scope(|scope| {
+            scope.iallreduce(&mut sums, Sum);
+            scope.ibroadcast(7, &mut word);
+            scope.ibarrier();
+            scope.iallreduce(&mut long, Sum);
+            assert_eq!(world.allreduce_one(world.rank(), Max)?, 9);
+            Ok(())
+        })?;
+        assert_eq!((sums, word), ([45; 3], [7]));
+        assert!(long.iter().all(|&it| it == 10));
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_broadcast_that_only_its_root_calls_is_found_at_the_end() {
+    let result = local(5, |world| {
+        earn_areas(world)?;
+        match world.rank() {
+            0 => world.broadcast(0, &mut [0u8]),
+            _ => Ok(()),
+        }
+    });
+    assert_error(result, ErrorKind::CollectiveMismatch, "broadcast");
+}
+
+#[test]
+fn a_value_of_many_pieces_is_broadcast_whole() {
+    let table = || -> Vec<_> { (0..90_000).map(|it| format!("{it:100}")).collect() };
+    local(3, |world| {
+        let mut value = if world.rank() == 1 { table() } else { vec![] };
+        world.broadcast_value(1, &mut value)?;
+        assert!(value == table());
+        Ok(())
+    })
+    .unwrap();
+}

@@ -84,6 +84,8 @@ fn on_areas(
         (ReduceScatter, Nodes) => None,
         (_, Nodes) => Some(by_messages).filter(|&it| it != Ring),
 
+        // A few cache lines pass faster down a tree than from one core to all.
+        (Broadcast | Allgather, Many) if !is_oversubscribed && bytes <= SMALL_PART_BYTES => None,
         (Broadcast, _) => Some(Meeting),
         // Messages between all take one trip between cores, and a meeting at least two.
         (_, Few) if !is_oversubscribed && bytes * (ranks - 1) <= FLAT_REDUCE_BYTES => None,

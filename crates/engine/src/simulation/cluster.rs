@@ -310,8 +310,7 @@ fn the_tables_choose_the_best_shape_for_a_node_of_two_sockets() {
     let mut on_areas = Cluster::by_slot(1, 128).with_areas();
     // The first calls find no line in any cache.
     let time = |cluster: &mut Cluster, call: Call| {
-        let times =
-            (0..if call.bytes < 128 << 10 { 5 } else { 2 }).map(|_| cluster.measure(call).0);
+        let times = (0..if call.bytes < 1 << 20 { 6 } else { 2 }).map(|_| cluster.measure(call).0);
         times.last().unwrap().as_secs_f64() * 1e6
     };
     let mut is_best = true;
@@ -343,7 +342,8 @@ fn the_tables_choose_the_best_shape_for_a_node_of_two_sockets() {
                 )
             })
             .collect();
-        println!("| {collective:?} | {bytes} | {chosen:.1} | {messages:.1} | {forced:.1?} |");
+        let others: String = forced.iter().map(|it| format!(" {it:.1} |")).collect();
+        println!("| {collective:?} | {bytes} | {chosen:.1} | {messages:.1} |{others}");
         is_best &= chosen <= 1.2 * forced.into_iter().fold(messages, f64::min);
     }
     assert!(is_best);
@@ -370,11 +370,11 @@ fn large_clusters_stay_near_the_lower_bounds() {
     let calls = [
         (Barrier, 0, 1.4),
         (Broadcast, 8, 1.2),
-        (Broadcast, 1 << 20, 2.2),
+        (Broadcast, 1 << 20, 2.0),
         (Allreduce, 8, 1.4),
-        (Allreduce, 1 << 20, 3.8),
-        (Allgather, 8, 2.1),
-        (Allgather, 256, 2.7),
+        (Allreduce, 1 << 20, 3.1),
+        (Allgather, 8, 1.7),
+        (Allgather, 256, 2.1),
         (Alltoall, 8, 2.1),
     ];
     let mut rows = calls.map(|(collective, bytes, _)| format!("| {collective:?} | {bytes} |"));

@@ -74,6 +74,18 @@ static void long_vector(int n) {
     REQUIRE(bytes == 8LL * n && peak_kib() - before < 1024);
 }
 
+/* A collective makes no copy of a derived type's data. */
+static void wide_table(int n) {
+    double *table = allocate(2 * n, sizeof(double));
+    for (int i = 0; i < 2 * n; i++) table[i] = world_rank() + 1;
+    MPI_Datatype type;
+    MPI_Type_vector(n, 1, 2, MPI_DOUBLE, &type);
+    MPI_Type_commit(&type);
+    long before = peak_kib();
+    MPI_Bcast(table, 1, type, 1, WORLD);
+    REQUIRE(table[2 * n - 2] == 2 && table[2 * n - 1] == world_rank() + 1 && peak_kib() - before < n / 1024 * 2);
+}
+
 static void deep_type(int n) {
     MPI_Datatype type = MPI_INT, outer;
     for (int i = 0; i < n; i++) {
@@ -111,7 +123,7 @@ static void large_count(int beyond) {
 int main(int argc, char **argv) {
     static const struct test tests[] = {
         {"fortran", fortran}, {"external", external}, {"long_vector", long_vector}, {"deep_type", deep_type},
-        {"large_count", large_count},
+        {"large_count", large_count}, {"wide_table", wide_table},
     };
     return run_named(tests, LENGTH(tests), argc, argv);
 }

@@ -19,7 +19,7 @@ pub fn with_prefix(line: &str) -> Finished {
 }
 
 /// The programs that keep a log, each with the options of one of its forms.
-const PROGRAMS: [&str; 14] = [
+const PROGRAMS: [&str; 16] = [
     "point.c",
     "collectives.c",
     "objects.c",
@@ -30,6 +30,8 @@ const PROGRAMS: [&str; 14] = [
     "requests.c -DLARGE",
     "datatypes.c",
     "datatypes.c -DLARGE",
+    "windows.c",
+    "windows.c -DLARGE",
     "forms.c",
     "forms.c -DLARGE",
     "forms.c -DNONBLOCKING",
@@ -87,8 +89,9 @@ fn the_c_tests_pass() {
 #[test]
 fn the_extras_and_the_extremes_work() {
     let tests = "'fortran 0' 'external 0' 'long_vector 100000000' 'deep_type 300000'";
-    let line =
-        format!("for test in {tests}; do ./t $test || exit; done; rmpirun -n 2 ./t large_count 5");
+    let line = format!(
+        "for test in {tests}; do ./t $test || exit; done; rmpirun -n 2 ./t large_count 5 && rmpirun -n 3 ./t wide_table 8000000"
+    );
     with_program("extras", &line).succeeded();
 }
 

@@ -34,11 +34,12 @@ fn messages(launch: &str, name: &str) -> u64 {
 }
 
 #[test]
-fn a_busy_communicator_needs_no_messages_whether_or_not_ranks_share_cores() {
-    for is_shared in [0, 1] {
+fn a_busy_communicator_needs_few_messages() {
+    // With cores of their own, the shortest calls stay with messages.
+    for (is_shared, most) in [(0, 3500), (1, 1500)] {
         let launch = format!("RMPI_OVERSUBSCRIBED={is_shared} rmpirun -n 10");
         let count = messages(&launch, "in-node 60");
-        assert!(count < 1500, "{count}");
+        assert!(count < most, "{count}");
     }
 }
 
@@ -115,7 +116,7 @@ fn a_meeting_finds_any_mismatch() {
     let result = with_odd_rank(|world| world.broadcast(9, &mut [0u8]));
     assert_error(result, kind, "called broadcast");
     let result = with_odd_rank(|world| world.broadcast(0, &mut [0u8]));
-    assert_error(result, ErrorKind::Deadlock, "mismatched collectives");
+    assert_error(result, kind, "called broadcast");
 }
 
 #[test]
@@ -155,7 +156,7 @@ fn non_blocking_calls_meet_in_the_order_of_their_starts() {
     local(10, |world| {
         earn_areas(world)?;
         let (mut sums, mut long, mut word) = ([world.rank(); 3], vec![1u64; 9000], [world.rank()]);
-        world.try_scope(|scope| {
+        world.scope(|scope| {
             scope.iallreduce(&mut sums, Sum);
             scope.ibroadcast(7, &mut word);
             scope.ibarrier();

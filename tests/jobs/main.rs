@@ -20,4 +20,5 @@ mod scripts;
 mod sites;
 mod threads;
 mod values;
+mod windows;
 mod wrappers;

@@ -137,6 +137,9 @@ fn the_examples_check_themselves() {
             ("gradients", "converged"),
             ("service", "served"),
             ("search", "99999 numbers"),
+            ("hash_table", "1000 words"),
+            ("stealing", "5133 primes"),
+            ("lookup", "1000 squares"),
         ] {
             assert!(
                 run(&format!("rmpirun -n {ranks} {example}"))

@@ -11,6 +11,7 @@ mod point;
 pub mod random_program;
 pub mod rdma;
 pub mod threads;
+pub mod windows;
 
 use fastrand::Rng;
 use rmpi::{Comm, Result};
@@ -29,6 +30,15 @@ pub fn conformance(world: &Comm, seed: u64, max_bytes: usize) -> Result<()> {
         usize::MAX - world.rank() % 2 * 100 - world.rank(),
     )?;
     collectives::all_match_their_references(&shuffled, random, max_bytes / 16)?;
+    // The longer window may be beyond the lock limit.
+    for (comm, bytes) in [
+        (world, max_bytes),
+        (world, max_bytes / 16),
+        (&shuffled, 4096),
+    ] {
+        windows::accesses_follow_the_model(comm, &mut Rng::with_seed(seed + bytes as u64), bytes)?;
+    }
+    windows::counters_and_tables_are_shared(world, max_bytes)?;
     collectives::sums_have_the_bits_of_one_tree(world, seed, max_bytes)
 }
 

@@ -1,4 +1,4 @@
-//! Sets, deletes and copies the attributes of communicators and datatypes, with the program's callbacks.
+//! Sets, deletes and copies the attributes of communicators, datatypes and windows, with the program's callbacks.
 
 use std::ffi::c_int;
 

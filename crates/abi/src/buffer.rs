@@ -159,6 +159,11 @@ impl DenseType {
         }
     }
 
+    #[inline(always)]
+    pub fn size(self) -> Option<usize> {
+        (self.size > 0).then_some(self.size as usize)
+    }
+
     /// `count` elements at `address`, if there are some and they need no further check.
     #[inline(always)]
     pub fn span(self, address: Address, count: usize) -> Option<RawSpanMut> {

@@ -80,7 +80,7 @@ impl Drop for Unlocked {
 pub struct Mpi {
     guarded: &'static Guarded,
     is_shared: bool,
-    function: &'static str,
+    pub function: &'static str,
 }
 
 impl std::ops::Deref for Mpi {

@@ -13,11 +13,14 @@ pub const THREAD_SERIALIZED: c_int = 2048;
 pub const THREAD_MULTIPLE: c_int = 4096;
 
 pub const OP_NULL: usize = 0x20;
+pub const REPLACE: usize = 0x3c;
+pub const NO_OP: usize = 0x3d;
 pub const COMM_NULL: usize = 0x100;
 pub const COMM_WORLD: usize = 0x101;
 pub const COMM_SELF: usize = 0x102;
 pub const GROUP_NULL: usize = 0x108;
 pub const GROUP_EMPTY: usize = 0x109;
+pub const WIN_NULL: usize = 0x110;
 pub const INFO_NULL: usize = 0x130;
 pub const ERRHANDLER_NULL: usize = 0x140;
 pub const ERRORS_ARE_FATAL: usize = 0x141;

@@ -24,15 +24,26 @@ pub enum Class {
     Truncate = 15,
     Other = 16,
     InStatus = 19,
+    Assert = 22,
+    Base = 24,
     Conversion = 25,
+    Disp = 26,
     InfoKey = 31,
     InfoNoKey = 32,
     InfoValue = 33,
     Info = 34,
     Keyval = 36,
+    LockType = 37,
     NoMem = 39,
+    RmaAttach = 46,
+    RmaRange = 48,
+    RmaShared = 49,
+    RmaSync = 50,
+    Size = 52,
     UnsupportedDatarep = 54,
     UnsupportedOperation = 55,
+    Win = 56,
+    RmaFlavor = 57,
     ValueTooLarge = 59,
     Abi = 62,
 }
@@ -63,15 +74,26 @@ pub fn describe(code: c_int) -> Option<&'static str> {
     ];
     Some(match code {
         0..20 => FIRST[code as usize],
+        22 => "invalid assertion",
+        24 => "invalid base address",
         25 => "a value cannot be converted",
+        26 => "invalid displacement",
         31 => "invalid info key",
         32 => "no such info key",
         33 => "invalid info value",
         34 => "invalid info object",
         36 => "invalid attribute key",
+        37 => "invalid type of lock",
         39 => "out of memory",
+        46 => "memory cannot be attached or detached",
+        48 => "an access lies outside its window",
+        49 => "memory cannot be shared",
+        50 => "a call does not fit its window's epoch",
+        52 => "invalid size",
         54 => "unsupported data representation",
         55 => "unsupported operation",
+        56 => "invalid window",
+        57 => "the window is of the wrong flavor",
         59 => "a value is too large",
         62 => "the ABI cannot be changed",
         20..=62 | 1001..=1018 => "an error class that rmpi never returns",
@@ -106,6 +128,15 @@ impl Failure {
             message: message.to_string(),
             recipient: None,
         }))
+    }
+
+    /// Says what the engine means, in this call, by an invalid argument.
+    #[cold]
+    pub fn reclassed(mut self, class: Class) -> Self {
+        if self.0.code == Class::Arg as c_int {
+            self.0.code = class as c_int;
+        }
+        self
     }
 
     #[cold]

@@ -17,6 +17,7 @@ const FIRST_KEY: c_int = 0x1000;
 pub enum Owner {
     Comm,
     Type,
+    Win,
 }
 
 pub struct Keyval {

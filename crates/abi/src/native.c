@@ -29,6 +29,7 @@ ARITHMETIC(float_complex, float complex)
 ARITHMETIC(double_complex, double complex)
 ARITHMETIC(wide_complex, long double complex)
 LOCATING(wide_int, long double, int)
+LOCATING(short_int, short, int)
 LOCATING(two_floats, float, float)
 LOCATING(two_doubles, double, double)
 
@@ -42,6 +43,7 @@ MPI_User_function *rmpi_native_reduction(MPI_Op op, MPI_Datatype type) {
     if (type == MPI_COMPLEX || type == MPI_COMPLEX8) return SUMS(float_complex);
     if (type == MPI_DOUBLE_COMPLEX || type == MPI_COMPLEX16) return SUMS(double_complex);
     if (type == MPI_LONG_DOUBLE_INT) return LOCATES(wide_int);
+    if (type == MPI_SHORT_INT) return LOCATES(short_int); /* For accumulates, which take its gap too. */
     if (type == MPI_2REAL) return LOCATES(two_floats);
     if (type == MPI_2DOUBLE_PRECISION) return LOCATES(two_doubles);
     return NULL;

@@ -21,6 +21,7 @@ use crate::packed::Packed;
 use crate::pointer::Pointer;
 use crate::request::{Backlog, Cursors, Pending};
 use crate::table::{Table, kind};
+use crate::window::{Window, no_window};
 
 pub struct State {
     pub world: Rc<Comm>,
@@ -37,6 +38,7 @@ pub struct State {
     pub ops: Table<UserOperation, { kind::OP }>,
     pub requests: Table<Pending, { kind::REQUEST }>,
     pub messages: Table<Message, { kind::MESSAGE }>,
+    pub windows: Table<Rc<Window>, { kind::WIN }>,
     pub attributes: RefCell<Attributes>,
     pub retired: RefCell<Retired>,
     /// The requests that the program has freed.
@@ -92,6 +94,7 @@ impl State {
             ops: Table::default(),
             requests: Table::default(),
             messages: Table::default(),
+            windows: Table::default(),
             attributes: RefCell::default(),
             retired: RefCell::default(),
             freed: RefCell::default(),
@@ -109,6 +112,11 @@ impl State {
             COMM_SELF => Ok(self.comm_self.clone()),
             _ => self.comms.get(handle).ok_or_else(|| no_comm(handle)),
         }
+    }
+
+    #[inline(always)]
+    pub fn window(&self, handle: usize) -> Outcome<Rc<Window>> {
+        self.windows.get(handle).ok_or_else(|| no_window(handle))
     }
 
     pub fn group(&self, handle: usize) -> Outcome<Rc<Group>> {
@@ -130,6 +138,16 @@ impl State {
         self.predefined_types
             .get(handle.wrapping_sub(DATATYPE_NULL))?
             .as_ref()
+    }
+
+    pub fn predefined_types(&self) -> impl Iterator<Item = &Type> {
+        self.predefined_types.iter().flatten().map(Rc::as_ref)
+    }
+
+    /// The size of a predefined type that has no gaps.
+    #[inline(always)]
+    pub fn dense_size(&self, handle: usize) -> Option<usize> {
+        self.dense_type(handle)?.size()
     }
 
     /// The handle of the predefined type that is called `name` after its "MPI_".

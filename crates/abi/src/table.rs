@@ -23,6 +23,7 @@ pub mod kind {
     pub const MESSAGE: usize = 6;
     pub const INFO: usize = 7;
     pub const ERRHANDLER: usize = 8;
+    pub const WIN: usize = 9;
 }
 
 /// The objects of one kind.

@@ -37,14 +37,17 @@ enum {
     LONGEST_SEND = 768 << 10
 };
 
+enum { UCX_FLUSH_KEY = 0xff }; /* UCX flushes by reading address 0, for which it has a real key only on mlx5 */
+
 /* Nanoseconds. */
-enum { FLIGHT = 600, FETCH = 350, DOORBELL = 60, GAP = 40, CREATE_QP = 400000, MODIFY_QP = 150000 };
+enum { FLIGHT = 600, FETCH = 350, DOORBELL = 60, GAP = 40, ATOMIC = 400, CREATE_QP = 400000, MODIFY_QP = 150000 };
 
 typedef uint64_t ns;
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define LINE _Alignas(64)
-#define SLOT(number) (((number)-FIRST_QPN) % QUEUES) /* a slot that is used again gets a new number */
+#define SLOT(number) (((number) - FIRST_QPN) % QUEUES) /* a slot that is used again gets a new number */
+#define IS_ATOMIC(opcode) ((opcode) == IBV_WR_ATOMIC_CMP_AND_SWP || (opcode) == IBV_WR_ATOMIC_FETCH_AND_ADD)
 #define REFUSE(code) (errno = (code), NULL)
 
 /* What the nodes share. */
@@ -53,8 +56,11 @@ struct packet {
     uint64_t address;
     uint32_t size, length, carried, to, from, immediate, receives;
     uint8_t opcode;
+    _Atomic uint8_t landing;
     LINE char data[];
 };
+
+enum { IN_FLIGHT, LANDING, LANDED };
 
 struct ring {
     _Alignas(4096) _Atomic uint64_t written;
@@ -65,6 +71,9 @@ struct ring {
 struct node {
     LINE int pid;
     LINE _Atomic ns port_free; /* when its link will have sent all that it was given */
+    LINE _Atomic ns atomics_free;
+    LINE atomic_flag in_atomic; /* the adapter's atomics exclude each other, and not the processor's */
+    LINE uint64_t replies[KEYS];
 
     struct {
         LINE _Atomic uint64_t posted;
@@ -86,7 +95,7 @@ struct node {
 static struct fabric {
     _Atomic int count;
     struct node nodes[NODES];
-} * fabric;
+} *fabric;
 
 /* What each keeps to itself. */
 struct cq {
@@ -125,6 +134,9 @@ struct send {
     size_t length;
     ns ready, due, done;
     int status, node;
+    struct packet *packet;
+    uint64_t ring_end;
+    unsigned reply;
 };
 
 struct qp {
@@ -134,12 +146,13 @@ struct qp {
     struct send *entries;
     uint64_t freed, retired, sent, posted, seen;
     int all, node, peer;
-    ns last, last_read;
+    ns last, last_read, last_landing;
+    uint64_t landed;
 };
 
 static struct node *self;
 static int me, hollow, queue_count, pair_count, key_cursor;
-static unsigned event_head, event_tail;
+static unsigned event_head, event_tail, reply_cursor;
 static struct ibv_async_event events[QUEUES];
 static struct qp *pairs[QUEUES];
 static uint64_t ring_read[NODES];
@@ -263,13 +276,57 @@ static void complete(struct ibv_cq *queue, struct ibv_wc wc) {
     cq->entries[cq->tail++ % cq->size] = wc;
 }
 
-/* Books `length` bytes on a node's link, and gives the time at which the last has left. Short packets slip in between. */
+static ns book(_Atomic ns *free_from, ns from, ns duration) {
+    ns free = *free_from;
+    while (!atomic_compare_exchange_weak(free_from, &free, MAX(free, from) + duration)) {
+    }
+    return MAX(free, from) + duration;
+}
+
+/* Books `length` bytes on a node's link, and gives the time at which the last has left. Short packets slip in between.
+ */
 static ns occupy(struct node *node, ns from, size_t length) {
-    if (length <= SHORT) return from + GAP;
-    ns free = node->port_free, end;
-    do end = MAX(free, from) + MAX(GAP, (ns)(length * ns_per_byte));
-    while (!atomic_compare_exchange_weak(&node->port_free, &free, end));
-    return end;
+    return length <= SHORT ? from + GAP : book(&node->port_free, from, MAX(GAP, (ns)(length * ns_per_byte)));
+}
+
+/* Copies to or from a node's memory: directly if that is this process. */
+static void reach(struct node *node, uint64_t address, void *flat, size_t length, int inward) {
+    struct iovec near = {flat, length}, far = {(void *)address, length};
+    if (node == self)
+        inward ? memcpy(far.iov_base, flat, length) : memcpy(flat, far.iov_base, length);
+    else
+        (inward ? process_vm_writev : process_vm_readv)(node->pid, &near, 1, &far, 1, 0);
+}
+
+/* Carries out a plain write or an atomic, once. The target does that if it polls in time, and otherwise the origin. */
+static void land(struct packet *p, struct node *origin, struct node *target) {
+    if (!atomic_compare_exchange_strong(&p->landing, &(uint8_t){IN_FLIGHT}, LANDING)) {
+        while (p->landing != LANDED) sched_yield();
+        return;
+    }
+    if (IS_ATOMIC(p->opcode)) {
+        uint64_t *operands = (uint64_t *)p->data, old, new;
+        while (atomic_flag_test_and_set(&target->in_atomic)) sched_yield();
+        reach(target, p->address, &old, 8, 0);
+        new = p->opcode == IBV_WR_ATOMIC_FETCH_AND_ADD ? old + operands[0] : old == operands[0] ? operands[1] : old;
+        reach(target, p->address, &new, 8, 1);
+        atomic_flag_clear(&target->in_atomic);
+        origin->replies[p->immediate] = old;
+    } else if (p->carried) {
+        reach(target, p->address, p->data, p->carried == p->length ? p->length : HEAD, 1);
+        if (p->carried != p->length) reach(target, p->address + p->length - TAIL, p->data + HEAD, TAIL, 1);
+    }
+    atomic_store_explicit(&p->landing, LANDED, memory_order_release);
+}
+
+/* Makes sure that the queue pair's writes and atomics before request `end` have reached the target's memory. */
+static void land_until(struct qp *qp, uint64_t end) {
+    for (; qp->landed < end; qp->landed++) {
+        struct send *s = &qp->entries[qp->landed % qp->cap.max_send_wr];
+        struct node *to = &fabric->nodes[s->node];
+        if (s->packet && ring_read[s->node] < s->ring_end && (ring_read[s->node] = to->from[me].read) < s->ring_end)
+            land(s->packet, self, to);
+    }
 }
 
 static int claim_receive(struct qp *qp, struct node *to, unsigned index) {
@@ -287,31 +344,46 @@ static int transmit(struct qp *qp, struct send *s, ns time) {
     int is_write = opcode == IBV_WR_RDMA_WRITE || opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
     unsigned number = is_ud ? s->wr.wr.ud.remote_qpn : (unsigned)qp->peer, pair = SLOT(number);
     struct node *to = &fabric->nodes[s->node];
+    if (is_read && !s->wr.wr.rdma.remote_addr && s->wr.wr.rdma.rkey == UCX_FLUSH_KEY) s->length = 0;
     if (!s->status && (is_read || is_write) &&
         !covers(to, s->wr.wr.rdma.rkey, s->wr.wr.rdma.remote_addr, s->length,
                 is_read ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE))
         s->status = IBV_WC_REM_ACCESS_ERR;
+    int is_atomic = IS_ATOMIC(opcode);
+    uint64_t address = is_atomic ? s->wr.wr.atomic.remote_addr : s->wr.wr.rdma.remote_addr;
+    if (!s->status && is_atomic && (address % 8 || s->length != 8)) s->status = IBV_WC_REM_INV_REQ_ERR;
+    if (!s->status && is_atomic && !covers(to, s->wr.wr.atomic.rkey, address, 8, IBV_ACCESS_REMOTE_ATOMIC))
+        s->status = IBV_WC_REM_ACCESS_ERR;
     if (s->status) return s->done = time, 1;
+    if (!s->due && is_atomic) s->due = book(&to->atomics_free, s->ready + FLIGHT, ATOMIC);
     if (!s->due)
         s->due = (is_read ? occupy(to, s->ready + FLIGHT, s->length) : occupy(self, s->ready, s->length)) + FLIGHT;
     s->due = MAX(s->due, s->wr.send_flags & IBV_SEND_FENCE ? MAX(qp->last, qp->last_read + FLIGHT) : qp->last);
     int state = to->pairs[pair].number == number ? to->pairs[pair].state : IBV_QPS_ERR;
     if (!is_ud && state == IBV_QPS_ERR) return s->status = IBV_WC_RETRY_EXC_ERR, s->done = time, 1;
     if (!is_ud && state < IBV_QPS_RTR) return s->due = time + FLIGHT, 0;
+    if (is_read ||
+        (is_write && s->length > CARRIED_WRITE && !hollow)) { /* these go straight to memory, so earlier ones first */
+        if (time < qp->last_landing + FETCH) return 0;
+        land_until(qp, qp->sent);
+    }
     if (is_read) {
         if (!(hollow && s->length > WHOLE) && s->length && !move_across(to, s)) s->status = IBV_WC_REM_ACCESS_ERR;
         return qp->last_read = s->done = s->due, 1;
     }
-    size_t carried = s->length <= WHOLE                      ? s->length
+    size_t carried = is_atomic                               ? 16
+                     : s->length <= WHOLE                    ? s->length
                      : hollow                                ? HEAD + TAIL
                      : is_write && s->length > CARRIED_WRITE ? 0
                                                              : s->length;
     size_t size = (sizeof(struct packet) + carried + 63) & ~63ul;
     struct ring *ring = &to->from[me];
     uint64_t at = ring->written, skip = RING - at % RING < size ? RING - at % RING : 0;
-    if (at + skip + size - ring_read[s->node] > RING && at + skip + size - (ring_read[s->node] = ring->read) > RING)
-        return 0;
-    if (opcode != IBV_WR_RDMA_WRITE) {
+    int needs_receive = opcode != IBV_WR_RDMA_WRITE && !is_atomic;
+    int is_full =
+        at + skip + size - ring_read[s->node] > RING && at + skip + size - (ring_read[s->node] = ring->read) > RING;
+    if (is_full && needs_receive) return 0;
+    if (needs_receive) {
         int is_heard =
             !is_ud || (state >= IBV_QPS_RTR && state != IBV_QPS_ERR && to->pairs[pair].qkey == s->wr.wr.ud.remote_qkey);
         if (s->ready > time + FETCH) return 0; /* pausing after "receiver not ready" */
@@ -328,11 +400,21 @@ static int transmit(struct qp *qp, struct send *s, ns time) {
     }
     if (is_write && !carried && s->length && !move_across(to, s))
         return s->status = IBV_WC_REM_ACCESS_ERR, s->done = time, 1;
-    if (skip) ((struct packet *)(ring->bytes + at % RING))->size = 0, at += skip;
-    struct packet *p = (struct packet *)(ring->bytes + at % RING);
-    *p = (struct packet){s->due,         s->wr.wr.rdma.remote_addr, size,  s->length, carried, number, qp->v.qp_num,
-                         s->wr.imm_data, to->pairs[pair].receives,  opcode};
-    move_packet(s->sge, 0, p, 0);
+    if (skip && !is_full) ((struct packet *)(ring->bytes + at % RING))->size = 0, at += skip;
+    static LINE char aside[sizeof(struct packet) + CARRIED_WRITE]; /* for a target that has not polled in a long time */
+    struct packet *p = (struct packet *)(is_full ? aside : ring->bytes + at % RING);
+    *p = (struct packet){
+        s->due, address, size, s->length, carried, number, qp->v.qp_num, s->wr.imm_data, to->pairs[pair].receives,
+        opcode};
+    if (is_atomic)
+        memcpy(p->data, (uint64_t[]){s->wr.wr.atomic.compare_add, s->wr.wr.atomic.swap}, 16),
+            p->immediate = s->reply = reply_cursor++ % KEYS;
+    else
+        move_packet(s->sge, 0, p, 0);
+    if (is_full) return land_until(qp, qp->sent), land(p, self, to), qp->last = s->due, s->done = s->due + FLIGHT, 1;
+    if (!needs_receive)
+        s->packet = p, s->ring_end = at + size,
+        qp->last_landing = carried == s->length || is_atomic ? s->due : qp->last_landing;
     atomic_store_explicit(&ring->written, at + size, memory_order_release);
     for (size_t byte = 0; byte < MIN(size, 2 * SHORT); byte += 64)
         __builtin_prefetch(ring->bytes + (at + size + byte) % RING, 1);
@@ -346,11 +428,11 @@ static void advance(struct qp *qp, ns time) {
 static void retire(struct qp *qp, ns time) {
     for (struct send *s;
          qp->retired < qp->sent && (s = &qp->entries[qp->retired % qp->cap.max_send_wr])->done <= time;) {
-        qp->retired++;
+        land_until(qp, ++qp->retired);
+        if (!s->status && IS_ATOMIC(s->wr.opcode)) move(s->sge, 0, (char *)&self->replies[s->reply], 8, 1);
         if (!s->status && !qp->all && !(s->wr.send_flags & IBV_SEND_SIGNALED)) continue;
-        int opcode = s->wr.opcode == IBV_WR_RDMA_READ             ? IBV_WC_RDMA_READ
-                     : s->wr.opcode <= IBV_WR_RDMA_WRITE_WITH_IMM ? IBV_WC_RDMA_WRITE
-                                                                  : IBV_WC_SEND;
+        int opcode = (int[]){IBV_WC_RDMA_WRITE, IBV_WC_RDMA_WRITE, IBV_WC_SEND,     IBV_WC_SEND,
+                             IBV_WC_RDMA_READ,  IBV_WC_COMP_SWAP,  IBV_WC_FETCH_ADD}[s->wr.opcode];
         complete(qp->v.send_cq, (struct ibv_wc){.wr_id = s->wr.wr_id,
                                                 .status = s->status,
                                                 .opcode = opcode,
@@ -363,12 +445,12 @@ static void retire(struct qp *qp, ns time) {
 static void deliver(struct packet *p, int from) {
     struct qp *qp = pairs[SLOT(p->to)];
     if (!qp || qp->v.qp_num != p->to || qp->v.state == IBV_QPS_ERR) { /* its receive goes back */
-        self->receives[p->receives].claimed -= p->opcode != IBV_WR_RDMA_WRITE;
+        self->receives[p->receives].claimed -= p->opcode != IBV_WR_RDMA_WRITE && !IS_ATOMIC(p->opcode);
         return;
     }
-    int is_write = p->opcode <= IBV_WR_RDMA_WRITE_WITH_IMM, offset = qp->v.qp_type == IBV_QPT_UD ? 40 : 0;
+    if (p->opcode == IBV_WR_RDMA_WRITE || IS_ATOMIC(p->opcode)) return land(p, &fabric->nodes[from], self);
+    int is_write = p->opcode == IBV_WR_RDMA_WRITE_WITH_IMM, offset = qp->v.qp_type == IBV_QPT_UD ? 40 : 0;
     if (is_write) move_packet(&(struct ibv_sge){p->address, p->length, 0}, 0, p, 1);
-    if (p->opcode == IBV_WR_RDMA_WRITE) return;
     struct receive *r = &qp->rq->entries[qp->rq->head++ % qp->rq->size];
     size_t room = 0;
     for (int i = 0; i < r->count; i++) room += r->sge[i].length;
@@ -423,8 +505,8 @@ static int post_send(struct ibv_qp *pair, struct ibv_send_wr *wr, struct ibv_sen
         for (int i = 0; i < wr->num_sge; i++) length += wr->sg_list[i].length;
         int is_inline = wr->send_flags & IBV_SEND_INLINE,
             is_send = wr->opcode == IBV_WR_SEND || wr->opcode == IBV_WR_SEND_WITH_IMM;
-        if (pair->state < IBV_QPS_RTS || wr->opcode > IBV_WR_RDMA_READ || wr->num_sge > SGES || (is_ud && !is_send) ||
-            (is_send && length > LONGEST_SEND))
+        if (pair->state < IBV_QPS_RTS || wr->opcode > IBV_WR_ATOMIC_FETCH_AND_ADD || wr->num_sge > SGES ||
+            (is_ud && !is_send) || (is_send && length > LONGEST_SEND))
             error = EINVAL;
         if (qp->posted - qp->freed == qp->cap.max_send_wr ||
             (is_inline ? length > qp->cap.max_inline_data : wr->num_sge > (int)qp->cap.max_send_sge))
@@ -434,7 +516,8 @@ static int post_send(struct ibv_qp *pair, struct ibv_send_wr *wr, struct ibv_sen
             break;
         }
         struct send *s = &qp->entries[qp->posted++ % qp->cap.max_send_wr];
-        s->wr = *wr, s->length = length, s->ready = time + (is_inline || !length ? 0 : FETCH), s->due = 0;
+        s->wr = *wr, s->length = length, s->ready = time + (is_inline || !length ? 0 : FETCH), s->due = 0,
+        s->packet = NULL;
         s->status = pair->state == IBV_QPS_ERR ? IBV_WC_WR_FLUSH_ERR : is_ud && length > MTU ? IBV_WC_LOC_LEN_ERR : 0;
         s->node = is_ud ? ((struct ah *)wr->wr.ud.ah)->node : qp->node;
         if (is_inline)
@@ -443,7 +526,7 @@ static int post_send(struct ibv_qp *pair, struct ibv_send_wr *wr, struct ibv_sen
         for (int i = 0; !is_inline && i < wr->num_sge; i++) {
             s->sge[i] = wr->sg_list[i];
             if (!covers(self, s->sge[i].lkey, s->sge[i].addr, s->sge[i].length,
-                        wr->opcode == IBV_WR_RDMA_READ ? IBV_ACCESS_LOCAL_WRITE : 0))
+                        wr->opcode >= IBV_WR_RDMA_READ ? IBV_ACCESS_LOCAL_WRITE : 0))
                 s->status = IBV_WC_LOC_PROT_ERR;
         }
         counts[REQUESTS]++;
@@ -666,6 +749,7 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *attr) 
                                      .max_pd = 64,
                                      .max_qp_rd_atom = 16,
                                      .max_qp_init_rd_atom = 16,
+                                     .atomic_cap = IBV_ATOMIC_HCA,
                                      .max_ah = 1 << 20,
                                      .max_srq = QUEUES,
                                      .max_srq_wr = 32767,
@@ -754,8 +838,6 @@ struct ibv_mr *ibv_reg_dmabuf_mr(struct ibv_pd *pd, uint64_t offset, size_t leng
 /* It is no vendor's adapter, so their direct libraries must leave it alone. */
 _Bool mlx5dv_is_supported(struct ibv_device *it) { return 0; }
 
-struct ibv_context *mlx5dv_open_device(struct ibv_device *it, void *attr) {
-    return REFUSE(EOPNOTSUPP);
-}
+struct ibv_context *mlx5dv_open_device(struct ibv_device *it, void *attr) { return REFUSE(EOPNOTSUPP); }
 
 int efadv_query_device(struct ibv_context *context, void *attr, uint32_t size) { return EOPNOTSUPP; }

@@ -34,6 +34,12 @@ pub enum Benchmark {
     Scatter,
     Allgather,
     Alltoall,
+    /// A put from the first rank into the last one's window, and its flush
+    Put,
+    /// A get by the first rank from the last one's window
+    Get,
+    /// An atomic addition to one number there, which gives the old value
+    FetchAndAdd,
     /// Latency and bandwidth between pairs of nodes, to find slow ones
     Links,
     /// Every RDMA path between the first and the last rank: checks its data, and says what limits its speed
@@ -45,7 +51,11 @@ impl Benchmark {
         matches!(
             self,
             Self::Pingpong | Self::Bandwidth | Self::MessageRate | Self::Links | Self::Fabric
-        )
+        ) || self.is_one_sided()
+    }
+
+    pub fn is_one_sided(self) -> bool {
+        matches!(self, Self::Put | Self::Get | Self::FetchAndAdd)
     }
 }
 
@@ -173,7 +183,7 @@ pub fn measure(
             Bandwidth | MessageRate if sends || receives => {
                 stream(comm, peer, sends.then_some(input), output, window)?
             }
-            Pingpong | Bandwidth | MessageRate | Links | Fabric => {}
+            Pingpong | Bandwidth | MessageRate | Put | Get | FetchAndAdd | Links | Fabric => {}
             Barrier => comm.barrier()?,
             Broadcast => {
                 comm.broadcast(root(step), if me == root(step) { input } else { output })?

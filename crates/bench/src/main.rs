@@ -3,6 +3,7 @@
 mod fabric;
 mod kernels;
 mod links;
+mod one_sided;
 mod plot;
 mod table;
 mod timing;
@@ -152,12 +153,16 @@ fn measure(world: &Comm, args: &Args) -> Result<()> {
             continue;
         }
         table.begin(world, benchmark)?;
-        for &bytes in if benchmark == Benchmark::Barrier {
-            &[0][..]
-        } else {
-            &args.sizes
-        } {
-            table.add(kernels::measure(world, benchmark, bytes, args)?)?;
+        let sizes = match benchmark {
+            Benchmark::Barrier => &[0][..],
+            Benchmark::FetchAndAdd => &[8],
+            _ => &args.sizes,
+        };
+        for &bytes in sizes {
+            table.add(match benchmark.is_one_sided() {
+                true => one_sided::measure(world, benchmark, bytes, args)?,
+                false => kernels::measure(world, benchmark, bytes, args)?,
+            })?;
         }
     }
     let Some(path) = plot else { return Ok(()) };

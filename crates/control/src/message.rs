@@ -145,6 +145,8 @@ pub struct Query {
 pub struct Waiting {
     /// The rank's frame counts, for termination detection.
     pub tally: Tally,
+    /// Equal in two answers only if the rank has moved no message and changed no window in between.
+    pub activity: u64,
     /// The text before the peer: "recv from".
     pub call: String,
     /// The world rank that is waited for, if the call names one.
@@ -169,13 +171,6 @@ pub struct Waiting {
 
 /// In [`Waiting::needs`], it stands for ranks that are not listed.
 pub const ANY_RANK: usize = usize::MAX;
-
-impl Waiting {
-    /// The frames sent and received. They are equal in two answers only if the rank has moved no message in between.
-    pub fn frames(&self) -> [u64; 2] {
-        [self.tally.sent, self.tally.received]
-    }
-}
 
 /// Identifies one collective call across ranks, and says what a rank passed to it.
 #[derive(Serialize, Deserialize, Debug, Clone)]
@@ -214,6 +209,8 @@ pub struct Failure {
 pub struct Summary {
     /// What it sent, by transport.
     pub sent: Vec<(String, Volume)>,
+    /// Its operations on windows, by their path.
+    pub one_sided: Vec<(String, Volume)>,
     /// RC connections that it made.
     pub connections: u64,
     /// Datagrams that it sent again.
@@ -235,7 +232,7 @@ pub struct Summary {
 /// How a rank's long messages went over verbs.
 #[derive(Serialize, Deserialize, Debug, Clone, Default)]
 pub struct RdmaSummary {
-    /// Bytes that its adapter has read from a sender's buffer straight into a receive's.
+    /// Bytes that its adapter has moved straight from one of the program's buffers into another.
     pub zero_copy_bytes: u64,
     /// Long buffers that were registered already.
     pub cache_hits: u64,

@@ -2,6 +2,7 @@
 
 use crate::matching::Pattern;
 use crate::request::Request;
+use crate::window::Need;
 
 /// Any one of the requests, or the event. A parked thread leaves a copy that owns its `R`.
 #[derive(Clone, Copy)]
@@ -16,6 +17,8 @@ pub enum Event {
     Message(Pattern),
     /// No call waits on the areas of this id any more.
     Meeting(usize),
+    /// The news of the windows, which stands at this count, has risen.
+    Window(Need, u64),
     /// The network has taken every frame.
     Drained,
     /// The end of the closing barrier.

@@ -4,9 +4,10 @@
 //! from a function that posts or makes progress means that the job must end.
 
 use std::any::Any;
+use std::ops::ControlFlow;
 
 use rmpi_control::settings::Settings;
-use rmpi_transport::{Fault, Router};
+use rmpi_transport::{Event, Fault, Router};
 use slab::Slab;
 
 use crate::coll::{Areas, Schedule, Workspace};
@@ -17,6 +18,7 @@ use crate::p2p::{Destination, LentVec, Origin, Outgoing, P2p};
 use crate::request::Request;
 use crate::status::Status;
 use crate::tuning::MAX_ROUNDS;
+use crate::window::{Windows, is_for_window};
 
 /// A request's owner is a schedule or, from this number on, a watcher.
 const FIRST_WATCHER: usize = 1 << 31;
@@ -35,6 +37,7 @@ pub struct Core {
     pub router: Router,
     pub p2p: P2p,
     pub areas: Areas,
+    pub windows: Windows,
     /// Non-blocking collectives.
     pub schedules: Slab<Schedule>,
     finished_schedules: u64,
@@ -57,6 +60,7 @@ impl Core {
             p2p: P2p::new(router.topology(), settings, trace),
             router,
             areas: Areas::default(),
+            windows: Windows::default(),
             schedules: Slab::new(),
             finished_schedules: 0,
             held_schedules: Vec::new(),
@@ -164,13 +168,22 @@ impl Core {
     /// Whether any operation needs polls to go on.
     #[inline(always)]
     pub fn has_work(&self) -> bool {
-        self.p2p.has_work() || self.areas.has_waits()
+        self.p2p.has_work()
+            || self.areas.has_waits()
+            || self.windows.are_served()
+            || self.windows.has_chores()
+    }
+
+    /// The peers to which something waits to go.
+    pub fn backlogged(&self) -> Vec<usize> {
+        let peers = self.p2p.backlogged().iter().copied();
+        peers.chain(self.windows.backlogged()).collect()
     }
 
     /// Rises with everything that a call can wait for.
     #[inline(always)]
     pub fn news(&self) -> u64 {
-        self.p2p.news() + self.finished_schedules + self.areas.news()
+        self.p2p.news() + self.finished_schedules + self.areas.news() + self.windows.news()
     }
 
     /// One round of everything. Says whether anything moved.
@@ -178,6 +191,9 @@ impl Core {
     pub fn progress(&mut self, duty: Duty) -> Result<bool> {
         self.p2p.on_poll();
         let mut has_moved = self.poll()? | self.flush()?;
+        if self.windows.has_chores() {
+            has_moved |= self.tend_windows()?;
+        }
         if self.areas.has_waits() {
             has_moved |= self.areas.poll(&mut self.router, &mut self.held_schedules);
         }
@@ -185,6 +201,14 @@ impl Core {
             has_moved |= self.advance_schedules(duty)?;
         }
         Ok(self.p2p.fetch_prompt(has_moved) || has_moved)
+    }
+
+    #[inline(never)]
+    fn tend_windows(&mut self) -> Result<bool> {
+        self.windows.take_fatal().map_or(Ok(()), Err)?;
+        let has_granted = self.windows.grant(&mut self.router);
+        let has_sent = self.windows.send(&mut self.router);
+        Ok(has_granted | has_sent.map_err(|fault| self.error(fault))?)
     }
 
     /// Says whether any has gone on.
@@ -215,7 +239,20 @@ impl Core {
             |event| {
                 has_moved = true;
                 self.call_note.resume();
-                self.p2p.on_event(event)
+                match event {
+                    Event::Frame { header, .. } if !is_for_window(header) => {
+                        return self.p2p.on_event(event);
+                    }
+                    Event::Frame {
+                        peer,
+                        header,
+                        payload,
+                    } => self.windows.on_frame(peer, header, payload),
+                    _ if self.windows.on_transfer_event(&event) => {}
+                    _ => return self.p2p.on_event(event),
+                }
+                // Its answer should not wait for the next frames.
+                ControlFlow::Break(())
             },
         );
         match polled {
@@ -244,6 +281,7 @@ impl Core {
             Request::Send(id) => self.p2p.is_sent(id),
             Request::Receive(id) => self.p2p.is_received(id),
             Request::Collective(id) => self.schedules[id].is_done(),
+            Request::Window(id) => self.windows.requests[id].parts == 0,
         }
     }
 
@@ -256,6 +294,7 @@ impl Core {
             Request::Send(id) => return Ok(self.p2p.end_send(id)),
             Request::Receive(id) => return self.p2p.end_receive(id),
             Request::Collective(id) => self.end_schedule(id),
+            Request::Window(id) => _ = self.windows.requests.remove(id),
         }
         Ok(Status::default())
     }
@@ -265,7 +304,7 @@ impl Core {
         match request {
             Request::Send(id) => self.p2p.withdraw_send(id),
             Request::Receive(id) => _ = self.p2p.withdraw_receive(id),
-            Request::Done | Request::Collective(_) => {}
+            Request::Done | Request::Collective(_) | Request::Window(_) => {}
         }
         self.flush().map(drop)
     }

@@ -49,6 +49,9 @@ collectives! {
     Duplicate "duplicate" false,
     SparseAlltoall "sparse alltoall" false,
     GatherAtMost "gatherv" true,
+    Window "the making of a window" false,
+    Fence "a fence" false,
+    FreeWindow "the freeing of a window" false,
 }
 
 impl Collective {

@@ -1,4 +1,4 @@
-//! Matching, the eager and rendezvous protocols, communicators and collectives, behind both the Rust and the C face.
+//! Matching, the eager and rendezvous protocols, communicators, collectives and windows, behind both the Rust and the C face.
 //! Internal to rmpi.
 //!
 //! To follow a message, start at [`Engine::send`] in `point.rs`, go on through `core.rs` to `p2p/`, and come back
@@ -38,13 +38,14 @@ mod threads;
 mod tuning;
 mod wait;
 mod watchers;
+mod window;
 
 pub use coll::{Blocking, Mode, NonBlocking, Parts};
 pub use comm::Communicator;
 pub use element::Element;
 pub use engine::{Call, Engine};
 pub use error::{Error, ErrorKind, Result, panic_message};
-pub use layout::{Layout, RecvBuffer, SendBuffer};
+pub use layout::{Layout, RecvBuffer, SendBuffer, Stripe, Stripes};
 pub use p2p::{Destination, LentVec, SendMode};
 pub use point::{Message, Probed};
 pub use pool::Pool;
@@ -53,7 +54,8 @@ pub use reduction::{Combine, Number, Operation, Reducer, combine_each};
 pub use request::Request;
 pub use rmpi_control::bootstrap::{Bootstrap, application_number};
 pub use rmpi_control::{exit, settings::Settings, supervisor, system};
-pub use rmpi_transport::{RawSpan, RawSpanMut, Route, Span, SpanMut};
+pub use rmpi_transport::{Mapping, RawSpan, RawSpanMut, Route, Span, SpanMut};
 pub use status::{Selector, Status};
 pub use threads::{Guard, Lock};
 pub use watchers::Watch;
+pub use window::{Access, Action, Completion, Created, Flavor, LockKind, Shape, Update, WindowId};

@@ -1,5 +1,5 @@
 //! The progress thread. It does what must happen while the program computes: it resends datagrams, answers rendezvous,
-//! moves sends that the program has let go of, and wakes futures.
+//! serves windows, moves sends that the program has let go of, and wakes futures.
 //!
 //! It runs the same [`Core::progress`](crate::core::Core::progress) as any call, but only when no call has polled for a
 //! while. After a turn that has done some good it looks in again soon. Otherwise it sleeps on the transports' descriptors
@@ -177,10 +177,16 @@ impl Turns {
         let future = engine.watchers.awaited();
         let (duty, longest_nap) = match self.takes_collectives || future.is_some() {
             true => (Duty::AllButC, LONGEST_NAP),
+            false if engine.core.windows.are_served() => (Duty::Messages, LONGEST_NAP),
             false => (Duty::Messages, LONGEST_BACKGROUND_NAP),
         };
         self.longest_nap = longest_nap;
+        let served = engine.core.windows.served_records;
         let has_moved = self.make_progress(engine, duty)?;
+        // An origin mostly waits for the answer, and its next access should wake the thread at once.
+        if engine.core.windows.served_records != served && !engine.state.is_wanted() {
+            return self.prepare_to_sleep(engine, duty, future);
+        }
         // A descriptor that fires for nothing must not keep the thread busy.
         let is_expecting = future.is_none() && (self.nap < longest_nap || was_woken_by_transport);
         if has_moved || is_expecting || engine.state.is_wanted() {
@@ -214,10 +220,11 @@ impl Turns {
     ) -> Result<Rest> {
         let state = &mut *engine.state;
         let has_work = state.core.has_work();
-        let (router, p2p) = (&mut state.core.router, &state.core.p2p);
+        let backlogged = state.core.backlogged();
+        let router = &mut state.core.router;
         // A rank of this node pays a system call to wake the thread, which needs a good reason.
         let (armed, mut descriptors) = match has_work {
-            true => (router.arm(p2p.backlogged()), router.descriptors()),
+            true => (router.arm(&backlogged), router.descriptors()),
             false => (router.arm_network(&[]), router.network_descriptors()),
         };
         armed.map_err(|fault| engine.give_up(engine.core.error(fault)))?;

@@ -109,7 +109,7 @@ impl Engine<'_> {
             waiting.needs.extend(is_probed.then_some(ANY_RANK));
         }
         if query.traffic {
-            waiting.traffic = self.core.router.traffic(self.core.p2p.backlogged());
+            waiting.traffic = self.core.router.traffic(&self.core.backlogged());
             self.flush_trace(1);
         }
         waiting.detail += match prospect {

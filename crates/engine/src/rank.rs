@@ -189,6 +189,7 @@ impl Engine<'_> {
         *self.core.p2p.trace() = None;
         let mut summary = Summary {
             unreceived,
+            one_sided: self.core.windows.summary(),
             ..self.profile.summary(|| self.core.p2p.busiest_peers())
         };
         self.core.router.summarize(&mut summary);

@@ -172,6 +172,47 @@ impl Reducer {
         }
     }
 
+    /// What [`Self::of_code`] knows a built-in operation by.
+    #[inline(always)]
+    pub fn code(&self) -> u16 {
+        (self.element.0 as u16) << 8 | self.operation as u16
+    }
+
+    /// The same operation in another process. Every program with a window has all of these, so they have no wide vectors.
+    pub fn of_code(code: u16) -> Option<Self> {
+        macro_rules! among {
+            ($($number:ty),*) => {$(
+                if Element::of::<$number>().0 == u64::from(code >> 8) {
+                    return Self::plain::<$number>(code as u8);
+                }
+            )*};
+        }
+        among!(
+            u8, i8, u16, i16, u32, i32, u64, i64, u128, i128, usize, isize, f32, f64
+        );
+        #[cfg(feature = "half")]
+        among!(half::f16, half::bf16);
+        #[cfg(feature = "num-complex")]
+        among!(num_complex::Complex<f32>, num_complex::Complex<f64>);
+        None
+    }
+
+    fn plain<T: Number>(operation: u8) -> Option<Self> {
+        macro_rules! kernels {
+            ($($name:ident)*) => {
+                [$((Operation::$name, (|out, left, right| zip(out, left, right, |a, b| T::apply(Operation::$name, a, b))) as Kernel)),*]
+            };
+        }
+        let kernels = kernels!(Sum Prod Min Max BitAnd BitOr BitXor);
+        let &(operation, kernel) = kernels.get(usize::from(operation))?;
+        Some(Self {
+            operation,
+            element: Element::of::<T>(),
+            element_bytes: size_of::<T>(),
+            function: Function::BuiltIn(kernel),
+        })
+    }
+
     /// [`Operation::MinLoc`] or [`Operation::MaxLoc`], on elements of a `V` and then an `I` with nothing between or after.
     pub fn locating<V: Pod + PartialOrd, I: Pod + Ord>(operation: Operation) -> Self {
         let kernel: Kernel = match operation {

@@ -11,4 +11,6 @@ pub enum Request {
     Receive(usize),
     /// A collective.
     Collective(usize),
+    /// An access to a window.
+    Window(usize),
 }

@@ -208,7 +208,8 @@ fn has_come(core: &mut Core, bootstrap: &Bootstrap, awaited: Wait) -> bool {
         None => false,
         Some(Event::Message(pattern)) => core.p2p.probe(&pattern).is_some(),
         Some(Event::Meeting(set)) => core.areas.sets[set].is_idle(),
-        Some(Event::Drained) => core.p2p.backlogged().is_empty() && !core.router.holds_frames(),
+        Some(Event::Window(_, news)) => core.windows.news() != news,
+        Some(Event::Drained) => core.backlogged().is_empty() && !core.router.holds_frames(),
         Some(Event::Release) => bootstrap.is_released(),
     };
     has_event || awaited.requests.iter().any(|&it| core.is_done(it))

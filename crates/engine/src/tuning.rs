@@ -25,6 +25,8 @@ pub const OVERSUBSCRIBED_YIELD: Duration = Duration::from_millis(2);
 pub const EMPTY_POLL: Duration = Duration::from_micros(5);
 /// The same for a loop that sleeps between its tests, since going to sleep and waking take time too.
 pub const SLEEPY_POLL: Duration = Duration::from_micros(200);
+/// A frame over TCP can take as much processor time as this many such tests.
+pub const EMPTY_POLLS_PER_FRAME: u32 = 8;
 /// Such tests between readings of the clock, while they follow each other quickly.
 pub const EMPTY_POLLS_PER_CLOCK: u32 = 16;
 /// How often a loop of them looks for a query from its agent.
@@ -111,6 +113,23 @@ pub const SMALLEST_TEAM: usize = 3;
 pub const AREA_SEGMENTS: usize = 4;
 /// Scratch memory that is kept for the next collective.
 pub const KEPT_SCRATCH_BYTES: usize = 64 << 20;
+
+/// A shorter access to the program's own memory on this node is faster in a frame than by a system call.
+pub const KERNEL_COPY_BYTES: usize = 4 << 10;
+/// Puts of up to this length cost an adapter more for each than for their bytes.
+pub const SHORT_PUT_BYTES: usize = 1 << 10;
+/// So many of those between flushes are written one by one, and any more share frames.
+pub const LONE_PUTS: usize = 2;
+/// The accesses that avoid frames after their target was slow to answer. Its progress thread then costs under a tenth.
+pub const BUSY_ACCESSES: u32 = 4096;
+/// The longest read or write of a window, and how many may be under way to one target.
+pub const WINDOW_TRANSFER_BYTES: usize = 64 << 20;
+pub const WINDOW_TRANSFERS: usize = 256;
+/// What an origin may have asked of one target, which bounds the memory of that one's replies.
+pub const AWAITED_REPLY_BYTES: usize = 256 << 10;
+/// Flushes with nothing to wait for between two rounds of progress, and fewer if they only look for a change.
+pub const WINDOW_CALLS_PER_POLL: u32 = 256;
+pub const WINDOW_LOOKS_PER_POLL: u32 = 16;
 
 /// Collective calls that a rank remembers, to say what it passed when a stray message shows a mismatch.
 pub const REMEMBERED_CALLS: usize = 128;

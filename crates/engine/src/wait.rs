@@ -356,7 +356,7 @@ impl<'a> Engine<'a> {
         self.flush_trace(1);
         self.hear_agent()?;
         let state = &mut *self.state;
-        let armed = state.core.router.arm(state.core.p2p.backlogged());
+        let armed = state.core.router.arm(&state.core.backlogged());
         armed.map_err(|fault| self.give_up(self.core.error(fault)))?;
         if self.progress()? || self.bootstrap.is_released() {
             self.core.router.disarm();

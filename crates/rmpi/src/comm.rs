@@ -150,7 +150,7 @@ impl<A: Access> Comm<A> {
         })
     }
 
-    fn with(&self, inner: Arc<Communicator>) -> Self {
+    pub(crate) fn with(&self, inner: Arc<Communicator>) -> Self {
         let access = self.access.child();
         Self { access, inner }
     }

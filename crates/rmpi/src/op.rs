@@ -29,7 +29,22 @@ pub trait Op<T>: sealed::Apply<T> {}
 
 impl<T, O: sealed::Apply<T>> Op<T> for O {}
 
+/// An operation that another rank can apply, and so a window takes: any here but [`MinLoc`] and [`MaxLoc`].
+#[diagnostic::on_unimplemented(
+    message = "a window cannot apply `{Self}` to `{T}`",
+    note = "use `compare_exchange`, or get and put the element inside `exclusive`"
+)]
+pub trait BuiltIn<T>: Op<T> + sealed::Named {}
+
+impl<T, O: Op<T> + sealed::Named> BuiltIn<T> for O {}
+
 mod sealed {
+    #[diagnostic::on_unimplemented(
+        message = "a window cannot apply `{Self}`",
+        note = "use `compare_exchange`, or get and put the element inside `exclusive`"
+    )]
+    pub trait Named {}
+
     #[diagnostic::on_unimplemented(
         message = "`{Self}` is no operation on `{T}`",
         note = "pass a closure instead, such as `|left, right| left + right`"
@@ -163,6 +178,8 @@ macro_rules! operations {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug)]
         pub struct $name;
+
+        impl sealed::Named for $name {}
 
         impl<T: sealed::$bound> sealed::Apply<T> for $name {
             #[inline(always)]

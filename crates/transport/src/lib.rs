@@ -32,9 +32,9 @@ pub use cpu_cache::Cache;
 pub use fault::Fault;
 pub use frame::{Event, GRAIN_BYTES, Header, Payload, Peeked, WHOLE_BYTES};
 pub use peer_table::PeerTable;
-pub use remote::{Costs, Key, Memory, Reach, Registration, Start, Target};
+pub use remote::{Costs, Key, Memory, NoKey, Reach, Registration, Start, Target};
 pub use router::Router;
-pub use shm::{Area, Board};
+pub use shm::{Area, Board, Mapping};
 pub use span::{RawSpan, RawSpanMut, Span, SpanMut};
 pub use topology::{Route, Topology};
 #[cfg(feature = "simulator")]
@@ -101,6 +101,15 @@ pub trait Transport {
     /// Takes back memory that `peer` is done with.
     fn conceal(&mut self, peer: usize, key: Key);
 
+    /// Lets every rank that the transport reaches, such as `peer`, read and write `memory` until [`Self::withdraw`]. They
+    /// need nothing of this rank for that, and a read that has started is never refused.
+    fn publish(&mut self, _peer: usize, _memory: RawSpanMut) -> Result<Key, NoKey> {
+        Err(NoKey::Unsupported)
+    }
+
+    /// Takes back published memory.
+    fn withdraw(&mut self, _peer: usize, _key: Key) {}
+
     /// Reads from the start of the memory of `key`. A pending read may wait for [`Self::submit`].
     fn read(
         &mut self,
@@ -112,8 +121,10 @@ pub trait Transport {
         Ok(Start::Refused)
     }
 
-    /// Writes `data` to the start of the memory of `key`. It is over when `data` is free again, and frames that are sent
-    /// after this call arrive after the data.
+    /// Writes `data` to the start of the memory of `key`. It is over when `data` is free again, which between nodes may be
+    /// before it has landed. Frames and reads that follow this call come after the data.
+    ///
+    /// A write of over [`MIN_EAGER_BYTES`] may be refused where shorter ones are not. After [`Start::Full`], room shows as an event.
     fn write(
         &mut self,
         _peer: usize,

@@ -65,6 +65,15 @@ impl Key {
     }
 }
 
+/// Why memory cannot be [published](crate::Transport::publish).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NoKey {
+    /// The transport has only frames for that.
+    Unsupported,
+    /// The lock limit or the adapter forbids its registration.
+    Unregistered,
+}
+
 /// Where a read puts its bytes.
 #[derive(Clone, Copy)]
 pub enum Target {

@@ -12,8 +12,8 @@ use rmpi_control::termination::Tally;
 
 use crate::fault::Fault;
 use crate::frame::{Event, Header, Payload, Peeked};
-use crate::remote::{Costs, Key, Memory, Registration, Start, Target};
-use crate::shm::{Area, Shm};
+use crate::remote::{Costs, Key, Memory, NoKey, Registration, Start, Target};
+use crate::shm::{Area, Mapping, Shm};
 use crate::span::{RawSpan, RawSpanMut, Span};
 use crate::topology::{Route, Topology};
 use crate::{Capabilities, Sink, Transport};
@@ -85,6 +85,20 @@ impl Router {
     pub fn count_movement(&mut self) {
         self.frames.sent += 1;
         self.frames.received += 1;
+    }
+
+    /// Sets shared memory aside for [`Self::map_shared`], and gives its offset.
+    pub fn reserve_shared(&self, bytes: usize) -> u64 {
+        self.shm.as_ref().expect(SHUT_DOWN).segment.reserve(bytes)
+    }
+
+    /// Maps what a rank of this node has reserved. Every rank that is to do so must have, before any drops it.
+    pub fn map_shared(&self, offset: u64, bytes: usize) -> std::io::Result<Mapping> {
+        self.shm
+            .as_ref()
+            .expect(SHUT_DOWN)
+            .segment
+            .map_more(offset, bytes)
     }
 
     /// Shuts every transport down. No device or other rank uses the program's memory after this.
@@ -281,6 +295,14 @@ impl Transport for Router {
 
     fn conceal(&mut self, peer: usize, key: Key) {
         self.towards(peer).conceal(peer, key);
+    }
+
+    fn publish(&mut self, peer: usize, memory: RawSpanMut) -> Result<Key, NoKey> {
+        self.towards(peer).publish(peer, memory)
+    }
+
+    fn withdraw(&mut self, peer: usize, key: Key) {
+        self.towards(peer).withdraw(peer, key);
     }
 
     fn read(

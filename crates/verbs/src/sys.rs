@@ -76,7 +76,7 @@ macro_rules! verbs_declarations {
                 wc_flags: c_uint | _rest: [u32; 2],
             }
             ;
-            IBV_ACCESS_LOCAL_WRITE = 1, IBV_ACCESS_REMOTE_READ = 4, IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
+            IBV_ACCESS_LOCAL_WRITE = 1, IBV_ACCESS_REMOTE_WRITE = 2, IBV_ACCESS_REMOTE_READ = 4, IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
             IBV_FORK_DISABLED = 0, IBV_FORK_UNNEEDED = 2,
             IBV_MTU_256 = 1, IBV_MTU_4096 = 5, IBV_PORT_ACTIVE = 4, IBV_QPF_GRH_REQUIRED = 1,
             IBV_EVENT_CQ_ERR = 0, IBV_EVENT_DEVICE_FATAL = 8, IBV_EVENT_SRQ_ERR = 14,
@@ -87,6 +87,7 @@ macro_rules! verbs_declarations {
             IBV_QP_MAX_QP_RD_ATOMIC = 1 << 13, IBV_QP_MIN_RNR_TIMER = 1 << 15, IBV_QP_SQ_PSN = 1 << 16,
             IBV_QP_MAX_DEST_RD_ATOMIC = 1 << 17, IBV_QP_DEST_QPN = 1 << 20,
             IBV_SEND_SIGNALED = 2, IBV_SEND_INLINE = 8, IBV_WR_SEND = 2, IBV_WR_SEND_WITH_IMM = 3, IBV_WR_RDMA_READ = 4,
+            IBV_WR_RDMA_WRITE = 0,
             IBV_WC_SUCCESS = 0, IBV_WC_LOC_LEN_ERR = 1, IBV_WC_LOC_PROT_ERR = 4, IBV_WC_WR_FLUSH_ERR = 5,
             IBV_WC_REM_ACCESS_ERR = 10, IBV_WC_RETRY_EXC_ERR = 12, IBV_WC_RECV = 128, IBV_WC_WITH_IMM = 2,
             ;

@@ -27,7 +27,7 @@ pub struct Stalls {
 /// What the last look found of a rank, and at how many looks in a row it has been much the same.
 #[derive(Default, Clone)]
 struct Stillness {
-    frames: [u64; 2],
+    activity: u64,
     stalled_looks: u32,
     cpu_time: Duration,
     dormant_looks: u32,
@@ -36,9 +36,9 @@ struct Stillness {
 impl Stillness {
     /// Says whether the rank has just become stalled. `waiting` is its answer, if it only waits or polls.
     fn note_answer(&mut self, waiting: Option<&Waiting>) -> bool {
-        self.stalled_looks = match waiting.map(Waiting::frames) {
+        self.stalled_looks = match waiting.map(|it| it.activity) {
             None => 0,
-            Some(frames) if std::mem::replace(&mut self.frames, frames) != frames => 1,
+            Some(now) if std::mem::replace(&mut self.activity, now) != now => 1,
             Some(_) => self.stalled_looks.saturating_add(1),
         };
         self.stalled_looks == PeerTimeout::STALL_LOOKS

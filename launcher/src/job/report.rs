@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use rmpi_control::message::{RdmaSummary, Summary};
+use rmpi_control::message::{RdmaSummary, Summary, Volume};
 use rmpi_control::text;
 
 use super::Rank;
@@ -103,29 +103,45 @@ pub fn totals(ranks: &[Rank]) -> Option<String> {
         return None;
     }
     Some(format!(
-        "report: traffic\n{}{}\n  time spent waiting, least first (a straggler waits least):\n{}{}{}",
+        "report: traffic\n{}{}{}\n  time spent waiting, least first (a straggler waits least):\n{}{}{}",
         traffic(&summaries),
         rdma(ranks),
+        one_sided(&summaries),
         waiting_times(ranks),
         longest_waits(ranks),
         busiest_pairs(ranks),
     ))
 }
 
-fn traffic(summaries: &[&Summary]) -> String {
-    let by_transport = text::group(summaries.iter().flat_map(|summary| summary.sent.clone()));
-    let mut rows = vec![heading(&["transport", "messages", "bytes"])];
-    for (transport, volumes) in &by_transport {
-        let messages: u64 = volumes.iter().map(|volume| volume.messages).sum();
+/// A row for each name, with the sum of its volumes.
+fn volumes(titles: &[&str], named: impl Iterator<Item = (String, Volume)>) -> String {
+    let mut rows = vec![heading(titles)];
+    for (name, volumes) in text::group(named) {
+        let count: u64 = volumes.iter().map(|volume| volume.messages).sum();
         let bytes: u64 = volumes.iter().map(|volume| volume.bytes).sum();
-        rows.push(vec![
-            transport.clone(),
-            messages.to_string(),
-            text::bytes(bytes),
-        ]);
+        rows.push(vec![name, count.to_string(), text::bytes(bytes)]);
     }
-    let mut report = text::table(&rows, MAX_ROWS);
-    if by_transport.iter().any(|(transport, _)| transport == "rc") {
+    text::table(&rows, MAX_ROWS)
+}
+
+fn one_sided(summaries: &[&Summary]) -> String {
+    let mut paths = summaries
+        .iter()
+        .flat_map(|it| it.one_sided.clone())
+        .peekable();
+    match paths.peek() {
+        Some(_) => format!(
+            "\n{}",
+            volumes(&["path to a window", "operations", "bytes"], paths)
+        ),
+        None => String::new(),
+    }
+}
+
+fn traffic(summaries: &[&Summary]) -> String {
+    let mut sent = summaries.iter().flat_map(|summary| summary.sent.clone());
+    let mut report = volumes(&["transport", "messages", "bytes"], sent.clone());
+    if sent.any(|(transport, _)| transport == "rc") {
         let per_rank = summaries.iter().map(|summary| summary.connections);
         // Both ends count each connection.
         let connections = per_rank.clone().sum::<u64>().div_ceil(2);

@@ -225,9 +225,9 @@ impl Job<'_> {
 
     fn confirm_standstill(&mut self) {
         for rank in &mut self.ranks {
-            let frames = rank.waiting.as_ref().map(Waiting::frames);
+            let activity = rank.waiting.as_ref().map(|it| it.activity);
             rank.stalled
-                .take_if(|stalled| frames != Some(stalled.frames()));
+                .take_if(|stalled| activity != Some(stalled.activity));
         }
         let stuck = self.stuck_ranks();
         let time = PeerTimeout(self.args.peer_timeout).silence();

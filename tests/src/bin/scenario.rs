@@ -7,7 +7,9 @@ use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::signal::{Signal, raise};
 use rmpi::op::{Max, Sum};
 use rmpi::{Any, Comm, Error, Result, Tag};
-use rmpi_tests::{in_node, long_messages, lost_pages, numbers, random_program, rdma, threads};
+use rmpi_tests::{
+    in_node, long_messages, lost_pages, numbers, random_program, rdma, threads, windows,
+};
 
 fn main() -> anyhow::Result<()> {
     let mut arguments = std::env::args().skip(1);
@@ -86,6 +88,8 @@ fn mistake(world: &Comm, name: &str) -> Option<Result<()>> {
         "two-roots" => world.broadcast(if is_odd { last } else { 0 }, &mut [1u32]),
         "no-root" => world.broadcast(if is_odd { 0 } else { last }, &mut [1u32]),
         "extra-call" if is_odd => world.broadcast(last, &mut [1u32]),
+        "lock-circle" => windows::locks_in_a_circle(world),
+        "poll-flag" => windows::poll_a_flag(world),
         "unreceived" => world.send(next, Tag(9), &[1.5, 2.5]),
         "finalize-early" | "extra-call" => Ok(()),
         "panic" if is_odd => panic!("out of cheese"),
@@ -325,6 +329,16 @@ fn behaviour(world: &Comm, name: &str, given: &[usize]) -> Result<()> {
             given.get(2).copied(),
         )?,
         "long-messages" => long_messages::run(world, given[0] as u64, given[1])?,
+        "target-away" => windows::target_is_away(world, milliseconds(0), given[1] == 1)?,
+        "node-table" => {
+            let table = world.broadcast_per_node(last, given[0], |table: &mut [u8]| {
+                table.fill(1);
+                Ok(())
+            })?;
+            assert!(table.iter().all(|&it| it == 1));
+            world.barrier()?;
+            say(&world.allreduce_one(kib("smaps_rollup", "Pss:"), Sum)?);
+        }
         "lost-pages" => lost_pages::run(world)?,
         "repeat" => drop(say(&rdma::late_registrations(world, given[0])?)),
         "alltoall" => rdma::alltoall(world, given[0])?,

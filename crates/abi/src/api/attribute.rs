@@ -1,4 +1,4 @@
-//! The functions on attributes and names. Each serves communicators and datatypes alike.
+//! The functions on attributes and names. Each serves communicators, datatypes and windows alike.
 
 use std::ffi::{c_char, c_int};
 use std::sync::OnceLock;
@@ -9,10 +9,12 @@ use crate::attribute;
 use crate::buffer::Address;
 use crate::call::Mpi;
 use crate::callback::{CopyAttribute, DeleteAttribute};
-use crate::constants::{ANY_SOURCE, COMM_NULL, COMM_SELF, COMM_WORLD, DATATYPE_NULL, PROC_NULL};
+use crate::constants::{
+    ANY_SOURCE, COMM_NULL, COMM_SELF, COMM_WORLD, DATATYPE_NULL, PROC_NULL, WIN_NULL,
+};
 use crate::errors::LAST_USED_CODE;
 use crate::failure::Outcome;
-pub use crate::keyval::Owner::{Comm, Type};
+pub use crate::keyval::Owner::{Comm, Type, Win};
 use crate::keyval::{Keyval, Owner};
 use crate::pointer::Pointer;
 
@@ -31,6 +33,7 @@ fn check(mpi: Mpi, object: usize, owner: Owner) -> Outcome {
     match owner {
         Comm => mpi.comm(object).map(drop),
         Type => mpi.datatype(object).map(drop),
+        Win => mpi.window(object).map(drop),
     }
 }
 
@@ -123,7 +126,8 @@ pub fn get_name(
         (Comm, COMM_NULL) => Some("MPI_COMM_NULL".into()),
         (Comm, COMM_WORLD) => Some("MPI_COMM_WORLD".into()),
         (Comm, COMM_SELF) => Some("MPI_COMM_SELF".into()),
-        (Comm, _) => mpi.comm(object).map(|_| None)?,
+        (Win, WIN_NULL) => Some("MPI_WIN_NULL".into()),
+        (Comm | Win, _) => check(mpi, object, owner).map(|()| None)?,
         (Type, DATATYPE_NULL) => Some("MPI_DATATYPE_NULL".into()),
         (Type, _) => mpi.datatype(object)?.predefined_name(),
     };

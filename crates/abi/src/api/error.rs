@@ -1,15 +1,18 @@
 //! Error codes and error handlers, with those that a program adds. Any thread may use them, before `MPI_Init` too.
 
 use std::ffi::{c_char, c_int};
+use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::call::Mpi;
 use crate::callback::ErrorHandler;
 use crate::constants::{ERRHANDLER_NULL, ERRORS_ARE_FATAL, ERRORS_RETURN};
-use crate::entry;
 use crate::errors::{Added, LAST_CODE, LAST_USED_CODE, errors, user_handler};
 use crate::failure::{self, Class, Failure, Outcome};
+use crate::keyval::Owner;
+pub use crate::keyval::Owner::{Comm, Win};
 use crate::pointer::Pointer;
+use crate::{communicator, entry};
 
 const MAX_ERROR_STRING: usize = 512;
 
@@ -86,7 +89,7 @@ pub fn remove_error_string(code: c_int) -> Outcome {
     }
 }
 
-pub fn comm_create_errhandler(function: Option<ErrorHandler>, made: Pointer<usize>) -> Outcome {
+pub fn create_errhandler(function: Option<ErrorHandler>, made: Pointer<usize>) -> Outcome {
     let function = function.ok_or_else(|| Class::Arg.because("the function is null"))?;
     let errors = &mut *errors();
     let handle = errors.handles_by_address.entry(function as usize);
@@ -100,24 +103,32 @@ fn check_handler(handler: usize) -> Outcome {
     Ok(())
 }
 
-pub fn comm_set_errhandler(mpi: Mpi, comm: usize, handler: usize) -> Outcome {
-    let comm = mpi.comm(comm)?;
+/// The ranks of a communicator or a window, which have its handler.
+fn ranks(mpi: Mpi, object: usize, owner: Owner) -> Outcome<Rc<communicator::Comm>> {
+    match owner {
+        Win => Ok(mpi.window(object)?.comm.clone()),
+        _ => mpi.comm(object),
+    }
+}
+
+pub fn set_errhandler(mpi: Mpi, object: usize, handler: usize, owner: Owner) -> Outcome {
+    let ranks = ranks(mpi, object, owner)?;
     check_handler(handler)?;
-    comm.identity.set_handler(handler);
+    ranks.identity.set_handler(handler);
     Ok(())
 }
 
-pub fn comm_get_errhandler(mpi: Mpi, comm: usize, handler: Pointer<usize>) -> Outcome {
-    handler.set(mpi.comm(comm)?.identity.handler())
+pub fn get_errhandler(mpi: Mpi, object: usize, handler: Pointer<usize>, owner: Owner) -> Outcome {
+    handler.set(ranks(mpi, object, owner)?.identity.handler())
 }
 
-pub fn comm_call_errhandler(mpi: Mpi, comm: usize, code: c_int) -> Outcome {
-    mpi.comm(comm)?;
+pub fn call_errhandler(mpi: Mpi, object: usize, code: c_int, owner: Owner) -> Outcome {
+    ranks(mpi, object, owner)?;
     let added = errors().added.get(&code).and_then(|it| it.text.clone());
     let text = added.unwrap_or_else(|| failure::describe(code).unwrap_or("no string").into());
     let text = String::from_utf8_lossy(&text);
     let failure = Failure::new(code, format_args!("error {code}: {text}"));
-    mpi.call_back(|| entry::raise("MPI_Comm_call_errhandler", comm, failure));
+    mpi.call_back(|| entry::raise(mpi.function, object, failure));
     Ok(())
 }
 

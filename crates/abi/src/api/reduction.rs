@@ -12,7 +12,7 @@ use crate::buffer::{Address, Elements, too_large};
 use crate::call::Mpi;
 use crate::callback::Operator;
 use crate::communicator::Comm;
-use crate::constants::{DATATYPE_NULL, OP_NULL};
+use crate::constants::{DATATYPE_NULL, NO_OP, OP_NULL, REPLACE};
 use crate::count::{self, Counts};
 use crate::datatype::Type;
 use crate::ending::{Buffers, Ending, Started};
@@ -21,9 +21,6 @@ use crate::failure::{Class, Failure, Outcome};
 use crate::operation::{self, UserFunction, UserOperation};
 use crate::packed::{Access, Packed};
 use crate::pointer::Pointer;
-
-/// `MPI_REPLACE` and `MPI_NO_OP`, which only one-sided calls take.
-const ONE_SIDED_OPS: [usize; 2] = [0x3c, 0x3d];
 
 /// An operation on a datatype.
 struct Reduction {
@@ -148,7 +145,7 @@ fn cannot_apply(mpi: Mpi, class: Class, op: usize, datatype: usize, remedy: &str
     ))
 }
 
-fn no_operation(mpi: Mpi, op: usize, datatype: usize) -> Failure {
+pub fn no_operation(mpi: Mpi, op: usize, datatype: usize) -> Failure {
     let remedy = "Pass an operation that MPI defines for it, or one from MPI_Op_create.";
     cannot_apply(mpi, Class::Op, op, datatype, remedy)
 }
@@ -388,7 +385,7 @@ fn wrong_op(mpi: Mpi, op: usize, predicate: &str) -> Failure {
 pub fn op_commutative(mpi: Mpi, op: usize, flag: Pointer<c_int>) -> Outcome {
     let commutes = match mpi.ops.get(op) {
         Some(op) => op.commutes,
-        None if ONE_SIDED_OPS.contains(&op) => false,
+        None if [REPLACE, NO_OP].contains(&op) => false,
         None if operation::of_handle(op) != Operation::Custom => true,
         None => return Err(wrong_op(mpi, op, "cannot be used here")),
     };

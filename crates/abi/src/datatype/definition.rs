@@ -18,6 +18,8 @@ pub struct Type {
     pub(super) stripes: Vec<Stripes>,
     /// What it is made of, if that is all one primitive type.
     pub element: Option<Element>,
+    /// The handle of what it is made of, if that is all one predefined type.
+    pub basic: Option<usize>,
     /// The vectorised reductions that the standard allows on a predefined type, by operation.
     pub reducers: Vec<Option<Reducer>>,
     pub(super) alignment: usize,
@@ -138,10 +140,6 @@ impl Type {
 
     /// The offsets between which the data of `count` elements lies.
     pub fn true_bounds(&self, count: usize) -> Range<isize> {
-        let Range { start, end } = self.layout.bounds();
-        let to_last = self
-            .extent()
-            .saturating_mul(count.saturating_sub(1) as isize);
-        start.saturating_add(to_last.min(0))..end.saturating_add(to_last.max(0))
+        self.layout.bounds_of(count)
     }
 }

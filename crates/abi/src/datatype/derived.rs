@@ -87,6 +87,7 @@ pub fn resized(old: &Rc<Type>, lower_bound: isize, extent: isize) -> Type {
         lower_bound,
         stripes: old.stripes.clone(),
         element: old.element,
+        basic: old.basic,
         alignment: old.alignment,
         is_resized: true,
         signature,
@@ -159,6 +160,7 @@ struct Summary {
     /// Of the blocks whose types were resized. If there is one, the others do not count.
     resized_bounds: Option<Range<isize>>,
     element: Option<Element>,
+    basic: Option<usize>,
     alignment: usize,
     stripes: Vec<Stripes>,
     signature: Signature,
@@ -183,6 +185,7 @@ impl Summary {
             self.element = old
                 .element
                 .filter(|_| is_first || self.element == old.element);
+            self.basic = old.basic.filter(|_| is_first || self.basic == old.basic);
             self.alignment = self.alignment.max(old.alignment);
             widen(&mut self.data_bounds);
         }
@@ -205,6 +208,7 @@ impl Summary {
             lower_bound: bounds.start,
             stripes: self.stripes,
             element: self.element,
+            basic: self.basic,
             alignment: self.alignment,
             is_resized,
             signature: self.signature,

@@ -127,6 +127,7 @@ pub fn predefined() -> Vec<Option<Rc<Type>>> {
             is_committed: true.into(),
             handle: Some(handle).into(),
             basis: Some((handle, name)),
+            basic: Some(handle),
             ..datatype
         }));
     }

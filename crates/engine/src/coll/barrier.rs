@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    Algorithm, Collective, Mode, Run, Signature, Steps, Teams, algorithm, doubling, in_node,
+    Algorithm, Blocking, Collective, Mode, Run, Signature, Steps, Teams, algorithm, doubling,
+    in_node,
 };
 use crate::{Communicator, Element, Engine, RawSpan, RawSpanMut, RecvBuffer, Result};
 
@@ -11,6 +12,15 @@ impl Engine<'_> {
     /// Ends when every rank has called it.
     pub fn barrier<M: Mode>(&mut self, comm: &Arc<Communicator>) -> Result<M::Output> {
         self.run::<M>(comm, signature(), barrier)
+    }
+
+    /// A barrier as a part of the engine's own `call`.
+    pub(crate) fn barrier_as(&mut self, comm: &Arc<Communicator>, call: Collective) -> Result<()> {
+        self.run::<Blocking>(
+            comm,
+            Signature::new(call, 0, Run::new(Element::OPAQUE, 0)),
+            barrier,
+        )
     }
 }
 

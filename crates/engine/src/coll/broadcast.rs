@@ -8,7 +8,9 @@
 
 use std::sync::Arc;
 
-use super::{Algorithm, Collective, Mode, Run, Signature, Steps, Teams, algorithm, in_node, tree};
+use super::{
+    Algorithm, Blocking, Collective, Mode, Run, Signature, Steps, Teams, algorithm, in_node, tree,
+};
 use crate::tuning::PIPELINE_BYTES;
 use crate::{Communicator, Element, Engine, RecvBuffer, Result};
 
@@ -27,6 +29,20 @@ impl Engine<'_> {
             #[inline(always)]
             |steps| broadcast(steps, root, data),
         )
+    }
+
+    /// Copies the `data` of each node's first rank to its others, as a part of the engine's own `call`.
+    pub(crate) fn broadcast_in_nodes(
+        &mut self,
+        comm: &Arc<Communicator>,
+        call: Collective,
+        data: RecvBuffer,
+    ) -> Result<()> {
+        let leader = comm.neighbours()[0];
+        let signature = Signature::new(call, 0, Run::new(Element::OPAQUE, 0));
+        self.run::<Blocking>(comm, signature, |steps| {
+            in_node::broadcast(steps, leader, data)
+        })
     }
 }
 

@@ -97,6 +97,11 @@ impl Communicator {
         ))
     }
 
+    /// The ranks that can share memory with this one, in rising order. It is one of them.
+    pub fn neighbours(&self) -> &[usize] {
+        &self.group.by_node[self.group.own_node()]
+    }
+
     /// Whether both belong to one engine.
     pub fn is_beside(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.dropped, &other.dropped)

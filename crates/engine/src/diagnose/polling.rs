@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use rmpi_control::system;
 
 use crate::tuning::{
-    EMPTY_POLL, EMPTY_POLLS_PER_CLOCK, POLLING_CHECK, POLLS_PER_CHECK, SLEEPY_POLL,
+    EMPTY_POLL, EMPTY_POLLS_PER_CLOCK, EMPTY_POLLS_PER_FRAME, POLLING_CHECK, POLLS_PER_CHECK,
+    SLEEPY_POLL,
 };
 
 /// Whether a rank that answers a query can go on without a message.
@@ -91,6 +92,11 @@ impl Polling {
         self.has_probed |= is_probe;
         self.polls_left -= 1;
         self.polls_left == 0
+    }
+
+    /// Allows for the processor time of the frames that an empty poll has sent or taken.
+    pub fn allow_for(&mut self, frames: u8) {
+        self.unchecked_polls += u32::from(frames) * EMPTY_POLLS_PER_FRAME;
     }
 
     pub fn take_has_probed(&mut self) -> bool {

@@ -11,6 +11,7 @@ use crate::matching::Pattern;
 use crate::p2p::{Arrival, Send};
 use crate::request::Request;
 use crate::status::Status;
+use crate::window;
 
 /// How many of a wait's requests, and of the unexpected messages, a description looks at.
 const MAX_EXAMINED: usize = 64;
@@ -18,6 +19,7 @@ const MAX_EXAMINED: usize = 64;
 /// One message that a rank waits for.
 enum Need<'a> {
     Send(&'a Send),
+    Window(window::Need),
     /// A probe expects no envelope.
     Receive {
         call: &'a str,
@@ -30,6 +32,8 @@ impl Need<'_> {
     fn peer(&self) -> Option<usize> {
         match self {
             Self::Send(send) => Some(send.message.peer),
+            Self::Window(window::Need::Answer(peer)) => Some(*peer as usize),
+            Self::Window(_) => None,
             Self::Receive { pattern, .. } => pattern.source.map(|source| source as usize),
         }
     }
@@ -39,6 +43,7 @@ impl Need<'_> {
         let envelope = match self {
             Self::Send(send) => Some(&send.message.envelope),
             Self::Receive { expected, .. } => *expected,
+            Self::Window(_) => None,
         };
         envelope.filter(|envelope| envelope.is_collective())
     }
@@ -48,12 +53,14 @@ impl Core {
     /// Describes a wait of the program's `call`. The caller adds the site and the traffic.
     pub fn describe(&self, call: &str, awaited: Wait) -> Waiting {
         let tally = Tally {
-            pending: self.p2p.transport_work() as u64,
+            pending: (self.p2p.transport_work() + self.windows.transport_work()) as u64,
             blocked: u64::from(!awaited.is_release()),
             ..self.router.tally()
         };
         let mut waiting = Waiting {
             tally,
+            activity: (tally.sent + tally.received)
+                .wrapping_add(self.windows.activity_beyond_frames()),
             call: call.into(),
             ..Waiting::default()
         };
@@ -67,6 +74,7 @@ impl Core {
                     expected: None,
                 });
             }
+            Some(Event::Window(need, _)) => needs.push(Need::Window(need)),
             Some(Event::Meeting(set)) => self.list_needs_on_areas(set, &mut needs),
             _ => {}
         }
@@ -80,6 +88,7 @@ impl Core {
         if let Some(need) = needs.first() {
             self.describe_need(call, need, &mut waiting);
         }
+        waiting.hints.extend(self.windows.holders());
         waiting.hints.extend(self.read_hint());
         waiting.hints.extend(self.budget_hint());
         waiting
@@ -101,6 +110,9 @@ impl Core {
         {
             match request {
                 Request::Done => {}
+                Request::Window(id) => needs.push(Need::Window(window::Need::Answer(
+                    self.windows.requests[id].peer,
+                ))),
                 Request::Send(id) => needs.push(Need::Send(self.p2p.send(id))),
                 Request::Receive(id) => {
                     let receive = self.p2p.receive(id);
@@ -166,6 +178,12 @@ impl Core {
         };
         waiting.peer = need.peer();
         match *need {
+            Need::Window(window::Need::Answer(_)) => waiting.call += " at",
+            Need::Window(window::Need::Lock(peer, kind)) => {
+                waiting.call += &format!(", for {} of", kind.name());
+                waiting.peer = Some(peer as usize);
+            }
+            Need::Window(window::Need::Change) => waiting.call += " on a window",
             Need::Send(send) => {
                 waiting.call = format!("{} to", name(send.call));
                 waiting.detail = format!(", tag {}", send.message.envelope.tag());

@@ -6,9 +6,11 @@
 
 mod buffer;
 mod copy;
+mod stripes;
 #[cfg(test)]
 mod tests;
 mod tree;
 
 pub use buffer::{RecvBuffer, SendBuffer};
+pub use stripes::{Stripe, Stripes};
 pub use tree::Layout;

@@ -130,6 +130,13 @@ impl Layout {
         self.root.offset..self.root.end()
     }
 
+    /// The same for `count` elements. It saturates.
+    pub fn bounds_of(&self, count: usize) -> Range<isize> {
+        let Range { start, end } = self.bounds();
+        let to_last = self.extent.saturating_mul(count.saturating_sub(1) as isize);
+        start.saturating_add(to_last.min(0))..end.saturating_add(to_last.max(0))
+    }
+
     /// Whether `count` elements are one block, which then starts at the start of [`Self::bounds`].
     #[inline]
     pub fn is_contiguous(&self, count: usize) -> bool {

@@ -255,7 +255,7 @@ impl P2p {
         match request {
             Request::Send(id) => self.sends[id].owner = Some(owner as u32),
             Request::Receive(id) => self.receives[id].owner = Some(owner as u32),
-            Request::Done | Request::Collective(_) => {}
+            Request::Done | Request::Collective(_) | Request::Window(_) => {}
         }
     }
 

@@ -85,8 +85,8 @@ impl Call {
         let (mine, result) = (input.part(0..bytes), out.part(0..bytes));
         steps.is_blocking = self.is_blocking;
         if let Some(forced) = self.forced {
-            // A broadcast always enters the areas.
-            algorithm(steps, Broadcast, 0)?;
+            // Such a broadcast always enters the areas.
+            algorithm(steps, Broadcast, 4096)?;
             return forced(steps, mine, Some(0..bytes), result);
         }
         match self.collective {

@@ -3,6 +3,7 @@
 mod cluster;
 mod program;
 mod rank;
+mod windows;
 
 use std::collections::BTreeSet;
 use std::time::Duration;

@@ -8,6 +8,7 @@ mod area;
 mod board;
 mod cma;
 mod copy_in;
+mod mapping;
 #[cfg(test)]
 mod model;
 mod peer;
@@ -36,6 +37,7 @@ pub use self::area::Area;
 pub use self::board::Board;
 use self::cma::{Cma, Cookie, Process};
 use self::copy_in::CopyIn;
+pub use self::mapping::Mapping;
 use self::peer::{Channel, Peer};
 use self::pool::{Pool, Room};
 use self::prefetch::{LINE_BYTES, prefetch_to_write};
@@ -48,8 +50,8 @@ use self::wakeup::WakeupSocket;
 use crate::fault::Fault;
 use crate::frame::{Event, GRAIN_BYTES, Header, Payload, Peeked, WHOLE_BYTES};
 use crate::peer_table::PeerTable;
-use crate::remote::{Costs, Key, Memory, Reach, Registration, Start, Target};
-use crate::span::{RawSpanMut, Span};
+use crate::remote::{Costs, Key, Memory, NoKey, Reach, Registration, Start, Target};
+use crate::span::{RawSpan, RawSpanMut, Span};
 use crate::topology::Topology;
 use crate::tuning::{
     SHM_EAGER_BYTES, SHM_FAR_REPLY_BYTES, SHM_MAX_FRAGMENT_BYTES, SHM_MAX_POOL_BYTES,
@@ -75,6 +77,9 @@ const _: () = {
         "a frame has 16 bits for its sender"
     );
 };
+
+/// The id in the key of published memory, whose owner gives no help with a copy.
+const PUBLISHED: u32 = 1;
 
 /// What a rank needs before it can tell the others its [`Address`].
 pub struct Identity {
@@ -129,7 +134,7 @@ pub struct Shm {
     cma: Cma,
     volume: Volume,
     /// Last, since the fields above point into it.
-    segment: Segment,
+    pub segment: Segment,
 }
 
 impl Shm {
@@ -147,7 +152,7 @@ impl Shm {
             )));
         }
         let sizes = Sizes::new(members.len(), topology);
-        let segment = Segment::map(&obtain_file(bootstrap, &socket, members, sizes)?, sizes)?;
+        let segment = Segment::map(obtain_file(bootstrap, &socket, members, sizes)?, sizes)?;
         let me = members.partition_point(|&(member, _)| member < topology.rank);
         // SAFETY: the parts stay in this struct, which drops the segment last.
         let parts = |index: usize| unsafe { segment.parts(me, index) };
@@ -478,6 +483,31 @@ impl Transport for Shm {
         self.cma.remove_source();
     }
 
+    fn publish(&mut self, _peer: usize, memory: RawSpanMut) -> Result<Key, NoKey> {
+        Ok(Key {
+            address: memory.as_ptr().expose_provenance() as u64,
+            bytes: memory.len() as u64,
+            remote_key: 0,
+            id: PUBLISHED,
+        })
+    }
+
+    fn write(
+        &mut self,
+        peer: usize,
+        key: Key,
+        data: RawSpan,
+        _token: usize,
+    ) -> Result<Start, Fault> {
+        let source = data.as_ptr().expose_provenance() as u64;
+        let is_allowed = key.id == PUBLISHED && data.len() <= key.bytes();
+        let write = |process: Process| {
+            // SAFETY: its owner has published the memory for just this.
+            is_allowed && unsafe { process.write(source, key.address, data.len()) }
+        };
+        Ok(self.cma.copy_alone(peer, write))
+    }
+
     fn read(
         &mut self,
         peer: usize,
@@ -488,6 +518,11 @@ impl Transport for Shm {
         let Target::Memory { part, .. } = target else {
             return Ok(Start::Refused);
         };
+        if key.id == PUBLISHED {
+            return Ok(self
+                .cma
+                .copy_alone(peer, |process| process.read(key.address, part)));
+        }
         let wake_peer = || self.peers[peer].wake(&self.socket, self.fences);
         Ok(self.cma.read(peer, key.address, part, token, wake_peer))
     }

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::io;
 use std::num::NonZeroUsize;
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::errno::Errno;
 use nix::sys::memfd::{MFdFlags, memfd_create};
@@ -16,6 +17,7 @@ use rmpi_control::system;
 
 use super::area::Area;
 use super::cma;
+use super::mapping::{self, Mapping};
 use super::queue::{Padded, Queue};
 use super::ring::Rings;
 use super::sleep::SleepFlag;
@@ -30,6 +32,8 @@ pub struct Mailbox {
     pub cma: cma::Shared,
     /// For the senders that have no ring to this rank.
     pub shared_queue: Queue,
+    /// In the mailbox of the first rank: how much of the file behind the segment has been handed out.
+    reserved: Padded<AtomicU64>,
 }
 
 /// What one rank uses to talk to another.
@@ -103,6 +107,7 @@ pub struct Segment {
     start: NonNull<c_void>,
     areas: NonNull<Area>,
     sizes: Sizes,
+    file: File,
 }
 
 impl Segment {
@@ -117,16 +122,16 @@ impl Segment {
         Ok(file)
     }
 
-    pub fn map(file: &File, sizes: Sizes) -> io::Result<Self> {
+    pub fn map(file: File, sizes: Sizes) -> io::Result<Self> {
         let file_bytes = file.metadata()?.len();
         let bytes =
-            NonZeroUsize::new(sizes.total_bytes()).filter(|bytes| bytes.get() as u64 == file_bytes);
+            NonZeroUsize::new(sizes.total_bytes()).filter(|bytes| bytes.get() as u64 <= file_bytes);
         let bytes = bytes.ok_or_else(|| {
             io::Error::other("the ranks were built with different releases of rmpi")
         })?;
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel picks the address, so no existing memory is affected.
-        let start = unsafe { mmap(None, bytes, access, MapFlags::MAP_SHARED, file, 0)? };
+        let start = unsafe { mmap(None, bytes, access, MapFlags::MAP_SHARED, &file, 0)? };
         // SAFETY: the offset lies within the mapping, or at its end.
         let areas = unsafe { start.byte_add(sizes.frame_bytes()) }.cast::<Area>();
         assert!(areas.is_aligned());
@@ -134,7 +139,25 @@ impl Segment {
             start,
             areas,
             sizes,
+            file,
         })
+    }
+
+    /// Sets room aside for [`Self::map_more`], and gives its offset. For too many `bytes` it is that which fails.
+    pub fn reserve(&self, bytes: usize) -> u64 {
+        let total = mapping::total_bytes(bytes).map_or(0, |it| it.get() as u64);
+        // SAFETY: the mailbox is not kept.
+        let reserved = &unsafe { self.parts(0, 0) }.mailbox.reserved.0;
+        let start = self
+            .sizes
+            .total_bytes()
+            .next_multiple_of(system::page_bytes());
+        // Relaxed: pairs with nothing. It only gives each caller another range.
+        start as u64 + reserved.fetch_add(total, Ordering::Relaxed)
+    }
+
+    pub fn map_more(&self, offset: u64, bytes: usize) -> io::Result<Mapping> {
+        Mapping::shared(&self.file, offset, bytes)
     }
 
     /// Those of the rank with this `index` on the node.

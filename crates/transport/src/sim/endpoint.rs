@@ -9,9 +9,9 @@ use rmpi_control::message::Summary;
 use super::wire::{Arrived, Item, Wire};
 use crate::fault::Fault;
 use crate::frame::{Event, GRAIN_BYTES, Header, Payload, WHOLE_BYTES};
-use crate::remote::{Costs, Key, Memory, Reach, Registration, Start, Target};
-use crate::span::RawSpan;
-use crate::{Area, Capabilities, Sink, Transport};
+use crate::remote::{Costs, Key, Memory, NoKey, Reach, Registration, Start, Target};
+use crate::span::{RawSpan, RawSpanMut};
+use crate::{Area, Capabilities, MIN_EAGER_BYTES, Sink, Transport};
 
 pub struct Endpoint {
     pub rank: usize,
@@ -24,6 +24,23 @@ pub struct Endpoint {
 fn refusal(wire: &mut Wire) -> Option<Start> {
     let is_refused = wire.refuses();
     is_refused.then(|| [Start::Full, Start::Refused][wire.random.usize(..2)])
+}
+
+impl Endpoint {
+    fn key(&mut self, peer: Option<usize>, memory: Memory) -> Option<Key> {
+        let wire = &mut *self.wire.borrow_mut();
+        let bytes = match memory {
+            _ if wire.refuses() => return None,
+            Memory::Readable(data) => data.len(),
+            Memory::Writable(target) => target.len(),
+        };
+        Some(Key {
+            address: 0,
+            bytes: bytes as u64,
+            remote_key: 0,
+            id: wire.ranks[self.rank].exposed.insert((peer, memory)) as u32,
+        })
+    }
 }
 
 impl Transport for Endpoint {
@@ -97,24 +114,30 @@ impl Transport for Endpoint {
     }
 
     fn expose(&mut self, peer: usize, memory: Memory, _: Registration) -> Option<Key> {
-        let wire = &mut *self.wire.borrow_mut();
-        let bytes = match memory {
-            _ if wire.refuses() => return None,
-            Memory::Readable(data) => data.len(),
-            Memory::Writable(target) => target.len(),
-        };
-        Some(Key {
-            address: 0,
-            bytes: bytes as u64,
-            remote_key: 0,
-            id: wire.ranks[self.rank].exposed.insert((peer, memory)) as u32,
-        })
+        self.key(Some(peer), memory)
     }
 
     fn conceal(&mut self, peer: usize, key: Key) {
         let rank = &mut self.wire.borrow_mut().ranks[self.rank];
         let (user, _) = rank.exposed.remove(key.id as usize);
-        assert_eq!(user, peer, "memory is exposed to one peer");
+        assert!(
+            user.is_none_or(|it| it == peer),
+            "memory is exposed to one peer"
+        );
+    }
+
+    fn publish(&mut self, _peer: usize, memory: RawSpanMut) -> Result<Key, NoKey> {
+        let reach = self.wire.borrow().model.capabilities.reach;
+        match reach {
+            Reach::Frames | Reach::Stream => Err(NoKey::Unsupported),
+            _ => self
+                .key(None, Memory::Writable(memory))
+                .ok_or(NoKey::Unregistered),
+        }
+    }
+
+    fn withdraw(&mut self, peer: usize, key: Key) {
+        self.conceal(peer, key);
     }
 
     fn read(
@@ -129,7 +152,9 @@ impl Transport for Endpoint {
             return Ok(refusal);
         }
         match (wire.model.capabilities.reach, target) {
-            (Reach::Kernel, Target::Memory { part, .. }) if wire.random.bool() => {
+            (Reach::Kernel, Target::Memory { part, .. })
+                if wire.random.bool() && !wire.is_published(peer, key) =>
+            {
                 part.copy_from(wire.readable([self.rank, peer], key).part(0..part.len()));
                 Ok(Start::Done)
             }
@@ -149,11 +174,21 @@ impl Transport for Endpoint {
         token: usize,
     ) -> Result<Start, Fault> {
         let wire = &mut *self.wire.borrow_mut();
-        if wire.model.capabilities.reach != Reach::Stream {
+        let is_published = wire.is_published(peer, key);
+        if wire.model.capabilities.reach != Reach::Stream && !is_published {
             return Ok(Start::Refused);
         }
         if let Some(refusal) = refusal(wire) {
             return Ok(refusal);
+        }
+        if is_published && wire.node_of[peer] == wire.node_of[self.rank] {
+            wire.writable([self.rank, peer], key).copy_from(data);
+            return Ok(Start::Done);
+        } else if is_published && data.len() <= MIN_EAGER_BYTES {
+            let mut bytes = Vec::new();
+            data.append_to(&mut bytes);
+            wire.transmit(self.rank, peer, Item::Landing(key, bytes));
+            return Ok(Start::Done);
         }
         wire.transmit(self.rank, peer, Item::Write { data, key, token });
         Ok(Start::Pending)

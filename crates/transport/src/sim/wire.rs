@@ -10,7 +10,7 @@ use slab::Slab;
 use super::cluster::{Cluster, ClusterCosts};
 use crate::frame::{Event, GRAIN_BYTES, Header, Payload, WHOLE_BYTES};
 use crate::remote::{Key, Memory, Reach, Target};
-use crate::span::RawSpan;
+use crate::span::{RawSpan, RawSpanMut};
 use crate::{Capabilities, MIN_EAGER_BYTES};
 
 /// What a simulated network is like.
@@ -80,6 +80,8 @@ pub enum Item {
         key: Key,
         token: usize,
     },
+    /// A write to published memory, which its writer has been told is over.
+    Landing(Key, Vec<u8>),
     Read {
         key: Key,
         target: Target,
@@ -114,8 +116,8 @@ pub struct Link {
 #[derive(Default)]
 pub struct Rank {
     pub arrived: VecDeque<Arrived>,
-    /// With the peer that each is for.
-    pub exposed: Slab<(usize, Memory)>,
+    /// With the peer that each is for, unless it is published.
+    pub exposed: Slab<(Option<usize>, Memory)>,
 }
 
 pub struct Wire {
@@ -123,6 +125,7 @@ pub struct Wire {
     pub model: Model,
     pub random: Rng,
     pub ranks: Vec<Rank>,
+    pub node_of: Vec<u32>,
     /// By sender and receiver.
     pub links: BTreeMap<[usize; 2], Link>,
     /// By when they arrive, and then in the order in which they were sent.
@@ -140,6 +143,7 @@ impl Wire {
             model,
             random: Rng::with_seed(seed),
             ranks: node_of.iter().map(|_| Rank::default()).collect(),
+            node_of: node_of.into(),
             links: BTreeMap::new(),
             items: BTreeMap::new(),
             items_sent: 0,
@@ -222,13 +226,12 @@ impl Wire {
                     let due = cluster.arrive(self.now, [from, to], payload.len());
                     self.insert(due, [from, to], Item::Frame(header, payload));
                 }
+                Item::Landing(key, bytes) => {
+                    self.writable([from, to], key).copy_from(bytes[..].into())
+                }
                 Item::WakeUp => self.with_news.push_back(to),
                 Item::Write { data, key, token } => {
-                    let Memory::Writable(memory) = self.exposed(to, from, key) else {
-                        panic!("a write to memory that is exposed for reading");
-                    };
-                    let rest = memory.part(key.address as usize..memory.len());
-                    rest.copy_from(data);
+                    self.writable([from, to], key).copy_from(data);
                     let end = Arrived::End(Event::Written(token));
                     self.ranks[from].arrived.push_back(end);
                 }
@@ -239,7 +242,7 @@ impl Wire {
 
     fn end_read(&mut self, ends: [usize; 2], key: Key, target: Target, token: usize) {
         let source = self.readable(ends, key).part(0..target.bytes());
-        let is_refused = self.refuses();
+        let is_refused = self.refuses() && !self.is_published(ends[1], key);
         let step = self.model.capabilities.fragment_bytes;
         let arrived = &mut self.ranks[ends[0]].arrived;
         match target {
@@ -262,16 +265,33 @@ impl Wire {
 
     /// The memory of `key`, which the first rank reads from the second.
     pub fn readable(&self, [reader, owner]: [usize; 2], key: Key) -> RawSpan {
-        let Memory::Readable(memory) = self.exposed(owner, reader, key) else {
-            panic!("a read of memory that is exposed for writing");
+        let memory = match self.exposed(owner, reader, key) {
+            Memory::Readable(memory) => memory,
+            Memory::Writable(memory) if self.is_published(owner, key) => memory.span(),
+            Memory::Writable(_) => panic!("a read of memory that is exposed for writing"),
         };
         memory.part(key.address as usize..memory.len())
+    }
+
+    /// The same for a write.
+    pub fn writable(&self, [writer, owner]: [usize; 2], key: Key) -> RawSpanMut {
+        let Memory::Writable(memory) = self.exposed(owner, writer, key) else {
+            panic!("a write to memory that is exposed for reading");
+        };
+        memory.part(key.address as usize..memory.len())
+    }
+
+    pub fn is_published(&self, owner: usize, key: Key) -> bool {
+        self.ranks[owner].exposed[key.id as usize].0.is_none()
     }
 
     fn exposed(&self, owner: usize, user: usize, key: Key) -> Memory {
         let exposed = self.ranks[owner].exposed.get(key.id as usize);
         let &(peer, memory) = exposed.expect("the memory is exposed");
-        assert_eq!(peer, user, "memory is exposed to one peer");
+        assert!(
+            peer.is_none_or(|it| it == user),
+            "memory is exposed to one peer"
+        );
         memory
     }
 

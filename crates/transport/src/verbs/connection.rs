@@ -72,9 +72,9 @@ struct Connection {
     is_stalled: bool,
     /// The rank's count of datagrams without a connection, when this one was last used.
     last_used: u64,
-    /// Whether both adapters can do RDMA reads, and how many reads have begun and not ended.
+    /// Whether both adapters can do RDMA reads, and how many reads and writes have begun and not ended.
     can_read: bool,
-    reads: usize,
+    transfers: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Debug)]
@@ -191,18 +191,18 @@ impl Connections {
             .is_some_and(|it| it.can_read && it.is_established())
     }
 
-    /// The send queue for a read from `rank`, if one [can begin](Self::can_read). It stays until [`Self::end_read`].
-    pub fn begin_read(&mut self, rank: usize) -> Option<usize> {
+    /// The send queue for a read from `rank` or a write to it, if one [can begin](Self::can_read). It stays until [`Self::end_transfer`].
+    pub fn begin_transfer(&mut self, rank: usize) -> Option<usize> {
         let (can_read, now) = (self.can_read(rank), self.unconnected_datagrams);
         let connection = self.get_mut(rank).filter(|_| can_read)?;
-        connection.reads += 1;
+        connection.transfers += 1;
         connection.last_used = now;
         Some(connection.queue_pair.handle)
     }
 
-    pub fn end_read(&mut self, rank: usize) {
+    pub fn end_transfer(&mut self, rank: usize) {
         if let Some(connection) = self.get_mut(rank) {
-            connection.reads -= 1;
+            connection.transfers -= 1;
         }
     }
 }
@@ -430,7 +430,7 @@ impl Connections {
             is_stalled: false,
             last_used: self.unconnected_datagrams,
             can_read: local.reads_with(&address) > 0,
-            reads: 0,
+            transfers: 0,
         });
         let connect = Connect {
             queue_number: queue_pair.number,
@@ -565,7 +565,7 @@ impl Connections {
             connection.on_sent();
             closing.has_sent_last = true;
         }
-        let is_quiet = connection.reads == 0 && endpoint.is_drained(queue);
+        let is_quiet = connection.transfers == 0 && endpoint.is_drained(queue);
         if closing.has_sent_last && closing.has_got_last && is_quiet && !closing.has_sent_closed {
             via.send(rank, Kind::Closed, &[])?;
             closing.has_sent_closed = true;

@@ -6,7 +6,7 @@ use std::os::fd::RawFd;
 
 use crate::span::{RawSpan, RawSpanMut, Span};
 
-/// What memory is registered for. No peer may write to any.
+/// What memory is registered for. A peer may write only to a window.
 #[derive(Clone, Copy, PartialEq, Debug)]
 pub enum Access {
     /// For a peer to read once, which read-only pages allow.
@@ -17,6 +17,8 @@ pub enum Access {
     Lasting,
     /// To send from and receive into, for the whole job.
     Pool,
+    /// For any peer to read and write.
+    Window,
 }
 
 /// The handle and the keys of registered memory.
@@ -120,6 +122,8 @@ pub enum Action {
 
     /// It fills the request's data.
     Read { address: u64, remote_key: u32 },
+    /// Its completion says only that the peer's adapter has the data.
+    Write { address: u64, remote_key: u32 },
 }
 
 #[derive(Clone, Copy)]
@@ -136,7 +140,7 @@ pub struct Completion {
 pub trait Device: Send + 'static {
     /// Makes those two queues, or only the first if there are no `shared_receives`. It comes before any queue pair.
     fn create_queues(&mut self, completions: usize, shared_receives: usize) -> io::Result<()>;
-    /// Pins whole pages.
+    /// Pins whole pages, and gives access to just these addresses.
     fn register(&mut self, pages: Range<usize>, access: Access) -> io::Result<MemoryRegion>;
     fn deregister(&mut self, region: MemoryRegion);
     fn create_address_handle(&mut self, path: &Path) -> io::Result<usize>;

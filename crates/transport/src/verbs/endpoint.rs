@@ -42,11 +42,17 @@ impl Request {
     }
 }
 
+/// A work request on the program's memory, by the number that its poster knows it by.
+#[derive(Clone, Copy)]
+pub enum Transfer {
+    Read(usize),
+    Write(usize),
+}
+
 /// What a work request keeps in use until it completes.
 enum Held {
     Slot(Slot),
-    /// With the number that its poster knows it by.
-    Read(usize),
+    Transfer(Transfer),
     /// Nothing, but its completion is wanted.
     Signal,
 }
@@ -273,16 +279,16 @@ impl<D: Device> Endpoint<D> {
         self.post(queue, action, data, Some(Held::Signal), Doorbell::Now)
     }
 
-    /// Starts an RDMA read on a queue that has room.
-    pub fn read(
+    /// Starts an RDMA read or write on a queue that has room.
+    pub fn transfer(
         &mut self,
         queue: usize,
         action: Action,
-        target: Data,
-        id: usize,
+        memory: Data,
+        id: Transfer,
         doorbell: Doorbell,
     ) -> io::Result<()> {
-        self.post(queue, action, target, Some(Held::Read(id)), doorbell)
+        self.post(queue, action, memory, Some(Held::Transfer(id)), doorbell)
     }
 
     #[inline]
@@ -313,15 +319,15 @@ impl<D: Device> Endpoint<D> {
         self.device.post_send(handle, &request, doorbell)
     }
 
-    /// Notes a send's completion, and returns the read that it ends.
+    /// Notes a send's completion, and returns the transfer that it ends.
     #[inline]
-    pub fn complete(&mut self, queue: usize, number: u32) -> Option<usize> {
+    pub fn complete(&mut self, queue: usize, number: u32) -> Option<Transfer> {
         let queue = self.queues.get_mut(queue)?;
         queue.completed = number;
         // Whatever holds memory is signalled, and a queue completes in order.
         queue.held.front().filter(|(holder, _)| *holder == number)?;
         match queue.held.pop_front()?.1 {
-            Held::Read(id) => return Some(id),
+            Held::Transfer(id) => return Some(id),
             Held::Slot(slot) => self.free_slots[usize::from(slot.is_ud())].push(slot),
             Held::Signal => {}
         }

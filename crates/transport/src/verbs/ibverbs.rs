@@ -81,7 +81,9 @@ fn failure(status: u32) -> &'static str {
         IBV_WC_RETRY_EXC_ERR => {
             "the peer's adapter does not answer (transport retry counter exceeded)"
         }
-        IBV_WC_REM_ACCESS_ERR => "the peer's adapter has refused a read (remote access error)",
+        IBV_WC_REM_ACCESS_ERR => {
+            "the peer's adapter has refused a read or a write (remote access error)"
+        }
         IBV_WC_LOC_PROT_ERR => "the adapter has refused a buffer (local protection error)",
         IBV_WC_LOC_LEN_ERR => "a message was too long (local length error)",
         IBV_WC_WR_FLUSH_ERR => "the queue pair has failed (work request flushed)",
@@ -176,8 +178,15 @@ impl Adapter {
             Action::Read {
                 address,
                 remote_key,
+            }
+            | Action::Write {
+                address,
+                remote_key,
             } => {
-                request.opcode = IBV_WR_RDMA_READ;
+                request.opcode = match work.action {
+                    Action::Read { .. } => IBV_WR_RDMA_READ,
+                    _ => IBV_WR_RDMA_WRITE,
+                };
                 request.wr.rdma = ibv_send_rdma {
                     remote_addr: address,
                     rkey: remote_key,
@@ -255,6 +264,9 @@ impl Device for Adapter {
             Access::Source => IBV_ACCESS_REMOTE_READ,
             Access::Target | Access::Pool => IBV_ACCESS_LOCAL_WRITE,
             Access::Lasting => IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ,
+            Access::Window => {
+                IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE
+            }
         };
         // Data is read only after a completion, so it may land in any order, and many hosts need that for full bandwidth.
         // But with older drivers it makes a registration take 280 µs.
@@ -355,7 +367,7 @@ impl Device for Adapter {
                 remote_psn,
                 psn,
             } => {
-                it.qp_access_flags = IBV_ACCESS_REMOTE_READ;
+                it.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
                 it.ah_attr = self.address_attributes(&path);
                 it.path_mtu = (mtu / 128).ilog2();
                 it.dest_qp_num = remote_number;

@@ -9,7 +9,7 @@
 //! | `transport` | the contract, on the parts below |
 //! | `datagram`, `reliable` | UD, made reliable |
 //! | `connection`, `credit` | RC: opening, closing and flow control |
-//! | `reads` | exposed memory, and RDMA reads of it |
+//! | `reads`, `writes` | RDMA on memory that a peer has exposed or published |
 //! | `memory` | registration, its cache and its costs |
 //! | `message` | the kinds of message |
 //! | `port` | what all parts use: the job, the endpoint and the clock |
@@ -35,5 +35,6 @@ mod reliable;
 #[cfg(any(test, feature = "simulator"))]
 pub mod simulator;
 mod transport;
+mod writes;
 
 pub use self::open::Opening;

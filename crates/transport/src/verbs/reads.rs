@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::device::{Access, Action, Data, Device, Doorbell};
+use super::endpoint::Transfer;
 use super::memory::{Checked, Reference, Registry};
 use super::port::OpenPort;
 use crate::Sink;
@@ -242,7 +243,13 @@ impl Reads {
             }
             queue.requests += 1;
             let data = Data::Registered { memory, local_key };
-            endpoint.read(queue.handle, action, data, request, doorbell)?;
+            endpoint.transfer(
+                queue.handle,
+                action,
+                data,
+                Transfer::Read(request),
+                doorbell,
+            )?;
         }
         Ok(queue.unposted.is_empty())
     }

@@ -10,16 +10,17 @@ use slab::Slab;
 use super::connection::{Connections, Handshake, Lane};
 use super::datagram::Datagrams;
 use super::device::{Access, Completion, Device};
-use super::endpoint::Request;
+use super::endpoint::{Request, Transfer};
 use super::memory::{Reference, Registry};
 use super::message::{Kind, broken, require, split};
 use super::path::Local;
 use super::pool::Slot;
 use super::port::{Clock, Job, OpenPort};
 use super::reads::Reads;
+use super::writes::{Write, Writes};
 use crate::fault::Fault;
 use crate::frame::{Event, Header, Payload};
-use crate::remote::{Costs, Key, Memory, Reach, Registration, Start, Target};
+use crate::remote::{Costs, Key, Memory, NoKey, Reach, Registration, Start, Target};
 use crate::span::{RawSpan, RawSpanMut};
 use crate::tuning::{RC_FRAME_BYTES, SAMPLES, VERBS_EAGER_BYTES};
 use crate::{Capabilities, MIN_EAGER_BYTES, Sink, Transport};
@@ -33,6 +34,7 @@ pub struct Verbs<D> {
     pub connections: Connections,
     pub registry: Registry,
     reads: Reads,
+    writes: Writes,
     /// By the id in their keys.
     exposed: Slab<Reference>,
     /// Kept for its capacity.
@@ -59,6 +61,7 @@ impl<D: Device> Verbs<D> {
             port,
             registry,
             reads: Reads::new(),
+            writes: Writes::default(),
             exposed: Slab::new(),
             completions: Vec::new(),
             timed_frames: (0, 0),
@@ -120,15 +123,42 @@ impl<D: Device> Verbs<D> {
                 self.on_message(rank, kind, body, sink)
             }
             (Request::Send { queue, number }, Ok(_)) => {
-                let Some(request) = self.port.endpoint.complete(queue, number) else {
-                    return Ok(false);
-                };
-                let (port, registry) = (&mut self.port, &mut self.registry);
-                if let Some(rank) = self.reads.on_completion(port, registry, request, sink)? {
-                    self.connections.end_read(rank);
+                let transfer = self.port.endpoint.complete(queue, number);
+                let was_blocked = std::mem::take(&mut self.writes.is_blocked);
+                if was_blocked {
+                    let _ = sink(Event::Progress);
                 }
-                Ok(true)
+                if let Some(transfer) = transfer {
+                    self.on_transfer(transfer, sink)?;
+                }
+                Ok(was_blocked || transfer.is_some())
             }
+        }
+    }
+
+    fn on_transfer(&mut self, transfer: Transfer, sink: &mut Sink) -> Result<(), Fault> {
+        let (port, registry) = (&mut self.port, &mut self.registry);
+        let peer_if_ended = match transfer {
+            Transfer::Read(id) => self.reads.on_completion(port, registry, id, sink)?,
+            Transfer::Write(id) => {
+                let write = self.writes.end(&mut port.endpoint.device, registry, id);
+                let _ = sink(Event::Written(write.token));
+                Some(write.rank)
+            }
+        };
+        if let Some(rank) = peer_if_ended {
+            self.connections.end_transfer(rank);
+        }
+        Ok(())
+    }
+
+    /// Makes a key of a registration of `memory`.
+    fn key(&mut self, memory: RawSpan, reference: Reference) -> Key {
+        Key {
+            address: memory.as_ptr().expose_provenance() as u64,
+            bytes: memory.len() as u64,
+            remote_key: reference.keys.remote_key,
+            id: self.exposed.insert(reference) as u32,
         }
     }
 
@@ -289,18 +319,51 @@ impl<D: Device> Transport for Verbs<D> {
             Registration::Lasting => self.registry.lasting(device, data)?,
             Registration::Once => self.registry.once(device, data, Access::Source)?,
         };
-        Some(Key {
-            address: data.as_ptr().expose_provenance() as u64,
-            bytes: data.len() as u64,
-            remote_key: reference.keys.remote_key,
-            id: self.exposed.insert(reference) as u32,
-        })
+        Some(self.key(data, reference))
     }
 
     fn conceal(&mut self, _rank: usize, key: Key) {
         let reference = self.exposed.remove(key.id as usize);
         self.registry
             .release(&mut self.port.endpoint.device, reference);
+    }
+
+    fn publish(&mut self, _rank: usize, memory: RawSpanMut) -> Result<Key, NoKey> {
+        let endpoint = &mut self.port.endpoint;
+        if endpoint.sizes.connections == 0 || memory.is_empty() {
+            return Err(NoKey::Unsupported);
+        }
+        let reference = self.registry.window(&mut endpoint.device, memory.span());
+        Ok(self.key(memory.span(), reference.ok_or(NoKey::Unregistered)?))
+    }
+
+    fn withdraw(&mut self, rank: usize, key: Key) {
+        self.conceal(rank, key);
+    }
+
+    fn write(
+        &mut self,
+        rank: usize,
+        key: Key,
+        data: RawSpan,
+        token: usize,
+    ) -> Result<Start, Fault> {
+        let Some(queue) = self.connections.begin_transfer(rank) else {
+            return Ok(Start::Refused);
+        };
+        let write = Write {
+            rank,
+            token,
+            key,
+            data,
+        };
+        let start = self
+            .writes
+            .start(&mut self.port, &mut self.registry, queue, write)?;
+        if start != Start::Pending {
+            self.connections.end_transfer(rank);
+        }
+        Ok(start)
     }
 
     fn read(
@@ -313,7 +376,7 @@ impl<D: Device> Transport for Verbs<D> {
         if target.bytes() == 0 {
             return Ok(Start::Done);
         }
-        let Some(queue) = self.connections.begin_read(rank) else {
+        let Some(queue) = self.connections.begin_transfer(rank) else {
             return Ok(Start::Refused);
         };
         self.reads.add(rank, queue, key, target, token);
@@ -357,7 +420,7 @@ impl<D: Device> Transport for Verbs<D> {
 
     fn summarize(&self, summary: &mut Summary) {
         let rc_volume = Volume {
-            bytes: self.rc_volume.bytes + self.reads.bytes(),
+            bytes: self.rc_volume.bytes + self.reads.bytes() + self.writes.bytes,
             ..self.rc_volume
         };
         let volumes = [("ud".into(), self.ud_volume), ("rc".into(), rc_volume)];
@@ -365,7 +428,7 @@ impl<D: Device> Transport for Verbs<D> {
         summary.connections += self.connections.established().count() as u64;
         summary.resends += self.datagrams.resends();
         summary.rdma = Some(RdmaSummary {
-            zero_copy_bytes: self.reads.zero_copy_bytes(),
+            zero_copy_bytes: self.reads.zero_copy_bytes() + self.writes.zero_copy_bytes,
             stalls: self.connections.stalls(),
             evictions: self.connections.evictions(),
             ..self.registry.summary()

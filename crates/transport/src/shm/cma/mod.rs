@@ -241,6 +241,18 @@ impl Cma {
         })
     }
 
+    /// Makes a `copy` to or from `peer` that needs nothing of it.
+    pub fn copy_alone(&mut self, peer: usize, copy: impl FnOnce(Process) -> bool) -> Start {
+        let is_allowed = self.setting != Some(false);
+        match is_allowed
+            .then(|| self.confirm(peer, Instant::now()))
+            .flatten()
+        {
+            Some((process, shared)) if copy(process) && !shared.is_closed() => Start::Done,
+            _ => Start::Refused,
+        }
+    }
+
     /// Ends `read`, unless its sender is writing. If the sender has not begun, this rank reads that half too.
     fn finish(&mut self, read: Read) -> Start {
         let has_rest = match read.rest {

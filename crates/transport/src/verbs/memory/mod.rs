@@ -136,6 +136,7 @@ impl Registry {
         let keys = leaving_fork_alone(|| device.register(pages.clone(), access))
             .inspect_err(|_| self.counts.failed_registrations += 1)?;
         self.counts.registrations += 1;
+        let pages = self.pages_of(&pages);
         self.registered_bytes += pages.len();
         let id = self.registrations.insert(Registration {
             keys,
@@ -337,6 +338,17 @@ impl Registry {
             return None;
         }
         self.register(device, pages, access).ok()
+    }
+
+    /// Registers just the bytes of a window, never through the cache: a peer may write to all that its key covers.
+    pub fn window(&mut self, device: &mut impl Device, memory: RawSpan) -> Option<Reference> {
+        // The pages at its ends are locked whole.
+        let fits = self.make_room(device, self.pages(memory).len());
+        self.counts.failed_registrations += u64::from(!fits);
+        fits.then(|| {
+            self.register(device, addresses(memory), Access::Window)
+                .ok()
+        })?
     }
 
     /// Caches `memory` at once, and keeps it from eviction until [`Self::unpin`]. If it cannot be cached, it stays ordinary

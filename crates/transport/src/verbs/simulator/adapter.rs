@@ -110,6 +110,7 @@ impl Device for Adapter {
                 unrung: 0,
                 used: 0,
                 unsignalled: 0,
+                unlanded: Vec::new(),
             });
             node.most_connections = node.most_connections.max(node.queues.len() - 1);
             QueuePair {

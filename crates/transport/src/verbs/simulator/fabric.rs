@@ -39,6 +39,9 @@ pub(super) struct Queue {
     /// Entries in use, and how many of them are done but not yet covered by a signalled completion.
     pub(super) used: usize,
     pub(super) unsignalled: usize,
+    /// The writes that its peer has made and that have not landed, each with its key and address. They are complete,
+    /// and lie in the adapter until a send or a read follows them.
+    pub(super) unlanded: Vec<(u32, usize, Vec<u8>)>,
 }
 
 #[derive(Default)]
@@ -95,6 +98,15 @@ impl Node {
             "out of bounds"
         );
         assert!(allowed.contains(access), "{access:?} does not allow this");
+    }
+
+    fn land_writes(&mut self, queue: usize) {
+        for (key, address, bytes) in std::mem::take(&mut self.queues[queue].unlanded) {
+            self.check_key(key, address, bytes.len(), &[Access::Window]);
+            // SAFETY: the memory is registered for this.
+            unsafe { RawSpanMut::new(std::ptr::with_exposed_provenance_mut(address), bytes.len()) }
+                .copy_from(bytes[..].into());
+        }
     }
 
     fn complete(&mut self, id: u64, queue: usize, bytes: usize, immediate: u32, frees: usize) {
@@ -297,7 +309,19 @@ impl Fabric {
                     panic!("the peer cannot receive yet");
                 };
                 assert_eq!((their_mtu, back, remote_psn), (mtu, number, psn));
+                if !matches!(action, Action::Write { .. }) {
+                    node.land_writes(other);
+                }
                 match action {
+                    Action::Write {
+                        address,
+                        remote_key,
+                    } => {
+                        let unlanded = &mut node.queues[other].unlanded;
+                        // Two writes may land in either order.
+                        let place = self.random.usize(..=unlanded.len());
+                        unlanded.insert(place, (remote_key, address as usize, bytes));
+                    }
                     Action::Read {
                         address,
                         remote_key,
@@ -311,7 +335,7 @@ impl Fabric {
                             remote_key,
                             address,
                             bytes.len(),
-                            &[Access::Source, Access::Lasting],
+                            &[Access::Source, Access::Lasting, Access::Window],
                         );
                         let target = own.expect("a read cannot be inline");
                         // SAFETY: both are registered, the target for writing, and are the device's until the completion.

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
 use std::rc::Rc;
 
-use rmpi_engine::{Engine, Probed, Request};
+use rmpi_engine::{Engine, Probed, RawSpanMut, Request};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::buffer::{Address, Buffer, DenseType, Elements};
@@ -142,6 +142,13 @@ impl State {
 
     pub fn predefined_types(&self) -> impl Iterator<Item = &Type> {
         self.predefined_types.iter().flatten().map(Rc::as_ref)
+    }
+
+    /// The bytes of some elements of a predefined type that has no gaps, if they need no further check.
+    #[inline(always)]
+    pub fn dense_span(&self, elements: Elements) -> Option<RawSpanMut> {
+        self.dense_type(elements.datatype)?
+            .span(elements.address, elements.count.try_into().ok()?)
     }
 
     /// The size of a predefined type that has no gaps.

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use rmpi_engine::{Mapping, Request, Selector, WindowId};
+use rmpi_engine::{Mapping, Request, Selector, Shortcut, WindowId};
 use rustc_hash::FxHashMap;
 
 use crate::communicator::Comm;
@@ -14,6 +14,7 @@ use crate::failure::{Class, Failure, Outcome};
 
 pub struct Window {
     pub id: WindowId,
+    pub shortcut: Shortcut,
     /// Its ranks, under the window's handle and with its error handler. Its only messages are [`Notice`]s.
     pub comm: Rc<Comm>,
     /// The predefined attributes.
@@ -24,6 +25,8 @@ pub struct Window {
     pub _mapping: Arc<Mapping>,
 
     pub epoch: Cell<Epoch>,
+    /// The rank that was locked last, unless it has been unlocked.
+    pub last_locked: Cell<Option<usize>>,
     /// The targets that `MPI_Win_start` has named, and whether each is known to have posted.
     pub targets: RefCell<FxHashMap<usize, bool>>,
     /// What `MPI_Win_wait` has to wait for, after `MPI_Win_post`.
@@ -64,6 +67,13 @@ impl Notice {
 }
 
 impl Window {
+    /// Whether `rank` may certainly be accessed now.
+    #[inline(always)]
+    pub fn is_open_to(&self, rank: usize) -> bool {
+        matches!(self.epoch.get(), Epoch::Fence | Epoch::AllLocked)
+            || self.last_locked.get() == Some(rank)
+    }
+
     /// Checks that nothing keeps a new epoch from opening.
     #[inline]
     pub fn check_no_epoch(&self) -> Outcome {

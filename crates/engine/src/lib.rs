@@ -58,4 +58,6 @@ pub use rmpi_transport::{Mapping, RawSpan, RawSpanMut, Route, Span, SpanMut};
 pub use status::{Selector, Status};
 pub use threads::{Guard, Lock};
 pub use watchers::Watch;
-pub use window::{Access, Action, Completion, Created, Flavor, LockKind, Shape, Update, WindowId};
+pub use window::{
+    Access, Action, Completion, Created, Flavor, LockKind, Shape, Shortcut, Update, WindowId,
+};

@@ -120,16 +120,20 @@ pub const KERNEL_COPY_BYTES: usize = 4 << 10;
 pub const SHORT_PUT_BYTES: usize = 1 << 10;
 /// So many of those between flushes are written one by one, and any more share frames.
 pub const LONE_PUTS: usize = 2;
-/// The accesses that avoid frames after their target was slow to answer. Its progress thread then costs under a tenth.
+/// The accesses that avoid frames after their target was twice slow to answer. Its progress thread then costs under a tenth.
 pub const BUSY_ACCESSES: u32 = 4096;
 /// The longest read or write of a window, and how many may be under way to one target.
 pub const WINDOW_TRANSFER_BYTES: usize = 64 << 20;
 pub const WINDOW_TRANSFERS: usize = 256;
 /// What an origin may have asked of one target, which bounds the memory of that one's replies.
 pub const AWAITED_REPLY_BYTES: usize = 256 << 10;
+/// Calls in a row that reach mapped memory without the engine, and those that then go through it. Their sum is prime, so
+/// that the engine sees every part of a loop.
+pub const SHORTCUT_CALLS: u32 = 251;
+pub const SAMPLED_CALLS: u32 = 6;
 /// Flushes with nothing to wait for between two rounds of progress, and fewer if they only look for a change.
-pub const WINDOW_CALLS_PER_POLL: u32 = 256;
-pub const WINDOW_LOOKS_PER_POLL: u32 = 16;
+pub const WINDOW_CALLS_PER_POLL: u32 = 64;
+pub const WINDOW_LOOKS_PER_POLL: u32 = 8;
 
 /// Collective calls that a rank remembers, to say what it passed when a stray message shows a mismatch.
 pub const REMEMBERED_CALLS: usize = 128;

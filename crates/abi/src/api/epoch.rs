@@ -242,6 +242,7 @@ pub fn win_lock(mpi: Mpi, lock_type: c_int, rank: c_int, assertions: c_int, win:
     );
     locked.map_err(|it| it.reclassed(Class::RmaSync))?;
     count_locks(&window, 1);
+    window.last_locked.set(Some(rank));
     Ok(())
 }
 
@@ -251,6 +252,7 @@ pub fn win_unlock(mpi: Mpi, rank: c_int, win: usize) -> Outcome {
         return Ok(());
     }
     let rank = window.comm.checked_rank(rank)?;
+    window.last_locked.set(None);
     let mut is_locked = matches!(window.epoch.get(), Epoch::Locks(_));
     let unlocked = completing(
         mpi,
@@ -307,6 +309,23 @@ fn flush_to(mpi: Mpi, window: &Window, rank: Option<usize>, completion: Completi
 
 #[inline(always)]
 pub fn flush(mpi: Mpi, rank: c_int, win: usize, completion: Completion) -> Outcome {
+    let is_flushed = mpi.windows.with(
+        win,
+        #[inline(always)]
+        |window| {
+            matches!(window.epoch.get(), Epoch::Locks(_) | Epoch::AllLocked)
+                && window.shortcut.flush(rank as usize, completion == Remote)
+        },
+    );
+    if is_flushed == Some(true) {
+        Ok(())
+    } else {
+        flush_in_engine(mpi, rank, win, completion)
+    }
+}
+
+#[inline(never)]
+fn flush_in_engine(mpi: Mpi, rank: c_int, win: usize, completion: Completion) -> Outcome {
     let window = mpi.window(win)?;
     match rank {
         PROC_NULL => Ok(()),

@@ -3,7 +3,9 @@
 use std::ffi::c_int;
 use std::rc::Rc;
 
-use rmpi_engine::{Access, Action, RawSpanMut, RecvBuffer, Request, SendBuffer, Shape, Update};
+use rmpi_engine::{
+    Access, Action, RawSpanMut, RecvBuffer, Request, SendBuffer, Shape, Shortcut, Update,
+};
 
 use super::reduction::no_operation;
 use crate::buffer::{Address, Buffer, Elements, too_large};
@@ -11,12 +13,13 @@ use crate::call::Mpi;
 use crate::constants::{BYTE, NO_OP, OP_NULL, PROC_NULL, REPLACE};
 use crate::datatype::Type;
 use crate::failure::{Class, Failure, Outcome};
+use crate::overlap::{addresses, overlap};
 use crate::pointer::Pointer;
 use crate::request::{FINISHED_SEND, Pending, Role};
 use crate::scratch::Scratch;
 use crate::state::type_for_count;
 use crate::window::{Epoch, Notice, Window, not_locked};
-use crate::{count, kernels};
+use crate::{count, kernels, operation};
 
 /// The arguments that describe elements in another rank's window, unchecked.
 #[derive(Clone, Copy)]
@@ -166,7 +169,7 @@ fn check_room(bytes: usize, room: usize, destination: &str) -> Outcome {
     }
 }
 
-#[inline(always)]
+#[inline(never)]
 fn start_put(
     mpi: Mpi,
     origin: Elements,
@@ -179,7 +182,7 @@ fn start_put(
     target.access(mpi, Action::Put(origin.data.readable()), None, request)
 }
 
-#[inline(always)]
+#[inline(never)]
 fn start_get(
     mpi: Mpi,
     origin: Elements,
@@ -208,7 +211,7 @@ fn basic_type(mpi: Mpi, datatype: usize) -> Outcome<usize> {
     })
 }
 
-#[inline(always)]
+#[inline(never)]
 fn start_update(
     mpi: Mpi,
     origin: Elements,
@@ -319,9 +322,75 @@ fn no_update(mpi: Mpi, op: usize, basic: usize) -> Failure {
     }
 }
 
+/// Lets `access` take the window's shortcut with the bytes of `own`, if those are just as many of the target's plain type. Says
+/// whether it has.
+#[inline(always)]
+fn shortcut(
+    mpi: Mpi,
+    own: Elements,
+    place: Place,
+    win: usize,
+    access: impl FnOnce(&Shortcut, usize, usize, RawSpanMut) -> bool,
+) -> bool {
+    // A negative one becomes too large.
+    let (rank, displacement) = (place.rank as usize, place.displacement as usize);
+    let Some(bytes) = mpi
+        .dense_span(own)
+        .filter(|_| (own.count, own.datatype) == (place.count, place.datatype))
+    else {
+        return false;
+    };
+    let has_accessed = mpi.windows.with(
+        win,
+        #[inline(always)]
+        |it| it.is_open_to(rank) && access(&it.shortcut, rank, displacement, bytes),
+    );
+    has_accessed == Some(true)
+}
+
+/// The same for an operation that is built in. `result` has the count and the type of `origin`.
+#[inline(always)]
+fn update_by_shortcut(
+    mpi: Mpi,
+    origin: Elements,
+    result: Option<Address>,
+    place: Place,
+    op: usize,
+    win: usize,
+) -> bool {
+    let reducer = mpi
+        .predefined_type(place.datatype)
+        .and_then(|it| *it.reducers.get(operation::of_handle(op) as usize)?);
+    let old = result.map_or(Some(RawSpanMut::EMPTY), |it| mpi.dense_span(origin.at(it)));
+    let (Some(reducer), Some(old)) = (reducer, old) else {
+        return false;
+    };
+    shortcut(
+        mpi,
+        origin,
+        place,
+        win,
+        #[inline(always)]
+        |shortcut, rank, at, operand| {
+            !overlap(addresses(operand), addresses(old))
+                && shortcut.update(rank, at, &Update::Reduce(0, reducer), operand.span(), old)
+        },
+    )
+}
+
 #[inline(always)]
 pub fn put(mpi: Mpi, origin: Elements, place: Place, win: usize) -> Outcome {
-    start_put(mpi, origin, place, win, None)
+    match shortcut(
+        mpi,
+        origin,
+        place,
+        win,
+        #[inline(always)]
+        |it, rank, at, data| it.put(rank, at, data.span()),
+    ) {
+        true => Ok(()),
+        false => start_put(mpi, origin, place, win, None),
+    }
 }
 
 pub fn rput(
@@ -336,7 +405,10 @@ pub fn rput(
 
 #[inline(always)]
 pub fn get(mpi: Mpi, origin: Elements, place: Place, win: usize) -> Outcome {
-    start_get(mpi, origin, place, win, None)
+    match shortcut(mpi, origin, place, win, Shortcut::get) {
+        true => Ok(()),
+        false => start_get(mpi, origin, place, win, None),
+    }
 }
 
 pub fn rget(
@@ -349,8 +421,12 @@ pub fn rget(
     start_get(mpi, origin, place, win, Some(request))
 }
 
+#[inline(always)]
 pub fn accumulate(mpi: Mpi, origin: Elements, place: Place, op: usize, win: usize) -> Outcome {
-    start_update(mpi, origin, None, place, op, win, None)
+    match update_by_shortcut(mpi, origin, None, place, op, win) {
+        true => Ok(()),
+        false => start_update(mpi, origin, None, place, op, win, None),
+    }
 }
 
 pub fn raccumulate(
@@ -387,6 +463,7 @@ pub fn rget_accumulate(
     start_update(mpi, origin, Some(result), place, op, win, Some(request))
 }
 
+#[inline(always)]
 pub fn fetch_and_op(
     mpi: Mpi,
     origin: Address,
@@ -401,7 +478,10 @@ pub fn fetch_and_op(
         Elements::from((origin, 1, datatype)),
         (rank, displacement, 1, datatype).into(),
     );
-    start_update(mpi, one, Some(one.at(result)), place, op, win, None)
+    match update_by_shortcut(mpi, one, Some(result), place, op, win) {
+        true => Ok(()),
+        false => start_update(mpi, one, Some(one.at(result)), place, op, win, None),
+    }
 }
 
 pub fn compare_and_swap(

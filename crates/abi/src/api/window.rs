@@ -81,6 +81,7 @@ fn create(
     comm.identity.set_handler(ERRORS_ARE_FATAL);
     let handle = mpi.windows.add(Rc::new(Window {
         id: created.id,
+        shortcut: created.shortcut,
         comm: comm.clone(),
         base,
         size: created.memory.len() as i64,
@@ -88,6 +89,7 @@ fn create(
         flavor,
         _mapping: created.mapping,
         epoch: Cell::new(Epoch::None),
+        last_locked: Cell::new(None),
         targets: RefCell::default(),
         exposure: RefCell::default(),
         kept_types: RefCell::default(),

@@ -39,6 +39,11 @@ impl Profile {
         self.sites.is_some() && self.waited - self.attributed >= QUANTUM
     }
 
+    /// Whether the job has `--report`.
+    pub fn has_sites(&self) -> bool {
+        self.sites.is_some()
+    }
+
     pub fn attribute(&mut self, call: &'static str, site: String) {
         if let Some(sites) = &mut self.sites {
             *sites.entry((call, site)).or_default() += self.waited - self.attributed;

@@ -175,18 +175,21 @@ impl Engine<'_> {
         }
     }
 
-    /// If `rank` has kept this one waiting since that had `waited` so long, it is computing, and frames to it are slow.
+    /// If `rank` has kept this one waiting since that had `waited` so long, and the last time too, it is computing
+    /// and frames to it are slow.
     fn note_delay(&mut self, window: WindowId, rank: Option<usize>, waited: std::time::Duration) {
-        if self.profile.waited() - waited > SPIN {
-            let links = &mut self.core.windows.all[window.0].links;
-            let only = if links.len() == 1 {
-                links.keys().next().copied()
-            } else {
-                None
-            };
-            if let Some(link) = rank.or(only).and_then(|rank| links.get_mut(&rank)) {
-                link.busy_for = BUSY_ACCESSES;
-            }
+        let is_late = self.profile.waited() - waited > SPIN;
+        let links = &mut self.core.windows.all[window.0].links;
+        let link = match rank {
+            Some(rank) => links.get_mut(&rank),
+            None if links.len() == 1 => links.values_mut().next(),
+            None => None,
+        };
+        if let Some(link) = link
+            && std::mem::replace(&mut link.was_late, is_late)
+            && is_late
+        {
+            link.busy_for = BUSY_ACCESSES;
         }
     }
 
@@ -231,7 +234,8 @@ impl Engine<'_> {
         let Windows {
             polling, traffic, ..
         } = &mut self.core.windows;
-        let frames = *traffic - std::mem::replace(&mut polling.traffic, *traffic);
+        // The looks that have taken a shortcut count as one more.
+        let frames = 1 + *traffic - std::mem::replace(&mut polling.traffic, *traffic);
         self.diagnosis
             .polling
             .allow_for(frames.try_into().unwrap_or(u8::MAX));

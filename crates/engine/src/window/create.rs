@@ -13,6 +13,7 @@ use super::locks::Locks;
 use super::memory::Memory;
 use super::record::{MAX_RECORD_BYTES, Record};
 use super::regions::Regions;
+use super::shortcut::Shortcut;
 use super::state::{Neighbour, Window, WindowId, Windows};
 use crate::coll::{Blocking, Parts, Run};
 use crate::comm::Communicator;
@@ -51,6 +52,8 @@ pub struct Created {
     pub memory: RawSpanMut,
     /// What keeps allocated memory, even after the window or the job.
     pub mapping: Arc<Mapping>,
+    /// A faster way for some of its accesses.
+    pub shortcut: Shortcut,
 }
 
 /// What each rank brings to the making of a window.
@@ -232,6 +235,10 @@ impl Windows {
         self.by_context.insert(comm.context(), id);
         self.served += usize::from(is_served);
         Created {
+            shortcut: match flavor.is_mapped() {
+                true => Shortcut::new(&self.all[id], &mapping),
+                false => Shortcut::default(),
+            },
             id: WindowId(id),
             comm,
             memory,
@@ -292,10 +299,16 @@ impl Engine<'_> {
         let plan = Plan::new(comm, flavor, |rank| (wishes[rank].bytes, wishes[rank].unit));
         let mapping = self.map_with_node(comm, plan.bytes)?;
         let core = &mut self.core;
-        let created = mapping.map(|it| {
+        let mut created = mapping.map(|it| {
             core.windows
                 .open(&mut core.router, own_comm, plan, it.into(), kernels)
         });
+        if let Ok(created) = &mut created
+            && (self.profile.has_sites() || self.core.p2p.is_traced())
+        {
+            // Only the engine counts and traces.
+            created.shortcut = Shortcut::default();
+        }
         if self.core.windows.are_served() {
             self.keep_moving().map_err(|error| self.give_up(error))?;
         }

@@ -44,6 +44,7 @@ pub struct Link {
     pub burst: usize,
     /// For so many more accesses the peer counts as computing.
     pub busy_for: u32,
+    pub was_late: bool,
 
     /// The start of a record of the peer's, whose rest has not come.
     pub partial: Vec<u8>,

@@ -58,6 +58,32 @@ impl Memory {
         }
         // SAFETY: an open window keeps the mapping that its locks lie in.
         let locks = unsafe { self.locks.as_ref() };
+        if stripe.count == 1
+            && stripe.offset as usize % ZONE_BYTES + stripe.block_bytes <= ZONE_BYTES
+        {
+            // SAFETY: the caller's.
+            let place = unsafe { self.span(stripe.offset, stripe.block_bytes) };
+            return locks.in_zone(
+                stripe.offset as usize,
+                #[inline(always)]
+                || apply(update, place, operand, result, 0),
+            );
+        }
+        // SAFETY: the caller's.
+        unsafe { self.update_by_zones(locks, stripe, update, operand, result) }
+    }
+
+    /// # Safety
+    /// As for [`Self::update`].
+    #[inline(never)]
+    unsafe fn update_by_zones(
+        self,
+        locks: &Locks,
+        stripe: Stripe,
+        update: &Update,
+        operand: Span,
+        result: RecvBuffer,
+    ) {
         let mut done = 0;
         for mut offset in stripe.offsets() {
             let end = done + stripe.block_bytes;
@@ -70,23 +96,9 @@ impl Memory {
                 // SAFETY: the caller's.
                 let place = unsafe { self.span(offset, bytes) };
                 let operand = operand.part(update.operand_of(done..done + bytes));
-                locks.in_zone(
-                    offset as usize,
-                    #[inline(always)]
-                    || {
-                        if !result.is_empty() {
-                            result.unpack(done, place.span());
-                        }
-                        match update {
-                            Update::Reduce(_, reducer) => {
-                                reducer.combine(place, operand, place.span())
-                            }
-                            Update::Replace(_) => place.copy_from(operand),
-                            Update::CompareSwap => compare_and_swap(place, operand),
-                            Update::Fetch(_) => {}
-                        }
-                    },
-                );
+                locks.in_zone(offset as usize, || {
+                    apply(update, place, operand, result, done)
+                });
                 done += bytes;
                 offset += bytes as isize;
             }
@@ -107,6 +119,20 @@ impl Memory {
         // AcqRel: pairs with the same of the other ranks.
         let old = counter.fetch_add(addend, Ordering::AcqRel);
         result.unpack(0, old.to_ne_bytes()[..result.len()].into());
+    }
+}
+
+/// The old values go to `result` from `offset` on, unless that is empty.
+#[inline(always)]
+fn apply(update: &Update, place: RawSpanMut, operand: Span, result: RecvBuffer, offset: usize) {
+    if !result.is_empty() {
+        result.unpack(offset, place.span());
+    }
+    match update {
+        Update::Reduce(_, reducer) => reducer.combine(place, operand, place.span()),
+        Update::Replace(_) => place.copy_from(operand),
+        Update::CompareSwap => compare_and_swap(place, operand),
+        Update::Fetch(_) => {}
     }
 }
 

@@ -6,7 +6,7 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `calls`, `create` | what the faces call, which may block |
+//! | `calls`, `create`, `shortcut` | what the faces call; the first two may block |
 //! | `access`, `select` | what an access is, and which path it takes |
 //! | `origin`, `target`, `record` | the two ends of an access that needs a transport, and what passes between them |
 //! | `memory`, `regions` | an access by the processor, and the bytes that may be accessed |
@@ -24,6 +24,7 @@ mod origin;
 mod record;
 mod regions;
 mod select;
+mod shortcut;
 mod state;
 mod target;
 
@@ -32,6 +33,7 @@ pub use self::calls::Completion;
 pub use self::create::{Created, Flavor};
 pub use self::locks::LockKind;
 pub use self::record::is_for_window;
+pub use self::shortcut::Shortcut;
 pub use self::state::{WindowId, Windows};
 #[cfg(test)]
 pub use self::{create::Plan, origin::Operation};

@@ -104,11 +104,7 @@ impl Windows {
         if bounds.start < 0 || bounds.end as usize > span.len() {
             return Err(outside(bounds, access.rank, unit, Some(span.len())));
         }
-        let memory = Memory {
-            base: span.as_ptr().expose_provenance(),
-            locks: neighbour.locks,
-            ..window.memory
-        };
+        let memory = window.memory_of(neighbour, span);
         // SAFETY: the access lies within the window, which is open, and its layout outlasts this call.
         let place = || unsafe {
             match access.shape {

@@ -88,6 +88,16 @@ impl Window {
         self.neighbours.get(self.place_of(rank)?)
     }
 
+    /// That of `neighbour`, which is mapped at `span`.
+    #[inline(always)]
+    pub fn memory_of(&self, neighbour: &Neighbour, span: RawSpanMut) -> Memory {
+        Memory {
+            base: span.as_ptr().expose_provenance(),
+            locks: neighbour.locks,
+            ..self.memory
+        }
+    }
+
     pub fn own_locks(&self) -> &Locks {
         // SAFETY: it keeps the mapping.
         unsafe { self.memory.locks.as_ref() }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use rmpi_engine::{Action, Flavor, RawSpanMut, Shape, Update};
+use rmpi_engine::{Action, Flavor, RawSpanMut, Update};
 
 use super::open::Open;
 use super::target::{reducing, sent};
@@ -52,17 +52,7 @@ impl<A: Access> Counter<A> {
             operand,
             result,
         };
-        let access = rmpi_engine::Access {
-            rank: 0,
-            displacement: 0,
-            shape: Shape::Block,
-            action,
-        };
-        self.0.comm.call(
-            "fetch_add",
-            #[inline(always)]
-            |engine, _| engine.complete_access(self.0.id, &access),
-        )?;
+        self.0.complete("fetch_add", 0, 0, action)?;
         Ok(old[0])
     }
 }

@@ -7,7 +7,7 @@ mod target;
 use std::fmt;
 use std::marker::PhantomData;
 
-use rmpi_engine::{Element, Flavor, WindowId};
+use rmpi_engine::{Element, Flavor};
 
 pub use self::counter::Counter;
 use self::open::Open;
@@ -29,7 +29,7 @@ pub struct Window<T, A: Access = OneThread> {
 /// The time in which a [`Window`] may be accessed.
 pub struct Epoch<'scope, 'env, T, A: Access = OneThread> {
     scope: &'scope Scope<'scope, 'env, A>,
-    window: WindowId,
+    window: &'env Open<A>,
     items: PhantomData<[T]>,
 }
 
@@ -91,9 +91,9 @@ impl<T: Pod, A: Access> Window<T, A> {
         body: impl for<'scope> FnOnce(&Epoch<'scope, 'env, T, A>) -> Result<R>,
     ) -> Result<R> {
         self.check_epoch_ended("epoch")?;
-        let (comm, window) = (&self.open.comm, self.open.id);
+        let (comm, window) = (&self.open.comm, &self.open);
         self.is_in_epoch = true;
-        comm.call("epoch", |engine, _| engine.fence(window))?;
+        comm.call("epoch", |engine, _| engine.fence(window.id))?;
         // Accesses wait for no rank, so those of a body that has failed can end too.
         let outcome = comm.scope(|scope| {
             Ok(body(&Epoch {
@@ -106,7 +106,7 @@ impl<T: Pod, A: Access> Window<T, A> {
         let fenced = comm.call("the end of an epoch", |engine, _| {
             // Other ranks may be waiting for something that the body did not get to.
             engine.set_unreported(outcome.as_ref().err().map(Error::to_string));
-            let fenced = engine.fence(window);
+            let fenced = engine.fence(window.id);
             engine.set_unreported(None);
             fenced
         });

@@ -4,10 +4,10 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use rmpi_engine::{
-    Action, Completion, LockKind, RawSpan, RawSpanMut, RecvBuffer, SendBuffer, Shape, Update,
-    WindowId,
+    Action, Completion, LockKind, RawSpan, RawSpanMut, RecvBuffer, SendBuffer, Update,
 };
 
+use super::open::{Open, block};
 use crate::op::BuiltIn;
 use crate::{Access, OneThread, Pod, Request, Result, Scope};
 
@@ -18,7 +18,7 @@ use crate::{Access, OneThread, Pod, Request, Result, Scope};
 /// their bytes. The other changes are atomic for each number, and one rank's take effect in order.
 pub struct Target<'scope, 'env, T, A: Access = OneThread> {
     scope: &'scope Scope<'scope, 'env, A>,
-    window: WindowId,
+    window: &'env Open<A>,
     rank: usize,
     items: PhantomData<[T]>,
 }
@@ -27,7 +27,7 @@ impl<'scope, 'env, T: Pod, A: Access> Target<'scope, 'env, T, A> {
     #[inline]
     pub(super) fn new(
         scope: &'scope Scope<'scope, 'env, A>,
-        window: WindowId,
+        window: &'env Open<A>,
         rank: usize,
     ) -> Self {
         Self {
@@ -43,7 +43,8 @@ impl<'scope, 'env, T: Pod, A: Access> Target<'scope, 'env, T, A> {
     #[inline]
     pub fn put(&self, offset: usize, data: &[T]) -> Result<()> {
         // SAFETY: the access has finished with it, or the job has ended, when this returns.
-        self.complete("put", offset, Action::Put(unsafe { sent(data) }))
+        self.window
+            .complete("put", self.rank, offset, Action::Put(unsafe { sent(data) }))
     }
 
     /// Fills `data` from `offset` on.
@@ -51,8 +52,9 @@ impl<'scope, 'env, T: Pod, A: Access> Target<'scope, 'env, T, A> {
     #[inline]
     pub fn get(&self, offset: usize, data: &mut [T]) -> Result<()> {
         // SAFETY: as in `put`.
-        self.complete(
+        self.window.complete(
             "get",
+            self.rank,
             offset,
             Action::Get(unsafe { RawSpanMut::of(data) }.into()),
         )
@@ -63,9 +65,9 @@ impl<'scope, 'env, T: Pod, A: Access> Target<'scope, 'env, T, A> {
     #[inline]
     pub fn iput(&self, offset: usize, data: &'scope [T]) -> Request<'scope, (), A> {
         // SAFETY: the scope ends the operation, or the job, before `'scope` ends.
-        let access = self.access(offset, Action::Put(unsafe { sent(data) }));
+        let access = block(self.rank, offset, Action::Put(unsafe { sent(data) }));
         self.scope.post_plain("iput", Ok(()), |engine, _, ()| {
-            engine.start_access(self.window, &access)
+            engine.start_access(self.window.id, &access)
         })
     }
 
@@ -81,7 +83,7 @@ impl<'scope, 'env, T: Pod, A: Access> Target<'scope, 'env, T, A> {
             .post_with_output("iget", data, None, Ok(()), |engine, _, data| {
                 // SAFETY: the scope lends it to the operation.
                 let action = Action::Get(unsafe { RawSpanMut::of(data) }.into());
-                engine.start_access(self.window, &self.access(offset, action))
+                engine.start_access(self.window.id, &block(self.rank, offset, action))
             })
     }
 
@@ -96,7 +98,8 @@ impl<'scope, 'env, T: Pod, A: Access> Target<'scope, 'env, T, A> {
             operand,
             result: RecvBuffer::EMPTY,
         };
-        self.complete("accumulate", offset, action)
+        self.window
+            .complete("accumulate", self.rank, offset, action)
     }
 
     /// Combines the element at `offset` with `item`, and gives its value before that.
@@ -130,10 +133,13 @@ impl<'scope, 'env, T: Pod, A: Access> Target<'scope, 'env, T, A> {
     #[track_caller]
     #[inline]
     pub fn flush(&self) -> Result<()> {
+        if self.window.shortcut.flush(self.rank, true) {
+            return Ok(());
+        }
         self.scope.comm.call(
             "flush",
             #[inline(always)]
-            |engine, _| engine.flush_window(self.window, Some(self.rank), Completion::Remote),
+            |engine, _| engine.flush_window(self.window.id, Some(self.rank), Completion::Remote),
         )
     }
 
@@ -177,11 +183,11 @@ impl<'scope, 'env, T: Pod, A: Access> Target<'scope, 'env, T, A> {
     ) -> Result<R> {
         let comm = self.scope.comm;
         comm.call(name, |engine, _| {
-            engine.lock_window(self.window, self.rank, Some(kind))
+            engine.lock_window(self.window.id, self.rank, Some(kind))
         })?;
         let outcome = body(self);
         let unlocked = comm.call("the end of a lock", |engine, _| {
-            engine.unlock_window(self.window, self.rank)
+            engine.unlock_window(self.window.id, self.rank)
         });
         outcome.and_then(|value| unlocked.map(|()| value))
     }
@@ -192,8 +198,9 @@ impl<'scope, 'env, T: Pod, A: Access> Target<'scope, 'env, T, A> {
         let mut old = [T::zeroed()];
         // SAFETY: as in `put`.
         let (operand, result) = unsafe { (sent(operand), RawSpanMut::of(&mut old).into()) };
-        self.complete(
+        self.window.complete(
             name,
+            self.rank,
             offset,
             Action::Update {
                 update,
@@ -202,28 +209,6 @@ impl<'scope, 'env, T: Pod, A: Access> Target<'scope, 'env, T, A> {
             },
         )?;
         Ok(old[0])
-    }
-
-    #[track_caller]
-    #[inline(always)]
-    fn complete(&self, name: &'static str, offset: usize, action: Action) -> Result<()> {
-        let access = self.access(offset, action);
-        self.scope.comm.call(
-            name,
-            #[inline(always)]
-            |engine, _| engine.complete_access(self.window, &access),
-        )
-    }
-
-    #[inline(always)]
-    fn access(&self, offset: usize, action: Action) -> rmpi_engine::Access<'static> {
-        let displacement = offset.try_into().unwrap_or(isize::MAX);
-        rmpi_engine::Access {
-            rank: self.rank,
-            displacement,
-            shape: Shape::Block,
-            action,
-        }
     }
 }
 

@@ -84,11 +84,14 @@ static void mistakes(int unused) {
 static struct window shared;
 
 static void *add_ones(void *count) {
-    long one = 1, old, before = -1;
+    long one = 1, old, before = -1, *got = allocate(N, sizeof(long));
     for (int i = 0; i < *(int *)count; i++, before = old) {
         MPI_Fetch_and_op(&one, &old, MPI_LONG, world_size() - 1, shared.at, MPI_SUM, shared.win);
+        /* A long get waits for room, while the other threads flush. */
+        got[N - 2] = i % 10 == 0;
+        if (got[N - 2]) MPI_Get(got, N - 1, MPI_LONG, world_size() - 1, shared.at + 8, N - 1, MPI_LONG, shared.win);
         MPI_Win_flush_all(shared.win);
-        REQUIRE(old > before);
+        REQUIRE(old > before && got[N - 2] == 0);
     }
     return NULL;
 }

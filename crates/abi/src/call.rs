@@ -154,6 +154,12 @@ impl Mpi {
         Ok(self.guarded.rank.between_calls(body)?)
     }
 
+    /// Whether this thread can make no call, because it is within a reduction or in a forked child.
+    #[inline(always)]
+    pub fn is_barred(self) -> bool {
+        self.guarded.rank.is_barred()
+    }
+
     /// Whether this process is a forked child of the rank's.
     pub fn is_in_child(self) -> bool {
         self.guarded.rank.is_in_child()

@@ -73,13 +73,15 @@ impl<A: Access> Comm<A> {
             false => &mut [],
         };
 
+        // No call that `fill` makes can then be taken for one of those below.
+        let own = self.duplicate()?;
         let filled = if self.rank() == root {
             fill(items)
         } else {
             Ok(())
         };
         let mut failure = filled.as_ref().err().map(Error::to_string);
-        self.broadcast_value(root, &mut failure)?;
+        own.broadcast_value(root, &mut failure)?;
         filled?;
         if let Some(cause) = failure {
             let message =
@@ -87,7 +89,7 @@ impl<A: Access> Comm<A> {
             return Err(Error::new(ErrorKind::InvalidArgument, message));
         }
         if neighbours.len() < self.size() {
-            let writers = self.split(
+            let writers = own.split(
                 u32::from(self.rank() == writer),
                 usize::from(self.rank() != root),
             )?;
@@ -95,7 +97,7 @@ impl<A: Access> Comm<A> {
                 writers.broadcast(0, items)?;
             }
         }
-        self.barrier().map(|()| table)
+        own.barrier().map(|()| table)
     }
 
     /// Gives the root's `len`, once it is certain that all ranks have passed the same root and type.

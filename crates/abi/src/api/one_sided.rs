@@ -261,13 +261,12 @@ fn start_update(
         buffer(result)?,
     );
     check_room(operand.data.len(), target.bytes, "target")?;
-    let touched = if op == NO_OP {
-        target.bytes
-    } else {
-        operand.data.len()
-    };
     if result.is_some() {
-        check_room(touched, old.data.len(), "result")?;
+        check_room(target.bytes, old.data.len(), "result")?;
+        if op != NO_OP && operand.data.len() < target.bytes {
+            return Err(Class::Count
+                .because("the origin has fewer elements than the target; pass the same number"));
+        }
     }
     // The old values would overwrite the operand.
     let copy = operand
@@ -278,7 +277,7 @@ fn start_update(
         operand.data.readable().pack(0, copy.bytes);
         copy.bytes.span().into()
     });
-    let result = old.data.part(0..touched.min(old.data.len()));
+    let result = old.data.part(0..target.bytes.min(old.data.len()));
     target.access(
         mpi,
         Action::Update {
@@ -343,7 +342,11 @@ fn shortcut(
     let has_accessed = mpi.windows.with(
         win,
         #[inline(always)]
-        |it| it.is_open_to(rank) && access(&it.shortcut, rank, displacement, bytes),
+        |it| {
+            it.is_open_to(rank)
+                && !mpi.is_barred()
+                && access(&it.shortcut, rank, displacement, bytes)
+        },
     );
     has_accessed == Some(true)
 }

@@ -167,7 +167,11 @@ impl Engine<'_> {
         completion: Completion,
     ) -> Result<()> {
         let (waited, is_remote) = (self.profile.waited(), completion == Completion::Remote);
+        self.core.windows.all[window.0].flushes += 1;
         self.until_done(|windows, router| windows.flush(router, window.0, rank, is_remote))?;
+        self.core.windows.all[window.0].flushes -= 1;
+        self.core.windows.news += 1;
+        self.interrupt_sleep();
         self.note_delay(window, rank, waited);
         match self.core.windows.all[window.0].refused.take() {
             Some((bytes, rank)) => Err(self.invalid(outside(bytes, rank, 1, None) + " any more")),
@@ -313,7 +317,6 @@ impl Engine<'_> {
     /// Completes this rank's accesses to `rank`, and lets go of its lock.
     #[inline(always)]
     pub fn unlock_window(&mut self, window: WindowId, rank: usize) -> Result<()> {
-        // The release of a lock in shared memory is a full fence itself.
         let is_linked = self.has_accesses(window);
         let completed = if is_linked {
             self.complete_links(window, Some(rank), Completion::Remote)

@@ -227,6 +227,7 @@ impl Windows {
             _mapping: mapping.clone(),
             links: FxHashMap::default(),
             active: Vec::new(),
+            flushes: 0,
             hold_on_all: Hold::Free,
             refused: None,
             users: 1 + far_users,

@@ -2,6 +2,8 @@
 //!
 //! A rank of the owner's node takes a ticket itself. For any other the owner takes one, and says when it is granted.
 
+use std::sync::atomic::{Ordering, fence};
+
 use rmpi_transport::{Router, Transport};
 
 use super::access::Need;
@@ -74,7 +76,8 @@ impl Windows {
     pub fn unlock(&mut self, router: &mut Router, id: usize, rank: usize) {
         let window = &mut self.all[id];
         let Hold::Held(kind) = std::mem::take(window.hold(rank)) else {
-            return;
+            // SeqCst: as in a flush. The release of a lock that was really taken is such a fence itself.
+            return fence(Ordering::SeqCst);
         };
         match window.neighbour(rank).map(|it| it.locks().release(kind)) {
             Some(true) => window.wake_neighbours(router),

@@ -11,7 +11,7 @@ use super::link::{Hold, Link, Question};
 use super::memory::Memory;
 use super::record::{HEAD_BYTES, Record};
 use super::select::{self, Path};
-use super::state::{Pending, Transfer, Window, Windows};
+use super::state::{Pending, Transfer, Windows};
 use crate::layout::{RecvBuffer, Stripe, Stripes};
 use crate::packet::{Violation, require};
 use crate::tuning::{
@@ -202,16 +202,20 @@ impl Windows {
     ) -> Result<Option<Need>, Failure> {
         let (id, access, bytes) = (operation.window, operation.access, operation.access.bytes());
         if operation.rest.is_none() {
+            // Other threads' accesses must not keep a flush from ending.
+            if self.all[id].flushes > 0 {
+                return Ok(Some(Need::Answer(self.all[id].comm.members()[access.rank])));
+            }
             if let Some(need) = self.prepare(id, &access)? {
                 return Ok(Some(need));
             }
-            let Window { links, active, .. } = &mut self.all[id];
-            let link = links.get_mut(&access.rank).expect("the link has been made");
-            if !std::mem::replace(&mut link.is_active, true) {
-                active.push(access.rank);
-            }
+            let link = self.all[id].link(access.rank);
             link.busy_for = link.busy_for.saturating_sub(1);
             operation.rest = link.extent.as_ref().map(|it| access.stripes(it.unit));
+        }
+        // Another thread's flush may have found the link idle since the last part.
+        if !std::mem::replace(&mut self.all[id].link(access.rank).is_active, true) {
+            self.all[id].active.push(access.rank);
         }
         while operation.done < bytes {
             let window = &mut self.all[id];

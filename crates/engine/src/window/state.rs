@@ -43,6 +43,8 @@ pub struct Window {
     pub links: FxHashMap<usize, Link>,
     /// The ranks whose links may have accesses that are not complete.
     pub active: Vec<usize>,
+    /// The calls that wait for those.
+    pub flushes: usize,
     /// What stands for the hold on each rank of another node, until this rank first turns to that.
     pub hold_on_all: Hold,
     /// The bytes and the rank of an access that its target has refused, until a flush reports that.

@@ -54,6 +54,7 @@ impl<A: Access> Open<A> {
     #[inline(always)]
     fn take_shortcut(&self, rank: usize, offset: usize, action: &Action) -> Option<bool> {
         Some(match action {
+            _ if self.comm.access.rank().is_barred() => false,
             Action::Put(data) => self.shortcut.put(rank, offset, data.contiguous()?),
             Action::Get(buffer) => self.shortcut.get(rank, offset, buffer.contiguous()?),
             Action::Update {

@@ -144,7 +144,7 @@ impl<'scope, 'env, T: Pod, A: Access> Target<'scope, 'env, T, A> {
     }
 
     /// Runs `body` while no other rank holds a lock of this target, and then flushes. Locks are granted in the order of
-    /// their requests. They do not keep out a rank that accesses the slice without one.
+    /// their requests. They do not keep out a rank that accesses the slice without one. If `body` panics, the lock stays held.
     ///
     /// ```
     /// rmpi::local(4, |world| {

@@ -63,7 +63,11 @@ pub fn broadcast(steps: &mut Steps, leader: usize, data: RecvBuffer) -> Result<(
             steps.arrive(meeting, Contribution::Announcement)?;
         } else {
             steps.await_note(node.start + first, meeting)?;
-            steps.copy(part, buffer)?;
+            steps.copy_part(
+                part,
+                buffer.span().into(),
+                data.len().saturating_mul(team.len()),
+            )?;
             steps.arrive(meeting, Contribution::Plain)?;
         }
     }

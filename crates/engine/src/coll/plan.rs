@@ -31,6 +31,8 @@ pub enum Step {
     Copy {
         target: RecvBuffer,
         source: SendBuffer,
+        /// What decides whether it goes past the caches.
+        whole_bytes: usize,
     },
     Transpose {
         target: RawSpanMut,

@@ -304,9 +304,22 @@ impl Steps<'_, '_> {
         target: impl Into<RecvBuffer>,
         source: impl Into<SendBuffer>,
     ) -> Result<()> {
+        let source = source.into();
+        self.copy_part(target.into(), source, source.len())
+    }
+
+    /// A copy that is one of many, which together pass `whole_bytes` through this node's caches.
+    #[inline]
+    pub fn copy_part(
+        &mut self,
+        target: RecvBuffer,
+        source: SendBuffer,
+        whole_bytes: usize,
+    ) -> Result<()> {
         self.take(Step::Copy {
-            target: target.into(),
-            source: source.into(),
+            target,
+            source,
+            whole_bytes,
         })
     }
 

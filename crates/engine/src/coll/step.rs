@@ -52,9 +52,13 @@ impl Core {
                 self.check_note(set, meeting, position, call)?
             }
             Step::Arrive(arrival) => self.arrive(arrival, call, reducer)?,
-            Step::Copy { target, source } => match (target.contiguous(), source.contiguous()) {
+            Step::Copy {
+                target,
+                source,
+                whole_bytes,
+            } => match (target.contiguous(), source.contiguous()) {
                 (Some(target), Some(source))
-                    if source.len() >= self.router.topology().cache.non_temporal_bytes() =>
+                    if whole_bytes >= self.router.topology().cache.non_temporal_bytes() =>
                 {
                     target.copy_non_temporal(source);
                 }

@@ -49,7 +49,7 @@ pub enum Action {
 /// An atomic change of an element. No block of its access may cut an element.
 #[derive(Clone, Copy)]
 pub enum Update {
-    /// Combines it with the operand. The target finds the same operation by this code, in the window's [`Kernels`].
+    /// Combines it with the operand. The target finds the same operation by this code, in the window's `Kernels`.
     Reduce(u16, Reducer),
     /// Replaces one of so many bytes.
     Replace(u8),

@@ -393,7 +393,7 @@ impl Windows {
                 operation.transfer_bytes = MIN_EAGER_BYTES
             }
             Start::Refused => operation.transfer_bytes = 0,
-            Start::Full => {}
+            Start::Full => self.is_out_of_room = true,
         }
         Ok(start != Start::Full)
     }
@@ -519,6 +519,7 @@ impl Windows {
     #[inline(never)]
     pub fn on_transfer_event(&mut self, event: &Event) -> bool {
         self.news += 1;
+        self.is_out_of_room = false;
         let (token, has_ended) = match *event {
             Event::Read(token) | Event::Written(token) => (token, true),
             Event::Piece { token, .. } => (token, false),

@@ -157,6 +157,8 @@ pub struct Windows {
     /// The windows whose lock this rank has released for another, and whose neighbours it has yet to wake.
     pub(super) released: Vec<usize>,
     pub(super) transfers: Pool<Transfer>,
+    /// Whether one has found no room, and the transport has had no news since. A lost packet can make that last for seconds.
+    pub(super) is_out_of_room: bool,
     pub(crate) requests: Pool<Pending>,
     /// How many of them are [served](Window::is_served).
     pub(super) served: usize,
@@ -218,7 +220,7 @@ impl Windows {
 
     /// How much work waits for a transport, and not for a rank.
     pub fn transport_work(&self) -> usize {
-        self.backlog.len() + self.transfers.len()
+        self.backlog.len() + self.transfers.len() + usize::from(self.is_out_of_room)
     }
 
     /// What must be added to a count of all frames, so that it leaves out those of a loop which only polls a window.

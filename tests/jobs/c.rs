@@ -19,7 +19,7 @@ pub fn with_prefix(line: &str) -> Finished {
 }
 
 /// The programs that keep a log, each with the options of one of its forms.
-const PROGRAMS: [&str; 16] = [
+const PROGRAMS: [&str; 18] = [
     "point.c",
     "collectives.c",
     "objects.c",
@@ -32,6 +32,8 @@ const PROGRAMS: [&str; 16] = [
     "datatypes.c -DLARGE",
     "windows.c",
     "windows.c -DLARGE",
+    "files.c",
+    "files.c -DLARGE",
     "forms.c",
     "forms.c -DLARGE",
     "forms.c -DNONBLOCKING",
@@ -107,7 +109,7 @@ fn threads_work_at_every_level() {
 
 #[test]
 fn an_unsupported_function_warns_and_then_fails() {
-    let message = "MPI_File_open: rmpi does not support MPI-IO";
+    let message = "MPI_Open_port: rmpi does not support spawning and connecting";
     with_program("unsupported", "rmpirun -n 2 ./t").failed(1, &["warning: call to", message]);
     let returned = with_prefix("$P/bin/rmpicc -Werror -flto $C/unsupported.c && ./a.out return");
     assert!(returned.succeeded().out.contains(message));

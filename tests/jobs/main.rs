@@ -4,6 +4,7 @@ mod api;
 mod c;
 mod c_defaults;
 mod diagnosis;
+mod files;
 mod guests;
 mod harness;
 mod hosts;

@@ -6,7 +6,7 @@ use crate::table::{Area, Form, Function};
 struct Parameter {
     name: String,
     rust_type: String,
-    /// Whether it is a communicator or a window, whose handler gets the function's errors.
+    /// Whether it is a communicator, a window or a file, whose handler gets the function's errors.
     has_handler: bool,
     /// Its part of the call of the Rust function, such as `(buf` or `tag.into()`.
     argument: String,
@@ -97,7 +97,7 @@ fn parameters(function: &Function) -> Vec<Parameter> {
         parameters.push(Parameter {
             name,
             rust_type: rust_type(c_type, pointers),
-            has_handler: ["MPI_Comm", "MPI_Win"].contains(&c_type) && pointers == 0,
+            has_handler: ["MPI_Comm", "MPI_Win", "MPI_File"].contains(&c_type) && pointers == 0,
             argument,
         });
     }
@@ -109,9 +109,12 @@ fn rust_type(c_type: &str, pointers: usize) -> String {
         ("void", 1) => "Address",
         ("MPI_User_function", 1) => "Option<Operator<c_int>>",
         ("MPI_User_function_c", 1) => "Option<Operator<i64>>",
-        ("MPI_Comm_errhandler_function" | "MPI_Win_errhandler_function", 1) => {
-            "Option<ErrorHandler>"
-        }
+        (
+            "MPI_Comm_errhandler_function"
+            | "MPI_Win_errhandler_function"
+            | "MPI_File_errhandler_function",
+            1,
+        ) => "Option<ErrorHandler>",
         ("MPI_Grequest_query_function", 1) => "Option<QueryRequest>",
         ("MPI_Grequest_free_function", 1) => "Option<FreeRequest>",
         ("MPI_Grequest_cancel_function", 1) => "Option<CancelRequest>",

@@ -21,6 +21,7 @@ pub const COMM_SELF: usize = 0x102;
 pub const GROUP_NULL: usize = 0x108;
 pub const GROUP_EMPTY: usize = 0x109;
 pub const WIN_NULL: usize = 0x110;
+pub const FILE_NULL: usize = 0x118;
 pub const INFO_NULL: usize = 0x130;
 pub const ERRHANDLER_NULL: usize = 0x140;
 pub const ERRORS_ARE_FATAL: usize = 0x141;

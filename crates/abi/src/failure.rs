@@ -4,7 +4,9 @@ use std::any::Any;
 use std::ffi::c_int;
 use std::sync::Arc;
 
+use nix::errno::Errno;
 use rmpi_engine::ErrorKind;
+use rmpi_io::Cause;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Class {
@@ -24,17 +26,29 @@ pub enum Class {
     Truncate = 15,
     Other = 16,
     InStatus = 19,
+    Access = 20,
+    Amode = 21,
     Assert = 22,
+    BadFile = 23,
     Base = 24,
     Conversion = 25,
     Disp = 26,
+    FileExists = 28,
+    FileInUse = 29,
+    File = 30,
     InfoKey = 31,
     InfoNoKey = 32,
     InfoValue = 33,
     Info = 34,
+    Io = 35,
     Keyval = 36,
     LockType = 37,
     NoMem = 39,
+    NotSame = 40,
+    NoSpace = 41,
+    NoSuchFile = 42,
+    Quota = 44,
+    ReadOnly = 45,
     RmaAttach = 46,
     RmaRange = 48,
     RmaShared = 49,
@@ -74,17 +88,29 @@ pub fn describe(code: c_int) -> Option<&'static str> {
     ];
     Some(match code {
         0..20 => FIRST[code as usize],
+        20 => "permission denied",
+        21 => "invalid access mode",
         22 => "invalid assertion",
+        23 => "invalid file name",
         24 => "invalid base address",
         25 => "a value cannot be converted",
         26 => "invalid displacement",
+        28 => "the file exists",
+        29 => "the file is in use",
+        30 => "invalid file",
         31 => "invalid info key",
         32 => "no such info key",
         33 => "invalid info value",
         34 => "invalid info object",
+        35 => "input or output has failed",
         36 => "invalid attribute key",
         37 => "invalid type of lock",
         39 => "out of memory",
+        40 => "the ranks' arguments differ",
+        41 => "no space is left",
+        42 => "no such file",
+        44 => "the quota is exceeded",
+        45 => "the file or its file system is read-only",
         46 => "memory cannot be attached or detached",
         48 => "an access lies outside its window",
         49 => "memory cannot be shared",
@@ -163,6 +189,31 @@ impl From<rmpi_engine::Error> for Failure {
             _ => Class::Other,
         };
         class.because(error.message())
+    }
+}
+
+impl From<rmpi_io::Error> for Failure {
+    #[cold]
+    fn from(error: rmpi_io::Error) -> Self {
+        let error = match error {
+            rmpi_io::Error::Engine(error) => return error.into(),
+            rmpi_io::Error::File(error) => error,
+        };
+        let class = match error.cause() {
+            Cause::System(Errno::EACCES | Errno::EPERM) => Class::Access,
+            Cause::System(Errno::ENOENT) => Class::NoSuchFile,
+            Cause::System(Errno::EEXIST) => Class::FileExists,
+            Cause::System(Errno::ENOSPC) => Class::NoSpace,
+            Cause::System(Errno::EDQUOT) => Class::Quota,
+            Cause::System(Errno::EROFS) => Class::ReadOnly,
+            Cause::System(Errno::EBUSY | Errno::ETXTBSY) => Class::FileInUse,
+            Cause::System(Errno::ENAMETOOLONG | Errno::EISDIR | Errno::ENOTDIR | Errno::ELOOP)
+            | Cause::NotShared => Class::BadFile,
+            Cause::System(_) | Cause::TooShort => Class::Io,
+            Cause::Argument => Class::Arg,
+            Cause::Mismatch => Class::NotSame,
+        };
+        class.because(error.message)
     }
 }
 

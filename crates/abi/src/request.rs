@@ -29,6 +29,8 @@ pub enum Role {
     Receive,
     ReceiveFromProcNull,
     Collective,
+    /// An access to a file, which has moved [`Extra::file_bytes`].
+    File,
     /// A persistent request between its completion and its next start.
     Inactive,
 }
@@ -57,6 +59,7 @@ pub struct Extra {
     /// Set once the engine's requests are gone.
     pub ended: Option<Ended>,
     pub kind: Kind,
+    pub file_bytes: usize,
 }
 
 #[derive(Clone, Default)]
@@ -163,6 +166,12 @@ impl Pending {
             Role::Receive => deliver(ended, status),
             Role::ReceiveFromProcNull => Status::FROM_PROC_NULL.store(status),
             Role::Inactive => Status::store_empty(status),
+            Role::File => {
+                let bytes = self.extra.as_ref().map_or(0, |extra| extra.file_bytes);
+                ended
+                    .map_err(Failure::from)
+                    .and_then(|_| Status::of_bytes(bytes).store(status))
+            }
             Role::Send | Role::Collective => ended
                 .map_err(Failure::from)
                 .and_then(|_| Status::EMPTY.store(status)),

@@ -9,10 +9,13 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::buffer::{Address, Buffer, DenseType, Elements};
 use crate::communicator::Comm;
-use crate::constants::{BYTE, COMM_SELF, COMM_WORLD, DATATYPE_NULL, GROUP_EMPTY, REQUEST_NULL};
+use crate::constants::{
+    BYTE, COMM_SELF, COMM_WORLD, DATATYPE_NULL, ERRORS_RETURN, FILE_NULL, GROUP_EMPTY, REQUEST_NULL,
+};
 use crate::count;
 use crate::datatype::{self, PREDEFINED_TYPES, Type};
 use crate::failure::{Class, Failure, Outcome};
+use crate::file::File;
 use crate::group::Group;
 use crate::identity::no_comm;
 use crate::keyval::Attributes;
@@ -26,6 +29,8 @@ use crate::window::{Window, no_window};
 pub struct State {
     pub world: Rc<Comm>,
     pub comm_self: Rc<Comm>,
+    /// It has the error handler of `MPI_FILE_NULL`.
+    pub no_file: Rc<Comm>,
     /// By the low byte of their handles.
     predefined_types: Vec<Option<Rc<Type>>>,
     /// The same types, for the fast path.
@@ -39,6 +44,7 @@ pub struct State {
     pub requests: Table<Pending, { kind::REQUEST }>,
     pub messages: Table<Message, { kind::MESSAGE }>,
     pub windows: Table<Rc<Window>, { kind::WIN }>,
+    pub files: Table<Rc<File>, { kind::FILE }>,
     pub attributes: RefCell<Attributes>,
     pub retired: RefCell<Retired>,
     /// The requests that the program has freed.
@@ -80,9 +86,14 @@ impl State {
     pub fn new(engine: &mut Engine) -> Self {
         let (rank, size) = engine.place();
         let predefined_types = datatype::predefined();
+        let world = Comm::predefined(COMM_WORLD, engine.predefined(0..size));
+        let comm_self = Comm::predefined(COMM_SELF, engine.predefined(rank..rank + 1));
+        let no_file = Comm::predefined(FILE_NULL, comm_self.inner.clone());
+        no_file.identity.set_handler(ERRORS_RETURN);
         Self {
-            world: Comm::predefined(COMM_WORLD, engine.predefined(0..size)),
-            comm_self: Comm::predefined(COMM_SELF, engine.predefined(rank..rank + 1)),
+            world,
+            comm_self,
+            no_file,
             dense_types: std::array::from_fn(|index| {
                 DenseType::of(predefined_types[index].as_deref())
             }),
@@ -95,6 +106,7 @@ impl State {
             requests: Table::default(),
             messages: Table::default(),
             windows: Table::default(),
+            files: Table::default(),
             attributes: RefCell::default(),
             retired: RefCell::default(),
             freed: RefCell::default(),
@@ -117,6 +129,21 @@ impl State {
     #[inline(always)]
     pub fn window(&self, handle: usize) -> Outcome<Rc<Window>> {
         self.windows.get(handle).ok_or_else(|| no_window(handle))
+    }
+
+    pub fn file(&self, handle: usize) -> Outcome<Rc<File>> {
+        self.files.get(handle).ok_or_else(|| {
+            let failure = Class::File.because(format_args!("{handle:#x} is no open file"));
+            failure.to(self.no_file.recipient())
+        })
+    }
+
+    /// The handle under which the program gets a type back. It must free that, unless the type is predefined.
+    pub fn type_handle(&self, datatype: &Rc<Type>) -> usize {
+        datatype
+            .handle
+            .get()
+            .unwrap_or_else(|| self.types.add(datatype.clone()))
     }
 
     pub fn group(&self, handle: usize) -> Outcome<Rc<Group>> {

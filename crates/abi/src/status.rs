@@ -71,6 +71,10 @@ impl Status {
         Self::new(status.source as c_int, status.tag as c_int, status.bytes)
     }
 
+    pub fn of_bytes(bytes: usize) -> Self {
+        Self::new(ANY_SOURCE, ANY_TAG, bytes)
+    }
+
     pub fn bytes(&self) -> usize {
         self.private.bytes_low as usize | (self.private.bytes_high as usize) << 32
     }

@@ -24,6 +24,7 @@ pub mod kind {
     pub const INFO: usize = 7;
     pub const ERRHANDLER: usize = 8;
     pub const WIN: usize = 9;
+    pub const FILE: usize = 10;
 }
 
 /// The objects of one kind.

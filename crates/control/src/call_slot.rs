@@ -1,8 +1,9 @@
 //! Where a rank notes the call that it is in. The memory is its agent's, so the note outlives a crash, and rmpi needs no
-//! signal handler to name the call.
+//! signal handler to name the call. The agent can also read it while the rank waits for a disk, and so answers no query.
 
 use std::fs::File;
 use std::io;
+use std::mem::offset_of;
 use std::num::NonZeroUsize;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -10,25 +11,34 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap};
-use serde::{Deserialize, Serialize};
 
+use crate::message::{SlotAddress, Waiting};
 use crate::system;
+use crate::termination::Tally;
 
-/// A byte with the name's length, which is zero between calls, and then the name. Each rank has its own cache lines.
-#[repr(C, align(128))]
-struct Note([AtomicU64; NOTE_BYTES / 8]);
+/// Each text follows a byte with its length, which is zero if there is none. Each rank has its own cache lines.
+#[repr(C, align(512))]
+struct Note {
+    call: [AtomicU64; CALL_BYTES / 8],
+    /// The call that waits for a disk, and the path.
+    disk_call: [AtomicU64; CALL_BYTES / 8],
+    disk_path: [AtomicU64; PATH_BYTES / 8],
+}
 
-const NOTE_BYTES: usize = 40;
+const CALL_BYTES: usize = 40;
+const PATH_BYTES: usize = 256;
 
-/// How a rank finds its note.
-#[derive(Serialize, Deserialize, Debug, Clone)]
-pub struct SlotAddress {
-    /// The agent's descriptor, under `/proc`.
-    pub path: String,
-    /// The device and the inode of that file. In another PID namespace the path may lead elsewhere.
-    pub identity: (u64, u64),
-    /// The rank's number on its node.
-    pub index: usize,
+/// Stores as much of the end of `text` as fits. For a constant this is a few stores.
+#[inline(always)]
+fn store<const BYTES: usize>(words: &[AtomicU64], text: &[u8]) {
+    let length = text.len().min(BYTES - 1);
+    let mut bytes = [0; BYTES];
+    bytes[0] = length as u8;
+    bytes[1..=length].copy_from_slice(&text[text.len() - length..]);
+    for (word, part) in words[..=length / 8].iter().zip(bytes.as_chunks().0) {
+        // Relaxed: it pairs with nothing. The agent reads a copy of the file, and at worst shows a torn text.
+        word.store(u64::from_ne_bytes(*part), Ordering::Relaxed);
+    }
 }
 
 /// The agent's file of all its ranks' notes.
@@ -54,14 +64,32 @@ impl CallSlots {
 
     /// The call that a rank was in when it died.
     pub fn call(&self, local_rank: usize) -> Option<String> {
-        let mut note = [0; NOTE_BYTES];
-        self.0
-            .read_exact_at(&mut note, (local_rank * size_of::<Note>()) as u64)
-            .ok()?;
         // The crashing program may have written over it.
-        let name = str::from_utf8(note[1..].get(..note[0].into())?).ok()?;
-        let is_name = !name.is_empty() && name.chars().all(|it| it.is_ascii_graphic() || it == ' ');
-        is_name.then(|| name.into())
+        self.text::<CALL_BYTES>(local_rank, offset_of!(Note, call))
+            .filter(|name| name.chars().all(|it| it.is_ascii_graphic() || it == ' '))
+    }
+
+    /// What a rank waits for, if that is a disk.
+    pub fn disk_wait(&self, local_rank: usize) -> Option<Waiting> {
+        let path = self.text::<PATH_BYTES>(local_rank, offset_of!(Note, disk_path))?;
+        Some(Waiting {
+            tally: Tally {
+                blocked: 1,
+                ..Tally::default()
+            },
+            call: self.text::<CALL_BYTES>(local_rank, offset_of!(Note, disk_call))?,
+            detail: format!(", waiting for the disk: {path}"),
+            is_computing: true,
+            ..Waiting::default()
+        })
+    }
+
+    fn text<const BYTES: usize>(&self, local_rank: usize, field: usize) -> Option<String> {
+        let mut bytes = [0; BYTES];
+        let offset = local_rank * size_of::<Note>() + field;
+        self.0.read_exact_at(&mut bytes, offset as u64).ok()?;
+        let text = bytes[1..].get(..bytes[0].into())?;
+        (!text.is_empty()).then(|| String::from_utf8_lossy(text).into())
     }
 }
 
@@ -73,7 +101,13 @@ impl CallSlot {
     /// A note that nobody reads, so that a call need not test whether it has one.
     pub fn unread(rank: usize) -> Self {
         // Several, so that ranks which are threads of one process seldom share a cache line.
-        static NOTES: [Note; 64] = [const { Note([const { AtomicU64::new(0) }; _]) }; _];
+        static NOTES: [Note; 64] = [const {
+            Note {
+                call: [const { AtomicU64::new(0) }; _],
+                disk_call: [const { AtomicU64::new(0) }; _],
+                disk_path: [const { AtomicU64::new(0) }; _],
+            }
+        }; _];
         Self(&NOTES[rank % NOTES.len()])
     }
 
@@ -113,25 +147,23 @@ impl CallSlot {
         map().map_or(Self::unread(0), Self)
     }
 
-    /// For a constant `name` this is a few stores.
+    /// Notes that a call has begun.
     #[inline(always)]
     pub fn enter(self, name: &str) {
-        let Note(words) = self.0;
-        let length = name.len().min(NOTE_BYTES - 1);
-        let mut bytes = [0; NOTE_BYTES];
-        bytes[0] = length as u8;
-        bytes[1..=length].copy_from_slice(&name.as_bytes()[..length]);
-        for (word, part) in words[..=length / 8].iter().zip(bytes.as_chunks().0) {
-            // Relaxed: it pairs with nothing, since the agent reads only after this process has died.
-            word.store(u64::from_ne_bytes(*part), Ordering::Relaxed);
-        }
+        store::<CALL_BYTES>(&self.0.call, name.as_bytes());
+    }
+
+    /// Notes that `call` waits for the disk that has `path`. An empty path ends that.
+    pub fn wait_for_disk(self, call: &str, path: &str) {
+        store::<CALL_BYTES>(&self.0.disk_call, call.as_bytes());
+        store::<PATH_BYTES>(&self.0.disk_path, path.as_bytes());
     }
 
     /// Like [`Self::leave`], but gives what [`Self::restore`] needs to undo that. It is zero if there was no note.
     #[inline]
     pub fn take(self) -> u64 {
-        // Relaxed: as in `enter`.
-        let word = self.0.0[0].load(Ordering::Relaxed);
+        // Relaxed: as in `store`.
+        let word = self.0.call[0].load(Ordering::Relaxed);
         self.leave();
         word
     }
@@ -139,15 +171,14 @@ impl CallSlot {
     /// See [`Self::take`].
     #[inline]
     pub fn restore(self, word: u64) {
-        // Relaxed: as in `enter`.
-        self.0.0[0].store(word, Ordering::Relaxed);
+        // Relaxed: as in `store`.
+        self.0.call[0].store(word, Ordering::Relaxed);
     }
 
     /// Notes that the call has returned.
     #[inline(always)]
     pub fn leave(self) {
-        let Note(words) = self.0;
-        // Relaxed: as in `enter`.
-        words[0].store(0, Ordering::Relaxed);
+        // Relaxed: as in `store`.
+        self.0.call[0].store(0, Ordering::Relaxed);
     }
 }

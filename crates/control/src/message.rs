@@ -1,6 +1,7 @@
 //! What a rank and its agent say to each other.
 
 use std::borrow::Cow;
+use std::ffi::OsString;
 use std::io;
 use std::net::IpAddr;
 use std::os::linux::net::SocketAddrExt;
@@ -9,7 +10,6 @@ use std::os::unix::net::SocketAddr;
 use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
-use crate::call_slot::SlotAddress;
 use crate::exchange::{Digest, RecordId};
 use crate::framing::{Preamble, identifier};
 use crate::gate::Secret;
@@ -75,6 +75,13 @@ pub enum FromRank {
     },
     /// Asks for address records.
     LookUp(Vec<RecordId>),
+    /// Names a file that must not outlive the job.
+    Temporary {
+        /// Its absolute path.
+        path: OsString,
+        /// Unset once the rank has removed or renamed it.
+        exists: bool,
+    },
 }
 
 /// The most entries in [`Summary::sites`] and [`Summary::peers`].
@@ -89,6 +96,17 @@ pub struct SiteWait {
     pub site: String,
     /// The sum of its waits.
     pub waited_ns: u64,
+}
+
+/// How a rank has used a file.
+#[derive(Serialize, Deserialize, Debug, Clone, Copy, Default)]
+pub struct FileUse {
+    /// What its system calls have read.
+    pub read_bytes: u64,
+    /// What they have written.
+    pub written_bytes: u64,
+    /// How long all its system calls on the file have taken.
+    pub disk_ns: u64,
 }
 
 /// A rank's place in its job.
@@ -129,6 +147,17 @@ impl Welcome {
             call_slot: None,
         }
     }
+}
+
+/// How a rank finds its [note](crate::call_slot).
+#[derive(Serialize, Deserialize, Debug, Clone)]
+pub struct SlotAddress {
+    /// The agent's descriptor, under `/proc`.
+    pub path: String,
+    /// The device and the inode of that file. In another PID namespace the path may lead elsewhere.
+    pub identity: (u64, u64),
+    /// The rank's number on its node.
+    pub index: usize,
 }
 
 /// See [`ToRank::Query`].
@@ -211,6 +240,8 @@ pub struct Summary {
     pub sent: Vec<(String, Volume)>,
     /// Its operations on windows, by their path.
     pub one_sided: Vec<(String, Volume)>,
+    /// Under `--report`, its files by their paths.
+    pub files: Vec<(String, FileUse)>,
     /// RC connections that it made.
     pub connections: u64,
     /// Datagrams that it sent again.

@@ -29,14 +29,18 @@ pub fn hostname() -> String {
 /// Equal for exactly those processes that can reach each other's abstract sockets, and so share memory. Containers
 /// on one machine have one boot id but different network namespaces.
 pub fn node_identity() -> String {
-    let boot =
-        std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_else(|_| hostname());
     format!(
         "{} {} {}",
-        boot.trim(),
+        kernel_identity(),
         network_namespace(),
         nix::unistd::geteuid()
     )
+}
+
+/// Equal for the processes of one running kernel.
+pub fn kernel_identity() -> String {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
+    boot.map_or_else(|_| hostname(), |id| id.trim().into())
 }
 
 /// The number of this process's network namespace on its machine.

@@ -147,6 +147,13 @@ impl<'a> Engine<'a> {
         self.check_alive().map(|()| result)
     }
 
+    /// Runs `body` without the lock. It may block, so another thread must poll meanwhile.
+    pub(crate) fn block_elsewhere<R>(&mut self, body: impl FnOnce() -> R) -> Result<R> {
+        self.waiters.leave();
+        self.rouse_progress_thread();
+        self.without_lock(|state| state.unlocked(body))
+    }
+
     /// Passes the news on during a call, and lets in a thread that wants the lock.
     #[inline(always)]
     pub(crate) fn share_news(&mut self) -> Result<()> {
@@ -162,10 +169,7 @@ impl<'a> Engine<'a> {
         let mut due = self.watchers.take_due();
         due.to_drop.extend(self.shared.take_dropped());
         if !due.is_empty() {
-            // The program's code may block, so another thread must poll meanwhile.
-            self.waiters.leave();
-            self.rouse_progress_thread();
-            self.without_lock(|state| state.unlocked(|| due.run()))?;
+            self.block_elsewhere(|| due.run())?;
         } else if self.state.is_wanted() {
             self.without_lock(Guard::step_aside)?;
         } else {
@@ -217,6 +221,17 @@ impl Engine<'_> {
     /// This rank's number in the world, and the world's size.
     pub fn place(&self) -> (usize, usize) {
         (self.topology().rank, self.topology().size())
+    }
+
+    /// The number of the job's nodes.
+    pub fn nodes(&self) -> usize {
+        self.topology().nodes()
+    }
+
+    /// Tells the user something once, however many ranks say it.
+    pub fn warn(&mut self, warning: String) {
+        // If the agent is gone, the next wait finds that out.
+        let _ = self.bootstrap.tell(&FromRank::Warning(warning));
     }
 
     /// The name of a world rank's node, and what messages to it travel over.

@@ -34,6 +34,8 @@ pub enum ErrorKind {
     Other,
     /// The time limit of `local_within` has passed. The job has ended.
     TimedOut,
+    /// A file could not be opened, read or written. Every rank of the call has this error, and the job goes on.
+    File,
 }
 
 /// One pointer wide, so that results on the fast path stay in registers.

@@ -12,6 +12,7 @@ pub struct Error(Cause);
 
 enum Cause {
     Engine(rmpi_engine::Error),
+    File(Box<rmpi_io::FileError>),
     Other(Box<Box<dyn std::error::Error + Send + Sync>>),
 }
 
@@ -25,7 +26,33 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         match &self.0 {
             Cause::Engine(error) => error.kind(),
+            Cause::File(error) => match error.cause() {
+                rmpi_io::Cause::Argument | rmpi_io::Cause::Mismatch => ErrorKind::InvalidArgument,
+                _ => ErrorKind::File,
+            },
             Cause::Other(_) => ErrorKind::Other,
+        }
+    }
+
+    /// Why a call on a [`File`](crate::File) has failed, if the system or the file's length is the cause.
+    pub fn io_kind(&self) -> Option<std::io::ErrorKind> {
+        let Cause::File(error) = &self.0 else {
+            return None;
+        };
+        match error.cause() {
+            rmpi_io::Cause::System(errno) => Some(std::io::Error::from(errno).kind()),
+            rmpi_io::Cause::TooShort => Some(std::io::ErrorKind::UnexpectedEof),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn from_file(call: &str, error: rmpi_io::Error) -> Self {
+        match error {
+            rmpi_io::Error::Engine(error) => Self::from_engine(error),
+            rmpi_io::Error::File(mut error) => {
+                error.message = format!("{call}: {}", error.message);
+                Self(Cause::File(error.into()))
+            }
         }
     }
 
@@ -48,6 +75,7 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
             Cause::Engine(error) => f.write_str(error.message()),
+            Cause::File(error) => f.write_str(&error.message),
             Cause::Other(error) => error.fmt(f),
         }
     }
@@ -63,7 +91,7 @@ impl fmt::Debug for Error {
 impl std::error::Error for Error {
     fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
         match &self.0 {
-            Cause::Engine(_) => None,
+            Cause::Engine(_) | Cause::File(_) => None,
             Cause::Other(error) => error.source(),
         }
     }

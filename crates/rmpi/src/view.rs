@@ -75,6 +75,13 @@ impl<T> Shape<T> {
         })
     }
 
+    fn whole(slice: NonNull<[T]>) -> Self {
+        Self {
+            first: slice.cast(),
+            dimensions: vec![(slice.len(), 1)],
+        }
+    }
+
     /// It can fail only if a stride of 0 repeats elements beyond any message's length.
     fn layout(&self) -> Result<Layout> {
         let bytes = size_of::<T>();
@@ -110,15 +117,36 @@ impl<'a, T: Pod> View<'a, T> {
 
     /// # Safety
     /// `layout` must be this view's. It must stay where it is, and the elements be left alone, until the send has ended.
-    pub(crate) unsafe fn message(&self, to: usize, tag: Tag, layout: &Layout) -> Message {
+    pub(crate) unsafe fn data(&self, layout: &Layout) -> SendBuffer {
         // SAFETY: the caller's.
         let data = unsafe { SendBuffer::new(self.0.first.as_ptr().cast(), 1, layout) };
+        data.expect("a layout's size fits")
+    }
+
+    /// # Safety
+    /// As for [`Self::data`].
+    pub(crate) unsafe fn message(&self, to: usize, tag: Tag, layout: &Layout) -> Message {
         Message {
             to,
             tag: tag.0,
             element: Element::of::<T>(),
-            data: data.expect("a layout's size fits"),
+            // SAFETY: the caller's.
+            data: unsafe { self.data(layout) },
         }
+    }
+}
+
+/// All of a slice, a vector or an array.
+impl<'a, T: Pod, S: AsRef<[T]> + ?Sized> From<&'a S> for View<'a, T> {
+    fn from(items: &'a S) -> Self {
+        Self(Shape::whole(items.as_ref().into()), PhantomData)
+    }
+}
+
+/// All of a slice, a vector or an array.
+impl<'a, T: Pod, S: AsMut<[T]> + ?Sized> From<&'a mut S> for ViewMut<'a, T> {
+    fn from(items: &'a mut S) -> Self {
+        Self(Shape::whole(items.as_mut().into()), PhantomData)
     }
 }
 
@@ -150,12 +178,19 @@ impl<'a, T: Pod> ViewMut<'a, T> {
     }
 
     /// # Safety
-    /// As for [`View::message`].
-    pub(crate) unsafe fn destination(&self, layout: &Layout) -> Destination {
+    /// As for [`View::data`].
+    pub(crate) unsafe fn buffer(&self, layout: &Layout) -> RecvBuffer {
         // SAFETY: the caller's.
         let buffer = unsafe { RecvBuffer::new(self.0.first.as_ptr().cast(), 1, layout) };
+        buffer.expect("a layout's size fits")
+    }
+
+    /// # Safety
+    /// As for [`View::data`].
+    pub(crate) unsafe fn destination(&self, layout: &Layout) -> Destination {
+        // SAFETY: the caller's.
         Destination::new(
-            buffer.expect("a layout's size fits"),
+            unsafe { self.buffer(layout) },
             Element::of::<T>(),
             size_of::<T>(),
         )

@@ -100,6 +100,7 @@ impl Job<'_> {
             // Agents handle these, and do not forward them.
             FromRank::Publish { .. }
             | FromRank::LookUp(_)
+            | FromRank::Temporary { .. }
             | FromRank::Waiting(..)
             | FromRank::Finalizing => {}
         }

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use rmpi_control::message::{RdmaSummary, Summary, Volume};
+use rmpi_control::message::{FileUse, RdmaSummary, Summary, Volume};
 use rmpi_control::text;
 
 use super::Rank;
@@ -103,10 +103,11 @@ pub fn totals(ranks: &[Rank]) -> Option<String> {
         return None;
     }
     Some(format!(
-        "report: traffic\n{}{}{}\n  time spent waiting, least first (a straggler waits least):\n{}{}{}",
+        "report: traffic\n{}{}{}{}\n  time spent waiting, least first (a straggler waits least):\n{}{}{}",
         traffic(&summaries),
         rdma(ranks),
         one_sided(&summaries),
+        files(&summaries),
         waiting_times(ranks),
         longest_waits(ranks),
         busiest_pairs(ranks),
@@ -136,6 +137,27 @@ fn one_sided(summaries: &[&Summary]) -> String {
         ),
         None => String::new(),
     }
+}
+
+fn files(summaries: &[&Summary]) -> String {
+    let uses = summaries.iter().flat_map(|it| it.files.clone());
+    let rows = text::group(uses).into_iter().map(|(path, uses)| {
+        let sum = |count: fn(&FileUse) -> u64| {
+            text::bytes(uses.iter().map(count).fold(0, u64::saturating_add))
+        };
+        let longest_ns = uses.iter().map(|it| it.disk_ns).fold(0, u64::max);
+        let cells = vec![
+            format!("{:.1?}", Duration::from_nanos(longest_ns)),
+            format!("{} read", sum(|it| it.read_bytes)),
+            format!("{} written", sum(|it| it.written_bytes)),
+            path,
+        ];
+        (longest_ns, cells)
+    });
+    top(
+        "files, by the longest time that a rank waited for the disk",
+        rows.collect(),
+    )
 }
 
 fn traffic(summaries: &[&Summary]) -> String {

@@ -8,16 +8,9 @@ use crate::attribute;
 use crate::call::Mpi;
 use crate::constants::UNDEFINED;
 use crate::count::{self, Count, Counts};
-use crate::datatype::{self, Block, Combiner, Contents, Dimension, Padding, Type};
+use crate::datatype::{self, Combiner, Contents, Type};
 use crate::failure::{Class, Outcome};
 use crate::pointer::Pointer;
-
-const ORDER_C: c_int = 12;
-const ORDER_FORTRAN: c_int = 15;
-const DISTRIBUTE_NONE: c_int = 16;
-const DISTRIBUTE_BLOCK: c_int = 17;
-const DISTRIBUTE_CYCLIC: c_int = 18;
-const DISTRIBUTE_DFLT_DARG: c_int = 19;
 
 /// What strides and displacements are measured in.
 #[derive(Clone, Copy, PartialEq)]
@@ -27,13 +20,6 @@ pub enum Unit {
 }
 
 impl Unit {
-    fn bytes(self, number: i64, old: &Type) -> i128 {
-        match self {
-            Elements => i128::from(number) * old.extent() as i128,
-            Bytes => number.into(),
-        }
-    }
-
     fn choose(self, of_elements: Combiner, of_bytes: Combiner) -> Combiner {
         match self {
             Elements => of_elements,
@@ -80,7 +66,12 @@ impl Recipe {
         self
     }
 
-    fn register(self, mpi: Mpi, mut datatype: Type, made: Pointer<usize>) -> Outcome {
+    fn register(self, mpi: Mpi, made: Pointer<usize>) -> Outcome {
+        let datatype = self.contents.build(&self.contents.types.0)?;
+        self.register_as(mpi, datatype, made)
+    }
+
+    fn register_as(self, mpi: Mpi, mut datatype: Type, made: Pointer<usize>) -> Outcome {
         datatype.contents = self.contents;
         made.set(mpi.types.add(Rc::new(datatype)))
     }
@@ -88,17 +79,15 @@ impl Recipe {
 
 pub fn type_dup(mpi: Mpi, handle: usize, made: Pointer<usize>) -> Outcome {
     let old = mpi.datatype(handle)?;
-    let new = datatype::duplicate(&old);
-    Recipe::new(Combiner::Dup, false, [old]).register(mpi, new, made)?;
+    Recipe::new(Combiner::Dup, false, [old]).register(mpi, made)?;
     attribute::copy_all(mpi, handle, made, super::datatype::type_free)
 }
 
 pub fn type_contiguous(mpi: Mpi, count: Count, old: usize, made: Pointer<usize>) -> Outcome {
     let old = mpi.datatype(old)?;
-    let new = datatype::strided(1, count::checked(count.value)?, 0, &old)?;
     Recipe::new(Combiner::Contiguous, count.is_large, [old])
         .counts(&[count.value])
-        .register(mpi, new, made)
+        .register(mpi, made)
 }
 
 pub fn vector(
@@ -111,33 +100,11 @@ pub fn vector(
     unit: Unit,
 ) -> Outcome {
     let old = mpi.datatype(old)?;
-    let blocks = count::checked(count.value)?;
-    // If there are no blocks, any length is accepted.
-    let block_length = count::checked(if blocks == 0 { 0 } else { length })?;
-    let new = datatype::strided(blocks, block_length, unit.bytes(stride, &old), &old)?;
     let combiner = unit.choose(Combiner::Vector, Combiner::Hvector);
     Recipe::new(combiner, count.is_large, [old])
         .counts(&[count.value, length])
         .offsets(&[stride], unit)
-        .register(mpi, new, made)
-}
-
-/// The type of a block at each of `offsets`. `block` gives the type and the length of one, by its index.
-fn listed<'a>(
-    offsets: &[i64],
-    unit: Unit,
-    padding: Padding,
-    block: impl Fn(usize) -> (&'a Rc<Type>, i64),
-) -> Outcome<Type> {
-    let blocks = offsets.iter().enumerate().map(|(index, &offset)| {
-        let (datatype, length) = block(index);
-        Ok(Block {
-            datatype: datatype.clone(),
-            length: count::checked(length)?,
-            offset: unit.bytes(offset, datatype),
-        })
-    });
-    datatype::listed(blocks, padding)
+        .register(mpi, made)
 }
 
 pub fn indexed(
@@ -152,15 +119,12 @@ pub fn indexed(
     let old = mpi.datatype(old)?;
     let lengths = lengths.get_all(count::checked(count.value)?)?;
     let offsets = offsets.get_all(lengths.len())?;
-    let new = listed(&offsets, unit, Padding::None, |index| {
-        (&old, lengths[index])
-    })?;
     let combiner = unit.choose(Combiner::Indexed, Combiner::Hindexed);
     Recipe::new(combiner, count.is_large, [old])
         .counts(&[count.value])
         .counts(&lengths)
         .offsets(&offsets, unit)
-        .register(mpi, new, made)
+        .register(mpi, made)
 }
 
 pub fn indexed_block(
@@ -174,12 +138,11 @@ pub fn indexed_block(
 ) -> Outcome {
     let old = mpi.datatype(old)?;
     let offsets = offsets.get_all(count::checked(count.value)?)?;
-    let new = listed(&offsets, unit, Padding::None, |_| (&old, length))?;
     let combiner = unit.choose(Combiner::IndexedBlock, Combiner::HindexedBlock);
     Recipe::new(combiner, count.is_large, [old])
         .counts(&[count.value, length])
         .offsets(&offsets, unit)
-        .register(mpi, new, made)
+        .register(mpi, made)
 }
 
 pub fn type_create_struct(
@@ -196,13 +159,11 @@ pub fn type_create_struct(
     let types = types
         .map(|it| mpi.datatype(it))
         .collect::<Outcome<Vec<_>>>()?;
-    let block = |index: usize| (&types[index], lengths[index]);
-    let new = listed(&offsets, Bytes, Padding::ToAlignment, block)?;
     Recipe::new(Combiner::Struct, count.is_large, types)
         .counts(&[count.value])
         .counts(&lengths)
         .offsets(&offsets, Bytes)
-        .register(mpi, new, made)
+        .register(mpi, made)
 }
 
 fn checked_dimensions(count: c_int) -> Outcome<usize> {
@@ -210,15 +171,6 @@ fn checked_dimensions(count: c_int) -> Outcome<usize> {
         1.. => Ok(count as usize),
         _ => Err(Class::Dims.because(format_args!("an array cannot have {count} dimensions"))),
     }
-}
-
-fn array(mut dimensions: Vec<Dimension>, order: c_int, old: &Rc<Type>) -> Outcome<Type> {
-    match order {
-        ORDER_C => dimensions.reverse(),
-        ORDER_FORTRAN => {}
-        _ => return Err(Class::Arg.because(format_args!("{order} is no order of an array"))),
-    }
-    datatype::array(dimensions.into_iter(), old)
 }
 
 pub fn type_create_subarray(
@@ -236,52 +188,13 @@ pub fn type_create_subarray(
     let sizes = sizes.get_all(checked_dimensions(count)?)?;
     let lengths = lengths.get_all(sizes.len())?;
     let starts = starts.get_all(sizes.len())?;
-    let dimension = |index: usize| {
-        let (size, length, start) = (sizes[index], lengths[index], starts[index]);
-        if !(0..=size).contains(&length) || !(0..=size - length).contains(&start) {
-            return Err(Class::Arg.because(format_args!(
-                "{length} elements from {start} on do not lie within the {size} of dimension {index}"
-            )));
-        }
-        Ok(Dimension {
-            size: size as usize,
-            first: start as usize,
-            block: length as usize,
-            period: 0,
-        })
-    };
-    let dimensions = (0..sizes.len()).map(dimension).collect::<Outcome<_>>()?;
-    let new = array(dimensions, order, &old)?;
     Recipe::new(Combiner::Subarray, is_large, [old])
         .ints(&[count])
         .counts(&sizes)
         .counts(&lengths)
         .counts(&starts)
         .ints(&[order])
-        .register(mpi, new, made)
-}
-
-/// What the rank at `coordinate` of `ranks` gets of one dimension.
-fn dealt(
-    size: usize,
-    (how, argument): (c_int, c_int),
-    ranks: usize,
-    coordinate: usize,
-) -> Option<Dimension> {
-    let block = match (how, argument) {
-        (DISTRIBUTE_NONE, _) if ranks == 1 => size,
-        (DISTRIBUTE_BLOCK, DISTRIBUTE_DFLT_DARG) => size.div_ceil(ranks),
-        (DISTRIBUTE_BLOCK, 1..) if argument as usize * ranks >= size => argument as usize,
-        (DISTRIBUTE_CYCLIC, DISTRIBUTE_DFLT_DARG) => 1,
-        (DISTRIBUTE_CYCLIC, 1..) => argument as usize,
-        _ => return None,
-    };
-    Some(Dimension {
-        size,
-        first: coordinate * block,
-        block,
-        period: ranks * block,
-    })
+        .register(mpi, made)
 }
 
 pub fn type_create_darray(
@@ -303,30 +216,11 @@ pub fn type_create_darray(
     let distributions = distributions.get_all(sizes.len())?;
     let arguments = arguments.get_all(sizes.len())?;
     let grid = grid.get_all(sizes.len())?;
-    let lengths: Vec<usize> = grid.iter().map(|&length| length.max(0) as usize).collect();
-    let product = lengths.iter().copied().fold(1, usize::saturating_mul);
-    if !(0..ranks).contains(&rank) || product != ranks as usize {
-        return Err(Class::Arg.because(format_args!(
-            "rank {rank} of {ranks} does not fit a grid of {grid:?}"
-        )));
-    }
-    let coordinates = rmpi_engine::grid::coordinates(&lengths, rank as usize);
-    let dimension = |index: usize| {
-        let size = count::checked(sizes[index])?;
-        let distribution = (distributions[index], arguments[index]);
-        dealt(size, distribution, lengths[index], coordinates[index]).ok_or_else(|| {
-            Class::Arg.because(format_args!(
-                "dimension {index} cannot be distributed that way"
-            ))
-        })
-    };
-    let dimensions = (0..sizes.len()).map(dimension).collect::<Outcome<_>>()?;
-    let new = array(dimensions, order, &old)?;
     Recipe::new(Combiner::Darray, is_large, [old])
         .ints(&[ranks, rank, count])
         .counts(&sizes)
         .ints(&[distributions, arguments, grid, vec![order]].concat())
-        .register(mpi, new, made)
+        .register(mpi, made)
 }
 
 fn resized(
@@ -337,10 +231,9 @@ fn resized(
     made: Pointer<usize>,
 ) -> Outcome {
     let old = mpi.datatype(old)?;
-    let new = datatype::resized(&old, bounds[0] as isize, bounds[1] as isize);
     Recipe::new(Combiner::Resized, is_large, [old])
         .offsets(&bounds, Bytes)
-        .register(mpi, new, made)
+        .register(mpi, made)
 }
 
 pub fn type_create_resized(
@@ -398,7 +291,7 @@ fn fortran(
     let new = datatype::duplicate(&mpi.datatype(basis)?);
     Recipe::new(combiner, false, [])
         .ints(arguments)
-        .register(mpi, new, made)?;
+        .register_as(mpi, new, made)?;
     let handle = made.get()?;
     mpi.datatype(handle)?.handle.set(Some(handle));
     mpi.fortran_types.borrow_mut().insert(key, handle);

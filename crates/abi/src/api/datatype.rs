@@ -165,8 +165,7 @@ fn store_contents(
     }
     integers.set_all(contents.integers.iter().copied())?;
     addresses.set_all(contents.addresses.iter().copied())?;
-    let handle = |it: &Rc<Type>| it.handle.get().unwrap_or_else(|| mpi.types.add(it.clone()));
-    types.set_all(contents.types.0.iter().map(handle))
+    types.set_all(contents.types.0.iter().map(|it| mpi.type_handle(it)))
 }
 
 pub fn type_match_size(mpi: Mpi, class: c_int, size: c_int, found: Pointer<usize>) -> Outcome {

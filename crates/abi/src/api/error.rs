@@ -4,17 +4,24 @@ use std::ffi::{c_char, c_int};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
 
+pub use self::Owner::{Comm, File, Win};
 use crate::call::Mpi;
 use crate::callback::ErrorHandler;
-use crate::constants::{ERRHANDLER_NULL, ERRORS_ARE_FATAL, ERRORS_RETURN};
+use crate::constants::{ERRHANDLER_NULL, ERRORS_ARE_FATAL, ERRORS_RETURN, FILE_NULL};
 use crate::errors::{Added, LAST_CODE, LAST_USED_CODE, errors, user_handler};
 use crate::failure::{self, Class, Failure, Outcome};
-use crate::keyval::Owner;
-pub use crate::keyval::Owner::{Comm, Win};
 use crate::pointer::Pointer;
 use crate::{communicator, entry};
 
 const MAX_ERROR_STRING: usize = 512;
+
+/// What has an error handler.
+#[derive(Clone, Copy)]
+pub enum Owner {
+    Comm,
+    Win,
+    File,
+}
 
 pub fn error_class(code: c_int, class: Pointer<c_int>) -> Outcome {
     class.set(errors().class_of(code)?)
@@ -103,11 +110,13 @@ fn check_handler(handler: usize) -> Outcome {
     Ok(())
 }
 
-/// The ranks of a communicator or a window, which have its handler.
+/// The ranks of a communicator, a window or a file, which have its handler.
 fn ranks(mpi: Mpi, object: usize, owner: Owner) -> Outcome<Rc<communicator::Comm>> {
     match owner {
         Win => Ok(mpi.window(object)?.comm.clone()),
-        _ => mpi.comm(object),
+        File if object == FILE_NULL => Ok(mpi.no_file.clone()),
+        File => Ok(mpi.file(object)?.comm.clone()),
+        Comm => mpi.comm(object),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Info objects. Any thread may use them, before `MPI_Init` too. The only hint that rmpi takes is `mpi_hw_resource_type`.
+//! Info objects. Any thread may use them, before `MPI_Init` too.
 
 use std::ffi::{c_char, c_int};
 use std::os::unix::ffi::OsStringExt;
@@ -18,7 +18,7 @@ use crate::table::{Table, kind};
 const INFO_ENV: usize = 0x131;
 /// With the zero at the end.
 const MAX_KEY: usize = 256;
-const MAX_VALUE: usize = 1024;
+pub const MAX_VALUE: usize = 1024;
 
 #[derive(Clone, Default)]
 pub struct Info(IndexMap<Vec<u8>, Vec<u8>>);

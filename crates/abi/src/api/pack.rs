@@ -109,7 +109,7 @@ pub fn pack_external(
     let buffer = mpi.buffer(data)?;
     let native = to_vec(Scratch::copy_of(buffer.data.readable())?.bytes);
     let datatype = type_of(mpi, data.datatype, data.count)?;
-    let converted = external::export(&datatype, data.count as usize, &native)?;
+    let converted = external::export(external::words(&datatype, data.count as usize), &native)?;
     advance(out, size, position, converted.len())?.copy_from(Span::from(&converted[..]));
     Ok(())
 }
@@ -132,7 +132,7 @@ pub fn unpack_external(
         position,
         count * datatype.signature.external_bytes,
     )?;
-    let native = external::import(&datatype, count, &to_vec(packed));
+    let native = external::import(external::words(&datatype, count), &to_vec(packed));
     buffer.data.unpack(0, Span::from(&native[..]));
     Ok(())
 }

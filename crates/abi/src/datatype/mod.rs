@@ -1,5 +1,6 @@
 //! Datatypes: a layout of the engine, with what the standard adds to it.
 
+mod build;
 mod definition;
 mod derived;
 pub mod external;
@@ -7,7 +8,7 @@ mod predefined;
 mod signature;
 mod stripes;
 
-pub use definition::{Combiner, Contents, Type};
-pub use derived::{Block, Dimension, Padding, array, duplicate, listed, resized, strided};
+pub use definition::{Combiner, Contents, Type, Word};
+pub use derived::duplicate;
 pub use predefined::{PREDEFINED_TYPES, named, predefined};
 pub use stripes::Stripes;

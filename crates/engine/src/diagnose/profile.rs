@@ -3,11 +3,14 @@
 use std::cmp::Reverse;
 use std::time::{Duration, Instant};
 
-use rmpi_control::message::{PROFILE_ENTRIES, SiteWait, Summary};
+use rmpi_control::message::{FileUse, PROFILE_ENTRIES, SiteWait, Summary};
 use rustc_hash::FxHashMap;
 
 /// Finding a C call's site takes microseconds. So waiting is sampled: the call that completes this much gets all of it.
 const QUANTUM: Duration = Duration::from_millis(1);
+
+/// A program may use a million files, so those after this many share a row.
+const MAX_FILES: usize = 64;
 
 pub struct Profile {
     started: Instant,
@@ -16,6 +19,7 @@ pub struct Profile {
     attributed: Duration,
     /// By the call's name and its site. It is absent without `--report`.
     sites: Option<FxHashMap<(&'static str, String), Duration>>,
+    files: FxHashMap<String, FileUse>,
 }
 
 impl Profile {
@@ -25,6 +29,7 @@ impl Profile {
             waited: Duration::ZERO,
             attributed: Duration::ZERO,
             sites: has_sites.then(FxHashMap::default),
+            files: FxHashMap::default(),
         }
     }
 
@@ -51,6 +56,15 @@ impl Profile {
         self.attributed = self.waited;
     }
 
+    pub fn count_file(&mut self, path: &str, used: FileUse) {
+        let has_room = self.files.len() < MAX_FILES || self.files.contains_key(path);
+        let name = if has_room { path } else { "other files" };
+        let total = self.files.entry(name.into()).or_default();
+        total.read_bytes += used.read_bytes;
+        total.written_bytes += used.written_bytes;
+        total.disk_ns += used.disk_ns;
+    }
+
     /// The profile's part of a summary. `peers` gives the busiest, if they are wanted.
     pub fn summary(&self, peers: impl FnOnce() -> Vec<(usize, u64)>) -> Summary {
         let entry = |((call, site), time): (&(&str, String), &Duration)| SiteWait {
@@ -65,6 +79,7 @@ impl Profile {
             elapsed_ns: self.started.elapsed().as_nanos() as u64,
             waited_ns: self.waited.as_nanos() as u64,
             sites,
+            files: self.files.clone().into_iter().collect(),
             peers: self.sites.is_some().then(peers).unwrap_or_default(),
             ..Summary::default()
         }

@@ -138,58 +138,96 @@ impl<'a> Stripes<'a> {
         }
     }
 
-    fn walk(&mut self) -> Option<Stripe> {
-        loop {
-            let (part, origin) = match self.levels.pop()? {
-                Level::Copies {
+    /// Passes over the first `bytes`, which must be fewer than all. It costs one step for each level of the layout.
+    #[must_use]
+    pub fn after(mut self, mut bytes: usize) -> Self {
+        while self.next.count == 0 {
+            match self.levels.last_mut() {
+                None => return self,
+                Some(Level::Copies {
                     part,
                     origin,
                     stride,
                     left,
-                } if part.node.is_none() => {
-                    return Some(Stripe {
-                        offset: origin + part.offset,
-                        block_bytes: part.size,
-                        count: left,
-                        stride,
-                    });
+                }) => {
+                    let copies = bytes / part.size;
+                    *origin += copies as isize * *stride;
+                    *left -= copies;
+                    bytes %= part.size;
                 }
-                Level::Copies {
-                    part,
-                    origin,
-                    stride,
-                    left,
-                } => {
-                    let rest = Level::Copies {
-                        part,
-                        origin: origin.wrapping_add(stride),
-                        stride,
-                        left: left - 1,
-                    };
-                    self.levels.extend((left > 1).then_some(rest));
-                    (part, origin)
+                Some(Level::Entries { entries, .. }) => {
+                    let passed = entries.partition_point(|it| it.packed_offset <= bytes) - 1;
+                    *entries = &entries[passed..];
+                    bytes -= entries[0].packed_offset;
                 }
-                Level::Entries { entries, origin } => {
-                    let (first, entries) = entries.split_first()?;
-                    self.levels.extend(
-                        (!entries.is_empty()).then_some(Level::Entries { entries, origin }),
-                    );
-                    (&first.part, origin)
-                }
-            };
-            let origin = origin + part.offset;
-            self.levels
-                .push(match part.node.as_deref().map(|node| &node.shape) {
-                    None => return Some(Stripe::block(origin, part.size)),
-                    Some(Shape::Stride { first, stride }) => Level::Copies {
-                        part: first,
-                        origin,
-                        stride: *stride,
-                        left: part.size / first.size,
-                    },
-                    Some(Shape::List(entries)) => Level::Entries { entries, origin },
-                });
+            }
+            self.next = self.descend().unwrap_or_default();
         }
+        self.taken = bytes;
+        self
+    }
+
+    fn walk(&mut self) -> Option<Stripe> {
+        while !self.levels.is_empty() {
+            if let Some(stripe) = self.descend() {
+                return Some(stripe);
+            }
+        }
+        None
+    }
+
+    /// Takes the next part of the innermost level. That is a stripe, or else becomes the innermost level.
+    #[inline]
+    fn descend(&mut self) -> Option<Stripe> {
+        let (part, origin) = match self.levels.pop()? {
+            Level::Copies {
+                part,
+                origin,
+                stride,
+                left,
+            } if part.node.is_none() => {
+                return Some(Stripe {
+                    offset: origin + part.offset,
+                    block_bytes: part.size,
+                    count: left,
+                    stride,
+                });
+            }
+            Level::Copies {
+                part,
+                origin,
+                stride,
+                left,
+            } => {
+                let rest = Level::Copies {
+                    part,
+                    origin: origin.wrapping_add(stride),
+                    stride,
+                    left: left - 1,
+                };
+                self.levels.extend((left > 1).then_some(rest));
+                (part, origin)
+            }
+            Level::Entries { entries, origin } => {
+                let (first, entries) = entries.split_first()?;
+                self.levels
+                    .extend((!entries.is_empty()).then_some(Level::Entries { entries, origin }));
+                (&first.part, origin)
+            }
+        };
+        let origin = origin + part.offset;
+        self.levels
+            .push(match part.node.as_deref().map(|node| &node.shape) {
+                None => return Some(Stripe::block(origin, part.size)),
+                Some(Shape::Stride { first, stride }) => Level::Copies {
+                    part: first,
+                    origin,
+                    stride: *stride,
+                    left: part.size / first.size,
+                },
+                Some(Shape::List(entries)) => Level::Entries { entries, origin },
+            });
+        None
     }
 }
 

@@ -3,6 +3,7 @@
 mod processes;
 
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
 use mio::net::UnixListener;
@@ -46,6 +47,8 @@ pub struct Node {
     ranks_with_workers: BTreeSet<usize>,
     /// Absent if `ulimit -f` forbids even so small a file.
     call_slots: Option<CallSlots>,
+    /// The files that ranks would have removed or renamed, had they lived.
+    temporary_files: BTreeSet<OsString>,
     stalls: Stalls,
     status_listener: status::Listener,
     stdio: Forwarder,
@@ -96,6 +99,7 @@ impl Node {
             spawner: Spawner::default(),
             claims: Claims::default(),
             listener: None,
+            temporary_files: BTreeSet::new(),
             ranks_with_workers: BTreeSet::new(),
             stdio: Forwarder::default(),
             server: BootstrapServer::default(),
@@ -238,6 +242,8 @@ impl Node {
                     launcher.queue(&FromAgent::Rank(rank, FromRank::Join));
                 }
             }
+            FromRank::Temporary { path, exists: true } => drop(self.temporary_files.insert(path)),
+            FromRank::Temporary { path, .. } => drop(self.temporary_files.remove(&path)),
             message => launcher.queue(&FromAgent::Rank(rank, message)),
         }
     }
@@ -334,12 +340,14 @@ impl Node {
         let Some(query) = self.state_query.take_if(is_ready) else {
             return;
         };
-        let answers = self
-            .start
-            .ranks
-            .iter()
-            .zip(self.server.answers(query.number));
-        let states = answers.filter_map(|(&rank, answer)| Some((rank, answer?.clone())));
+        let answers = self.server.answers(query.number).enumerate();
+        let states = answers.filter_map(|(local_rank, answer)| {
+            let disk_wait = self
+                .call_slots
+                .as_ref()
+                .and_then(|slots| slots.disk_wait(local_rank));
+            Some((self.start.ranks[local_rank], disk_wait.or(answer.cloned())?))
+        });
         launcher.queue(&FromAgent::States(states.collect()));
         self.server.wants_traffic = false;
     }

@@ -184,6 +184,10 @@ impl Node {
             self.kill_at = None;
             if !self.is_done {
                 self.is_done = true;
+                for path in &self.temporary_files {
+                    // Its rank may have died just after renaming it.
+                    let _ = std::fs::remove_file(path);
+                }
                 launcher.queue(&FromAgent::Done);
             }
         } else if self.kill_at.is_some_and(|at| at <= Instant::now()) {

@@ -152,12 +152,12 @@ static void properties(void) {
     EXPECT(number, 1);
     ROUND_TRIP(MPI_File_write_at_all(file, rank * N, SENT, &status), MPI_File_read_at(file, rank * N, GOT, &status));
     MPI_Info_create(&info);
-    MPI_Info_set(info, "cb_buffer_size", "65536");
+    MPI_Info_set(info, "cb_buffer_size", "2097152");
     MPI_File_set_info(file, info);
     MPI_Info_free(&info);
     MPI_File_get_info(file, &info);
     MPI_Info_get_string(info, "cb_buffer_size", &(int){sizeof text}, text, &number);
-    EXPECT(atoi(text), 65536);
+    EXPECT(atoi(text), 2097152);
     MPI_Info_free(&info);
 
     MPI_Errhandler handler;

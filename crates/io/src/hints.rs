@@ -8,8 +8,9 @@ const STRIPE_BYTES: usize = 1 << 20;
 const MAX_BLOCK_BYTES: usize = 16 << 20;
 /// The most that a hint counts for. A [`Piece`](crate::region::Piece) has 32 bits.
 const MAX_HINTED_BYTES: usize = 256 << 20;
-/// From this length on, a system call for each run costs less than passing the data to another rank.
-const LONG_RUN_BYTES: usize = 16 << 10;
+/// From this length on, a system call for each run costs less than passing the data to another rank. Writes need
+/// longer runs than reads, since a file system lets only one rank write at a time.
+const LONG_RUN_BYTES: [usize; 2] = [16 << 10, 128 << 10];
 
 /// A field is zero if the program has not said.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -38,9 +39,12 @@ impl Hints {
             buffer_bytes: buffer_bytes.next_multiple_of(block_bytes),
             block_bytes,
             aggregators: or(self.aggregators, few).min(ranks),
-            long_run_bytes: self
-                .long_run_bytes
-                .map(|hint| or(hint, block_bytes.max(LONG_RUN_BYTES))),
+            long_run_bytes: [0, 1].map(|way| {
+                or(
+                    self.long_run_bytes[way],
+                    block_bytes.max(LONG_RUN_BYTES[way]),
+                )
+            }),
             permissions: self.permissions,
         }
     }

@@ -1,7 +1,7 @@
 //! The exported functions. Each takes C's arguments, and passes them through `entry.rs` to its function in `api/`. So the
 //! compiler holds that function against the header.
 
-use crate::table::{Area, Form, Function};
+use crate::table::{self, Area, Form, Function};
 
 struct Parameter {
     name: String,
@@ -53,6 +53,10 @@ fn body(area: &Area, function: &Function, parameters: &[Parameter]) -> String {
     match function.form {
         Some(Form::Blocking) => arguments.push("Now".into()),
         Some(Form::NonBlocking) => *arguments.last_mut().unwrap() = "Later(request)".into(),
+        Some(Form::Persistent) => {
+            arguments.truncate(arguments.len() - 2);
+            arguments.push("later".into());
+        }
         None => {}
     }
     let case = function.case.iter();
@@ -64,25 +68,41 @@ fn body(area: &Area, function: &Function, parameters: &[Parameter]) -> String {
     } else if function.is_anytime {
         format!("error_code({name}, {comm}, {target}({arguments}))")
     } else {
-        let call = format!("{target}(mpi, {arguments})");
+        let mut call = format!("{target}(mpi, {arguments})");
+        if function.form == Some(Form::Persistent) {
+            call = persistent(function, &call);
+        }
         let cases = format!("Some(mpi) => {call}, None => shared({name}, move |mpi| {call})");
         format!("error_code({name}, {comm}, match Mpi::unshared({name}) {{ {cases} }})")
     }
 }
 
+/// What makes a request that will make `call` at each start.
+fn persistent(function: &Function, call: &str) -> String {
+    let keep = |parameter: table::Parameter| match (parameter.c_type, parameter.name) {
+        (_, "sendtypes") => "let sendtypes = collective.keep_all(sendbuf, sendtypes, 0)?;".into(),
+        (_, "recvtypes") => "let recvtypes = collective.keep_all(recvbuf, recvtypes, 1)?;".into(),
+        ("MPI_Datatype" | "MPI_Op", name) => format!("collective.keep({name});"),
+        _ => String::new(),
+    };
+    let kept: String = function.each_parameter().map(keep).collect();
+    format!(
+        "Collective::new(mpi, comm, info).and_then(|mut collective| {{ \
+         {kept} collective.issue(request, move |mpi, comm, later| {call}) }})"
+    )
+}
+
 fn parameters(function: &Function) -> Vec<Parameter> {
     let mut is_in_group = false;
     let mut parameters = Vec::new();
-    for text in function.parameters.split(", ") {
-        if text.is_empty() || text == "..." {
-            continue;
-        }
-        let mut words = text
-            .split(|letter: char| !letter.is_alphanumeric() && letter != '_')
-            .filter(|word| !["", "const"].contains(word));
-        let c_type = words.next().expect("a parameter has a type");
-        let name = format!("r#{}", words.next().expect("a parameter has a name"));
-        let pointers = text.matches('*').count() + text.matches("[]").count();
+    for table::Parameter {
+        text,
+        c_type,
+        name,
+        depth,
+    } in function.each_parameter()
+    {
+        let name = format!("r#{name}");
         let argument = if text.starts_with('{') {
             is_in_group = true;
             format!("({name}")
@@ -96,8 +116,8 @@ fn parameters(function: &Function) -> Vec<Parameter> {
         };
         parameters.push(Parameter {
             name,
-            rust_type: rust_type(c_type, pointers),
-            has_handler: ["MPI_Comm", "MPI_Win", "MPI_File"].contains(&c_type) && pointers == 0,
+            rust_type: rust_type(c_type, depth),
+            has_handler: ["MPI_Comm", "MPI_Win", "MPI_File"].contains(&c_type) && depth == 0,
             argument,
         });
     }

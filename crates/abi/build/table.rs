@@ -23,7 +23,7 @@ pub struct Function {
     /// C's parameters, with braces round those that reach Rust as one.
     pub parameters: String,
     pub is_anytime: bool,
-    /// Absent unless it has both forms.
+    /// Absent unless it is a collective, which has all three.
     pub form: Option<Form>,
     pub rust_name: String,
     pub case: Option<String>,
@@ -33,6 +33,17 @@ pub struct Function {
 pub enum Form {
     Blocking,
     NonBlocking,
+    Persistent,
+}
+
+/// One of a function's C parameters.
+pub struct Parameter<'a> {
+    /// As the table has it.
+    pub text: &'a str,
+    pub c_type: &'a str,
+    pub name: &'a str,
+    /// How many pointers and arrays lead to the type.
+    pub depth: usize,
 }
 
 pub fn parse(table: &str) -> Vec<Area> {
@@ -75,6 +86,24 @@ impl Function {
             })
     }
 
+    pub fn each_parameter(&self) -> impl Iterator<Item = Parameter<'_>> {
+        let texts = self
+            .parameters
+            .split(", ")
+            .filter(|text| !["", "..."].contains(text));
+        texts.map(|text| {
+            let mut words = text
+                .split(|letter: char| !letter.is_alphanumeric() && letter != '_')
+                .filter(|word| !["", "const"].contains(word));
+            Parameter {
+                text,
+                c_type: words.next().expect("a parameter has a type"),
+                name: words.next().expect("a parameter has a name"),
+                depth: text.matches('*').count() + text.matches("[]").count(),
+            }
+        })
+    }
+
     fn forms(self) -> Vec<Self> {
         if self.form.is_none() {
             return vec![self];
@@ -85,7 +114,13 @@ impl Function {
             form: Some(Form::NonBlocking),
             ..self.clone()
         };
-        vec![self, non_blocking]
+        let persistent = Self {
+            name: format!("{}_init", self.name),
+            parameters: format!("{}, MPI_Info info, MPI_Request *request", self.parameters),
+            form: Some(Form::Persistent),
+            ..self.clone()
+        };
+        vec![self, non_blocking, persistent]
     }
 
     fn widths(self) -> Vec<Self> {

@@ -2,7 +2,21 @@
 
 use crate::table::Area;
 
-pub fn declarations(areas: &[Area]) -> String {
+pub fn header(template: &str, areas: &[Area]) -> String {
+    // Build systems test for a constant with `#ifdef`.
+    let words: Vec<&str> = template.split_whitespace().collect();
+    let enumerators = words
+        .windows(2)
+        .filter(|pair| pair[1] == "=" && pair[0].starts_with("MPI_"));
+    let macros: String = enumerators
+        .map(|pair| format!("#define {0} {0}\n", pair[0]))
+        .collect();
+    template
+        .replace("@ENUMERATORS@", &macros)
+        .replace("@FUNCTIONS@", &declarations(areas))
+}
+
+fn declarations(areas: &[Area]) -> String {
     let mut text = String::new();
     for area in areas {
         let (heading, attribute) = match area.module {
@@ -28,15 +42,17 @@ pub fn declarations(areas: &[Area]) -> String {
 }
 
 pub fn manual(areas: &[Area]) -> String {
-    let mut text = String::from("| Area | `MPI_` |\n|---|---|\n");
-    let mut unsupported = Vec::new();
-    for area in areas {
-        let names = area.functions.iter().map(|it| it.name.as_str());
-        let names: Vec<&str> = names.filter(|name| !name.ends_with("_c")).collect();
-        match area.module {
-            Some(_) => text += &format!("| {} | {} |\n", area.title, names.join(", ")),
-            None => unsupported.push(area.title.as_str()),
-        }
-    }
-    text + &format!("\nUnsupported: {}.\n", unsupported.join("; "))
+    let absent = areas.iter().filter(|area| area.module.is_none());
+    let rows = absent.map(|area| {
+        format!(
+            "| {} | `MPI_{}` and {} more |\n",
+            area.title,
+            area.functions[0].name,
+            area.functions.len() - 1
+        )
+    });
+    format!(
+        "| Unsupported | Functions |\n|---|---|\n{}",
+        rows.collect::<String>()
+    )
 }

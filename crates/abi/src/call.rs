@@ -112,6 +112,11 @@ impl Mpi {
         })
     }
 
+    /// The same access, for another function's name.
+    pub fn named(self, function: &'static str) -> Self {
+        Self { function, ..self }
+    }
+
     /// The rank, once `MPI_Init` has been called.
     pub fn rank() -> Option<&'static Rank> {
         Some(&SHARED.get().or(UNSHARED.get())?.rank)

@@ -11,6 +11,13 @@ use crate::status::Status;
 /// `MPI_User_function`: sets the second array to the first combined with the second.
 pub type Operator<Count> = unsafe extern "C-unwind" fn(*mut u8, *mut u8, *mut Count, *mut usize);
 
+/// The same for `private.rs`: it takes the count and the datatype by value, and then its state.
+pub type StatefulOperator = unsafe extern "C-unwind" fn(*mut u8, *mut u8, i64, usize, Address);
+pub type Destructor = unsafe extern "C" fn(Address);
+
+/// For `private.rs`. It takes the object, the error's code and its state.
+pub type StatefulHandler = unsafe extern "C-unwind" fn(usize, c_int, usize);
+
 /// Takes the communicator and the error's code.
 pub type ErrorHandler = unsafe extern "C-unwind" fn(*mut usize, *mut c_int, ...);
 

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use rmpi_engine::{Communicator, grid};
+use rmpi_engine::{Communicator, Engine, grid};
 
 use crate::constants::{COMM_NULL, PROC_NULL, UNDEFINED};
 use crate::failure::{Class, Outcome, Recipient};
@@ -13,13 +13,24 @@ use crate::group::Group;
 use crate::identity::Identity;
 
 pub struct Comm {
+    /// Its ranks are those that a message can go to, which for an intercommunicator are the remote ones.
     pub inner: Arc<Communicator>,
+    pub inter: Option<Rc<Inter>>,
     pub handle: Cell<usize>,
     pub identity: Arc<Identity>,
     pub topology: Option<Rc<Topology>>,
     /// Made at the first use, and shared by every handle that `MPI_Comm_group` gives out.
     group: OnceCell<Rc<Group>>,
     twin: OnceCell<Arc<Communicator>>,
+}
+
+/// What only an intercommunicator has. All its parts share one context, or that one's twin.
+pub struct Inter {
+    /// The ranks of both groups. Those of each keep their order.
+    pub all: Arc<Communicator>,
+    /// For collectives within the local group.
+    pub local: Arc<Communicator>,
+    remote_twin: Arc<Communicator>,
 }
 
 pub enum Topology {
@@ -58,11 +69,13 @@ impl Cart {
 impl Comm {
     fn new(
         inner: Arc<Communicator>,
+        inter: Option<Rc<Inter>>,
         identity: Arc<Identity>,
         topology: Option<Rc<Topology>>,
     ) -> Rc<Self> {
         Rc::new(Self {
             inner,
+            inter,
             handle: Cell::new(COMM_NULL),
             identity,
             topology,
@@ -73,7 +86,7 @@ impl Comm {
 
     pub fn predefined(handle: usize, inner: Arc<Communicator>) -> Rc<Self> {
         let identity = Identity::new(inner.rank(), inner.size(), None);
-        let comm = Self::new(inner, identity, None);
+        let comm = Self::new(inner, None, identity, None);
         comm.publish(handle);
         comm
     }
@@ -81,14 +94,69 @@ impl Comm {
     /// A communicator that was made from this one, and so inherits its error handler.
     pub fn child(&self, inner: Arc<Communicator>, topology: Option<Rc<Topology>>) -> Rc<Self> {
         let identity = Identity::new(inner.rank(), inner.size(), self.identity.chosen_handler());
-        Self::new(inner, identity, topology)
+        Self::new(inner, None, identity, topology)
     }
 
-    /// The same communicator in another context.
-    pub fn moved_to(&self, inner: Arc<Communicator>) -> Rc<Self> {
-        let moved = Self::new(inner, self.identity.clone(), self.topology.clone());
+    /// The same for an intercommunicator. `all` has the world ranks `local` and `remote`.
+    pub fn inter_child(
+        &self,
+        engine: &Engine,
+        all: Arc<Communicator>,
+        [local, remote]: [&[u32]; 2],
+    ) -> Rc<Self> {
+        let inner = engine.with_group(&all, remote.iter().copied());
+        let remote_twin = inner.twin();
+        let local = engine.with_group(&remote_twin, local.iter().copied());
+        let identity = Identity::new(local.rank(), local.size(), self.identity.chosen_handler());
+        Self::new(
+            inner,
+            Some(
+                Inter {
+                    all,
+                    local,
+                    remote_twin,
+                }
+                .into(),
+            ),
+            identity,
+            None,
+        )
+    }
+
+    /// A duplicate that shares this one's context, until it is [moved](Self::moved_to) to its own.
+    pub fn stand_in(&self) -> Rc<Self> {
+        let Identity { rank, size, .. } = *self.identity;
+        let identity = Identity::new(rank, size, self.identity.chosen_handler());
+        Self::new(
+            self.inner.clone(),
+            self.inter.clone(),
+            identity,
+            self.topology.clone(),
+        )
+    }
+
+    /// The same communicator, in the context of `other`.
+    pub fn moved_to(&self, other: &Self) -> Rc<Self> {
+        let moved = Self::new(
+            other.inner.clone(),
+            other.inter.clone(),
+            self.identity.clone(),
+            self.topology.clone(),
+        );
         moved.handle.set(self.handle.get());
         moved
+    }
+
+    /// The ranks that take part in making a communicator from this one.
+    pub fn all(&self) -> &Arc<Communicator> {
+        self.inter.as_ref().map_or(&self.inner, |inter| &inter.all)
+    }
+
+    /// The ranks of this one's own group.
+    pub fn local(&self) -> &Arc<Communicator> {
+        self.inter
+            .as_ref()
+            .map_or(&self.inner, |inter| &inter.local)
     }
 
     pub fn publish(&self, handle: usize) {
@@ -105,15 +173,23 @@ impl Comm {
         }
     }
 
-    /// For the library's own messages. Neighbourhood collectives use the lower half of the tags,
-    /// and the rest is for `MPI_Comm_create_group`.
+    /// For the library's own messages. Collectives among neighbours or between groups use the lower half of the tags, and the
+    /// rest is for making communicators.
     pub fn twin(&self) -> &Arc<Communicator> {
-        self.twin.get_or_init(|| self.inner.twin())
+        match &self.inter {
+            Some(inter) => &inter.remote_twin,
+            None => self.twin.get_or_init(|| self.inner.twin()),
+        }
     }
 
     pub fn group(&self) -> &Rc<Group> {
         self.group
-            .get_or_init(|| Rc::new(self.inner.members().iter().copied().collect()))
+            .get_or_init(|| Rc::new(self.local().members().iter().copied().collect()))
+    }
+
+    /// The ranks that a message can go to.
+    pub fn remote_group(&self) -> Group {
+        self.inner.members().iter().copied().collect()
     }
 
     /// This rank's number in a topology of the first `ranks`, or `MPI_UNDEFINED`.

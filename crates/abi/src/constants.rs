@@ -5,6 +5,7 @@ use std::ffi::c_int;
 pub const ANY_SOURCE: c_int = -1;
 pub const ANY_TAG: c_int = -2;
 pub const PROC_NULL: c_int = -3;
+pub const ROOT: c_int = -4;
 pub const UNDEFINED: c_int = -32766;
 
 pub const THREAD_SINGLE: c_int = 0;

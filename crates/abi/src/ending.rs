@@ -37,6 +37,7 @@ pub type Started<E> = rmpi_engine::Result<<<E as Ending>::Mode as Mode>::Output>
 /// [`Now`] or [`Later`].
 pub trait Ending: Sized {
     type Mode: Mode;
+    const IS_BLOCKING: bool;
 
     /// Makes a collective call of the engine.
     fn run(
@@ -58,6 +59,7 @@ pub struct Later(pub Pointer<usize>);
 
 impl Ending for Now {
     type Mode = Blocking;
+    const IS_BLOCKING: bool = true;
 
     #[inline(always)]
     fn run(
@@ -85,6 +87,7 @@ impl Ending for Now {
 
 impl Ending for Later {
     type Mode = NonBlocking;
+    const IS_BLOCKING: bool = false;
 
     fn run(
         self,

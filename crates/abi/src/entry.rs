@@ -35,7 +35,14 @@ pub fn error_code(function: &'static str, comm: usize, outcome: Outcome) -> c_in
 /// The whole of a function of an unsupported `area`.
 #[cold]
 pub fn unsupported(function: &str, comm: usize, area: &str) -> c_int {
-    let failure = Class::UnsupportedOperation.because(format_args!("rmpi does not support {area}"));
+    let remedy = match function.starts_with("MPI_Comm_spawn") {
+        true => {
+            "\n  Start all processes at once, as in `rmpirun -n 1 A : -n 8 B`. For mpi4py's pools, run `rmpirun -n 9 python -m mpi4py.futures SCRIPT`."
+        }
+        false => "",
+    };
+    let failure =
+        Class::UnsupportedOperation.because(format_args!("rmpi does not support {area}{remedy}"));
     raise(function, comm, failure)
 }
 
@@ -47,7 +54,7 @@ pub fn raise(function: &str, comm: usize, Failure(failure): Failure) -> c_int {
         message if message.starts_with("MPI_") && message.contains(": ") => message,
         message => format!("{function}: {message}"),
     };
-    let (mut comm, handler) = match &failure.recipient {
+    let (comm, handler) = match &failure.recipient {
         Some(recipient) => (recipient.comm, recipient.handler),
         None => comm_and_handler(comm),
     };
@@ -57,8 +64,7 @@ pub fn raise(function: &str, comm: usize, Failure(failure): Failure) -> c_int {
     }
     errors::remember(failure.code, message);
     if let Some(function) = function {
-        // SAFETY: the program gave it as an error handler, which takes these arguments.
-        unsafe { function(&mut comm, &mut { failure.code }) };
+        function.call(comm, failure.code);
     }
     failure.code
 }

@@ -5,7 +5,7 @@ use std::ffi::c_int;
 use std::sync::atomic::AtomicI32;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
-use crate::callback::ErrorHandler;
+use crate::callback::{ErrorHandler, StatefulHandler};
 use crate::failure::{self, Class, Outcome};
 use crate::table::{Table, kind};
 
@@ -21,14 +21,47 @@ pub struct Added {
     pub codes: usize,
 }
 
+#[derive(Clone, Copy)]
+pub enum Handler {
+    Plain(ErrorHandler),
+    WithState(StatefulHandler, usize),
+}
+
+impl Handler {
+    pub fn call(self, mut object: usize, mut code: c_int) {
+        // SAFETY: the program gave it as an error handler, which takes these arguments.
+        unsafe {
+            match self {
+                Self::Plain(function) => function(&mut object, &mut code),
+                Self::WithState(function, state) => function(object, code, state),
+            }
+        }
+    }
+
+    pub fn handle(self) -> usize {
+        let address = match self {
+            Self::Plain(function) => (function as usize, 0),
+            Self::WithState(function, state) => (function as usize, state),
+        };
+        let Errors {
+            handlers,
+            handles_by_address,
+            ..
+        } = &mut *errors();
+        *handles_by_address
+            .entry(address)
+            .or_insert_with(|| handlers.add(self))
+    }
+}
+
 #[derive(Default)]
 pub struct Errors {
     pub added: BTreeMap<c_int, Added>,
     /// The message of each code's latest error.
     pub latest: BTreeMap<c_int, String>,
     /// A function has one handle for good, so communicators and requests need not count references to it.
-    pub handlers: Table<ErrorHandler, { kind::ERRHANDLER }>,
-    pub handles_by_address: BTreeMap<usize, usize>,
+    pub handlers: Table<Handler, { kind::ERRHANDLER }>,
+    pub handles_by_address: BTreeMap<(usize, usize), usize>,
 }
 
 pub fn errors() -> MutexGuard<'static, Errors> {
@@ -69,6 +102,6 @@ pub fn remember(code: c_int, message: String) {
     errors().latest.insert(code, message);
 }
 
-pub fn user_handler(handler: usize) -> Option<ErrorHandler> {
+pub fn user_handler(handler: usize) -> Option<Handler> {
     errors().handlers.get(handler)
 }

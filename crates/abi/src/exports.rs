@@ -1,6 +1,7 @@
 //! The exported functions, which `build/exports.rs` writes.
 #![allow(
     non_snake_case,
+    unused_mut,
     unused_variables,
     clippy::redundant_closure,
     clippy::useless_conversion,
@@ -10,6 +11,7 @@
 use std::ffi::{c_char, c_int};
 
 use crate::api;
+use crate::api::persistent::Collective;
 use crate::buffer::Address;
 use crate::call::Mpi;
 use crate::callback::{

@@ -14,6 +14,8 @@ pub struct Process {
     pub thread_level: c_int,
     pub main_thread: Pid,
     pub world: Arc<Identity>,
+    /// Whether a Rust program has joined the job, and not `MPI_Init`.
+    pub is_lent: bool,
     /// Has the launcher end the job with a status.
     pub aborter: Box<dyn Fn(c_int) + Send + Sync>,
 }

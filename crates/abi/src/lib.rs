@@ -1,5 +1,5 @@
-//! `libmpi_abi.so`: the MPI 5.0 standard ABI as a thin face on rmpi's engine. It checks arguments,
-//! keeps handles, and describes derived datatypes as layouts.
+//! The MPI 5.0 standard ABI as a thin face on rmpi's engine. It checks arguments, keeps handles, and describes derived
+//! datatypes as layouts. C programs get it as `libmpi_abi.so`. A Rust program needs only [`lend()`].
 //!
 //! `functions.txt` lists every function, and `exports.rs` is made from it. A call comes in through
 //! `entry.rs` to its function in `api/`, which finds its objects in `state.rs`.
@@ -10,6 +10,7 @@
 
 mod api;
 mod attribute;
+mod between_groups;
 mod buffer;
 mod call;
 mod callback;
@@ -21,6 +22,7 @@ mod datatype;
 mod ending;
 mod entry;
 mod errors;
+mod exchange;
 mod exports;
 mod failure;
 mod file;
@@ -28,11 +30,14 @@ mod group;
 mod identity;
 mod kernels;
 mod keyval;
+mod lend;
 mod operation;
 mod overlap;
 mod packed;
 mod per_rank;
 mod pointer;
+mod private;
+mod reduction;
 mod request;
 mod request_array;
 mod retired;
@@ -43,3 +48,5 @@ mod state;
 mod status;
 mod table;
 mod window;
+
+pub use lend::{Lent, MPI_Comm, lend};

@@ -58,18 +58,21 @@ void rmpi_buffer_lines(void) {
 /* The linker puts these at the start of this library, and at the end of its code. */
 extern const char __ehdr_start[] __attribute__((visibility("hidden"))), _etext[] __attribute__((visibility("hidden")));
 
-static _Unwind_Reason_Code stop_outside(struct _Unwind_Context *frame, void *found) {
+struct search {
+    int (*goes_on)(_Unwind_Ptr address, void *state);
+    void *state;
+};
+
+static _Unwind_Reason_Code visit(struct _Unwind_Context *frame, void *data) {
+    const struct search *search = data;
     _Unwind_Ptr address = _Unwind_GetIP(frame);
-    if (address >= (_Unwind_Ptr)__ehdr_start && address < (_Unwind_Ptr)_etext) return _URC_NO_REASON;
-    *(_Unwind_Ptr *)found = address;
-    return _URC_END_OF_STACK;
+    int is_inside = address >= (_Unwind_Ptr)__ehdr_start && address < (_Unwind_Ptr)_etext;
+    return is_inside || search->goes_on(address, search->state) ? _URC_NO_REASON : _URC_END_OF_STACK;
 }
 
-/* It unwinds only this library's frames, whose tables are known to be sound. */
-const void *rmpi_return_address(void) {
-    _Unwind_Ptr found = 0;
-    _Unwind_Backtrace(stop_outside, &found);
-    return (const void *)found;
+/* Shows the return addresses outside this library, the innermost first. */
+void rmpi_walk_callers(int (*goes_on)(_Unwind_Ptr, void *), void *state) {
+    _Unwind_Backtrace(visit, &(struct search){goes_on, state});
 }
 
 _Static_assert(sizeof(long double) == 16 && sizeof(long) == 8, "the table of predefined types assumes these sizes");

@@ -1,26 +1,40 @@
 //! The operations of reductions: which are predefined, and how a C function is applied.
 
 use std::ffi::c_int;
+use std::rc::Rc;
 
 use rmpi_engine::{Operation, RecvBuffer, Span, SpanMut};
 
-use crate::callback::Operator;
+use crate::buffer::Address;
+use crate::callback::{Destructor, Operator, StatefulOperator};
 use crate::datatype::Type;
 use crate::failure::Outcome;
 use crate::scratch::{self, Scratch};
 
 const BLOCK_BYTES: usize = 8 << 10;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct UserOperation {
-    pub function: UserFunction,
+    pub function: Rc<UserFunction>,
     pub commutes: bool,
+    /// Each persistent request that will pass its handle again holds a clone.
+    pub borrowers: Rc<()>,
 }
 
-#[derive(Clone, Copy)]
 pub enum UserFunction {
     Ordinary(Operator<c_int>),
     Large(Operator<i64>),
+    /// The last function frees the state.
+    WithState(StatefulOperator, Address, Destructor),
+}
+
+impl Drop for UserFunction {
+    fn drop(&mut self) {
+        if let Self::WithState(_, state, destroy) = *self {
+            // SAFETY: the two were given together, and this is the last use of the state.
+            unsafe { destroy(state) }
+        }
+    }
 }
 
 impl From<Operator<c_int>> for UserFunction {
@@ -82,7 +96,7 @@ predefined! {
 /// Sets `out` to `left` combined with `right`, all of them packed elements of `datatype`. The C
 /// function wants them laid out as the datatype says, and overwrites its right operand.
 pub fn apply(
-    function: UserFunction,
+    function: &UserFunction,
     mut type_handle: usize,
     datatype: &Type,
     out: SpanMut,
@@ -93,7 +107,10 @@ pub fn apply(
     // SAFETY: both hold `count` elements of the datatype, as the standard promises such a function.
     let mut call = |left: *const u8, right: *mut u8, count: usize| unsafe {
         let left = left.cast_mut();
-        match function {
+        match *function {
+            UserFunction::WithState(function, state, _) => {
+                function(left, right, count as i64, type_handle, state)
+            }
             UserFunction::Ordinary(function) => {
                 function(left, right, &mut (count as c_int), &mut type_handle)
             }

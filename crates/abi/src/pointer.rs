@@ -18,6 +18,12 @@ impl<T: Copy> Pointer<T> {
         visit(Self(value))
     }
 
+    /// # Safety
+    /// It may only be read, and only while `values` stay where they are.
+    pub unsafe fn of(values: &[T]) -> Self {
+        Self(values.as_ptr().cast_mut())
+    }
+
     #[inline(always)]
     pub fn is_null(self) -> bool {
         self.0.is_null()

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::cell::Cell;
 use std::rc::Rc;
 
-use rmpi_engine::{Engine, Message, Request, Selector, SendMode};
+use rmpi_engine::{Engine, Request};
 
 use crate::buffer::{Address, Buffer};
 use crate::callback::{CancelRequest, FreeRequest, QueryRequest};
@@ -66,22 +66,12 @@ pub struct Extra {
 pub enum Kind {
     #[default]
     Ordinary,
-    Persistent(Rc<Transfer>),
+    Persistent(Rc<Start>),
     Generalized(Rc<Generalized>),
 }
 
-/// The checked arguments of a persistent request.
-pub struct Transfer {
-    pub comm: Rc<Comm>,
-    pub buffer: Buffer,
-    pub operation: Operation,
-}
-
-pub enum Operation {
-    Send(Option<Message>, SendMode),
-    BufferedSend(Option<Message>),
-    Receive(Option<Selector>),
-}
+/// Starts the operation of a persistent request.
+pub type Start = dyn Fn() -> Outcome<Pending>;
 
 /// The callbacks of a generalized request.
 pub struct Generalized {

@@ -1,6 +1,7 @@
 //! Handles that the program has freed, but that a callback may still be given.
 //!
-//! An operation gets the datatype of its reduction, and an error handler the communicator of its request. Until then
+//! An operation gets the datatype of its reduction, and an error handler the communicator of its request. A persistent
+//! collective passes its handles again at each start. Until then
 //! such a handle stays in its table, so it can be asked about, and no new object takes it.
 
 use std::rc::Rc;
@@ -16,7 +17,7 @@ impl State {
         self.retired.borrow().handles.contains(&handle)
     }
 
-    /// Frees the handle of a communicator or a datatype, now or once it is out of use.
+    /// Frees the handle of a communicator, a datatype or an operation, now or once it is out of use.
     pub fn retire(&self, handle: usize) {
         let Retired { handles, survivors } = &mut *self.retired.borrow_mut();
         if !self.release(handle) {
@@ -37,13 +38,19 @@ impl State {
         };
         let type_is_used = |datatype: &mut Rc<Type>| Rc::strong_count(&datatype.borrowers) > 1;
         let is_used = self.comms.with(handle, comm_is_used);
-        if is_used.or_else(|| self.types.with(handle, type_is_used)) == Some(true) {
+        let is_used = is_used.or_else(|| self.types.with(handle, type_is_used));
+        if is_used.or_else(|| {
+            self.ops
+                .with(handle, |op| Rc::strong_count(&op.borrowers) > 1)
+        }) == Some(true)
+        {
             return false;
         }
         if self.comms.remove(handle).is_some() {
             Identity::withdraw(handle);
         }
         self.types.remove(handle);
+        self.ops.remove(handle);
         self.attributes.borrow_mut().forget(handle);
         true
     }

@@ -5,10 +5,24 @@ use std::path::Path;
 
 use nix::libc;
 
+/// How the names of the libraries begin that only pass a call on: `libmpi.so.12`, and MPICH's Fortran and C++ bindings. Their
+/// tables for unwinding are known to be sound, and the program's are never used.
+const BINDINGS: [&str; 6] = [
+    "libmpi.so",
+    "libmpich.so",
+    "libmpifort",
+    "libmpichfort",
+    "libmpicxx",
+    "libmpichcxx",
+];
+
 // SAFETY: native.c defines it so.
+#[allow(improper_ctypes, reason = "C only passes the site on")]
 unsafe extern "C" {
-    /// The address that this thread's outermost frame in this library returns to, or null.
-    safe fn rmpi_return_address() -> *const c_void;
+    safe fn rmpi_walk_callers(
+        goes_on: extern "C" fn(u64, &mut Option<String>) -> c_int,
+        site: &mut Option<String>,
+    );
 }
 
 struct Search {
@@ -16,17 +30,26 @@ struct Search {
     site: Option<String>,
 }
 
-/// "app+0x11e9", which `addr2line -e app 0x11e9` turns into a line.
+/// "app+0x11e9", which `addr2line -e app 0x11e9` turns into a line. A place in mpi4py's module would tell nobody anything.
 pub fn of_call() -> Option<String> {
+    let mut site = None;
+    rmpi_walk_callers(locate, &mut site);
+    site.filter(|site| !site.starts_with("MPI."))
+}
+
+/// Leaves the place of a return address in `site`, and says whether that is only a binding.
+extern "C" fn locate(address: u64, site: &mut Option<String>) -> c_int {
     let mut search = Search {
         // One byte back is within the call instruction.
-        address: (rmpi_return_address().addr() as u64).checked_sub(1)?,
+        address: address.wrapping_sub(1),
         site: None,
     };
     // `dladdr` would wait for a thread that is in `dlopen`, whose constructors may be waiting for this thread's engine.
     // SAFETY: the pointer is to the `Search` that `visit` expects, and outlives the call.
     unsafe { libc::dl_iterate_phdr(Some(visit), (&raw mut search).cast()) };
-    search.site
+    *site = search.site;
+    let is_binding = |site: &String| BINDINGS.iter().any(|it| site.starts_with(it));
+    site.as_ref().is_some_and(is_binding).into()
 }
 
 /// # Safety

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::ffi::c_int;
 use std::rc::Rc;
 
-use rmpi_engine::{Engine, Probed, RawSpanMut, Request};
+use rmpi_engine::{Engine, Predefined, Probed, RawSpanMut, Request};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::buffer::{Address, Buffer, DenseType, Elements};
@@ -83,11 +83,11 @@ pub struct Attached {
 }
 
 impl State {
-    pub fn new(engine: &mut Engine) -> Self {
-        let (rank, size) = engine.place();
+    /// `world` is the engine's communicator for `MPI_COMM_WORLD`.
+    pub fn new(engine: &mut Engine, world: Predefined) -> Self {
         let predefined_types = datatype::predefined();
-        let world = Comm::predefined(COMM_WORLD, engine.predefined(0..size));
-        let comm_self = Comm::predefined(COMM_SELF, engine.predefined(rank..rank + 1));
+        let world = Comm::predefined(COMM_WORLD, engine.predefined(world));
+        let comm_self = Comm::predefined(COMM_SELF, engine.predefined(Predefined::Alone));
         let no_file = Comm::predefined(FILE_NULL, comm_self.inner.clone());
         no_file.identity.set_handler(ERRORS_RETURN);
         Self {
@@ -124,6 +124,15 @@ impl State {
             COMM_SELF => Ok(self.comm_self.clone()),
             _ => self.comms.get(handle).ok_or_else(|| no_comm(handle)),
         }
+    }
+
+    /// For the calls that an intercommunicator does not have.
+    #[inline(always)]
+    pub fn intracomm(&self, handle: usize) -> Outcome<Rc<Comm>> {
+        let comm = Some(self.comm(handle)?).filter(|comm| comm.inter.is_none());
+        comm.ok_or_else(|| {
+            Class::Comm.because("this call needs an intracommunicator; see MPI_Intercomm_merge")
+        })
     }
 
     #[inline(always)]

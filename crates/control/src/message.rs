@@ -242,6 +242,8 @@ pub struct Summary {
     pub one_sided: Vec<(String, Volume)>,
     /// Under `--report`, its files by their paths.
     pub files: Vec<(String, FileUse)>,
+    /// Whether its program was built for MPICH.
+    pub is_translated: bool,
     /// RC connections that it made.
     pub connections: u64,
     /// Datagrams that it sent again.

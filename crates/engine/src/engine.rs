@@ -228,6 +228,11 @@ impl Engine<'_> {
         self.topology().nodes()
     }
 
+    /// Notes for `--report` that the program was built for MPICH.
+    pub fn note_translation(&mut self) {
+        self.profile.is_translated = true;
+    }
+
     /// Tells the user something once, however many ranks say it.
     pub fn warn(&mut self, warning: String) {
         // If the agent is gone, the next wait finds that out.

@@ -42,7 +42,7 @@ mod watchers;
 mod window;
 
 pub use coll::{Blocking, Mode, NonBlocking, Parts};
-pub use comm::Communicator;
+pub use comm::{Communicator, Predefined};
 pub use element::Element;
 pub use engine::{Call, Engine};
 pub use error::{Error, ErrorKind, Result, panic_message};

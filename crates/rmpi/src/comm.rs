@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rmpi_engine::{Call, Communicator, Engine, Rank, Request as Handle};
+use rmpi_engine::{Call, Communicator, Engine, Predefined, Rank, Request as Handle, Sharer};
 
 use crate::{Access, AnyThread, Error, ErrorKind, OneThread, Result};
 
@@ -66,7 +66,7 @@ pub struct Route {
 
 impl Comm {
     pub(crate) fn world(rank: Rank) -> Result<Self> {
-        let inner = rank.between_calls(|engine| engine.predefined(0..engine.place().1));
+        let inner = rank.between_calls(|engine| engine.predefined(Predefined::World));
         Ok(Self {
             inner: inner.map_err(Error::from_engine)?,
             access: OneThread::new(rank),
@@ -148,6 +148,15 @@ impl<A: Access> Comm<A> {
                 gbit_per_s: route.gbit_per_s,
             })
         })
+    }
+
+    /// For `mpi_abi::lend`: the rank's engine, and a duplicate of this communicator. Collective.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn for_lending(&self) -> Result<(Sharer, Arc<Communicator>)> {
+        let sharer = self.access.rank().share(Call::named("lend"));
+        let duplicate = self.collective_call("lend", |engine, comm| engine.duplicate(comm))?;
+        Ok((sharer.map_err(Error::from_engine)?, duplicate))
     }
 
     pub(crate) fn with(&self, inner: Arc<Communicator>) -> Self {

@@ -103,11 +103,12 @@ pub fn totals(ranks: &[Rank]) -> Option<String> {
         return None;
     }
     Some(format!(
-        "report: traffic\n{}{}{}{}\n  time spent waiting, least first (a straggler waits least):\n{}{}{}",
+        "report: traffic\n{}{}{}{}{}\n  time spent waiting, least first (a straggler waits least):\n{}{}{}",
         traffic(&summaries),
         rdma(ranks),
         one_sided(&summaries),
         files(&summaries),
+        translation(ranks),
         waiting_times(ranks),
         longest_waits(ranks),
         busiest_pairs(ranks),
@@ -136,6 +137,22 @@ fn one_sided(summaries: &[&Summary]) -> String {
             volumes(&["path to a window", "operations", "bytes"], paths)
         ),
         None => String::new(),
+    }
+}
+
+fn translation(ranks: &[Rank]) -> String {
+    let is_translated = |&index: &usize| {
+        ranks[index]
+            .summary
+            .as_ref()
+            .is_some_and(|it| it.is_translated)
+    };
+    match &(0..ranks.len()).filter(is_translated).collect::<Vec<_>>()[..] {
+        [] => String::new(),
+        those => format!(
+            "\n  built for MPICH, and run through rmpi's libmpi.so.12: {}",
+            text::ranks(those)
+        ),
     }
 }
 

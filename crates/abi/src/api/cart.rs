@@ -104,7 +104,7 @@ pub fn cart_create(
     _reorder: c_int,
     made: Pointer<usize>,
 ) -> Outcome {
-    let parent = mpi.comm(comm)?;
+    let parent = mpi.intracomm(comm)?;
     let (cart, ranks) = read_cart(&parent, count, dims, periods)?;
     let colour = (parent.inner.rank() < ranks).then_some(0);
     made.set(split(mpi, &parent, colour, 0, Some(Topology::Cart(cart)))?)
@@ -118,13 +118,13 @@ pub fn cart_map(
     periods: Pointer<c_int>,
     mapped: Pointer<c_int>,
 ) -> Outcome {
-    let comm = mpi.comm(comm)?;
+    let comm = mpi.intracomm(comm)?;
     let (_, ranks) = read_cart(&comm, count, dims, periods)?;
     mapped.set(comm.rank_among_first(ranks))
 }
 
 pub fn cart_sub(mpi: Mpi, comm: usize, remains: Pointer<c_int>, made: Pointer<usize>) -> Outcome {
-    let parent = mpi.comm(comm)?;
+    let parent = mpi.intracomm(comm)?;
     let Cart {
         dimensions,
         periodic,
@@ -149,7 +149,7 @@ pub fn cart_sub(mpi: Mpi, comm: usize, remains: Pointer<c_int>, made: Pointer<us
 }
 
 pub fn cartdim_get(mpi: Mpi, comm: usize, count: Pointer<c_int>) -> Outcome {
-    let comm = mpi.comm(comm)?;
+    let comm = mpi.intracomm(comm)?;
     count.set(cart(&comm)?.dimensions.len() as c_int)
 }
 
@@ -161,7 +161,7 @@ pub fn cart_get(
     periods: Pointer<c_int>,
     coords: Pointer<c_int>,
 ) -> Outcome {
-    let comm = mpi.comm(comm)?;
+    let comm = mpi.intracomm(comm)?;
     let Cart {
         dimensions,
         periodic,
@@ -173,7 +173,7 @@ pub fn cart_get(
 }
 
 pub fn cart_rank(mpi: Mpi, comm: usize, coords: Pointer<c_int>, rank: Pointer<c_int>) -> Outcome {
-    let comm = mpi.comm(comm)?;
+    let comm = mpi.intracomm(comm)?;
     let Cart {
         dimensions,
         periodic,
@@ -195,7 +195,7 @@ pub fn cart_coords(
     room: c_int,
     coords: Pointer<c_int>,
 ) -> Outcome {
-    let comm = mpi.comm(comm)?;
+    let comm = mpi.intracomm(comm)?;
     let coordinates = grid::coordinates(&cart(&comm)?.dimensions, comm.checked_rank(rank)?);
     store(coords, room, &coordinates)
 }
@@ -208,7 +208,7 @@ pub fn cart_shift(
     from: Pointer<c_int>,
     to: Pointer<c_int>,
 ) -> Outcome {
-    let comm = mpi.comm(comm)?;
+    let comm = mpi.intracomm(comm)?;
     let cart = cart(&comm)?;
     if dimension as usize >= cart.dimensions.len() {
         return Err(Class::Arg.because(format_args!("the grid has no dimension {dimension}")));

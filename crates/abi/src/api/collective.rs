@@ -4,6 +4,7 @@ use std::ffi::c_int;
 
 use rmpi_engine::{Element, Parts, RecvBuffer};
 
+use crate::between_groups;
 use crate::buffer::Elements;
 use crate::call::Mpi;
 use crate::communicator::Comm;
@@ -101,13 +102,16 @@ pub fn barrier<E: Ending>(mpi: Mpi, comm: usize, ending: E) -> Outcome {
     let comm = mpi.comm(comm)?;
     let buffers = Buffers::new(Packed::NONE, Packed::NONE);
     ending.run(mpi, &comm, buffers, |engine| {
-        engine.barrier::<E::Mode>(&comm.inner)
+        engine.barrier::<E::Mode>(comm.all())
     })
 }
 
 #[inline(always)]
 pub fn bcast<E: Ending>(mpi: Mpi, data: Elements, root: c_int, comm: usize, ending: E) -> Outcome {
     let comm = mpi.comm(comm)?;
+    if comm.inter.is_some() {
+        return ending.run_request(mpi, move || between_groups::bcast(mpi, comm, data, root));
+    }
     let is_root = root as usize == comm.inner.rank();
     let data = mpi.packed(data)?;
     let root = comm.checked_root(root)?;
@@ -157,6 +161,11 @@ fn gather_to<E: Ending>(
     ending: E,
 ) -> Outcome {
     let comm = mpi.comm(comm)?;
+    if comm.inter.is_some() {
+        return ending.run_request(mpi, move || {
+            between_groups::gather(mpi, comm, own, all, root)
+        });
+    }
     let root = root.map(|root| comm.checked_root(root)).transpose()?;
     let direction = match (root, all) {
         (Some(_), PerRank::Varying { .. }) => Direction::GatherAtMost,
@@ -186,6 +195,11 @@ pub fn scatter<E: Ending>(
     ending: E,
 ) -> Outcome {
     let comm = mpi.comm(comm)?;
+    if comm.inter.is_some() {
+        return ending.run_request(mpi, move || {
+            between_groups::scatter(mpi, comm, all, own, root)
+        });
+    }
     let root = comm.checked_root(root)?;
     let sides = Sides::open(mpi, &comm, Direction::Scatter, Some(root), all, own)?;
     let Sides { element, parts, .. } = sides;
@@ -205,6 +219,9 @@ pub fn alltoall<E: Ending>(
     ending: E,
 ) -> Outcome {
     let comm = mpi.comm(comm)?;
+    if comm.inter.is_some() {
+        return ending.run_request(mpi, move || between_groups::alltoall(mpi, comm, input, out));
+    }
     let (rank, ranks) = (comm.inner.rank(), comm.inner.size());
     let (out, received) = out.packed(&mpi, ranks)?;
     let (input, sent) = if input.is_in_place() {

@@ -27,12 +27,32 @@ const COMM_TYPE_HW_GUIDED: c_int = 223;
 const COMM_TYPE_RESOURCE_GUIDED: c_int = 224;
 
 /// See [`Comm::twin`].
-const FIRST_GROUP_TAG: u32 = 1 << 31;
+pub const FIRST_GROUP_TAG: u32 = 1 << 31;
 
-fn register(mpi: Mpi, comm: Rc<Comm>) -> usize {
+pub fn register(mpi: Mpi, comm: Rc<Comm>) -> usize {
     let handle = mpi.comms.add(comm.clone());
     comm.publish(handle);
     handle
+}
+
+/// The child of `parent` that has the ranks of `all`. That of an intercommunicator needs some from each group.
+fn child(
+    mpi: Mpi,
+    parent: &Comm,
+    all: Arc<Communicator>,
+    topology: Option<Rc<Topology>>,
+) -> Outcome<Option<Rc<Comm>>> {
+    if parent.inter.is_none() {
+        return Ok(Some(parent.child(all, topology)));
+    }
+    let (local, remote): (Vec<u32>, Vec<u32>) = all
+        .members()
+        .iter()
+        .partition(|&&it| parent.group().contains(it));
+    mpi.between_calls(|engine| {
+        let _lock = mpi.lock();
+        (!remote.is_empty()).then(|| parent.inter_child(engine, all, [&local, &remote]))
+    })
 }
 
 /// Splits `parent`, and gives the new handle. A rank with no colour takes part, and gets null.
@@ -45,17 +65,15 @@ pub fn split(
 ) -> Outcome<usize> {
     // The engine's keys have no sign.
     let key = key.abs_diff(c_int::MIN).into();
-    let inner = mpi.call(|engine| engine.split(&parent.inner, colour.unwrap_or(u64::MAX), key))?;
-    Ok(match colour {
-        Some(_) => register(mpi, parent.child(inner, topology.map(Rc::new))),
-        None => COMM_NULL,
-    })
+    let all = mpi.call(|engine| engine.split(parent.all(), colour.unwrap_or(u64::MAX), key))?;
+    let child = child(mpi, parent, all, topology.map(Rc::new))?.filter(|_| colour.is_some());
+    Ok(child.map_or(COMM_NULL, |child| register(mpi, child)))
 }
 
 /// Gives the ranks of `parent` a new communicator, with no attributes.
 pub fn duplicate(mpi: Mpi, parent: &Comm, topology: Option<Rc<Topology>>) -> Outcome<usize> {
-    let inner = mpi.call(|engine| engine.duplicate(&parent.inner))?;
-    Ok(register(mpi, parent.child(inner, topology)))
+    let all = mpi.call(|engine| engine.duplicate(parent.all()))?;
+    Ok(child(mpi, parent, all, topology)?.map_or(COMM_NULL, |child| register(mpi, child)))
 }
 
 fn inherit_attributes(mpi: Mpi, parent: usize, handle: usize, made: Pointer<usize>) -> Outcome {
@@ -76,14 +94,18 @@ pub fn comm_group(mpi: Mpi, comm: usize, group: Pointer<usize>) -> Outcome {
 }
 
 pub fn comm_compare(mpi: Mpi, first: usize, second: usize, result: Pointer<c_int>) -> Outcome {
-    let of_groups = mpi.comm(first)?.group().compare(mpi.comm(second)?.group());
+    let (one, other) = (mpi.comm(first)?, mpi.comm(second)?);
+    let mut of_groups = one.group().compare(other.group());
+    if one.inter.is_some() || other.inter.is_some() {
+        // The standard's results rise from identical to unequal.
+        of_groups = of_groups.max(one.remote_group().compare(&other.remote_group()));
+    }
     let is_congruent = of_groups == IDENT && first != second;
     result.set(if is_congruent { CONGRUENT } else { of_groups })
 }
 
 pub fn comm_test_inter(mpi: Mpi, comm: usize, flag: Pointer<c_int>) -> Outcome {
-    mpi.comm(comm)?;
-    flag.set(0)
+    flag.set(mpi.comm(comm)?.inter.is_some().into())
 }
 
 /// No process of rmpi has been spawned.
@@ -117,8 +139,8 @@ pub fn comm_idup_with_info(
     let parent = mpi.comm(comm)?;
     info::check_hints(hints)?;
     mpi.issue(request, || {
-        let child = parent.child(parent.inner.clone(), parent.topology.clone());
-        let handle = register(mpi, child.clone());
+        let stand_in = parent.stand_in();
+        let handle = register(mpi, stand_in.clone());
         inherit_attributes(mpi, comm, handle, made)?;
         let context = Rc::new(Cell::new(0));
         // SAFETY: the request keeps the number, and reads it only when the engine has done with it.
@@ -126,16 +148,18 @@ pub fn comm_idup_with_info(
         let (proposal, started) = mpi.call(|engine| {
             let proposal = engine.propose_context()?;
             context.set(proposal);
-            let started = engine.agree_on_context::<NonBlocking>(&parent.inner, span)?;
+            let started = engine.agree_on_context::<NonBlocking>(parent.all(), span)?;
             Ok((proposal, started))
         })?;
         let pending = Pending::new(started, Role::Collective, parent.clone());
         Ok(pending.finishing(move || {
-            let inner =
-                mpi.call(|engine| engine.open_duplicate(&child.inner, proposal, context.get()))?;
-            // Holding `child` keeps the handle, even if the program has freed it.
-            mpi.comms
-                .with(handle, |entry| *entry = child.moved_to(inner));
+            let all =
+                mpi.call(|engine| engine.open_duplicate(stand_in.all(), proposal, context.get()))?;
+            if let Some(child) = child(mpi, &stand_in, all, None)? {
+                // Holding `stand_in` keeps the handle, even if the program has freed it.
+                mpi.comms
+                    .with(handle, |entry| *entry = stand_in.moved_to(&child));
+            }
             Ok(())
         }))
     })
@@ -188,9 +212,14 @@ fn subgroup(mpi: Mpi, parent: &Comm, group: usize) -> Outcome<Rc<Group>> {
 pub fn comm_create(mpi: Mpi, comm: usize, group: usize, made: Pointer<usize>) -> Outcome {
     let parent = mpi.comm(comm)?;
     let group = subgroup(mpi, &parent, group)?;
-    // Ranks may pass different groups. Those are disjoint, so a first member identifies each.
+    // Ranks of an intracommunicator may pass different groups. Those are disjoint, so a first member identifies each.
+    let first = if parent.inter.is_some() {
+        Some(0)
+    } else {
+        group.members().next()
+    };
     let key = mpi.own_rank(&group);
-    let colour = key.and(group.members().next()).map(u64::from);
+    let colour = key.and(first).map(u64::from);
     made.set(split(mpi, &parent, colour, key.unwrap_or(0), None)?)
 }
 
@@ -201,7 +230,7 @@ pub fn comm_create_group(
     tag: c_int,
     made: Pointer<usize>,
 ) -> Outcome {
-    let parent = mpi.comm(comm)?;
+    let parent = mpi.intracomm(comm)?;
     let group = subgroup(mpi, &parent, group)?;
     let tag = FIRST_GROUP_TAG + checked_tag(tag)?;
     let Some(me) = mpi.own_rank(&group) else {

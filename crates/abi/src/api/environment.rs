@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_int};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use nix::unistd::gettid;
-use rmpi_engine::{Call, Rank, system};
+use rmpi_engine::{Call, Predefined, Rank, Sharer, system};
 
 use crate::attribute;
 use crate::call::{self, Mpi};
@@ -12,7 +12,7 @@ use crate::constants::{
     COMM_SELF, COMM_WORLD, THREAD_FUNNELED, THREAD_MULTIPLE, THREAD_SERIALIZED, THREAD_SINGLE,
 };
 use crate::entry::{self, Cause};
-use crate::failure::Outcome;
+use crate::failure::{Class, Outcome};
 use crate::identity::{PROCESS, Process};
 use crate::pointer::Pointer;
 use crate::state::State;
@@ -26,6 +26,11 @@ static IS_FINALIZED: AtomicBool = AtomicBool::new(false);
 unsafe extern "C" {
     safe fn rmpi_buffer_lines();
 }
+
+/// Whether the process has loaded `libmpi.so.12`. Relaxed is enough, since it guards nothing.
+pub static IS_TRANSLATED: AtomicBool = AtomicBool::new(false);
+
+const INIT: Call = Call::named("MPI_Init");
 
 type Arguments = Pointer<Pointer<Pointer<c_char>>>;
 
@@ -47,21 +52,31 @@ pub fn init_thread(
 }
 
 fn start(thread_level: c_int) -> Outcome {
-    const CALL: Call = Call::named("MPI_Init");
     let rank = Rank::join()?;
     rmpi_buffer_lines();
-    let (state, aborter) = rank.serve(CALL, |engine| {
+    let sharer = (thread_level == THREAD_MULTIPLE).then(|| rank.share(INIT));
+    install(rank, sharer.transpose()?, thread_level, Predefined::World)
+}
+
+/// Makes `rank` the one that all calls go to.
+pub fn install(
+    rank: Rank,
+    sharer: Option<Sharer>,
+    thread_level: c_int,
+    world: Predefined,
+) -> Outcome {
+    let (state, aborter) = rank.serve(INIT, |engine| {
         engine.locate_calls_with(crate::site::of_call);
-        Ok((State::new(engine), engine.aborter()))
+        Ok((State::new(engine, world), engine.aborter()))
     })?;
-    let sharer = (thread_level == THREAD_MULTIPLE).then(|| rank.share(CALL));
     let process = Process {
         thread_level,
         main_thread: gettid(),
         world: state.world.identity.clone(),
+        is_lent: matches!(world, Predefined::SecondWorld),
         aborter,
     };
-    call::install(state, rank, sharer.transpose()?);
+    call::install(state, rank, sharer);
     PROCESS.get_or_init(|| process);
     Ok(())
 }
@@ -76,9 +91,16 @@ pub fn finalize(mpi: Mpi) -> Outcome {
     if mpi.is_in_child() {
         return Ok(());
     }
+    if Process::get()?.is_lent {
+        return Err(Class::Other
+            .because("the Rust program has only lent a communicator, and ends the job itself"));
+    }
     attribute::delete_all(mpi, COMM_SELF)?;
     attribute::delete_all(mpi, COMM_WORLD)?;
     let finalized = mpi.call(|engine| {
+        if IS_TRANSLATED.load(Ordering::Relaxed) {
+            engine.note_translation();
+        }
         Ok(engine.finalize(|engine| {
             let _lock = mpi.lock();
             mpi.freed.borrow_mut().sweep(engine);

@@ -8,7 +8,7 @@ pub use self::Owner::{Comm, File, Win};
 use crate::call::Mpi;
 use crate::callback::ErrorHandler;
 use crate::constants::{ERRHANDLER_NULL, ERRORS_ARE_FATAL, ERRORS_RETURN, FILE_NULL};
-use crate::errors::{Added, LAST_CODE, LAST_USED_CODE, errors, user_handler};
+use crate::errors::{Added, Handler, LAST_CODE, LAST_USED_CODE, errors, user_handler};
 use crate::failure::{self, Class, Failure, Outcome};
 use crate::pointer::Pointer;
 use crate::{communicator, entry};
@@ -98,9 +98,7 @@ pub fn remove_error_string(code: c_int) -> Outcome {
 
 pub fn create_errhandler(function: Option<ErrorHandler>, made: Pointer<usize>) -> Outcome {
     let function = function.ok_or_else(|| Class::Arg.because("the function is null"))?;
-    let errors = &mut *errors();
-    let handle = errors.handles_by_address.entry(function as usize);
-    made.set(*handle.or_insert_with(|| errors.handlers.add(function)))
+    made.set(Handler::Plain(function).handle())
 }
 
 fn check_handler(handler: usize) -> Outcome {

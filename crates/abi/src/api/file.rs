@@ -117,7 +117,7 @@ fn open(
     hints: usize,
     made: Pointer<usize>,
 ) -> Outcome {
-    let parent = mpi.comm(comm)?;
+    let parent = mpi.intracomm(comm)?;
     made.set(FILE_NULL)?;
     let name = name.get_text()?;
     let path = path_of(&name);

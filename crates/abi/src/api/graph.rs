@@ -66,7 +66,7 @@ pub fn graph_create(
     _reorder: c_int,
     made: Pointer<usize>,
 ) -> Outcome {
-    let parent = mpi.comm(comm)?;
+    let parent = mpi.intracomm(comm)?;
     let graph = read_graph(&parent, nodes, ends, edges)?;
     let colour = (parent.inner.rank() < graph.len()).then_some(0);
     made.set(split(
@@ -86,7 +86,7 @@ pub fn graph_map(
     edges: Pointer<c_int>,
     mapped: Pointer<c_int>,
 ) -> Outcome {
-    let comm = mpi.comm(comm)?;
+    let comm = mpi.intracomm(comm)?;
     let nodes = read_graph(&comm, nodes, ends, edges)?.len();
     mapped.set(comm.rank_among_first(nodes))
 }
@@ -109,7 +109,7 @@ pub fn graphdims_get(
     nodes: Pointer<c_int>,
     edges: Pointer<c_int>,
 ) -> Outcome {
-    let comm = mpi.comm(comm)?;
+    let comm = mpi.intracomm(comm)?;
     let graph = graph(&comm)?;
     nodes.set(graph.len() as c_int)?;
     edges.set(graph.iter().map(Vec::len).sum::<usize>() as c_int)
@@ -123,7 +123,7 @@ pub fn graph_get(
     ends: Pointer<c_int>,
     edges: Pointer<c_int>,
 ) -> Outcome {
-    let comm = mpi.comm(comm)?;
+    let comm = mpi.intracomm(comm)?;
     let graph = graph(&comm)?;
     let sums = graph.iter().scan(0, |end, neighbors| {
         *end += neighbors.len() as c_int;
@@ -134,7 +134,7 @@ pub fn graph_get(
 }
 
 pub fn graph_neighbors_count(mpi: Mpi, comm: usize, rank: c_int, count: Pointer<c_int>) -> Outcome {
-    let comm = mpi.comm(comm)?;
+    let comm = mpi.intracomm(comm)?;
     count.set(graph(&comm)?[comm.checked_rank(rank)?].len() as c_int)
 }
 
@@ -145,7 +145,7 @@ pub fn graph_neighbors(
     room: c_int,
     neighbors: Pointer<c_int>,
 ) -> Outcome {
-    let comm = mpi.comm(comm)?;
+    let comm = mpi.intracomm(comm)?;
     let found = &graph(&comm)?[comm.checked_rank(rank)?];
     store(neighbors, room, found.iter().copied())
 }
@@ -189,7 +189,7 @@ pub fn dist_graph_create_adjacent(
     _reorder: c_int,
     made: Pointer<usize>,
 ) -> Outcome {
-    let parent = mpi.comm(comm)?;
+    let parent = mpi.intracomm(comm)?;
     info::check_hints(hints)?;
     let graph = DistributedGraph {
         sources: read_edges(&parent, (0, in_degree), sources, source_weights)?,
@@ -216,7 +216,7 @@ pub fn dist_graph_create(
     _reorder: c_int,
     made: Pointer<usize>,
 ) -> Outcome {
-    let parent = mpi.comm(comm)?;
+    let parent = mpi.intracomm(comm)?;
     info::check_hints(hints)?;
     let mut outgoing: BTreeMap<usize, Vec<Record>> = BTreeMap::new();
     let mut first = 0;
@@ -284,7 +284,7 @@ pub fn dist_graph_neighbors_count(
     out_degree: Pointer<c_int>,
     is_weighted: Pointer<c_int>,
 ) -> Outcome {
-    let comm = mpi.comm(comm)?;
+    let comm = mpi.intracomm(comm)?;
     let graph = distributed(&comm)?;
     in_degree.set(graph.sources.len() as c_int)?;
     out_degree.set(graph.destinations.len() as c_int)?;
@@ -301,7 +301,7 @@ pub fn dist_graph_neighbors(
     destinations: Pointer<c_int>,
     destination_weights: Pointer<c_int>,
 ) -> Outcome {
-    let comm = mpi.comm(comm)?;
+    let comm = mpi.intracomm(comm)?;
     let graph = distributed(&comm)?;
     let store_edges = |edges: &[Edge], room, ranks, weights: Pointer<c_int>| {
         if graph.is_weighted && weights.addr() != UNWEIGHTED {

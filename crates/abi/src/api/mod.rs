@@ -20,6 +20,7 @@ pub mod graph;
 pub mod group;
 pub mod handle;
 pub mod info;
+pub mod intercomm;
 pub mod memory;
 pub mod neighbor;
 pub mod one_sided;

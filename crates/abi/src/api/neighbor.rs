@@ -1,36 +1,25 @@
-//! Neighbourhood collectives: a receive from each source and a send to each destination, on the
-//! communicator's twin. Derived datatypes are packed as they go.
+//! Neighbourhood collectives: a receive from each source and a send to each destination.
 
 use std::ffi::c_int;
-use std::rc::Rc;
-
-use rmpi_engine::{Element, Message, Request, Selector, SendMode};
 
 use crate::buffer::{Buffer, Elements};
 use crate::call::Mpi;
 use crate::communicator::{Comm, Edge, Topology};
 use crate::ending::Ending;
+use crate::exchange::{self, Messages, Peer};
 use crate::failure::{Class, Outcome};
-use crate::overlap::Footprint;
 use crate::per_rank::PerRank;
-use crate::request::{Pending, Role};
-use crate::scratch::Scratch;
-
-/// The rank is absent beyond the edge of a grid.
-struct Neighbor {
-    rank: Option<usize>,
-    tag: u32,
-}
+use crate::request::Pending;
 
 struct Neighbors {
-    sources: Vec<Neighbor>,
-    destinations: Vec<Neighbor>,
+    sources: Vec<Peer>,
+    destinations: Vec<Peer>,
 }
 
 impl Neighbors {
     fn of(comm: &Comm) -> Outcome<Self> {
         let me = comm.inner.rank();
-        let neighbor = |rank: c_int, tag: usize| Neighbor {
+        let neighbor = |rank: c_int, tag: usize| Peer {
             rank: rank.try_into().ok(),
             tag: tag as u32,
         };
@@ -59,22 +48,6 @@ impl Neighbors {
     }
 }
 
-/// Replaces each of `sent` that a receive might overwrite with a copy, and gives the memory of the copies.
-fn copy_overlapping(sent: &mut [Buffer], received: &[Buffer]) -> Outcome<Vec<Scratch>> {
-    let written = Footprint::of(received.iter().map(Buffer::bounds));
-    // The footprint spares most buffers the comparison with each receive.
-    let is_at_risk = |buffer: &Buffer| {
-        written.overlaps(buffer.bounds()) && received.iter().any(|it| it.may_overlap(buffer))
-    };
-    let mut copies = Vec::new();
-    for buffer in sent.iter_mut().filter(|it| is_at_risk(it)) {
-        let copy = Scratch::copy_of(buffer.data.readable())?;
-        *buffer = Buffer::of_bytes(copy.bytes);
-        copies.push(copy);
-    }
-    Ok(copies)
-}
-
 /// `input` gives the buffers for a number of destinations.
 fn start(
     mpi: Mpi,
@@ -84,38 +57,24 @@ fn start(
 ) -> Outcome<Pending> {
     let comm = mpi.comm(comm)?;
     let neighbors = Neighbors::of(&comm)?;
-    let mut sent = input(neighbors.destinations.len())?;
-    let received = out.runs(&mpi, neighbors.sources.len())?;
-    let copies = copy_overlapping(&mut sent, &received)?;
-    let twin = comm.twin();
-    let requests = mpi.call(|engine| {
-        let mut requests = Vec::with_capacity(sent.len() + received.len());
-        for (&Neighbor { rank, tag }, buffer) in neighbors.sources.iter().zip(&received) {
-            if rank.is_some() {
-                let from = Selector {
-                    source: rank,
-                    tag: Some(tag),
-                };
-                requests.push(engine.irecv(twin, from, buffer.destination())?);
-            }
-        }
-        for (&Neighbor { rank, tag }, buffer) in neighbors.destinations.iter().zip(&sent) {
-            if let Some(to) = rank {
-                let message = Message {
-                    to,
-                    tag,
-                    element: Element::OPAQUE,
-                    data: buffer.data.readable(),
-                };
-                requests.push(engine.isend(twin, message, SendMode::Standard)?);
-            }
-        }
-        Ok(requests)
-    })?;
-    let pending = Pending::new(Request::Done, Role::Collective, comm);
-    Ok(pending
-        .and(requests)
-        .keeping(Rc::new((sent, received, copies))))
+    let sent = Messages {
+        buffers: input(neighbors.destinations.len())?,
+        peers: neighbors.destinations,
+    };
+    let received = Messages {
+        buffers: out.runs(&mpi, neighbors.sources.len())?,
+        peers: neighbors.sources,
+    };
+    exchange::start(mpi, comm, sent, received)
+}
+
+/// How many parts an alltoall on `comm` sends and receives, among its neighbours or among all.
+pub fn parts(comm: &Comm, is_among_neighbors: bool) -> Outcome<[usize; 2]> {
+    if !is_among_neighbors {
+        return Ok([comm.inner.size(); 2]);
+    }
+    let neighbors = Neighbors::of(comm)?;
+    Ok([neighbors.destinations.len(), neighbors.sources.len()])
 }
 
 pub fn allgather(

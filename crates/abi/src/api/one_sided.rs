@@ -7,7 +7,6 @@ use rmpi_engine::{
     Access, Action, RawSpanMut, RecvBuffer, Request, SendBuffer, Shape, Shortcut, Update,
 };
 
-use super::reduction::no_operation;
 use crate::buffer::{Address, Buffer, Elements, too_large};
 use crate::call::Mpi;
 use crate::constants::{BYTE, NO_OP, OP_NULL, PROC_NULL, REPLACE};
@@ -15,6 +14,7 @@ use crate::datatype::Type;
 use crate::failure::{Class, Failure, Outcome};
 use crate::overlap::{addresses, overlap};
 use crate::pointer::Pointer;
+use crate::reduction::no_operation;
 use crate::request::{FINISHED_SEND, Pending, Role};
 use crate::scratch::Scratch;
 use crate::state::type_for_count;

@@ -1,19 +1,23 @@
-//! Persistent sends and receives: checked arguments, which each start posts anew.
+//! Persistent requests: checked arguments, with which each start posts anew.
 
+use std::any::Any;
 use std::ffi::c_int;
 use std::rc::Rc;
 
 use rmpi_engine::{Request, SendMode};
 
 pub use self::Direction::{BufferedSend, Receive, StandardSend, SynchronousSend};
-use super::buffered;
 use super::point::{message, post_receive, post_send, selector};
-use crate::buffer::Elements;
+use super::{buffered, communicator, info, neighbor};
+use crate::buffer::{Address, Elements};
 use crate::call::Mpi;
+use crate::communicator::Comm;
+use crate::constants::REQUEST_NULL;
 use crate::count;
+use crate::ending::Later;
 use crate::failure::{Class, Outcome};
 use crate::pointer::Pointer;
-use crate::request::{Kind, Operation, Pending, Role, Transfer};
+use crate::request::{Kind, Pending, Role};
 
 #[derive(Clone, Copy)]
 pub enum Direction {
@@ -23,21 +27,20 @@ pub enum Direction {
     Receive,
 }
 
-impl Transfer {
-    fn post(&self, mpi: Mpi) -> Outcome<(Request, Role)> {
-        let comm = &self.comm;
-        Ok(match self.operation {
-            Operation::Send(message, mode) => (post_send(mpi, comm, message, mode)?, Role::Send),
-            Operation::BufferedSend(message) => {
-                buffered::post(mpi, comm, message)?;
-                (Request::Done, Role::Send)
-            }
-            Operation::Receive(from) => {
-                let posted = post_receive(mpi, comm.clone(), from, &self.buffer)?;
-                (posted.request, posted.role)
-            }
-        })
-    }
+fn issue(
+    mpi: Mpi,
+    comm: Rc<Comm>,
+    request: Pointer<usize>,
+    start: impl Fn() -> Outcome<Pending> + 'static,
+) -> Outcome {
+    let mut pending = Pending::new(Request::Done, Role::Inactive, comm);
+    pending.extra().kind = Kind::Persistent(Rc::new(start));
+    mpi.issue(request, || Ok(pending))
+}
+
+/// What a persistent request runs under. It outlives the call that has made it.
+fn at_start(mpi: Mpi) -> Mpi {
+    mpi.named("MPI_Start")
 }
 
 pub fn init(
@@ -49,38 +52,110 @@ pub fn init(
     request: Pointer<usize>,
     direction: Direction,
 ) -> Outcome {
-    let comm = mpi.comm(comm)?;
-    let buffer = mpi.buffer(buffer)?;
-    let message = || message(&comm, buffer.data.readable(), peer, tag);
-    let operation = match direction {
-        StandardSend => Operation::Send(message()?, SendMode::Standard),
-        SynchronousSend => Operation::Send(message()?, SendMode::Synchronous),
-        BufferedSend => Operation::BufferedSend(message()?),
-        Receive => Operation::Receive(selector(&comm, peer, tag)?),
+    let (mpi, comm, buffer) = (at_start(mpi), mpi.comm(comm)?, mpi.buffer(buffer)?);
+    let mode = match direction {
+        StandardSend => Some(SendMode::Standard),
+        SynchronousSend => Some(SendMode::Synchronous),
+        BufferedSend => None,
+        Receive => {
+            let from = selector(&comm, peer, tag)?;
+            return issue(mpi, comm.clone(), request, move || {
+                post_receive(mpi, comm.clone(), from, &buffer)
+            });
+        }
     };
-    let mut pending = Pending::new(Request::Done, Role::Inactive, comm.clone());
-    pending.extra().kind = Kind::Persistent(Rc::new(Transfer {
-        comm,
-        buffer,
-        operation,
-    }));
-    mpi.issue(request, || Ok(pending))
+    let message = message(&comm, buffer.data.readable(), peer, tag)?;
+    issue(mpi, comm.clone(), request, move || {
+        // The message may point to its layout.
+        let _kept = &buffer;
+        let posted = match mode {
+            Some(mode) => post_send(mpi, &comm, message, mode)?,
+            None => buffered::post(mpi, &comm, message).map(|()| Request::Done)?,
+        };
+        Ok(Pending::new(posted, Role::Send, comm.clone()))
+    })
+}
+
+/// A persistent collective that is being made. Each start makes the non-blocking call with the same handles, so this keeps
+/// those good, even if the program frees them.
+pub struct Collective {
+    mpi: Mpi,
+    comm: Rc<Comm>,
+    kept: Vec<Rc<dyn Any>>,
+}
+
+impl Collective {
+    pub fn new(mpi: Mpi, comm: usize, hints: usize) -> Outcome<Self> {
+        info::check_hints(hints)?;
+        Ok(Self {
+            mpi,
+            comm: mpi.comm(comm)?,
+            kept: Vec::new(),
+        })
+    }
+
+    /// Takes a datatype or an operation. One that does not count at this rank may be anything.
+    pub fn keep(&mut self, handle: usize) {
+        let of_type = self.mpi.types.with(handle, |it| it.borrowers.clone());
+        let borrower = of_type.or_else(|| self.mpi.ops.with(handle, |it| it.borrowers.clone()));
+        self.kept.extend(borrower.map(|it| it as Rc<dyn Any>));
+    }
+
+    /// Takes the datatypes of an alltoallw's `buffer`, and gives a copy of their array. `side` is 0 to send and 1 to receive.
+    pub fn keep_all(
+        &mut self,
+        buffer: Address,
+        types: Pointer<usize>,
+        side: usize,
+    ) -> Outcome<Pointer<usize>> {
+        if buffer.is_in_place() {
+            return Ok(types);
+        }
+        let is_among_neighbors = self.mpi.function.starts_with("MPI_Neighbor");
+        let types = Rc::new(types.get_all(neighbor::parts(&self.comm, is_among_neighbors)?[side])?);
+        types.iter().for_each(|&it| self.keep(it));
+        self.kept.push(types.clone());
+        // SAFETY: the request keeps the vector, and a collective only reads its datatypes.
+        Ok(unsafe { Pointer::of(&types) })
+    }
+
+    /// The ranks may start their persistent collectives in any order, so each has a communicator of its own.
+    pub fn issue(
+        mut self,
+        request: Pointer<usize>,
+        call: impl Fn(Mpi, usize, Later) -> Outcome + 'static,
+    ) -> Outcome {
+        let mpi = at_start(self.mpi);
+        let own = communicator::duplicate(self.mpi, &self.comm, self.comm.topology.clone())?;
+        self.kept.push(mpi.comm(own)?);
+        mpi.retire(own);
+        issue(mpi, self.comm, request, move || {
+            let _kept = &self.kept;
+            let mut handle = REQUEST_NULL;
+            Pointer::lend(&mut handle, |request| call(mpi, own, Later(request)))?;
+            mpi.take_request(handle)
+        })
+    }
 }
 
 pub fn start(mpi: Mpi, request: Pointer<usize>) -> Outcome {
     let handle = request.get()?;
     let found = mpi.pending(handle, |pending| (pending.kind(), pending.role))?;
-    let (Kind::Persistent(transfer), Role::Inactive) = found else {
+    let (Kind::Persistent(start), Role::Inactive) = found else {
         return Err(Class::Request.because("only an inactive persistent request can be started"));
     };
-    let (posted, role) = transfer
-        .post(mpi)
-        .map_err(|it| it.to(transfer.comm.recipient()))?;
+    let started = start();
     mpi.pending(handle, |pending| {
-        pending.request = posted;
-        pending.role = role;
+        let started = started.map_err(|it| it.to(pending.comm.recipient()))?;
+        pending.request = started.request;
+        pending.role = started.role;
         pending.extra().ended = None;
-    })
+        if let Some(mut extra) = started.extra {
+            extra.kind = pending.kind();
+            pending.extra = Some(extra);
+        }
+        Ok(())
+    })?
 }
 
 pub fn startall(mpi: Mpi, count: c_int, requests: Pointer<usize>) -> Outcome {

@@ -2,153 +2,22 @@
 
 use std::ffi::c_int;
 use std::rc::Rc;
-use std::sync::Arc;
 
-use rmpi_engine::{
-    Combine, Communicator, Element, Engine, Operation, Parts, RecvBuffer, Reducer, SendBuffer,
-};
+use rmpi_engine::{Operation, Parts};
 
+use crate::between_groups::{self, Share};
 use crate::buffer::{Address, Elements, too_large};
 use crate::call::Mpi;
 use crate::callback::Operator;
 use crate::communicator::Comm;
-use crate::constants::{DATATYPE_NULL, NO_OP, OP_NULL, REPLACE};
+use crate::constants::{NO_OP, OP_NULL, REPLACE};
 use crate::count::{self, Counts};
-use crate::datatype::Type;
-use crate::ending::{Buffers, Ending, Started};
-use crate::entry::{self, Cause};
+use crate::ending::{Buffers, Ending};
 use crate::failure::{Class, Failure, Outcome};
 use crate::operation::{self, UserFunction, UserOperation};
 use crate::packed::{Access, Packed};
 use crate::pointer::Pointer;
-
-/// An operation on a datatype.
-struct Reduction {
-    reducer: Reducer,
-    /// What the reducer calls, unless it is built in.
-    combine: Option<Rc<Combine<'static>>>,
-}
-
-impl Reduction {
-    #[inline(always)]
-    fn new(mpi: Mpi, op: usize, data: Elements) -> Outcome<Self> {
-        let predefined = mpi.predefined_type(data.datatype);
-        match predefined.and_then(|datatype| Self::built_in(op, datatype)) {
-            Some(reduction) => Ok(reduction),
-            None => Self::slowly(mpi, op, data.datatype, data.count),
-        }
-    }
-
-    #[inline(always)]
-    fn built_in(op: usize, datatype: &Type) -> Option<Self> {
-        Some(Self {
-            reducer: (*datatype.reducers.get(operation::of_handle(op) as usize)?)?,
-            combine: None,
-        })
-    }
-
-    #[cold]
-    fn slowly(mpi: Mpi, op: usize, type_handle: usize, count: i64) -> Outcome<Self> {
-        if type_handle == DATATYPE_NULL && count == 0 {
-            return Self::of_nothing(mpi, op);
-        }
-        let Ok(datatype) = mpi.committed(type_handle) else {
-            let remedy = "Pass a datatype that is predefined or committed.";
-            return Err(cannot_apply(mpi, Class::Type, op, type_handle, remedy));
-        };
-        if let Some(reduction) = Self::built_in(op, &datatype) {
-            return Ok(reduction);
-        }
-        let native = || operation::native(op, datatype.basis?.0).map(UserFunction::from);
-        let function = mpi.ops.get(op).map(|op| op.function).or_else(native);
-        let function = function.ok_or_else(|| no_operation(mpi, op, type_handle))?;
-        let borrower = datatype.borrowers.clone();
-        let element = datatype.checked_element();
-        let size = datatype.size();
-        let combine: Rc<Combine> = Rc::new(move |out, left, right| {
-            // This keeps `type_handle` good, even if the program frees it.
-            let _borrower = &borrower;
-            let outcome = operation::apply(function, type_handle, &datatype, out, left, right);
-            if let Err(failure) = outcome {
-                entry::abort(Cause::Error(failure.0.message));
-            }
-        });
-        // SAFETY: the function stays beside the reducer, and goes with it into any request.
-        let reducer = unsafe { Reducer::lent(operation::of_handle(op), element, size, &*combine) };
-        Ok(Self {
-            reducer: reducer.foreign(),
-            combine: Some(combine),
-        })
-    }
-
-    /// For a count of 0 without a datatype. The ranks still compare their operations.
-    fn of_nothing(mpi: Mpi, op: usize) -> Outcome<Self> {
-        let operation = operation::of_handle(op);
-        if operation == Operation::Custom && mpi.ops.get(op).is_none() {
-            return Err(no_operation(mpi, op, DATATYPE_NULL));
-        }
-        const NOTHING: &Combine = &|_, _, _| {};
-        Ok(Self {
-            // SAFETY: the function is static.
-            reducer: unsafe { Reducer::lent(operation, Element::OPAQUE, 1, NOTHING) },
-            combine: None,
-        })
-    }
-
-    #[inline(always)]
-    fn run<E: Ending>(
-        self,
-        mpi: Mpi,
-        comm: &Rc<Comm>,
-        Buffers { input, output, .. }: Buffers,
-        ending: E,
-        algorithm: impl FnOnce(
-            &mut Engine,
-            &Arc<Communicator>,
-            SendBuffer,
-            RecvBuffer,
-            Reducer,
-        ) -> Started<E>,
-    ) -> Outcome {
-        // The closure takes copies, so that their owners can stay in registers.
-        let Self { reducer, combine } = self;
-        let sent = input.data.readable();
-        let result = output.data;
-        let buffers = Buffers {
-            input,
-            output,
-            combine,
-        };
-        ending.run(
-            mpi,
-            comm,
-            buffers,
-            #[inline(always)]
-            |engine| algorithm(engine, &comm.inner, sent, result, reducer),
-        )
-    }
-}
-
-/// What an error calls an operation.
-fn op_name(mpi: Mpi, op: usize) -> &'static str {
-    match mpi.ops.get(op) {
-        Some(_) => "the program's operation",
-        None => operation::predefined_name(op).unwrap_or("a freed or invalid operation"),
-    }
-}
-
-fn cannot_apply(mpi: Mpi, class: Class, op: usize, datatype: usize, remedy: &str) -> Failure {
-    class.because(format_args!(
-        "cannot apply {} to {}. {remedy}",
-        op_name(mpi, op),
-        mpi.type_name(datatype)
-    ))
-}
-
-pub fn no_operation(mpi: Mpi, op: usize, datatype: usize) -> Failure {
-    let remedy = "Pass an operation that MPI defines for it, or one from MPI_Op_create.";
-    cannot_apply(mpi, Class::Op, op, datatype, remedy)
-}
+use crate::reduction::{Reduction, op_name};
 
 /// The buffers of a rank that gets as much as it puts in. In place, the input is a view of the output.
 #[inline(always)]
@@ -174,6 +43,11 @@ pub fn allreduce<E: Ending>(
 ) -> Outcome {
     let reduction = Reduction::new(mpi, op, out)?;
     let comm = mpi.comm(comm)?;
+    if comm.inter.is_some() {
+        return ending.run_request(mpi, move || {
+            between_groups::reduce::<E>(mpi, comm, out.at(input), out.address, op, Share::All)
+        });
+    }
     let buffers = with_result(mpi, input, out)?;
     reduction.run(
         mpi,
@@ -194,7 +68,7 @@ pub fn scan<E: Ending>(
     ending: E,
 ) -> Outcome {
     let reduction = Reduction::new(mpi, op, out)?;
-    let comm = mpi.comm(comm)?;
+    let comm = mpi.intracomm(comm)?;
     let buffers = with_result(mpi, input, out)?;
     reduction.run(
         mpi,
@@ -213,7 +87,7 @@ pub fn exscan<E: Ending>(
     comm: usize,
     ending: E,
 ) -> Outcome {
-    let comm = mpi.comm(comm)?;
+    let comm = mpi.intracomm(comm)?;
     let reduction = Reduction::new(mpi, op, out)?;
     // Rank 0 gets no result, and need not pass an output.
     let buffers = match comm.inner.rank() {
@@ -250,8 +124,20 @@ pub fn reduce<E: Ending>(
     comm: usize,
     ending: E,
 ) -> Outcome {
-    let reduction = Reduction::new(mpi, op, out)?;
     let comm = mpi.comm(comm)?;
+    if comm.inter.is_some() {
+        return ending.run_request(mpi, move || {
+            between_groups::reduce::<E>(
+                mpi,
+                comm,
+                out.at(input),
+                out.address,
+                op,
+                Share::Root(root),
+            )
+        });
+    }
+    let reduction = Reduction::new(mpi, op, out)?;
     let root = comm.checked_root(root)?;
     let buffers = if root == comm.inner.rank() {
         with_result(mpi, input, out)?
@@ -280,8 +166,8 @@ pub fn reduce_scatter(
     ending: impl Ending,
 ) -> Outcome {
     let comm = mpi.comm(comm)?;
-    let counts = counts.get_all(comm.inner.size())?;
-    let out = (out, counts[comm.inner.rank()], datatype).into();
+    let counts = counts.get_all(comm.local().size())?;
+    let out = (out, counts[comm.local().rank()], datatype).into();
     scatter_reduced(mpi, input, out, &counts, op, &comm, ending)
 }
 
@@ -294,7 +180,7 @@ pub fn reduce_scatter_block(
     ending: impl Ending,
 ) -> Outcome {
     let comm = mpi.comm(comm)?;
-    let counts = vec![out.count; comm.inner.size()];
+    let counts = vec![out.count; comm.local().size()];
     scatter_reduced(mpi, input, out, &counts, op, &comm, ending)
 }
 
@@ -312,6 +198,18 @@ fn scatter_reduced<E: Ending>(
         sum.checked_add(count).ok_or_else(too_large)
     })?;
     let whole = Elements { count, ..out };
+    if comm.inter.is_some() {
+        return ending.run_request(mpi, move || {
+            between_groups::reduce::<E>(
+                mpi,
+                comm.clone(),
+                whole.at(input),
+                out.address,
+                op,
+                Share::Parts(counts),
+            )
+        });
+    }
     let reduction = Reduction::new(mpi, op, whole)?;
     let all = mpi.packed(source(input, whole))?;
     let element_bytes = all.data.len().checked_div(count as usize).unwrap_or(0);
@@ -366,16 +264,21 @@ pub fn op_create_c(
     register(mpi, function.map(UserFunction::from), commutes, op)
 }
 
-fn register(
+pub fn register(
     mpi: Mpi,
     function: Option<UserFunction>,
     commutes: c_int,
     op: Pointer<usize>,
 ) -> Outcome {
-    op.set(mpi.ops.add(UserOperation {
-        function: function.ok_or_else(|| Class::Arg.because("the function is null"))?,
-        commutes: commutes != 0,
-    }))
+    op.set(
+        mpi.ops.add(UserOperation {
+            function: function
+                .ok_or_else(|| Class::Arg.because("the function is null"))?
+                .into(),
+            borrowers: Rc::default(),
+            commutes: commutes != 0,
+        }),
+    )
 }
 
 fn wrong_op(mpi: Mpi, op: usize, predicate: &str) -> Failure {
@@ -393,8 +296,10 @@ pub fn op_commutative(mpi: Mpi, op: usize, flag: Pointer<c_int>) -> Outcome {
 }
 
 pub fn op_free(mpi: Mpi, op: Pointer<usize>) -> Outcome {
-    if mpi.ops.remove(op.get()?).is_none() {
-        return Err(wrong_op(mpi, op.get()?, "cannot be freed"));
+    let handle = op.get()?;
+    if mpi.ops.with(handle, |_| ()).is_none() || mpi.is_retired(handle) {
+        return Err(wrong_op(mpi, handle, "cannot be freed"));
     }
+    mpi.retire(handle);
     op.set(OP_NULL)
 }

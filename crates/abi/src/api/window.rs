@@ -60,7 +60,7 @@ fn create(
     comm: usize,
     made: Pointer<usize>,
 ) -> Outcome<*mut u8> {
-    let parent = mpi.comm(comm)?;
+    let parent = mpi.intracomm(comm)?;
     info::check_hints(hints)?;
     made.set(WIN_NULL)?;
     if unit <= 0 {
@@ -150,7 +150,7 @@ pub fn win_allocate_shared(
     base: Pointer<*mut u8>,
     made: Pointer<usize>,
 ) -> Outcome {
-    let ranks = &mpi.comm(comm)?.inner;
+    let ranks = &mpi.intracomm(comm)?.inner;
     if ranks.neighbours().len() < ranks.size() {
         let reason = "the ranks do not all share memory; split them with MPI_Comm_split_type, and keep shm among the transports";
         return Err(Class::RmaShared.because(reason));

@@ -97,6 +97,10 @@ impl Communicator {
         ))
     }
 
+    pub(super) fn with_group(&self, group: Arc<Group>) -> Arc<Self> {
+        Arc::new(Self::new(self.context, group, self.dropped.clone()))
+    }
+
     /// The ranks that can share memory with this one, in rising order. It is one of them.
     pub fn neighbours(&self) -> &[usize] {
         &self.group.by_node[self.group.own_node()]

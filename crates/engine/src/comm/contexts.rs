@@ -12,6 +12,19 @@ use super::communicator::Communicator;
 use super::group::Group;
 use crate::envelope::CONTEXTS_EACH;
 
+/// The communicators that need no agreement. A rank may open one at any time, so none of them is ever dead.
+#[derive(Clone, Copy)]
+pub enum Predefined {
+    /// All ranks.
+    World,
+    /// Only this one.
+    Alone,
+    /// All ranks again, for the C libraries of a Rust program.
+    SecondWorld,
+}
+
+const PREDEFINED_CONTEXTS: u64 = 3 * CONTEXTS_EACH;
+
 #[derive(Default)]
 pub struct Contexts {
     /// The lowest context that this rank has neither used nor proposed.
@@ -25,13 +38,12 @@ pub struct Contexts {
 }
 
 impl Contexts {
-    pub fn next(&self) -> u64 {
-        self.next
-    }
-
     /// Begins an agreement. World `rank` of `size` may propose only every `size`th communicator's context.
     pub fn propose(&mut self, rank: usize, size: usize) -> u64 {
-        let round = self.next.next_multiple_of(size as u64 * CONTEXTS_EACH);
+        let round = self
+            .next
+            .max(PREDEFINED_CONTEXTS)
+            .next_multiple_of(size as u64 * CONTEXTS_EACH);
         let proposal = round + rank as u64 * CONTEXTS_EACH;
         self.next = proposal + CONTEXTS_EACH;
         self.proposals.insert(proposal);
@@ -55,7 +67,7 @@ impl Contexts {
     /// Whether no receive can ever be posted in `context` again.
     pub fn is_dead(&self, context: u64) -> bool {
         let lowest_future = *self.proposals.first().unwrap_or(&self.next);
-        context < lowest_future && self.find(context).is_none()
+        (PREDEFINED_CONTEXTS..lowest_future).contains(&context) && self.find(context).is_none()
     }
 
     pub fn lowest_member(&self, context: u64) -> usize {

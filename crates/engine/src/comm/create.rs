@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rmpi_transport::RawSpanMut;
 
 use super::communicator::Communicator;
+use super::contexts::Predefined;
 use super::group::Group;
 use crate::coll::{Blocking, Mode, Parts, Run};
 use crate::element::Element;
@@ -22,15 +23,28 @@ struct Wish {
 }
 
 impl Engine<'_> {
-    /// A communicator of the world ranks `members`, each of which makes it in the same turn and with no message.
-    /// Only for a face's start-up, before any other is made.
-    pub fn predefined(&mut self, members: impl Iterator<Item = usize>) -> Arc<Communicator> {
-        let group = Group::new(
-            members.map(|member| member as u32).collect(),
-            self.topology(),
-        );
-        let contexts = &mut self.core.p2p.contexts;
-        contexts.open(contexts.next(), group.into())
+    /// A communicator that needs no message to be made. A rank may make each only once.
+    pub fn predefined(&mut self, which: Predefined) -> Arc<Communicator> {
+        let (rank, size) = self.place();
+        let members = match which {
+            Predefined::Alone => rank as u32..rank as u32 + 1,
+            Predefined::World | Predefined::SecondWorld => 0..size as u32,
+        };
+        let group = Group::new(members.collect(), self.topology());
+        self.core
+            .p2p
+            .contexts
+            .open(which as u64 * CONTEXTS_EACH, group.into())
+    }
+
+    /// `comm` with the world ranks `members` as its group. If this rank is not among them they are a *remote group*, and it
+    /// can only send and receive. The two share a context, which ends when either is dropped.
+    pub fn with_group(
+        &self,
+        comm: &Communicator,
+        members: impl Iterator<Item = u32>,
+    ) -> Arc<Communicator> {
+        comm.with_group(Group::new(members.collect(), self.topology()).into())
     }
 
     /// Gives each rank a communicator of those with its colour, in order of key and then of rank.

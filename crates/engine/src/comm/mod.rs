@@ -7,7 +7,7 @@ mod group;
 mod keepers;
 
 pub use self::communicator::{Communicator, Spread, Standing};
-pub use self::contexts::Contexts;
+pub use self::contexts::{Contexts, Predefined};
 #[cfg(any(test, feature = "simulator"))]
 pub use self::group::Group;
 pub use self::keepers::{Keeper, Keepers};

@@ -20,6 +20,7 @@ pub struct Profile {
     /// By the call's name and its site. It is absent without `--report`.
     sites: Option<FxHashMap<(&'static str, String), Duration>>,
     files: FxHashMap<String, FileUse>,
+    pub is_translated: bool,
 }
 
 impl Profile {
@@ -30,6 +31,7 @@ impl Profile {
             attributed: Duration::ZERO,
             sites: has_sites.then(FxHashMap::default),
             files: FxHashMap::default(),
+            is_translated: false,
         }
     }
 
@@ -79,6 +81,7 @@ impl Profile {
             elapsed_ns: self.started.elapsed().as_nanos() as u64,
             waited_ns: self.waited.as_nanos() as u64,
             sites,
+            is_translated: self.is_translated,
             files: self.files.clone().into_iter().collect(),
             peers: self.sites.is_some().then(peers).unwrap_or_default(),
             ..Summary::default()

@@ -18,13 +18,22 @@ typedef int count_t, disp_t;
 typedef MPI_Aint bytes_t;
 #endif
 
-/* Makes a collective call. With NONBLOCKING it makes the other, and waits. */
+/* Makes a collective call. With NONBLOCKING it makes the other, and waits. With PERSISTENT it makes the third form. */
 #ifdef NONBLOCKING
 #define EITHER(blocking, starting, ...)                  \
     do {                                                 \
         MPI_Request request;                             \
         starting(__VA_ARGS__, &request);                 \
         MPI_Wait(&request, MPI_STATUS_IGNORE);           \
+    } while (0)
+#elif defined PERSISTENT
+#define EITHER(blocking, starting, ...)                            \
+    do {                                                           \
+        MPI_Request request;                                       \
+        blocking##_init(__VA_ARGS__, MPI_INFO_NULL, &request);     \
+        MPI_Start(&request);                                       \
+        MPI_Wait(&request, MPI_STATUS_IGNORE);                     \
+        MPI_Request_free(&request);                                \
     } while (0)
 #else
 #define EITHER(blocking, starting, ...) blocking(__VA_ARGS__)

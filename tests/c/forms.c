@@ -1,4 +1,4 @@
-/* Every collective, with gaps in its datatypes and without. It is built in all four forms. */
+/* Every collective, with gaps in its datatypes and without. It is built in all six forms. */
 #include "check.h"
 
 enum { ROOM = 8 * MAX_RANKS, UNTOUCHED = -1 };

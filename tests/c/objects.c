@@ -13,7 +13,11 @@ static void environment(void) {
     EXPECT(A_AFTER(MPI_Initialized(&a)), 1);
     EXPECT(A_AFTER(MPI_Query_thread(&a)), MPI_THREAD_FUNNELED);
     EXPECT(A_AFTER(MPI_Get_version(&a, &b)), 5);
+#ifdef MPI_ABI_VERSION
     EXPECT(A_AFTER(MPI_Abi_get_version(&a, &b)), 1);
+#else
+    EXPECT(A_AFTER(MPI_Abi_get_version(&a, &b)), -1);
+#endif
     EXPECT(A_AFTER(MPI_Get_library_version(text, &a)) > 0, 1);
     MPI_Get_processor_name(text, &a);
     EXPECT(a == (int)strlen(text), 1);

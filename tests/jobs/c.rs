@@ -19,7 +19,7 @@ pub fn with_prefix(line: &str) -> Finished {
 }
 
 /// The programs that keep a log, each with the options of one of its forms.
-const PROGRAMS: [&str; 18] = [
+pub const PROGRAMS: [&str; 24] = [
     "point.c",
     "collectives.c",
     "objects.c",
@@ -38,14 +38,20 @@ const PROGRAMS: [&str; 18] = [
     "forms.c -DLARGE",
     "forms.c -DNONBLOCKING",
     "forms.c -DLARGE -DNONBLOCKING",
+    "forms.c -DPERSISTENT",
+    "forms.c -DLARGE -DPERSISTENT",
+    "groups.c",
+    "groups.c -DNONBLOCKING",
+    "groups.c -DPERSISTENT",
+    "restarts.c",
 ];
 
 /// Writes the header with which `-DLARGE` renames each function to its large-count form.
-const MAKE_LARGE_H: &str =
+pub const MAKE_LARGE_H: &str =
     r"sed -n 's/^int \(MPI_\w*\)_c(.*/#define \1 \1_c/p' $P/include/mpi.h >large.h";
 
 /// The lines that `line` prints.
-fn names(line: &str) -> BTreeSet<String> {
+pub fn names(line: &str) -> BTreeSet<String> {
     let out = with_prefix(line).succeeded().out;
     out.lines().map(String::from).collect()
 }
@@ -56,7 +62,7 @@ const DECLARED: &str = r"sed -n 's/^\w* \(P\?MPI_\w*\)(.*/\1/p'";
 
 #[test]
 fn the_header_the_library_and_the_manual_have_the_same_functions() {
-    let exported = names(&format!("{EXPORTED} $P/lib/libmpi_abi.so"));
+    let exported = names(&format!("{EXPORTED} $P/lib/libmpi_abi.so | grep -v ^rmpi_"));
     assert_eq!(names(&format!("{DECLARED} $P/include/mpi.h")), exported);
     let manual = std::fs::read_to_string(ROOT.join("docs/c.md")).unwrap();
     let list = run("rmpi-header --manual").succeeded().out;
@@ -150,6 +156,8 @@ fn the_wrappers_answer_build_systems() {
     let whole = format!("cc -IP/include {link}");
     let compile = ["cc -IP/include", "-IP/include", "g++ -IP/include -c a.cc"];
     asked.printed(&[&compile[..], &[&whole, &whole, &whole, link, "mpi_abi"]].concat());
+    with_prefix("$P/bin/mpicc -static $C/point.c").exited(1, &["no static library"]);
+    with_prefix("$P/bin/mpifort -show").exited(1, &["MPICH's mpifort"]);
     with_prefix("RMPI_CC='env cc -DARGUMENT' $P/bin/mpicc $C/point.c").succeeded();
     with_prefix("RMPI_CC=$P/bin/mpicc $P/bin/mpicc $C/point.c").exited(1, &["Set RMPI_CC"]);
     let flags = "$(PKG_CONFIG_PATH=$P/lib/pkgconfig pkg-config --cflags --libs rmpi)";
@@ -208,7 +216,7 @@ pub fn on_each_transport(program: &str, ranks: usize, arguments: &str) -> [Finis
 }
 
 /// Callgrind, without what a loop of polls does as time passes. That depends on the machine's load, not on the requests.
-const CALLGRIND: &str = "valgrind -q --tool=callgrind '--toggle-collect=*::sample_polling'";
+pub const CALLGRIND: &str = "valgrind -q --tool=callgrind '--toggle-collect=*::sample_polling'";
 
 /// The instructions that `test` of costs.c takes for each N in `sizes`.
 fn instructions<const RUNS: usize>(test: &str, sizes: [u64; RUNS]) -> [u64; RUNS] {
@@ -463,7 +471,10 @@ fn the_header_agrees_with_mpichs() {
 #[test]
 #[ignore = "needs CMake, which tests/run installs"]
 fn cmake_finds_it_for_c_and_cxx() {
-    let project = "cmake_minimum_required(VERSION 3.10)\nproject(t C CXX)\nfind_package(MPI REQUIRED)\nadd_executable(t t.cpp)\ntarget_link_libraries(t MPI::MPI_CXX)";
+    let project = "cmake_minimum_required(VERSION 3.10)\nproject(t C CXX)\nfind_package(MPI REQUIRED)\nadd_executable(t t.cpp)\ntarget_link_libraries(t MPI::MPI_CXX)
+include(CheckSymbolExists)\nset(CMAKE_REQUIRED_LIBRARIES MPI::MPI_C)
+check_symbol_exists(MPI_COMM_TYPE_SHARED mpi.h A)\ncheck_symbol_exists(MPI_THREAD_MULTIPLE mpi.h B)
+if(NOT A OR NOT B)\nmessage(FATAL_ERROR constants)\nendif()";
     let program = "#include <mpi.h>\n#include <iostream>\nint main() { int n; MPI_Init(0, 0); MPI_Comm_size(MPI_COMM_WORLD, &n); std::cout << n << std::endl; MPI_Finalize(); }";
     let build = "cmake -DMPI_HOME=$P . >&2 && make >&2 && $P/bin/rmpicxx t.cpp";
     with_prefix(&format!(

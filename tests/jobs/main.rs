@@ -13,6 +13,7 @@ mod in_node;
 mod joining;
 mod launch;
 mod memory;
+mod mpich;
 mod owned;
 mod programs;
 mod rdma;

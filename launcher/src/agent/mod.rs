@@ -9,6 +9,7 @@ mod connector;
 mod core_file;
 mod exchange;
 mod inventory;
+mod mpich;
 mod node;
 mod other_mpi;
 mod ranks;

@@ -11,6 +11,7 @@ use std::path::Path;
 use elf::{ElfStream, abi::DT_NEEDED, endian::AnyEndian};
 use rmpi_control::bootstrap_server::other_mpi;
 
+use super::mpich;
 use super::spawn::Located;
 use crate::protocol::Program;
 
@@ -37,6 +38,7 @@ pub fn examine(located: &Located, program: &Program) -> Option<String> {
         let mut words = program.arguments.iter().map(|it| located.wdir.join(it));
         library = library_of(&words.find(|path| path.is_file())?);
     }
+    let library = library.filter(|name| !mpich::is_translated(name));
     Some(other_mpi(Some(&library?)))
 }
 

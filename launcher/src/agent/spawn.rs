@@ -20,7 +20,7 @@ use rmpi_control::message::{BOOTSTRAP_VARIABLE, RANK_SOCKET_PREFIX};
 use rmpi_control::system::{self, Limit};
 use rmpi_control::text;
 
-use super::{other_mpi, stage};
+use super::{mpich, other_mpi, stage};
 use crate::protocol::{Environment, Limits, Start};
 use crate::{program, signals, slurm};
 
@@ -228,11 +228,16 @@ impl Spawner {
         {
             command.env_remove(name);
         }
+        let given = |name: &str| {
+            let forwarded = start.programs[index].variable(name, &start.environment);
+            forwarded.map(Into::into).or_else(|| std::env::var_os(name))
+        };
         command
             .args(&start.programs[index].arguments)
             .envs(&start.environment)
             .envs(&start.programs[index].environment)
             .envs(place(start, local_rank))
+            .envs(mpich::variables(given))
             .env("PWD", wdir)
             .current_dir(wdir)
             .stdin(stdin)

@@ -98,8 +98,8 @@ pub fn intercomm_create(
         let proposal = engine.propose_context()?;
         let mut context = [proposal];
         // SAFETY: the call is over, or the job has ended, before the number is used again.
-        engine
-            .agree_on_context::<Blocking>(&local.inner, unsafe { RawSpanMut::of(&mut context) })?;
+        let span = unsafe { RawSpanMut::of(&mut context) };
+        engine.agree_on_context::<Blocking>(&local.inner, span)?;
         let head = bridge.exchange(engine, vec![context[0], own.len() as u64], 2)?;
         let remote = bridge.exchange(
             engine,

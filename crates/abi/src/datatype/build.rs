@@ -14,6 +14,8 @@ const DISTRIBUTE_NONE: i64 = 16;
 const DISTRIBUTE_BLOCK: i64 = 17;
 const DISTRIBUTE_CYCLIC: i64 = 18;
 const DISTRIBUTE_DFLT_DARG: i64 = 19;
+/// So the standard ABI cannot ask for blocks of 19. MPICH's interface can, and `libmpi.so.12` passes this for it.
+const BLOCKS_OF_19: i64 = -49767;
 
 impl Contents {
     /// The type that these numbers make of `types`.
@@ -154,12 +156,17 @@ fn dealt(
     ranks: usize,
     coordinate: usize,
 ) -> Option<Dimension> {
-    let block = match (how, argument) {
+    let chosen = match argument {
+        DISTRIBUTE_DFLT_DARG => None,
+        BLOCKS_OF_19 => Some(19),
+        _ => Some(argument.max(0) as usize),
+    };
+    let block = match (how, chosen) {
         (DISTRIBUTE_NONE, _) if ranks == 1 => size,
-        (DISTRIBUTE_BLOCK, DISTRIBUTE_DFLT_DARG) => size.div_ceil(ranks),
-        (DISTRIBUTE_BLOCK, 1..) if argument as usize * ranks >= size => argument as usize,
-        (DISTRIBUTE_CYCLIC, DISTRIBUTE_DFLT_DARG) => 1,
-        (DISTRIBUTE_CYCLIC, 1..) => argument as usize,
+        (DISTRIBUTE_BLOCK, None) => size.div_ceil(ranks),
+        (DISTRIBUTE_BLOCK, Some(block @ 1..)) if block * ranks >= size => block,
+        (DISTRIBUTE_CYCLIC, None) => 1,
+        (DISTRIBUTE_CYCLIC, Some(block @ 1..)) => block,
         _ => return None,
     };
     Some(Dimension {

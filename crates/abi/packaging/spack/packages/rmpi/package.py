@@ -18,6 +18,8 @@ class Rmpi(Package):
     depends_on("rust@1.89:", type="build")
     provides("mpi@:5.0")
 
+    sanity_check_is_file = ("lib/libmpi_abi.so.1", "lib/libmpi.so.12", "lib/librmpi_audit.so")
+
     @property
     def libs(self) -> Any:
         return find_libraries("libmpi_abi", root=self.prefix.lib)

@@ -1,0 +1,1 @@
+../../abi/build/table.rs

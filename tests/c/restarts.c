@@ -1,0 +1,36 @@
+/* A persistent collective reads its buffers at each start, and outlives the handles that it was made from. */
+#include "check.h"
+
+static void add(void *in, void *inout, int *count, MPI_Datatype *type) {
+    (void)type;
+    for (int i = 0; i < 2 * *count; i++) ((int *)inout)[i] += ((int *)in)[i];
+}
+
+int main(void) {
+    MPI_Init(NULL, NULL);
+    begin();
+    int in[2], sums[2], word[2];
+    MPI_Datatype pair;
+    MPI_Op op;
+    MPI_Request requests[2];
+    MPI_Type_contiguous(2, MPI_INT, &pair);
+    MPI_Type_commit(&pair);
+    MPI_Op_create(add, 1, &op);
+    MPI_Allreduce_init(in, sums, 1, pair, op, WORLD, MPI_INFO_NULL, &requests[0]);
+    MPI_Bcast_init(word, 1, pair, 1, WORLD, MPI_INFO_NULL, &requests[1]);
+    MPI_Type_free(&pair);
+    MPI_Op_free(&op);
+    for (int round = 0; round < 4; round++) {
+        MPI_Status statuses[2];
+        in[0] = in[1] = round;
+        word[0] = word[1] = rank + round;
+        MPI_Startall(2, requests);
+        MPI_Waitall(2, requests, statuses);
+        EXPECT(sums[1], round * size);
+        EXPECT(word[1], 1 + round);
+        EXPECT(requests[0] != MPI_REQUEST_NULL, 1);
+    }
+    MPI_Request_free(&requests[0]);
+    MPI_Request_free(&requests[1]);
+    return end();
+}

@@ -1,16 +1,18 @@
 //! The command line as typed. Help, the man page and the completions all come from here.
 
 use std::ffi::OsString;
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use clap::{CommandFactory, Parser, ValueEnum, ValueHint};
+use clap::{ArgGroup, Parser, ValueEnum, ValueHint};
 use rmpi_control::network::{NetworkChoice, PortRange};
 use rmpi_control::{
     MAX_RANKS,
     settings::{DeviceChoice, Transports},
 };
+
+use crate::pages::Page;
+use crate::protocol::Domain;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -30,6 +32,7 @@ input, and 1 for any other failure.";
 #[derive(Parser)]
 #[command(name = "rmpirun", version, after_help = EXAMPLES, args_override_self = true)]
 #[command(mut_arg("command", |arg| arg.required_unless_present_any(["check", "dry_run", "generate", "status"])))]
+#[command(group(ArgGroup::new("answer").args(["check", "status", "report"]).multiple(true)))]
 pub struct Args {
     #[command(flatten)]
     pub first: Part,
@@ -42,6 +45,9 @@ pub struct Args {
     /// Give every host this many slots for each of its sockets
     #[arg(long, alias = "npersocket", value_name = "N", value_parser = count, conflicts_with = "ranks_per_node", help_heading = "Placement")]
     pub ranks_per_socket: Option<usize>,
+    /// Give every host this many slots for each of its NUMA nodes
+    #[arg(long, value_name = "N", value_parser = count, conflicts_with_all = ["ranks_per_node", "ranks_per_socket"], help_heading = "Placement")]
+    pub ranks_per_numa: Option<usize>,
     /// The order in which ranks are placed
     #[arg(
         long,
@@ -121,6 +127,9 @@ pub struct Args {
         help_heading = "Input and output"
     )]
     pub tag_output: bool,
+    /// Start each line of output with the time, in UTC, at which rmpirun writes it
+    #[arg(long, conflicts_with = "output_dir", help_heading = "Input and output")]
+    pub timestamp_output: bool,
     /// Write each rank's output to DIR/rank-N.out and DIR/rank-N.err, not to the terminal
     #[arg(long, alias = "output-filename", value_name = "DIR", value_hint = ValueHint::DirPath, help_heading = "Input and output")]
     pub output_dir: Option<PathBuf>,
@@ -149,9 +158,15 @@ pub struct Args {
     /// Show what the ranks of your running jobs are doing, from the launching machine or any of their nodes
     #[arg(long, conflicts_with_all = ["command", "check", "dry_run"], help_heading = "Diagnosis")]
     pub status: bool,
-    /// Check each host's login, rmpirun version, lock limit and RDMA ports, and run no program
+    /// Check each host's login, rmpirun version, lock limit and RDMA ports, send messages between them, and run no program
     #[arg(long, conflicts_with = "command", help_heading = "Diagnosis")]
     pub check: bool,
+    /// Print the result of --check, --status or --report as JSON, on standard output
+    #[arg(long, requires = "answer", help_heading = "Diagnosis")]
+    pub json: bool,
+    // With --check: run only its job, which sends the messages.
+    #[arg(long, hide = true)]
+    pub check_messages: bool,
 
     /// Print the man page, or completions for a shell
     #[arg(long, value_name = "WHAT")]
@@ -191,6 +206,12 @@ impl Args {
     pub fn stdin_rank(&self) -> Option<usize> {
         let default = self.debug.first().map_or(0, |debugger| debugger.rank);
         self.stdin.map_or(Some(default), |choice| choice.rank)
+    }
+
+    /// How many ranks each socket or each NUMA node is to get.
+    pub fn ranks_per_domain(&self) -> Option<(Domain, usize)> {
+        let per_socket = self.ranks_per_socket.map(|ranks| (Domain::Socket, ranks));
+        per_socket.or(self.ranks_per_numa.map(|ranks| (Domain::Numa, ranks)))
     }
 
     /// What has set the time limit, for messages.
@@ -276,28 +297,6 @@ fn debugger(text: &str) -> Result<Debugger, &'static str> {
         })
     };
     parse().ok_or("give a rank and a command, such as 3:valgrind or '0:gdb -ex run'")
-}
-
-#[derive(ValueEnum, Clone, Copy)]
-pub enum Page {
-    Man,
-    Bash,
-    Zsh,
-    Fish,
-}
-
-impl Page {
-    pub fn write(self, out: &mut impl Write) -> io::Result<()> {
-        let shell = match self {
-            Self::Man => return clap_mangen::Man::new(Args::command()).render(out),
-            Self::Bash => clap_complete::Shell::Bash,
-            Self::Zsh => clap_complete::Shell::Zsh,
-            Self::Fish => clap_complete::Shell::Fish,
-        };
-        let mut script = Vec::new();
-        clap_complete::generate(shell, &mut Args::command(), "rmpirun", &mut script);
-        out.write_all(&script)
-    }
 }
 
 pub fn count(text: &str) -> Result<usize, String> {

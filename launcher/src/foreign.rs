@@ -250,7 +250,8 @@ fn shell(command: Option<String>, arguments: Option<String>) -> String {
 /// Reads Open MPI's `socket:PE=4` or `ppr:2:node`.
 fn map_by(policy: &str) -> Result<Vec<String>, String> {
     let refused = || {
-        let advice = "Use --ranks-per-node, --ranks-per-socket and --cpus-per-rank.";
+        let advice =
+            "Use --ranks-per-node, --ranks-per-socket, --ranks-per-numa and --cpus-per-rank.";
         refusal(&format!("--map-by {policy}"), advice)
     };
     let lower = policy.to_lowercase();
@@ -260,6 +261,7 @@ fn map_by(policy: &str) -> Result<Vec<String>, String> {
         ["ppr", count, "socket" | "package", rest @ ..] => {
             (format!("--ranks-per-socket={count}"), rest)
         }
+        ["ppr", count, "numa", rest @ ..] => (format!("--ranks-per-numa={count}"), rest),
         ["", rest @ ..] if !rest.is_empty() => ("--map-by=slot".into(), rest),
         [] | ["ppr", ..] => return Err(refused()),
         [how, rest @ ..] => (format!("--map-by={how}"), rest),
@@ -321,7 +323,8 @@ pub fn apply_variables(args: &mut Args) -> Result<(), String> {
         [SHELLS, SHELL_ARGUMENTS].map(|names| first_set(&names).map(|(_, value)| value));
     args.rsh.get_or_insert_with(|| shell(command, arguments));
     if let Some(text) = variable("I_MPI_PERHOST")
-        && args.ranks_per_node.or(args.ranks_per_socket).is_none()
+        && args.ranks_per_node.is_none()
+        && args.ranks_per_domain().is_none()
     {
         args.ranks_per_node =
             Some(args::count(&text).map_err(|advice| format!("I_MPI_PERHOST={text:?}: {advice}"))?);

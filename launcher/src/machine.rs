@@ -62,6 +62,7 @@ impl Machine {
     pub fn size(&self) -> NodeSize {
         NodeSize {
             sockets: text::distinct(self.cores.iter().map(|core| core.socket)).count(),
+            numa_nodes: text::distinct(self.cores.iter().map(|core| core.numa)).count(),
             cores: self.cores.len().min(self.usable_cpus),
             cpus: self.usable_cpus,
         }

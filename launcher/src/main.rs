@@ -11,6 +11,7 @@ mod foreign;
 mod hosts;
 mod job;
 mod machine;
+mod pages;
 mod placement;
 mod plan;
 mod program;
@@ -26,8 +27,10 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
+use clap::CommandFactory;
 use rmpi_control::system;
 
+use crate::args::Args;
 use crate::plan::Plan;
 
 /// The exit status for a failure that is no rank's.
@@ -39,11 +42,10 @@ const TIMED_OUT: u8 = 124;
 
 fn main() -> ExitCode {
     let arguments: Vec<_> = std::env::args_os().collect();
-    if arguments
-        .get(1)
-        .is_some_and(|first| first == remote::AGENT_OPTION)
-    {
-        return agent::main(arguments.get(2));
+    match arguments.get(1).and_then(|first| first.to_str()) {
+        Some(remote::AGENT_OPTION) => return agent::main(arguments.get(2)),
+        Some(check::RANK_OPTION) => return check::rank_main(),
+        _ => {}
     }
     let error = match launch(arguments) {
         Ok(status) => return status.into(),
@@ -69,13 +71,16 @@ fn launch(arguments: Vec<OsString>) -> io::Result<u8> {
     let mut args = spellings::parse(arguments).map_err(usage_error)?;
     system::start_logging().map_err(usage_error)?;
     if let Some(page) = args.generate {
-        page.write(&mut io::stdout())?;
+        page.write(Args::command(), &mut io::stdout())?;
         return Ok(0);
     }
     if args.status {
-        return status::run();
+        return status::run(args.json);
     }
     foreign::apply_variables(&mut args).map_err(usage_error)?;
+    if args.check_messages {
+        check::turn_into_job(&mut args)?;
+    }
     let plan = Plan::resolve(&args).map_err(usage_error)?;
     if args.dry_run {
         plan.write_placement(io::stdout().lock())?;

@@ -7,7 +7,7 @@ use rmpi_control::{MAX_RANKS, system, text};
 use crate::args::{Args, MapBy, Part};
 use crate::hosts::{self, Host, HostList, Order};
 use crate::machine;
-use crate::protocol::{Binding, NodeSize};
+use crate::protocol::{Binding, Domain, NodeSize};
 
 pub struct Placement {
     /// Each rank's index into [`Placer::hosts`].
@@ -42,7 +42,7 @@ struct Request {
 enum Slots {
     AsWritten,
     PerNode(usize),
-    PerSocket(usize),
+    PerDomain(Domain, usize),
     /// As written, or fewer if the host lacks the cores for them and the ranks still fit.
     WithCores(Binding),
 }
@@ -93,11 +93,11 @@ impl Placer {
             },
             slots: match (
                 args.ranks_per_node,
-                args.ranks_per_socket,
+                args.ranks_per_domain(),
                 args.cpus_per_rank,
             ) {
                 (Some(ranks), ..) => Slots::PerNode(ranks),
-                (_, Some(ranks), _) => Slots::PerSocket(ranks),
+                (_, Some((domain, ranks)), _) => Slots::PerDomain(domain, ranks),
                 (.., Some(_)) => Slots::WithCores(binding),
                 _ => Slots::AsWritten,
             },
@@ -109,7 +109,7 @@ impl Placer {
 
     /// Whether the placement depends on the hosts' hardware.
     pub fn needs_sizes(&self) -> bool {
-        matches!(self.slots, Slots::PerSocket(_) | Slots::WithCores(_))
+        matches!(self.slots, Slots::PerDomain(..) | Slots::WithCores(_))
     }
 
     /// `size_of` takes an index into [`Self::hosts`].
@@ -162,9 +162,13 @@ impl Placer {
         match self.slots {
             Slots::AsWritten => list.clone(),
             Slots::PerNode(ranks) => list.with_slots(|_, _| ranks),
-            Slots::PerSocket(ranks) => {
-                list.with_slots(|host, _| ranks * size_of(host).map_or(1, |size| size.sockets))
-            }
+            Slots::PerDomain(domain, ranks) => list.with_slots(|host, _| {
+                let domains = size_of(host).map(|size| match domain {
+                    Domain::Numa => size.numa_nodes,
+                    _ => size.sockets,
+                });
+                ranks * domains.unwrap_or(1)
+            }),
             Slots::WithCores(binding) => {
                 let fewer = list.with_slots(|host, slots| {
                     size_of(host).map_or(slots, |size| slots.min(capacity(size, binding)))
@@ -228,6 +232,7 @@ mod tests {
             let sockets = if placer.hosts[host].name == "a" { 2 } else { 1 };
             Some(NodeSize {
                 sockets,
+                numa_nodes: 2 * sockets,
                 cores: 4 * sockets,
                 cpus: 8 * sockets,
             })

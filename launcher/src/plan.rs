@@ -93,8 +93,8 @@ fn binding(args: &Args) -> Binding {
         BindTo::L3 => Extent::Domain(Domain::L3),
         BindTo::None => Extent::Unbound,
     };
-    let dealing = match (args.ranks_per_socket, args.map_by) {
-        (Some(ranks), _) => Some((Domain::Socket, ranks)),
+    let dealing = match (args.ranks_per_domain(), args.map_by) {
+        (Some(dealing), _) => Some(dealing),
         (_, MapBy::Socket) => Some((Domain::Socket, 1)),
         (_, MapBy::Numa) => Some((Domain::Numa, 1)),
         (_, MapBy::L3) => Some((Domain::L3, 1)),

@@ -15,6 +15,7 @@ use rmpi_control::message::{self, Failure, FromRank, Waiting};
 use rmpi_control::network::{Interface, NetworkChoice, PortRange};
 use rmpi_control::settings::Overrides;
 use rmpi_control::termination::{Tally, Verdict};
+use rmpi_verbs::health::Health;
 use rmpi_verbs::ports::Port;
 use rmpi_verbs::{Probe, Unusable};
 use serde::{Deserialize, Serialize};
@@ -224,6 +225,7 @@ pub enum Domain {
 #[derive(Serialize, Deserialize, Clone, Copy)]
 pub struct NodeSize {
     pub sockets: usize,
+    pub numa_nodes: usize,
     pub cores: usize,
     /// Hardware threads.
     pub cpus: usize,
@@ -344,7 +346,7 @@ pub enum Exit {
 }
 
 /// What an agent has found on its node.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, Clone)]
 pub struct Hello {
     /// Equal for two names of one node.
     pub identity: String,
@@ -358,9 +360,10 @@ pub struct Hello {
     pub size: NodeSize,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, Clone)]
 pub struct RdmaPort {
     pub port: Port,
+    pub health: Health,
     /// Absent unless it is active.
     pub probe: Option<Result<Probe, Unusable>>,
 }

@@ -18,6 +18,9 @@ use crate::{FAILURE, say};
 /// How long a job gets to answer.
 const PATIENCE: Duration = Duration::from_secs(5);
 
+/// An answer has the text, this, and then the JSON.
+pub const SEPARATOR: char = '\0';
+
 /// The job's number and the listener's process id follow it.
 fn prefix() -> String {
     format!("rmpi-status-{}-", geteuid())
@@ -66,7 +69,7 @@ impl Listener {
 }
 
 /// Prints the state of each of this user's jobs on this machine, and returns the exit status.
-pub fn run() -> io::Result<u8> {
+pub fn run(is_json: bool) -> io::Result<u8> {
     let sockets = std::fs::read("/proc/net/unix")?;
     let sockets = String::from_utf8_lossy(&sockets);
     let prefix = prefix();
@@ -88,7 +91,10 @@ pub fn run() -> io::Result<u8> {
         match ask(name) {
             // The job has just ended.
             Ok(text) if text.is_empty() => continue,
-            Ok(text) => writeln!(io::stdout(), "{text}")?,
+            Ok(answer) => {
+                let (text, json) = answer.rsplit_once(SEPARATOR).unwrap_or((&answer, "null"));
+                writeln!(io::stdout(), "{}", if is_json { json } else { text })?;
+            }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
                 say(&format!(
                     "the job of process {pid} does not answer\n  It may be paused."

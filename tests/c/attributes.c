@@ -144,7 +144,7 @@ static void errors(void) {
 static void numbers(MPI_Info info) {
     MPI_Comm comm;
     MPI_Comm_dup(WORLD, &comm);
-    EXPECT(MPI_Comm_toint(WORLD), 0x101);
+    EXPECT(MPI_Comm_toint(WORLD), (intptr_t)WORLD);
     COMES_BACK(Comm, comm);
     COMES_BACK(Info, info);
     COMES_BACK(Errhandler, MPI_ERRORS_RETURN);

@@ -25,7 +25,7 @@ static MPI_Datatype array_of(MPI_Datatype old, int is_distributed) {
         sizes[i] = 4 + below(4);
         lengths[i] = 1 + below(3);
         starts[i] = below(2);
-        how[i] = MPI_DISTRIBUTE_NONE + below(3);
+        how[i] = (int[]){MPI_DISTRIBUTE_NONE, MPI_DISTRIBUTE_BLOCK, MPI_DISTRIBUTE_CYCLIC}[below(3)];
         blocks[i] = how[i] == MPI_DISTRIBUTE_CYCLIC ? 1 + below(3) : MPI_DISTRIBUTE_DFLT_DARG;
         grid[i] = how[i] == MPI_DISTRIBUTE_NONE ? 1 : 2;
     }

@@ -405,7 +405,8 @@ fn a_blocked_signal_is_left_for_the_program() {
 #[test]
 #[ignore = "needs MPICH, which tests/run installs"]
 fn one_binary_prints_the_same_on_rmpi_and_on_mpich() {
-    for program in PROGRAMS {
+    // MPICH's MPI_Ibcast between groups takes the root for one of the receivers.
+    for program in PROGRAMS.iter().filter(|it| !it.starts_with("groups.c -D")) {
         let build = format!(
             "{MAKE_LARGE_H}; echo '#include <mpi_abi.h>' >mpi.h; cc -I. -I$M/include $C/{program} -L$P/lib -lmpi_abi -o t"
         );
@@ -526,4 +527,29 @@ fn the_comparison_fills_every_cell_and_ends_when_a_job_fails() {
         .exited(1, &["a ring needs two ranks", "job of ring:16:4 ended"]);
     compare("rmpi=$P nowhere").exited(1, &["nowhere: write NAME=PREFIX"]);
     compare("--sizes 7 -- a=$P b=$P").exited(2, &["multiples of 8"]);
+}
+
+#[test]
+fn a_crash_beside_a_gpu_driver_says_that_its_memory_is_not_supported() {
+    let crash = |preload: &str| {
+        with_prefix(&format!(
+            r#"echo 'int main() {{ MPI_Init(0, 0); MPI_Send((void *)64, 8, MPI_BYTE, 0, 0, MPI_COMM_WORLD); }}' >t.c &&
+            $P/bin/mpicc -include mpi.h t.c && cc -shared -xc /dev/null -o libcuda.so.1 && rmpirun -n 1 env {preload} ./a.out"#
+        ))
+        .failed(139, &["SIGSEGV in MPI_Send"])
+    };
+    assert!(crash("LD_PRELOAD=./libcuda.so.1").err.contains("GPU"));
+    assert!(!crash("").err.contains("GPU"));
+}
+
+#[test]
+#[ignore = "builds for a minute; tests/run runs it"]
+fn a_rust_program_lends_a_communicator_to_a_c_library() {
+    let manifest = r#"[package]\nname = "lender"\nedition = "2024"\n[dependencies]\nrmpi.path = "%s/crates/rmpi"\nrmpi-abi.path = "%s/crates/abi""#;
+    let job = with_prefix(&format!(
+        r#"printf '{manifest}' $ROOT $ROOT >Cargo.toml && cp $ROOT/Cargo.lock . && mkdir src && cp $C/lender.rs src/main.rs &&
+        $P/bin/mpicc -shared -fPIC $C/library.c -o libsum.so &&
+        CARGO_TARGET_DIR=$BIN/../readme cargo rustc -q -- -L. -Clink-arg=-Wl,-rpath,$PWD && rmpirun -n 3 $BIN/../readme/debug/lender"#
+    ));
+    job.printed(&["2 of 3", "1 of 3", "2 of 3"]);
 }

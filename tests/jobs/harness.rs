@@ -76,6 +76,12 @@ pub fn start(line: &str) -> Running {
     Running::start(&mut shell(None, line))
 }
 
+/// Tests plant faults in the crowd, so only one uses it at a time.
+pub fn crowd() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
+}
+
 /// The head of a rig. Tests change rigs, so only one uses each at a time.
 pub struct Rig(
     &'static str,

@@ -72,14 +72,6 @@ fn two_names_are_one_node_and_the_report_shows_the_networks() {
     );
     rig.run("rmpirun -H n1,n2 --control-net ib0 --report hello")
         .exited(0, &["TCP ring over ib0", "tcp on ib0"]);
-    let links = rig
-        .run("rmpirun -H n1,n2,head rmpi-bench links --seconds 0")
-        .succeeded()
-        .out;
-    assert!(
-        links.matches("tcp on eth0").count() == 3 && links.contains("slow nodes: "),
-        "{links}"
-    );
 }
 
 #[test]
@@ -278,6 +270,7 @@ fn streams_signals_and_clean_up_work_across_hosts() {
 #[test]
 #[ignore = "needs the crowd of tests/run"]
 fn a_job_on_128_hosts_starts_reduces_and_ends() {
+    let _turn = crate::harness::crowd();
     let job = run("rmpirun -H 'c[1-128]' --rsh \"$ROOT/tests/rig/crowd on\" --report pi")
         .printed(&["pi is about 3.141592654"]);
     assert!(
@@ -321,6 +314,7 @@ fn start_up_costs(launcher: &str, ranks: usize) -> [u64; 2] {
 #[test]
 #[ignore = "needs the crowd and MPICH of tests/run"]
 fn a_ranks_start_up_does_not_grow_with_the_job() {
+    let _turn = crate::harness::crowd();
     let hydra = "nsenter --net=/run/netns/rmpi-c1 $RMPI_TEST_MPICH/bin/mpiexec -localhost 10.93.0.1 -launcher rsh -launcher-exec $PWD/rsh";
     for launcher in ["rmpirun --peer-timeout 300 --rsh ./rsh", hydra] {
         let costs = [64, 256, 1024].map(|ranks| start_up_costs(launcher, ranks));

@@ -192,19 +192,9 @@ fn a_circle_is_found_through_a_re_export() {
 }
 
 #[test]
-fn the_c_face_has_no_circle() {
-    assert_eq!(Crate::read(&ROOT.join("crates/abi/src")).circle(), None);
-}
-
-#[test]
-fn the_transports_have_no_circle() {
-    assert_eq!(
-        Crate::read(&ROOT.join("crates/transport/src")).circle(),
-        None
-    );
-}
-
-#[test]
-fn the_engine_has_no_circle() {
-    assert_eq!(Crate::read(&ROOT.join("crates/engine/src")).circle(), None);
+fn the_crates_have_no_circle() {
+    for name in ["abi", "engine", "io", "transport"] {
+        let source = ROOT.join("crates").join(name).join("src");
+        assert_eq!(Crate::read(&source).circle(), None, "{name}");
+    }
 }

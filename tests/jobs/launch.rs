@@ -271,3 +271,71 @@ fn the_man_page_and_completions_have_the_options() {
     run("for page in man bash zsh fish; do rmpirun --generate $page | tr -d '\\\\' | grep -c peer-timeout; done")
         .succeeded();
 }
+
+#[test]
+fn the_pages_have_the_variables_and_the_other_names() {
+    let page = run("rmpirun --generate man").succeeded().out;
+    let names =
+        run(r#"grep -oh '"RMPI_[A-Z_]*[A-Z]"' $ROOT/crates/control/src/settings.rs | tr -d '"'"#)
+            .succeeded()
+            .out;
+    let is_private = |name: &str| ["RMPI_REPORT", "RMPI_SIMULATOR"].contains(&name);
+    assert!(
+        names.lines().count() > 15
+            && names
+                .lines()
+                .all(|name| page.contains(name) || is_private(name)),
+        "{names}"
+    );
+    run("rmpi-bench --generate man | grep '^.TH rmpi-bench'").succeeded();
+    run(
+        ". <(rmpirun --generate bash); COMP_WORDS=(mpiexec --peer) COMP_CWORD=1
+        $(complete -p mpiexec | sed 's/.*-F //; s/ .*//') mpiexec --peer mpiexec; echo $COMPREPLY",
+    )
+    .printed(&["--peer-timeout"]);
+    run("for shell in zsh fish; do rmpirun --generate $shell | grep -q 'mpirun mpiexec\\|-c mpiexec' || exit; done").succeeded();
+}
+
+#[test]
+fn lines_can_have_a_time_and_ranks_a_numa_node_each() {
+    let out = run("rmpirun --map-by ppr:1:numa:pe=1 --timestamp-output -l echo hello")
+        .succeeded()
+        .out;
+    let nodes = run("cat /sys/devices/system/node/node*/cpulist | grep -c .").number();
+    let (time, rest) = out.split_once(' ').unwrap();
+    assert!(
+        time.len() == 24 && time.ends_with('Z') && rest.contains("[0] hello"),
+        "{out}"
+    );
+    assert_eq!(out.lines().count() as u64, nodes);
+}
+
+#[test]
+fn the_report_and_the_status_come_as_json() {
+    let json = |line: &str| serde_json::from_str::<serde_json::Value>(line).unwrap();
+    let job = run("rmpirun -n 2 --report --json sh -c 'pi; printf unfinished'").succeeded();
+    let report = json(job.out.lines().last().unwrap());
+    assert!(
+        report["ranks"][1]["totals"]["sent"]["shm"]["messages"]
+            .as_u64()
+            .unwrap()
+            > 0
+            && job.err.is_empty(),
+        "{job:#?}"
+    );
+    run("rmpirun --json true").exited(2, &["--check"]);
+
+    let mut job = start("exec rmpirun -n 2 sh -c 'echo; cat'");
+    job.line();
+    let all = run("rmpirun --status --json").out;
+    let own = all
+        .lines()
+        .map(json)
+        .find(|it| it["pid"] == job.pid())
+        .unwrap();
+    assert!(
+        own["size"] == 2 && own["states"][0]["is_waiting"] == false,
+        "{own}"
+    );
+    job.finish().succeeded();
+}

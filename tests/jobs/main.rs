@@ -20,6 +20,7 @@ mod rdma;
 mod schedulers;
 mod scripts;
 mod sites;
+mod survey;
 mod threads;
 mod values;
 mod windows;

@@ -1,7 +1,7 @@
 //! Programs that were built for MPICH, with conda-forge's package and with Debian's, and that run on rmpi.
 
 use crate::c::{CALLGRIND, MAKE_LARGE_H, PROGRAMS, names, with_prefix};
-use crate::harness::{Finished, ROOT, Rig};
+use crate::harness::{BIN, Finished, ROOT, Rig, run};
 
 /// Runs `line` with the installed rmpirun, with `$T` as the folder of these tests, and `build` as MPICH's C compiler.
 fn installed(line: &str) -> Finished {
@@ -99,7 +99,7 @@ fn it_has_mpichs_functions_and_all_that_its_bindings_need() {
 fn fortran_runs_in_three_styles() {
     for compiler in [
         "mpifort.mpich",
-        "MPICH_FC=$RMPI_TEST_GFORTRAN $M/bin/mpifort",
+        "MPICH_FC=$RMPI_TEST_GFORTRAN $M/bin/mpifort -Wl,-rpath,$M/lib",
     ] {
         for style in ["MPIF_H", "USE_MPI", "USE_MPI_F08"] {
             installed(&format!(
@@ -177,26 +177,31 @@ fn the_translation_costs_at_most_a_quarter() {
 #[test]
 #[ignore = "needs PyPI and the guests of tests/run"]
 fn the_wheel_runs_mpi4pys_wheel_and_its_pools() {
-    let python = "$BIN/wheels/bin/python";
-    with_prefix(
-        "rm -rf $BIN/wheels && python3 -m venv $BIN/wheels &&
-        $BIN/wheels/bin/pip -q install --only-binary :all: 'mpi4py>=4.1,<5' $(RMPI_BUILD_DIR=$BIN $ROOT/crates/abi/packaging/wheel dist)",
-    )
-    .succeeded();
-    let pool = "$ROOT/tests/mpich/pool.py";
-    for command in [format!("-m mpi4py.futures {pool}"), format!("{pool} comm")] {
-        with_prefix(&format!("$BIN/wheels/bin/mpiexec -n 3 {python} {command}")).printed(&["5050"]);
-    }
+    // The guests see this folder, and would not notice a change in a file that they have read.
+    let folder = tempfile::tempdir_in(&*BIN).unwrap();
+    let venv = folder.path().display();
     with_prefix(&format!(
-        "{python} -c 'from mpi4py import MPI; print(MPI.Get_library_version()[:4])'"
+        "/usr/bin/python3 -m venv {venv} && cp $ROOT/tests/mpich/pool.py {venv} &&
+        {venv}/bin/pip -q install --only-binary :all: 'mpi4py>=4.1,<5' $(RMPI_BUILD_DIR=$BIN $ROOT/crates/abi/packaging/wheel dist)"
+    ))
+    .succeeded();
+    let job = |options: &str, arguments: &str| {
+        format!("cd {venv} && bin/mpiexec {options} bin/python {arguments}")
+    };
+    for arguments in ["-m mpi4py.futures pool.py", "pool.py comm"] {
+        run(&job("-n 3", arguments)).printed(&["5050"]);
+    }
+    run(&format!(
+        "{venv}/bin/python -c 'from mpi4py import MPI; print(MPI.Get_library_version()[:4])'"
     ))
     .printed(&["rmpi"]);
-    with_prefix(&format!("$BIN/wheels/bin/mpiexec -n 1 {python} -c 'from mpi4py import MPI; MPI.COMM_SELF.Spawn(\"true\")'"))
-        .exited(1, &["python -m mpi4py.futures"]);
+    run(&job(
+        "-n 1",
+        r#"-c 'from mpi4py import MPI; MPI.COMM_SELF.Spawn("true")'"#,
+    ))
+    .exited(1, &["python -m mpi4py.futures"]);
     Rig::guests()
-        .run(&format!(
-            "$BIN/wheels/bin/mpiexec -H node1,node2 --transport verbs {python} {pool} comm"
-        ))
+        .run(&job("-H node1,node2 --transport verbs", "pool.py comm"))
         .printed(&["5050"]);
 }
 

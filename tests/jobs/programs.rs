@@ -275,6 +275,18 @@ fn the_readme_works_in_a_new_project() {
     let job = run(&format!("{cargo} --test size")).succeeded();
     assert_eq!(job.out.matches("1 passed").count(), 3);
     run(&format!("{cargo} --test wrong")).exited(101, &["pass a closure instead"]);
+    for body in [
+        "let _ = async { world.start_barrier().unwrap().await };",
+        "std::thread::scope(|threads| drop(threads.spawn(|| world.rank())));",
+        "let transfer = world.start_barrier().unwrap(); std::thread::spawn(|| transfer.wait());",
+    ] {
+        std::fs::write(
+            project.path().join("tests/wrong.rs"),
+            format!("fn wrong(world: &rmpi::Comm) {{ {body} }}"),
+        )
+        .unwrap();
+        run(&format!("{cargo} --test wrong")).exited(101, &["world.share()"]);
+    }
 }
 
 #[test]

@@ -169,3 +169,76 @@ fn a_local_job_raises_its_descriptor_limit_or_names_it() {
         run(&format!("ulimit -n 64; scenario local {ranks}")).exited(1, &["`ulimit -n`"]);
     }
 }
+
+#[test]
+fn a_value_of_the_wrong_type_is_called_that() {
+    local(1, |world| {
+        let error = world
+            .sendrecv_value::<_, u64>(0, &1u8, 0, Tag(0))
+            .unwrap_err()
+            .to_string();
+        assert!(
+            error.contains("the type that was sent") && !error.contains("SelfDescribing"),
+            "{error}"
+        );
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn vectors_of_any_lengths_pass_through_collectives() {
+    local(4, |world| {
+        let me = world.rank();
+        let part =
+            |from: usize, to: usize| vec![(10 * from + to) as u16; (from * to * 7001) % 20_000];
+        let mut items = part(me, 3);
+        world.broadcast_vec(2, &mut items)?;
+        assert_eq!(items, part(2, 3));
+        assert_eq!(
+            world.allgather_vec(&part(me, 1))?,
+            [0, 1, 2, 3].map(|from| part(from, 1))
+        );
+        let got = world.alltoall_vec(&[0, 1, 2, 3].map(|to| part(me, to)))?;
+        assert_eq!(got, [0, 1, 2, 3].map(|from| part(from, me)));
+        assert_error(
+            world.alltoall_vec(&[items]),
+            ErrorKind::InvalidArgument,
+            "must be 4",
+        );
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_subgroup_needs_only_its_members_and_is_named_in_a_deadlock() {
+    let stuck = local(4, |world| {
+        assert_error(
+            world.subgroup(&[1, 1]),
+            ErrorKind::InvalidArgument,
+            "named twice",
+        );
+        assert_error(
+            world.subgroup(&[4]),
+            ErrorKind::InvalidArgument,
+            "no rank 4",
+        );
+        if world.rank() < 2 {
+            return world.barrier();
+        }
+        let pair = world.subgroup(&[3, 2])?.unwrap();
+        assert_eq!(pair.allgather_vec(&[world.rank()])?, [[3], [2]]);
+        pair.recv(1 - pair.rank(), Tag(7), &mut [0u8]).map(drop)
+    });
+    let words = "recv from rank 3 (0 in the communicator), tag 7, on the communicator of ranks 3,2";
+    assert_error(stuck, ErrorKind::Deadlock, words);
+    let different = local(2, |world| {
+        world.subgroup(&[world.rank(), 1 - world.rank()]).map(drop)
+    });
+    assert_error(
+        different,
+        ErrorKind::CollectiveMismatch,
+        "different members",
+    );
+}

@@ -100,7 +100,7 @@ impl Comm {
     /// The same for an intercommunicator. `all` has the world ranks `local` and `remote`.
     pub fn inter_child(
         &self,
-        engine: &Engine,
+        engine: &mut Engine,
         all: Arc<Communicator>,
         [local, remote]: [&[u32]; 2],
     ) -> Rc<Self> {

@@ -40,7 +40,7 @@ pub enum Benchmark {
     Get,
     /// An atomic addition to one number there, which gives the old value
     FetchAndAdd,
-    /// Latency and bandwidth between pairs of nodes, to find slow ones
+    /// Latency and bandwidth between pairs of nodes, both ways. It exits with 1 if it finds a slow or dead one
     Links,
     /// Every RDMA path between the first and the last rank: checks its data, and says what limits its speed
     Fabric,

@@ -1,33 +1,14 @@
-//! Measures pairs of nodes, and singles out the slow nodes and links.
+//! Surveys the links between the nodes, and prints them with the faults that it has found.
 
-use std::io::{Write, stdout};
+use std::io::{Write, stderr, stdout};
+use std::time::Duration;
 
 use rmpi::{Comm, Error, Result};
-use serde::{Deserialize, Serialize};
+use rmpi_survey::{Depth, Link, Survey};
 
-use crate::Args;
-use crate::kernels::{self, Benchmark};
 use crate::table::{Format, print_row};
 
-/// Each node meets at most this many others, so that a large cluster takes no longer.
-const MAX_ROUNDS: usize = 7;
-/// Long enough for RDMA, and a window of them is short enough for a slow link.
-const MESSAGE_BYTES: usize = 512 << 10;
-/// A link is slow if it is this many times worse than the norm.
-const SLOW: f64 = 1.5;
-
-#[derive(Serialize, Deserialize, Clone, Default)]
-struct Link {
-    from: String,
-    to: String,
-    transport: String,
-    latency_us: f64,
-    gbit_per_s: f64,
-    rated_gbit_per_s: Option<f64>,
-    is_slow: bool,
-}
-
-const COLUMNS: [&str; 7] = [
+const COLUMNS: [&str; 9] = [
     "from",
     "to",
     "transport",
@@ -35,191 +16,86 @@ const COLUMNS: [&str; 7] = [
     "gbit_per_s",
     "rated_gbit_per_s",
     "is_slow",
+    "was_busy",
+    "error",
 ];
 
-pub fn run(world: &Comm, args: &Args, format: Format) -> Result<()> {
-    let is_leader = world.split_by_node()?.rank() == 0;
-    let leaders = world.split(is_leader.into(), 0)?;
-    if !is_leader {
-        return Ok(());
-    }
-    if leaders.size() < 2 {
+/// Only rank 0 prints, and gets the survey.
+pub fn run(world: &Comm, budget: Duration, format: Format) -> Result<Option<Survey>> {
+    let survey = rmpi_survey::run(world, Depth::Speed(budget), |progress| {
+        if world.rank() == 0 {
+            let _ = writeln!(stderr(), "links: {progress}");
+        }
+    })?;
+    if survey.links.is_empty() {
         return Err(Error::other(
             "links needs ranks on two nodes or more\n  Start it with `rmpirun -H a,b rmpi-bench links`.",
         ));
     }
-    let mut mine = Vec::new();
-    for round in 0..leaders.size().next_multiple_of(2).min(MAX_ROUNDS + 1) - 1 {
-        let partner = partner(leaders.rank(), round, leaders.size());
-        let pair = leaders.split(leaders.rank().min(partner) as u32, 0)?;
-        if pair.size() == 2 {
-            let link = measure(&pair, args)?;
-            mine.extend((pair.rank() == 0).then_some(link));
-        }
+    if world.rank() != 0 {
+        return Ok(None);
     }
-    let Some(links) = leaders.gather_value(0, &mine)? else {
-        return Ok(());
-    };
-    let mut links = links.concat();
-    let slow_nodes = judge(&mut links);
     match format {
         Format::Text => writeln!(
             stdout(),
-            "# links\n{:<16} {:<16} {:>11} {:>8} {:>11}  over",
-            "from",
-            "to",
-            "latency µs",
-            "Gb/s",
-            "rated Gb/s"
+            "# links\n{}",
+            line(["from", "to", "latency µs", "Gb/s", "rated Gb/s", "over"])
         )?,
         Format::Csv => writeln!(stdout(), "{}", COLUMNS.join(","))?,
         Format::Json => {}
     }
-    for link in &links {
-        let Link {
-            from,
-            to,
-            transport,
-            latency_us,
-            gbit_per_s,
-            ..
-        } = link;
-        let rated = link
-            .rated_gbit_per_s
-            .map_or("-".into(), |rate| rate.to_string());
-        let mark = if link.is_slow { "  SLOW" } else { "" };
-        print_row(
-            format,
-            &format!(
-                "{from:<16} {to:<16} {latency_us:>11.2} {gbit_per_s:>8.2} {rated:>11}  {transport}{mark}"
-            ),
-            link,
-            &COLUMNS,
-        )?;
+    for link in &survey.links {
+        print_row(format, &text(link), link, &COLUMNS)?;
     }
-    if format == Format::Text {
-        let slow_links = links.iter().filter(|it| {
-            it.is_slow && !slow_nodes.contains(&it.from) && !slow_nodes.contains(&it.to)
-        });
-        let or_none = |names: Vec<String>| {
-            if names.is_empty() {
-                "none".into()
-            } else {
-                names.join(", ")
-            }
-        };
-        let slow_links = or_none(
-            slow_links
-                .map(|link| format!("{} to {}", link.from, link.to))
-                .collect(),
-        );
+    match format {
+        Format::Text => write_findings(&survey, stdout()),
+        _ => write_findings(&survey, stderr()),
+    }?;
+    Ok(Some(survey))
+}
+
+fn line([from, to, latency, speed, rated, rest]: [&str; 6]) -> String {
+    format!("{from:<16} {to:<16} {latency:>11} {speed:>8} {rated:>11}  {rest}")
+}
+
+fn text(link: &Link) -> String {
+    let figure = |it: Option<f64>| it.map_or("-".into(), |it| format!("{it:.2}"));
+    let mark = match (&link.error, link.is_slow) {
+        (Some(_), _) => "  DEAD",
+        (None, true) => "  SLOW",
+        (None, false) => "",
+    };
+    line([
+        &link.from,
+        &link.to,
+        &figure(link.latency_us),
+        &figure(link.gbit_per_s),
+        &link
+            .rated_gbit_per_s
+            .map_or("-".into(), |it| it.to_string()),
+        &format!("{}{mark}", link.transport),
+    ])
+}
+
+fn write_findings(survey: &Survey, mut out: impl Write) -> std::io::Result<()> {
+    for (title, is_link) in [("slow nodes", false), ("other slow links", true)] {
+        let those = survey
+            .findings
+            .iter()
+            .filter(|it| it.peer.is_some() == is_link);
+        match those.map(|it| it.subject()).collect::<Vec<_>>().join(", ") {
+            none if none.is_empty() => writeln!(out, "{title}: none")?,
+            subjects => writeln!(out, "{title}: {subjects}")?,
+        }
+    }
+    for finding in &survey.findings {
+        writeln!(out, "  {}: {}", finding.subject(), finding.description)?;
+    }
+    if survey.links.iter().any(|link| link.was_busy) {
         writeln!(
-            stdout(),
-            "slow nodes: {}\nother slow links: {slow_links}",
-            or_none(slow_nodes)
+            out,
+            "Some nodes were busy with other work, so their links count as slow only if they are far slower."
         )?;
     }
     Ok(())
-}
-
-/// A round-robin tournament. With an odd number of nodes, the one that sits out gets one that does not exist.
-fn partner(node: usize, round: usize, nodes: usize) -> usize {
-    let last = nodes.next_multiple_of(2) - 1;
-    match (2 * round + last - node) % last {
-        _ if node == last => round,
-        other if other == node => last,
-        other => other,
-    }
-}
-
-fn measure(pair: &Comm, args: &Args) -> Result<Link> {
-    let here = pair.route(0)?;
-    let there = pair.route(1)?;
-    Ok(Link {
-        gbit_per_s: kernels::measure(pair, Benchmark::Bandwidth, MESSAGE_BYTES, args)?.mb_per_s
-            * 8e-3,
-        latency_us: kernels::measure(pair, Benchmark::Pingpong, 8, args)?.median_us,
-        from: here.host,
-        to: there.host,
-        transport: format!(
-            "{} on {}",
-            there.transport,
-            there.device.unwrap_or_default()
-        ),
-        rated_gbit_per_s: there.gbit_per_s,
-        is_slow: false,
-    })
-}
-
-/// Marks the slow links, and returns the nodes all of whose links are slow.
-fn judge(links: &mut [Link]) -> Vec<String> {
-    // The better quartile is the norm, since one slow node among few spoils half of the links.
-    let norm = |cost: fn(&Link) -> f64| {
-        let mut costs: Vec<f64> = links.iter().map(cost).collect();
-        costs.sort_by(f64::total_cmp);
-        costs[costs.len() / 4]
-    };
-    let latency = norm(|link| link.latency_us);
-    let slowness = norm(|link| 1.0 / link.gbit_per_s);
-    links.iter_mut().for_each(|link| {
-        link.is_slow = link.latency_us > SLOW * latency || 1.0 / link.gbit_per_s > SLOW * slowness
-    });
-    let mut is_slow = std::collections::BTreeMap::new();
-    for link in links.iter() {
-        [&link.from, &link.to]
-            .into_iter()
-            .for_each(|node| *is_slow.entry(node).or_insert(true) &= link.is_slow);
-    }
-    is_slow
-        .into_iter()
-        .filter(|(_, is_slow)| *is_slow)
-        .map(|(node, _)| node.clone())
-        .collect()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_node_meets_every_other_once() {
-        for nodes in 2..=9usize {
-            for node in 0..nodes {
-                let rounds = 0..nodes.next_multiple_of(2) - 1;
-                assert!(rounds.clone().all(|round| partner(
-                    partner(node, round, nodes),
-                    round,
-                    nodes
-                ) == node));
-                let mut met: Vec<_> = rounds
-                    .map(|round| partner(node, round, nodes))
-                    .filter(|&other| other < nodes)
-                    .collect();
-                met.sort();
-                assert_eq!(
-                    met,
-                    (0..nodes)
-                        .filter(|&other| other != node)
-                        .collect::<Vec<_>>()
-                );
-            }
-        }
-    }
-
-    #[test]
-    fn a_slow_node_is_told_from_a_slow_link() {
-        let link = |(from, to): (u8, u8)| Link {
-            from: from.to_string(),
-            to: to.to_string(),
-            latency_us: if (from, to) == (0, 1) { 3.0 } else { 1.1 },
-            gbit_per_s: if to == 4 { 25.0 } else { 97.0 },
-            ..Link::default()
-        };
-        let mut links: Vec<_> = (0..5)
-            .flat_map(|from| (from + 1..5).map(move |to| (from, to)))
-            .map(link)
-            .collect();
-        assert_eq!(judge(&mut links), ["4"]);
-        assert_eq!(links.iter().filter(|link| link.is_slow).count(), 5);
-    }
 }

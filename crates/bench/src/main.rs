@@ -1,6 +1,7 @@
 //! `rmpi-bench`: benchmarks written on rmpi's public API, every result checked.
 
 mod fabric;
+mod heat_map;
 mod kernels;
 mod links;
 mod one_sided;
@@ -14,7 +15,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use rmpi::{Comm, Error, Result};
 
 use crate::kernels::Benchmark;
@@ -35,7 +36,7 @@ const MAX_BYTES: usize = 1 << 34;
 #[command(name = "rmpi-bench", version, after_help = EXAMPLES)]
 struct Args {
     /// What to measure
-    #[arg(required_unless_present = "runs")]
+    #[arg(required_unless_present_any = ["runs", "generate"])]
     benchmarks: Vec<Benchmark>,
     /// Message sizes in bytes, such as 8,4K,2M; for collectives, of each rank's part
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = size, default_value = "8,64,512,4K,32K,256K,2M,16M")]
@@ -58,6 +59,9 @@ struct Args {
     /// Draw these files of --json output too
     #[arg(long, value_name = "FILE", num_args = 1.., requires = "plot")]
     runs: Vec<PathBuf>,
+    /// Print the man page
+    #[arg(long, value_name = "WHAT", value_parser = ["man"], exclusive = true)]
+    generate: Option<String>,
 }
 
 fn size(text: &str) -> Result<usize, String> {
@@ -101,8 +105,12 @@ fn main() -> ExitCode {
         }
         error.exit()
     });
+    if args.generate.is_some() {
+        let page = clap_mangen::Man::new(Args::command()).render(&mut io::stdout());
+        return page.map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS);
+    }
     match rmpi::run(|world| measure(world, &args)) {
-        Ok(()) => ExitCode::SUCCESS,
+        Ok(status) => status,
         // The launcher says why.
         Err(_) if is_launched => ExitCode::FAILURE,
         Err(error) => {
@@ -112,7 +120,7 @@ fn main() -> ExitCode {
     }
 }
 
-fn measure(world: &Comm, args: &Args) -> Result<()> {
+fn measure(world: &Comm, args: &Args) -> Result<ExitCode> {
     let format = if args.json {
         Format::Json
     } else if args.csv {
@@ -138,6 +146,7 @@ fn measure(world: &Comm, args: &Args) -> Result<()> {
             .map_err(|error| about_plot(path, error))?;
     }
     let mut table = Table::new(format, world.rank() == 0);
+    let mut survey = None;
     for &benchmark in &args.benchmarks {
         if benchmark.is_pairwise() && world.size() < 2 {
             return Err(Error::other(format!(
@@ -145,7 +154,7 @@ fn measure(world: &Comm, args: &Args) -> Result<()> {
             )));
         }
         if benchmark == Benchmark::Links {
-            links::run(world, args, format)?;
+            survey = links::run(world, args.seconds, format)?;
             continue;
         }
         if benchmark == Benchmark::Fabric {
@@ -165,7 +174,14 @@ fn measure(world: &Comm, args: &Args) -> Result<()> {
             })?;
         }
     }
-    let Some(path) = plot else { return Ok(()) };
-    runs.extend((!table.rows.is_empty()).then(|| ("this run".into(), table.rows)));
-    std::fs::write(path, plot::draw(&runs)).map_err(|error| about_plot(path, error))
+    if let Some(path) = plot {
+        runs.extend((!table.rows.is_empty()).then(|| ("this run".into(), table.rows)));
+        let panels = (!runs.is_empty() || survey.is_none()).then(|| plot::draw(&runs));
+        let pictures = panels
+            .into_iter()
+            .chain(survey.as_ref().map(heat_map::draw));
+        std::fs::write(path, plot::file(pictures)).map_err(|error| about_plot(path, error))?;
+    }
+    let has_found_fault = survey.is_some_and(|it| !it.findings.is_empty());
+    Ok(u8::from(has_found_fault).into())
 }

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use rmpi::{Error, Result};
+use serde_json::Value;
 
 use crate::table::Row;
 
@@ -28,7 +29,16 @@ pub fn read(path: &Path) -> Result<Run> {
     };
     let text = std::fs::read_to_string(path).map_err(|error| failed(String::new(), &error))?;
     let row = |(index, line): (usize, &str)| {
-        serde_json::from_str(line).map_err(|error| failed(format!(":{}", index + 1), &error))
+        let failed = |error: &dyn std::fmt::Display| failed(format!(":{}", index + 1), error);
+        let row: Row = serde_json::from_str(line).map_err(|error| failed(&error))?;
+        // The rows of `links` and of `fabric` have no benchmark, and are not drawn.
+        let has =
+            |field| serde_json::from_str::<Value>(line).is_ok_and(|it| it.get(field).is_some());
+        match (row.benchmark.is_empty(), has("gbit_per_s")) {
+            (true, false) => Err(failed(&"the row has no `benchmark`")),
+            (true, true) => Ok(Row::default()),
+            (false, _) => Ok(row),
+        }
     };
     let lines = text
         .lines()
@@ -47,15 +57,46 @@ pub fn read(path: &Path) -> Result<Run> {
     ))
 }
 
-fn text(x: f64, y: f64, attributes: &str, words: &str) -> String {
-    let words = words
+pub fn escaped(words: &str) -> String {
+    words
         .replace('&', "&amp;")
         .replace('<', "&lt;")
-        .replace(char::is_control, " ");
-    format!("<text x='{x:.1}' y='{y:.1}' {attributes}>{words}</text>\n")
+        .replace('>', "&gt;")
+        .replace(char::is_control, " ")
 }
 
-pub fn draw(runs: &[Run]) -> String {
+pub fn text(x: f64, y: f64, attributes: &str, words: &str) -> String {
+    format!(
+        "<text x='{x:.1}' y='{y:.1}' {attributes}>{}</text>\n",
+        escaped(words)
+    )
+}
+
+/// A part of an SVG file.
+pub struct Picture {
+    pub width: f64,
+    pub height: f64,
+    pub body: String,
+}
+
+/// An SVG file with one picture below the other.
+pub fn file(pictures: impl IntoIterator<Item = Picture>) -> String {
+    let (mut width, mut height, mut body) = (0.0_f64, 0.0, String::new());
+    for picture in pictures {
+        body += &format!(
+            "<g transform='translate(0 {height})'>\n{}</g>\n",
+            picture.body
+        );
+        width = width.max(picture.width);
+        height += picture.height;
+    }
+    format!(
+        "<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{height}' font-family='sans-serif' font-size='12'>\n\
+         <rect width='100%' height='100%' fill='white'/>\n{body}</svg>\n"
+    )
+}
+
+pub fn draw(runs: &[Run]) -> Picture {
     let mut benchmarks: Vec<&str> = Vec::new();
     for row in runs
         .iter()
@@ -73,10 +114,7 @@ pub fn draw(runs: &[Run]) -> String {
         .max();
     let panel_height = PANEL.1 + CAPTION_ROW * caption_rows.unwrap_or(0) as f64;
     let height = legend_height + panel_height * benchmarks.len().div_ceil(columns) as f64;
-    let mut svg = format!(
-        "<svg xmlns='http://www.w3.org/2000/svg' width='{width}' height='{height}' font-family='sans-serif' font-size='12'>\n\
-         <rect width='100%' height='100%' fill='white'/>\n"
-    );
+    let mut svg = String::new();
     for (index, (name, _)) in runs.iter().enumerate() {
         let x = MARGINS[0] + (index % (2 * columns)) as f64 * (PANEL.0 - MARGINS[0]) / 2.0;
         let y = LEGEND_ROW * (index / (2 * columns) + 1) as f64;
@@ -95,7 +133,11 @@ pub fn draw(runs: &[Run]) -> String {
             panel(benchmark, runs)
         );
     }
-    svg + "</svg>\n"
+    Picture {
+        width,
+        height,
+        body: svg,
+    }
 }
 
 /// The rows of a run that have a time for `benchmark`.

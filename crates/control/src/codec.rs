@@ -14,6 +14,9 @@ const CLAIMABLE_BYTES: usize = usize::MAX / 2;
 /// How much stack decoding may use: half of what a thread of the standard library has.
 const MAX_STACK_BYTES: usize = 1 << 20;
 
+/// The reason that [`decode`] gives for a type that looks at its input to learn what comes next.
+pub const NEEDS_NAMES: &str = "the encoding has no names of fields or types";
+
 /// Writes the encoding of `value` to `bytes`, and gives its length.
 pub fn encode_into<T: Serialize + ?Sized>(
     value: &T,
@@ -58,6 +61,7 @@ pub fn decode_from<T: DeserializeOwned>(bytes: impl Read, len: usize) -> Result<
         Err(DecodeError::LimitExceeded | DecodeError::UnexpectedEnd { .. }) => {
             Err("the bytes end too early".into())
         }
+        Err(DecodeError::Serde(_)) => Err(NEEDS_NAMES.into()),
         Err(DecodeError::Other(reason)) => Err(reason.into()),
         Err(DecodeError::OtherString(reason)) => Err(reason),
         Err(error) => Err(error.to_string()),

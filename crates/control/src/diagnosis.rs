@@ -32,6 +32,7 @@ struct Activity<'a> {
     call: &'a str,
     peer: Peer,
     detail: &'a str,
+    communicator: &'a str,
     site: &'a str,
 }
 
@@ -42,53 +43,82 @@ impl<'a> Activity<'a> {
                 call: &waiting.call,
                 peer: waiting.peer.map_or(Peer::None, Peer::Rank),
                 detail: &waiting.detail,
+                communicator: &waiting.communicator,
                 site: &waiting.site,
             },
             Err(instead) => Self {
                 call: instead,
                 peer: Peer::None,
                 detail: "",
+                communicator: "",
                 site: "",
             },
         }
     }
 
-    /// "recv from rank 3, tag 7", for these `members` of a job of `size` ranks.
-    fn describe(&self, members: &[usize], size: usize) -> String {
-        let peer = match (self.peer, members) {
-            (Peer::None, _) => String::new(),
-            (Peer::Rank(peer), _) => format!(" rank {peer}"),
-            (Peer::Offset(offset), &[rank]) => {
-                let peer = (rank as isize + offset).rem_euclid(size as isize);
-                format!(" rank {peer}")
-            }
-            (Peer::Offset(offset), _) => {
+    /// "recv from rank 3, tag 7", for these `members` of `ranks`.
+    fn describe(&self, members: &[usize], ranks: &[RankState]) -> String {
+        let first = ranks[members[0]].state.ok();
+        let peer = match (self.peer, members, first.and_then(|it| it.peer)) {
+            (Peer::Offset(offset), [_, _, ..], _) => {
                 let sign = if offset < 0 { '-' } else { '+' };
                 format!(" own rank {sign} {}", offset.abs())
             }
+            (.., Some(peer)) => match first.and_then(|it| it.peer_in_communicator) {
+                Some(number) => format!(" rank {peer} ({number} in the communicator)"),
+                None => format!(" rank {peer}"),
+            },
+            (.., None) => String::new(),
         };
-        format!("{}{peer}{}", self.call, self.detail)
+        let mut text = format!("{}{peer}{}", self.call, self.detail);
+        if !self.communicator.is_empty() {
+            text += &format!(", on the communicator of {}", self.communicator);
+        }
+        text
     }
 }
 
-/// A row for each group of ranks that do the same thing, then the ranks' hints.
+/// Ranks that do the same thing.
+pub struct Row<'a> {
+    /// In rising order.
+    pub members: Vec<usize>,
+    /// "recv from rank 3, tag 7".
+    pub activity: String,
+    /// See [`Waiting::site`].
+    pub site: &'a str,
+}
+
+/// What the ranks do.
+pub fn rows<'a>(ranks: &[RankState<'a>]) -> impl Iterator<Item = Row<'a>> {
+    group_by_activity(ranks)
+        .into_iter()
+        .map(|(activity, members)| Row {
+            activity: activity.describe(&members, ranks),
+            members,
+            site: activity.site,
+        })
+}
+
+/// The first few of the likely reasons that the ranks give.
+pub fn hints<'a>(ranks: &'a [RankState]) -> impl Iterator<Item = &'a String> {
+    text::distinct(waiting(ranks).flat_map(|(_, waiting)| &waiting.hints)).take(MAX_HINTS)
+}
+
+/// The [`rows`] as a table, and then the [`hints`].
 pub fn activities(ranks: &[RankState]) -> String {
     let has_several_hosts = ranks.iter().any(|rank| rank.host != ranks[0].host);
-    let mut rows = Vec::new();
-    for (activity, members) in group_by_activity(ranks) {
-        let mut row = vec![
-            text::ranks(&members),
-            activity.describe(&members, ranks.len()),
-            activity.site.into(),
+    let cells = |row: Row| {
+        let hosts = || text::names(row.members.iter().map(|&rank| ranks[rank].host));
+        let mut cells = vec![
+            text::ranks(&row.members),
+            row.activity.clone(),
+            row.site.into(),
         ];
-        if has_several_hosts {
-            row.push(text::names(members.iter().map(|&rank| ranks[rank].host)));
-        }
-        rows.push(row);
-    }
-    let mut report = text::table(&rows, MAX_ROWS);
-    let hints = waiting(ranks).flat_map(|(_, waiting)| &waiting.hints);
-    for hint in text::distinct(hints).take(MAX_HINTS) {
+        cells.extend(has_several_hosts.then(hosts));
+        cells
+    };
+    let mut report = text::table(&rows(ranks).map(cells).collect::<Vec<_>>(), MAX_ROWS);
+    for hint in hints(ranks) {
         report += &format!("\n  {hint}");
     }
     report

@@ -64,6 +64,8 @@ pub enum FromRank {
     Warning(String),
     /// The rank has opened its transports. The text names them for `--report`.
     Attached(String),
+    /// See [`crate::system::may_use_gpu`].
+    MayUseGpu,
     /// Part of the rank's timeline.
     Trace(Vec<TraceEvent>),
     /// Enters an [exchange](crate::exchange).
@@ -180,6 +182,10 @@ pub struct Waiting {
     pub call: String,
     /// The world rank that is waited for, if the call names one.
     pub peer: Option<usize>,
+    /// The number of that rank in the call's communicator, unless that is the world.
+    pub peer_in_communicator: Option<usize>,
+    /// The world ranks of that communicator, as in "ranks 2-3", or nothing.
+    pub communicator: String,
     /// The text after the peer: ", tag 7".
     pub detail: String,
     /// The program's source file and line, a place in its machine code, or nothing.

@@ -220,3 +220,15 @@ pub fn start_logging() -> Result<(), String> {
     }
     Ok(())
 }
+
+/// Whether this process has loaded a GPU's library, or can do so later because the node has the driver.
+pub fn may_use_gpu() -> bool {
+    const LIBRARIES: [&str; 3] = ["/libcuda", "/libamdhip64", "/libze_loader"];
+    const DEVICES: [&str; 2] = ["/dev/nvidiactl", "/dev/kfd"];
+    let mappings = std::fs::read("/proc/self/maps").unwrap_or_default();
+    let mappings = String::from_utf8_lossy(&mappings);
+    LIBRARIES.iter().any(|library| mappings.contains(library))
+        || DEVICES
+            .iter()
+            .any(|device| std::path::Path::new(device).exists())
+}

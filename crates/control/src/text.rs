@@ -28,7 +28,7 @@ pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-/// "0-3,8", from numbers in rising order.
+/// "0-3,8". The numbers keep their order.
 pub fn runs(numbers: &[usize]) -> String {
     let runs: Vec<&[usize]> = numbers.chunk_by(|a, b| a + 1 == *b).collect();
     let shown = runs.iter().take(MAX_RUNS).map(|run| match run {

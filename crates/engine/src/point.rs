@@ -137,7 +137,7 @@ impl Engine<'_> {
         posted.map_err(|error| self.give_up(error))
     }
 
-    /// Posts a receive of bytes that `vector` is made long enough for.
+    /// Posts a receive of a message that `vector` is made long enough for.
     pub fn irecv_vec(
         &mut self,
         comm: &Arc<Communicator>,
@@ -147,7 +147,8 @@ impl Engine<'_> {
     ) -> Result<Request> {
         let pattern = self.pattern(comm, from)?;
         let origin = Origin::new(comm, from.source);
-        let destination = Destination::new(RawSpanMut::EMPTY, element, 1).within(comm.context());
+        let destination = Destination::new(RawSpanMut::EMPTY, element, vector.element_bytes)
+            .within(comm.context());
         let posted = self.state.core.post_receive_into(
             self.call.name,
             origin,

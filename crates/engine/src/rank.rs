@@ -46,6 +46,14 @@ impl Rank {
         Self::start(bootstrap, Settings::from_environment())
     }
 
+    /// The same rank in a [trial](Bootstrap::for_trial), with transports of its own. All ranks must call this.
+    pub fn start_trial(&self) -> Result<Self> {
+        let bootstrap = self.between_calls(|engine| engine.bootstrap.for_trial())?;
+        let bootstrap =
+            bootstrap.map_err(|error| Error::new(ErrorKind::Startup, system::explain(&error)))?;
+        Self::start(bootstrap, Settings::from_environment())
+    }
+
     /// Meets the other ranks, through `bootstrap`.
     pub fn start(
         mut bootstrap: Bootstrap,
@@ -166,6 +174,13 @@ fn refused(call: &str, refusal: Refusal) -> Error {
 }
 
 impl Engine<'_> {
+    /// Gives every rank of the job each one's `bytes`, over the control plane.
+    pub fn exchange(&mut self, bytes: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        let exchanged = self.bootstrap.exchange(bytes, Vec::new());
+        let (digest, _) = exchanged.map_err(|error| self.stopped(error))?;
+        Ok(digest.classes.values().cloned().collect())
+    }
+
     /// Passes the closing barrier, and only then takes the transports down: a peer may need them until that moment. In
     /// between, `collect` may end the requests that the program has let go of.
     pub fn finalize(&mut self, collect: impl FnOnce(&mut Self)) -> Result<()> {

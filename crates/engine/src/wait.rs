@@ -49,24 +49,23 @@ impl Engine<'_> {
         self.block_inline(Wait::any_of(&[request]), None)
     }
 
-    /// Waits until `request` is done or `time` has passed, and says whether it is done.
-    pub fn wait_for(&mut self, request: Request, time: Duration) -> Result<bool> {
-        if self.poll_until(|engine| engine.is_done(request))? {
-            return Ok(true);
-        }
-        self.block(Wait::any_of(&[request]), Instant::now().checked_add(time))?;
-        let is_done = self.is_done(request);
-        if !is_done {
-            self.tested_in_vain(request)?;
-        }
-        Ok(is_done)
-    }
-
     /// Waits until one of `requests` is done, and gives its index. There must be at least one.
     pub fn wait_any(&mut self, requests: &[Request]) -> Result<usize> {
         self.block(Wait::any_of(requests), None)?;
         let found = requests.iter().position(|&request| self.is_done(request));
         Ok(found.unwrap_or_default())
+    }
+
+    /// The same for at most `time`.
+    pub fn wait_any_for(&mut self, requests: &[Request], time: Duration) -> Result<Option<usize>> {
+        let first_done = |engine: &Self| requests.iter().position(|&it| engine.is_done(it));
+        if !self.poll_until(|engine| requests.iter().any(|&it| engine.is_done(it)))? {
+            self.block(Wait::any_of(requests), Instant::now().checked_add(time))?;
+        }
+        if let (None, Some(&request)) = (first_done(self), requests.first()) {
+            self.tested_in_vain(request)?;
+        }
+        Ok(first_done(self))
     }
 
     /// Asks for a send or a receive back. Unless it has matched, it becomes done, and ends as cancelled. A receive does so

@@ -14,7 +14,6 @@ pub trait Access: Enter + 'static {}
 /// The [`Access`] of a [`Comm`](crate::Comm).
 pub struct OneThread {
     rank: Rank,
-    /// It also keeps the communicator on its thread.
     spare_table: Cell<RequestTable>,
 }
 
@@ -28,6 +27,21 @@ struct Shared {
 
 impl Access for OneThread {}
 impl Access for AnyThread {}
+
+/// Only [`AnyThread`] has it. It is a bound where the compiler's own message would not lead to `share`.
+#[diagnostic::on_unimplemented(
+    message = "a `Comm` and its transfers stay on their thread, and are no futures",
+    label = "this needs a `SharedComm`",
+    note = "call `let shared = world.share()?;` on every rank, and use `shared` in threads and with `.await`"
+)]
+pub trait ForThreads: Send + Sync {}
+
+impl ForThreads for AnyThread {}
+
+// SAFETY: the bound never holds. It is there for its message, and `for` keeps the compiler from refusing it here.
+unsafe impl Send for OneThread where for<'a> &'a Self: ForThreads {}
+// SAFETY: likewise.
+unsafe impl Sync for OneThread where for<'a> &'a Self: ForThreads {}
 
 pub trait Enter: Sized {
     fn rank(&self) -> &Rank;

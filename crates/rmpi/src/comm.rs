@@ -1,5 +1,6 @@
 //! Communicators, and the one way into the engine.
 
+use std::collections::HashSet;
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
@@ -112,6 +113,32 @@ impl<A: Access> Comm<A> {
             engine.split(comm, engine.node(), 0)
         })
         .map(|inner| self.with(inner))
+    }
+
+    /// Gives a communicator to the `members`, which are numbered in that order, and `None` to any other rank. Only the
+    /// members need call it. Ranks that are in several subgroups must make those in the same order.
+    ///
+    /// ```
+    /// let places = rmpi::local(3, |world| Ok(world.subgroup(&[2, 0])?.map(|pair| pair.rank())))?;
+    /// assert_eq!(places, [Some(1), None, Some(0)]);
+    /// # Ok::<(), rmpi::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn subgroup(&self, members: &[usize]) -> Result<Option<Self>> {
+        let made = self.collective_call("subgroup", |engine, comm| {
+            let mut seen = HashSet::new();
+            match members
+                .iter()
+                .find(|&&it| it >= comm.size() || !seen.insert(it))
+            {
+                Some(rank) if *rank < comm.size() => {
+                    Err(engine.invalid(format_args!("rank {rank} is named twice")))
+                }
+                Some(rank) => Err(engine.invalid(format_args!("there is no rank {rank}"))),
+                None => engine.subgroup(&comm.twin(), 0, members),
+            }
+        })?;
+        Ok(made.map(|inner| self.with(inner)))
     }
 
     /// The same ranks in a space of their own, as a library wants. Collective.

@@ -35,6 +35,7 @@ mod point;
 mod rdma;
 mod scope;
 mod transfer;
+mod trial;
 mod value;
 mod view;
 mod window;
@@ -50,7 +51,7 @@ pub use grid::Grid;
 pub use job::{local, local_within, run, try_local};
 pub use node_slice::NodeSlice;
 pub use op::Located;
-pub use pending::{Pending, wait_any};
+pub use pending::{Pending, wait_any, wait_any_for};
 pub use point::{Any, Source, Status, Tag, TagFilter};
 pub use rdma::RdmaStatistics;
 #[doc(inline)]

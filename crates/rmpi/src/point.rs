@@ -1,8 +1,10 @@
 //! Blocking sends and receives of slices.
 
-use rmpi_engine::{Destination, Element, Message, RawSpan, RawSpanMut, Selector, SendMode};
+use rmpi_engine::{
+    Destination, Element, LentVec, Message, RawSpan, RawSpanMut, Selector, SendMode,
+};
 
-use crate::{Access, Comm, ErrorKind, Pod, Result};
+use crate::{Access, Comm, Pod, Result};
 
 /// Tells a rank's messages apart. Any number will do.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -195,21 +197,11 @@ impl<A: Access> Comm<A> {
         element: Element,
     ) -> Result<(Vec<T>, Status)> {
         let mut items = Vec::new();
-        // One call, so that no other thread can take the message between the probe and the receive.
+        // SAFETY: the vector outlasts the call.
+        let vector = unsafe { LentVec::new(&mut items) };
         let status = self.call(name, |engine, comm| {
-            let found = Status::new(engine.probe(comm, from)?);
-            let from = selector(found.source, found.tag);
-            items = bytemuck::try_zeroed_vec(found.count::<T>()).map_err(|()| {
-                let message = format!("{name} from {from}: no memory for {} bytes", found.bytes);
-                rmpi_engine::Error::new(ErrorKind::Other, message)
-            })?;
-            // SAFETY: the vector outlasts the call.
-            let buffer = unsafe { RawSpanMut::of(&mut items) };
-            engine.recv(
-                comm,
-                from,
-                Destination::new(buffer, element, size_of::<T>()),
-            )
+            let request = engine.irecv_vec(comm, from, element, vector)?;
+            engine.wait(request)
         })?;
         Ok((items, Status::new(status)))
     }

@@ -66,7 +66,10 @@ unsafe fn value_message(to: usize, tag: Tag, bytes: &[u8]) -> Message {
     }
 }
 
-fn encode<V: Serialize + ?Sized>(value: &V, call: std::fmt::Arguments) -> Result<Vec<u8>> {
+pub(crate) fn encode<V: Serialize + ?Sized>(
+    value: &V,
+    call: std::fmt::Arguments,
+) -> Result<Vec<u8>> {
     codec::encode(value).map_err(|reason| cannot_encode(call, &reason))
 }
 
@@ -75,13 +78,17 @@ fn cannot_encode(call: std::fmt::Arguments, reason: &str) -> Error {
     Error::new(ErrorKind::InvalidArgument, message)
 }
 
-fn decode<V: DeserializeOwned>(bytes: &[u8], call: std::fmt::Arguments) -> Result<V> {
+pub(crate) fn decode<V: DeserializeOwned>(bytes: &[u8], call: std::fmt::Arguments) -> Result<V> {
     codec::decode(bytes).map_err(|reason| cannot_decode::<V>(call, &reason))
 }
 
 fn cannot_decode<V>(call: std::fmt::Arguments, reason: &str) -> Error {
     let name = std::any::type_name::<V>();
-    let message = format!("{call}: the value is no {name}: {reason}\n  {ADVICE}");
+    let advice = match reason {
+        codec::NEEDS_NAMES => ADVICE,
+        _ => "Receive it as the type that was sent, with the same fields and serde attributes.",
+    };
+    let message = format!("{call}: the value is no {name}: {reason}\n  {advice}");
     Error::new(ErrorKind::Decode, message)
 }
 

@@ -9,7 +9,7 @@ use crate::ports::{Gid, Port};
 const FULL_MEMBER: u16 = 0x8000;
 
 /// What another rank needs to reach this one.
-#[derive(Serialize, Deserialize, Clone, Copy, Debug)]
+#[derive(Serialize, Deserialize, Clone, Copy, Debug, Default)]
 pub struct Address {
     /// Whether the link layer is InfiniBand.
     pub is_infiniband: bool,

@@ -7,6 +7,7 @@
 
 mod address;
 mod context;
+pub mod health;
 mod library;
 pub mod ports;
 mod probe;

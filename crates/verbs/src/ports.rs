@@ -88,7 +88,8 @@ pub fn discover() -> Vec<Port> {
     discover_in(Path::new("/sys/class/infiniband"))
 }
 
-fn discover_in(root: &Path) -> Vec<Port> {
+/// The ports in `root`, which is laid out like `/sys/class/infiniband`.
+pub fn discover_in(root: &Path) -> Vec<Port> {
     let mut ports = Vec::new();
     for (device, adapter) in entries(root) {
         let Some(protocol) = protocol(&adapter) else {
@@ -239,7 +240,7 @@ impl fmt::Display for Port {
     }
 }
 
-fn read(file: PathBuf) -> String {
+pub(crate) fn read(file: PathBuf) -> String {
     fs::read_to_string(file).unwrap_or_default().trim().into()
 }
 

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use rmpi_control::settings::Overrides;
 use rmpi_control::{network, system};
 use rmpi_verbs::Library;
+use rmpi_verbs::health::Health;
 use rmpi_verbs::ports;
 
 use crate::protocol::{Hello, NodeSize, RdmaPort, Setup};
@@ -47,6 +48,7 @@ fn examine_ports(overrides: Overrides) -> Vec<RdmaPort> {
     ports
         .map(|port| RdmaPort {
             probe: port.is_active().then(|| probe(&port)),
+            health: Health::of(&port),
             port,
         })
         .collect()

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use super::reprint::Reprint;
 use crate::args::Args;
@@ -20,6 +20,7 @@ pub struct LineWriter {
     stderr: Sink,
     output_dir: Option<PathBuf>,
     is_tagged: bool,
+    is_timestamped: bool,
     /// The start of a line that waits for its newline.
     unfinished: BTreeMap<Stream, Vec<u8>>,
     pub reprint: Option<Reprint>,
@@ -38,6 +39,12 @@ impl Sink {
             file: stream.as_fd().try_clone_to_owned()?.into(),
             open_line: None,
         })
+    }
+
+    /// Ends a rank's open line first.
+    fn write_line(&mut self, line: &str) -> io::Result<()> {
+        let line_break = self.open_line.take().map_or("", |_| "\n");
+        self.write_all(format!("{line_break}{line}\n").as_bytes())
     }
 
     /// Like `Write::write_all`, but another process may have left the descriptor non-blocking.
@@ -81,6 +88,7 @@ impl LineWriter {
             stderr: Sink::new(io::stderr())?,
             output_dir: args.output_dir.clone(),
             is_tagged: args.tag_output,
+            is_timestamped: args.timestamp_output,
             unfinished: BTreeMap::new(),
             reprint: None,
         })
@@ -143,7 +151,13 @@ impl LineWriter {
     }
 
     fn show(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
-        let is_tagged = self.is_tagged;
+        let mut prefix = String::new();
+        if self.is_timestamped {
+            prefix += &format!("{} ", humantime::format_rfc3339_millis(SystemTime::now()));
+        }
+        if self.is_tagged {
+            prefix += &format!("[{}] ", stream.rank);
+        }
         let mut reprint = self.reprint.take();
         let sink = self.sink(stream);
         let mut text = Vec::new();
@@ -156,9 +170,7 @@ impl LineWriter {
                 if sink.open_line.is_some() {
                     text.push(b'\n');
                 }
-                if is_tagged {
-                    write!(text, "[{}] ", stream.rank)?;
-                }
+                text.extend_from_slice(prefix.as_bytes());
             }
             text.extend_from_slice(line);
             sink.open_line = (!line.ends_with(b"\n")).then_some(stream.rank);
@@ -168,10 +180,13 @@ impl LineWriter {
         written
     }
 
-    /// Writes a message of the launcher's own to standard error, on a new line.
+    /// Writes a message of the launcher's own to standard error.
     pub fn say(&mut self, message: &str) -> io::Result<()> {
-        let line_break = self.stderr.open_line.take().map_or("", |_| "\n");
-        let text = format!("{line_break}rmpirun: {message}\n");
-        self.stderr.write_all(text.as_bytes())
+        self.stderr.write_line(&format!("rmpirun: {message}"))
+    }
+
+    /// Writes a line of the launcher's own to standard output.
+    pub fn print(&mut self, line: &str) -> io::Result<()> {
+        self.stdout.write_line(line)
     }
 }

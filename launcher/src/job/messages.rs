@@ -40,8 +40,7 @@ impl Job<'_> {
             FromAgent::Exited(ended) => {
                 let rank = &mut self.ranks[ended.rank];
                 rank.exit = Some(ended.exit);
-                let had_finalized = rank.summary.is_some();
-                self.outcome.on_exit(ended, host, rank.pid, had_finalized);
+                self.outcome.on_exit(ended, host, rank);
             }
             FromAgent::Verdict(Verdict::Deadlock) => self.query_states(Reason::Deadlock),
             FromAgent::Verdict(Verdict::FabricFailed) => self.query_states(Reason::FabricFailed),
@@ -84,6 +83,7 @@ impl Job<'_> {
                 self.outcome.on_rank_failure(rank, host, failure);
             }
             FromRank::Finished(summary) => self.ranks[rank].summary = Some(*summary),
+            FromRank::MayUseGpu => self.ranks[rank].may_use_gpu = true,
             FromRank::Warning(warning) => self.warn(None, warning),
             FromRank::Attached(routes) => {
                 self.ranks[rank].routes = Some(routes);

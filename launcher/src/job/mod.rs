@@ -2,6 +2,7 @@
 
 pub mod agents;
 mod input;
+mod json;
 mod lines;
 mod login;
 mod messages;
@@ -64,6 +65,7 @@ struct Rank {
     stalled: Option<Box<Waiting>>,
     /// Whether its agent has found it outside rmpi, and using no CPU, for as long.
     is_dormant: bool,
+    may_use_gpu: bool,
 }
 
 struct Job<'a> {
@@ -341,7 +343,7 @@ impl<'a> Job<'a> {
     }
 
     fn report_placement(&mut self) {
-        if self.args.report && !self.has_reported_placement {
+        if self.args.report && !self.args.json && !self.has_reported_placement {
             self.has_reported_placement = true;
             let host_of = |rank| self.host_of_rank(rank);
             let placement = report::placement(&self.ranks, &host_of, &self.ring_interfaces);
@@ -354,7 +356,10 @@ impl<'a> Job<'a> {
     fn finish(mut self) -> io::Result<u8> {
         self.output.flush_unfinished_lines();
         self.report_placement();
-        if self.args.report
+        if self.args.json {
+            let report = json::report(&self.ranks, &|rank| self.host_of_rank(rank));
+            self.output.print(report.to_string());
+        } else if self.args.report
             && let Some(totals) = report::totals(&self.ranks)
         {
             self.output.say(totals);

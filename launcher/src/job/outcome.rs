@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::Signal;
 use rmpi_control::message::Failure;
 
+use super::Rank;
 use crate::FAILURE;
 use crate::protocol::{Exit, RankExit};
 
@@ -84,7 +85,8 @@ impl Outcome {
         }
     }
 
-    pub fn on_exit(&mut self, ended: RankExit, host: &str, pid: u32, had_finalized: bool) {
+    pub fn on_exit(&mut self, ended: RankExit, host: &str, rank: &Rank) {
+        let (pid, had_finalized) = (rank.pid, rank.summary.is_some());
         let who = format!("rank {} on {host}", ended.rank);
         match ended.exit {
             Exit::Signal(number) => {
@@ -95,7 +97,7 @@ impl Outcome {
                     .as_ref()
                     .map_or(String::new(), |call| format!(" in {call}"));
                 let mut lines = vec![format!("{who} was killed by {name}{call} (process {pid})")];
-                lines.extend(advice(number, ended));
+                lines.extend(advice(number, ended, rank.may_use_gpu));
                 self.fail(lines.join("\n  "), 128 + number as u8);
             }
             Exit::Status(status) if ended.had_joined && !had_finalized => {
@@ -147,13 +149,17 @@ impl Outcome {
 }
 
 /// What to do about a rank that the signal of this `number` has killed, a line at a time.
-fn advice(number: i32, ended: RankExit) -> Vec<String> {
+fn advice(number: i32, ended: RankExit, may_use_gpu: bool) -> Vec<String> {
     use Signal::*;
     let signal = Signal::try_from(number);
     let cause = match signal {
         Ok(SIGKILL) => Some("If nobody sent it, the node may have run out of memory."),
         Ok(SIGXFSZ) => Some("A file has grown past the limit. Raise `ulimit -f`."),
         Ok(SIGXCPU) => Some("Its processor time is used up. Raise `ulimit -t`."),
+        Ok(SIGSEGV | SIGBUS) if ended.call.is_some() && may_use_gpu => Some(
+            "Check the buffers and counts of that call, and of unfinished ones. rmpi does not support buffers in a GPU's \
+             memory: copy them to the host first.",
+        ),
         Ok(SIGSEGV | SIGBUS) if ended.call.is_some() => {
             Some("Check the buffers and counts of that call, and of unfinished ones.")
         }

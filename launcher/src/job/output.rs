@@ -32,6 +32,7 @@ enum Task {
         bytes: Vec<u8>,
     },
     Say(String),
+    Print(String),
     LeaveOut(Reprint),
     FlushUnfinishedLines,
 }
@@ -100,6 +101,11 @@ impl Output {
         self.submit(Task::Say(message));
     }
 
+    /// The same for a line on standard output.
+    pub fn print(&mut self, line: String) {
+        self.submit(Task::Print(line));
+    }
+
     /// Leaves `reprint` out of the output to come.
     pub fn leave_out(&mut self, reprint: Reprint) {
         self.submit(Task::LeaveOut(reprint));
@@ -156,6 +162,7 @@ fn serve_one(writer: &mut LineWriter, tasks: &mpsc::Receiver<Task>) -> Option<Re
             writer.write(stream, &bytes)
         }
         Task::Say(message) => writer.say(&message),
+        Task::Print(line) => writer.print(&line),
         Task::LeaveOut(reprint) => {
             writer.reprint = Some(reprint);
             Ok(())

@@ -8,9 +8,9 @@ use rmpi_control::diagnosis::{self, RankState};
 use rmpi_control::message::Waiting;
 use rmpi_control::{system, text};
 
-use super::{GRACE, Job, Rank, SIGNAL_GRACE};
+use super::{GRACE, Job, Rank, SIGNAL_GRACE, json};
 use crate::protocol::{PeerTimeout, ToAgent};
-use crate::{FAILURE, TIMED_OUT};
+use crate::{FAILURE, TIMED_OUT, status};
 
 /// How long agents get to answer.
 const ANSWER_TIME: Duration = Duration::from_millis(1500);
@@ -196,6 +196,12 @@ impl Job<'_> {
                     system::hostname(),
                     activities(self)
                 );
+                let json = json::status(
+                    &program.to_string_lossy(),
+                    &system::hostname(),
+                    &self.states(),
+                );
+                let text = format!("{text}{}{json}", status::SEPARATOR);
                 match node {
                     Some(node) => self.send(node, &ToAgent::Status(text)),
                     None => self.status_listener.answer(&text),

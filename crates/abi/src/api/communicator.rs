@@ -5,9 +5,7 @@ use std::ffi::c_int;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use rmpi_engine::{
-    Communicator, Destination, Element, Engine, Message, NonBlocking, RawSpanMut, Selector,
-};
+use rmpi_engine::{Communicator, NonBlocking, RawSpanMut};
 
 use super::point::checked_tag;
 use super::{buffered, info};
@@ -233,51 +231,11 @@ pub fn comm_create_group(
     let parent = mpi.intracomm(comm)?;
     let group = subgroup(mpi, &parent, group)?;
     let tag = FIRST_GROUP_TAG + checked_tag(tag)?;
-    let Some(me) = mpi.own_rank(&group) else {
-        return made.set(COMM_NULL);
-    };
     let ranks = group.members().filter_map(|it| parent.group().rank_of(it));
     let ranks: Vec<usize> = ranks.map(|rank| rank as usize).collect();
     let twin = parent.twin();
-    let inner = mpi.call(|engine| {
-        let proposal = engine.propose_context()?;
-        let context = highest(engine, twin, tag, &ranks, me as usize, proposal)?;
-        engine.open_among(group.members(), proposal, context)
-    })?;
-    made.set(register(mpi, parent.child(inner, None)))
-}
-
-/// The highest `number` of `ranks`, which have no communicator to reduce in. This rank is at index `me`.
-///
-/// It is the dissemination of Hensgen, Finkel and Manber ("Two algorithms for barrier synchronization", 1988).
-fn highest(
-    engine: &mut Engine,
-    comm: &Arc<Communicator>,
-    tag: u32,
-    ranks: &[usize],
-    me: usize,
-    mut number: u64,
-) -> rmpi_engine::Result<u64> {
-    let size = ranks.len();
-    for distance in (0..size.next_power_of_two().ilog2()).map(|round| 1 << round) {
-        let mut numbers = [number, 0];
-        // SAFETY: the call is over, or the transports are shut down, before the numbers are used again.
-        let both = unsafe { RawSpanMut::of(&mut numbers) };
-        let message = Message {
-            to: ranks[(me + distance) % size],
-            tag,
-            element: Element::OPAQUE,
-            data: both.span().first(size_of::<u64>()).into(),
-        };
-        let from = Selector {
-            source: Some(ranks[(me + size - distance) % size]),
-            tag: Some(tag),
-        };
-        let theirs = Destination::new(both.part(size_of::<u64>()..both.len()), Element::OPAQUE, 1);
-        engine.sendrecv(comm, message, from, theirs)?;
-        number = number.max(numbers[1]);
-    }
-    Ok(number)
+    let inner = mpi.call(|engine| engine.subgroup(twin, tag, &ranks))?;
+    made.set(inner.map_or(COMM_NULL, |inner| register(mpi, parent.child(inner, None))))
 }
 
 pub fn comm_set_info(mpi: Mpi, comm: usize, hints: usize) -> Outcome {

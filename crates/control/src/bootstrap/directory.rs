@@ -17,6 +17,8 @@ use crate::pmi::Wakeup;
 /// A server that the rank shares with its directories.
 pub struct Shared {
     pub server: Server,
+    /// How many the rank has begun.
+    pub exchanges: u32,
     /// Each record that has been asked for, with its bytes once they have come.
     pub records: HashMap<RecordId, Option<Vec<u8>>>,
     /// Why no more answers will come.
@@ -32,6 +34,7 @@ impl Shared {
     pub fn new(server: Server) -> io::Result<Self> {
         Ok(Self {
             server,
+            exchanges: 0,
             records: HashMap::new(),
             failure: None,
             wakeup: Wakeup::new()?,

@@ -43,10 +43,11 @@ pub struct Bootstrap {
     welcome: Welcome,
     call_slot: CallSlot,
     identifier: u32,
-    exchanges: u32,
     query: Option<Query>,
     is_alone: bool,
     is_thread: bool,
+    /// See [`Self::for_trial`].
+    is_trial: bool,
     is_released: bool,
 }
 
@@ -111,6 +112,9 @@ impl Bootstrap {
             client.call_slot = CallSlot::open(address);
         }
         client.welcome = welcome;
+        if system::may_use_gpu() {
+            client.tell(&FromRank::MayUseGpu)?;
+        }
         Ok(client)
     }
 
@@ -139,21 +143,39 @@ impl Bootstrap {
         })
     }
 
+    /// A second client of the same server, for a *trial*: a job within the job, whose failure ends only itself. It passes
+    /// exchanges and looks records up, and tells the server nothing else.
+    pub fn for_trial(&self) -> io::Result<Self> {
+        let welcome = Welcome {
+            traced: false,
+            ..self.welcome.clone()
+        };
+        Ok(Self {
+            is_thread: self.is_thread,
+            is_trial: true,
+            ..Self::sharing(self.shared.clone(), welcome)?
+        })
+    }
+
     fn new(server: Server, welcome: Welcome) -> io::Result<Self> {
+        Self::sharing(Arc::new(Mutex::new(Shared::new(server)?)), welcome)
+    }
+
+    fn sharing(shared: Arc<Mutex<Shared>>, welcome: Welcome) -> io::Result<Self> {
         let poll = Poll::new()?;
-        let shared = Shared::new(server)?;
-        shared.register(poll.registry())?;
+        lock(&shared).register(poll.registry())?;
+        let is_alone = matches!(lock(&shared).server, Server::None);
         Ok(Self {
             poll,
             events: Events::with_capacity(8),
-            is_alone: matches!(shared.server, Server::None),
-            shared: Arc::new(Mutex::new(shared)),
+            is_alone,
+            shared,
             call_slot: CallSlot::unread(welcome.rank),
             welcome,
             identifier: PREAMBLE.version,
-            exchanges: 0,
             query: None,
             is_thread: false,
+            is_trial: false,
             is_released: false,
         })
     }
@@ -222,20 +244,22 @@ impl Bootstrap {
         let Welcome {
             rank, node, size, ..
         } = self.welcome;
-        let number = self.exchanges;
-        self.exchanges += 1;
+        let mut shared = lock(&self.shared);
+        let number = shared.exchanges;
+        shared.exchanges += 1;
         let id = RecordId {
             exchange: number,
             rank,
         };
-        lock(&self.shared).records.insert(id, Some(record.clone()));
+        shared.records.insert(id, Some(record.clone()));
         let own = Publication {
             rank,
             node,
             class,
             record,
         };
-        let digest = lock(&self.shared).server.exchange(number, own, size);
+        let digest = shared.server.exchange(number, own, size);
+        drop(shared);
         self.check()?;
         Ok((digest?, Directory::new(&self.shared, number)))
     }
@@ -245,6 +269,10 @@ impl Bootstrap {
     pub fn check(&mut self) -> io::Result<()> {
         system::wait(&mut self.poll, &mut self.events, Some(Duration::ZERO))?;
         let mut shared = lock(&self.shared);
+        if self.is_trial {
+            // That leaves the messages for the real job.
+            return shared.read_ahead();
+        }
         if matches!(shared.server, Server::Pmi(_)) {
             shared.read_ahead()?;
         }
@@ -292,6 +320,9 @@ impl Bootstrap {
 
     /// Sends to the agent, if there is one, and waits until the message has left.
     pub fn tell(&mut self, message: &FromRank) -> io::Result<()> {
+        if self.is_trial {
+            return Ok(());
+        }
         if let Server::Agent(agent) = &mut lock(&self.shared).server {
             return agent.tell(message);
         }
@@ -343,6 +374,7 @@ impl Bootstrap {
     pub fn fail(&mut self, failure: Failure, status: i32) {
         // Errors are ignored: a server that cannot be reached has ended the job already.
         match &mut lock(&self.shared).server {
+            _ if self.is_trial => {}
             Server::Agent(agent) => _ = agent.tell(&FromRank::Failed(failure)),
             Server::Pmi(store) => {
                 let Welcome { rank, host, .. } = &self.welcome;
@@ -358,7 +390,10 @@ impl Bootstrap {
     /// the user reads the reason once, from the launcher, and not from every rank.
     pub fn give_up(&mut self, failure: Failure) {
         self.fail(failure, 1);
-        if !self.is_thread && matches!(lock(&self.shared).server, Server::Agent(_)) {
+        if !self.is_thread
+            && !self.is_trial
+            && matches!(lock(&self.shared).server, Server::Agent(_))
+        {
             // The agent's `Stop`, or the end of its connection, exits the process from within `check`.
             while self.check().is_ok()
                 && system::wait(&mut self.poll, &mut self.events, None).is_ok()

@@ -25,14 +25,20 @@ pub enum Predefined {
 
 const PREDEFINED_CONTEXTS: u64 = 3 * CONTEXTS_EACH;
 
+/// What a diagnosis needs to know of a communicator.
+pub struct Live {
+    pub group: Arc<Group>,
+    /// If so, the program does not number its peers as `group` does.
+    pub has_second_group: bool,
+}
+
 #[derive(Default)]
 pub struct Contexts {
     /// The lowest context that this rank has neither used nor proposed.
     next: u64,
     /// This rank's proposals in the agreements that are under way.
     proposals: BTreeSet<u64>,
-    /// With the lowest world rank of each, which tells apart the communicators of one split.
-    live: FxHashMap<u64, u32>,
+    live: FxHashMap<u64, Live>,
     /// Those of `live` whose communicators have been dropped.
     dropped: Arc<Mutex<Vec<u64>>>,
 }
@@ -56,12 +62,22 @@ impl Contexts {
 
     pub fn open(&mut self, context: u64, group: Arc<Group>) -> Arc<Communicator> {
         self.next = self.next.max(context + CONTEXTS_EACH);
-        self.live.insert(context, group.lowest_member);
+        let live = Live {
+            group: group.clone(),
+            has_second_group: false,
+        };
+        self.live.insert(context, live);
         Arc::new(Communicator::new(context, group, self.dropped.clone()))
     }
 
-    fn find(&self, context: u64) -> Option<u32> {
-        self.live.get(&(context - context % CONTEXTS_EACH)).copied()
+    pub fn note_second_group(&mut self, context: u64) {
+        if let Some(live) = self.live.get_mut(&context) {
+            live.has_second_group = true;
+        }
+    }
+
+    pub fn find(&self, context: u64) -> Option<&Live> {
+        self.live.get(&(context - context % CONTEXTS_EACH))
     }
 
     /// Whether no receive can ever be posted in `context` again.
@@ -70,8 +86,10 @@ impl Contexts {
         (PREDEFINED_CONTEXTS..lowest_future).contains(&context) && self.find(context).is_none()
     }
 
+    /// It tells apart the communicators of one split.
     pub fn lowest_member(&self, context: u64) -> usize {
-        self.find(context).unwrap_or(0) as usize
+        self.find(context)
+            .map_or(0, |live| live.group.lowest_member as usize)
     }
 
     /// A context whose communicator has been dropped. It is dead from now on.

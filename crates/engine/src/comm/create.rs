@@ -1,8 +1,10 @@
 //! The calls that make communicators. Their ranks agree on the highest of the contexts that they propose.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use rmpi_transport::RawSpanMut;
+use rmpi_transport::{RawSpan, RawSpanMut};
+use rustc_hash::FxBuildHasher;
 
 use super::communicator::Communicator;
 use super::contexts::Predefined;
@@ -12,6 +14,9 @@ use crate::element::Element;
 use crate::engine::Engine;
 use crate::envelope::{CONTEXTS_EACH, Collective, PROBED_CONTEXT};
 use crate::error::{Error, ErrorKind, Result};
+use crate::p2p::Destination;
+use crate::point::Message;
+use crate::status::Selector;
 
 /// What each rank brings to a split.
 #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
@@ -40,10 +45,11 @@ impl Engine<'_> {
     /// `comm` with the world ranks `members` as its group. If this rank is not among them they are a *remote group*, and it
     /// can only send and receive. The two share a context, which ends when either is dropped.
     pub fn with_group(
-        &self,
+        &mut self,
         comm: &Communicator,
         members: impl Iterator<Item = u32>,
     ) -> Arc<Communicator> {
+        self.core.p2p.contexts.note_second_group(comm.context());
         comm.with_group(Group::new(members.collect(), self.topology()).into())
     }
 
@@ -95,6 +101,58 @@ impl Engine<'_> {
         // SAFETY: the call is over, or the job has ended, before the number is used again.
         self.agree_on_context::<Blocking>(comm, unsafe { RawSpanMut::of(&mut context) })?;
         self.open_duplicate(comm, proposal, context[0])
+    }
+
+    /// A communicator of the distinct `ranks`, if this is one of them. Only they take part, by messages with `tag` on `twin`.
+    ///
+    /// They agree by the dissemination of Hensgen, Finkel and Manber ("Two algorithms for barrier synchronization", 1988).
+    pub fn subgroup(
+        &mut self,
+        twin: &Arc<Communicator>,
+        tag: u32,
+        ranks: &[usize],
+    ) -> Result<Option<Arc<Communicator>>> {
+        let Some(me) = ranks.iter().position(|&rank| rank == twin.rank()) else {
+            return Ok(None);
+        };
+        let size = ranks.len();
+        let proposal = self.propose_context()?;
+        // The highest proposal so far, and a hash of the ranks.
+        let mut mine = [proposal, FxBuildHasher.hash_one(ranks)];
+        for distance in (0..size.next_power_of_two().ilog2()).map(|round| 1 << round) {
+            let source = ranks[(me + size - distance) % size];
+            let mut theirs = [0; 2];
+            // SAFETY: the call is over, or the job has ended, before either is used again.
+            let (data, buffer) = unsafe { (RawSpan::of(&mine), RawSpanMut::of(&mut theirs)) };
+            let message = Message {
+                to: ranks[(me + distance) % size],
+                tag,
+                element: Element::OPAQUE,
+                data: data.into(),
+            };
+            let from = Selector {
+                source: Some(source),
+                tag: Some(tag),
+            };
+            self.sendrecv(
+                twin,
+                message,
+                from,
+                Destination::new(buffer, Element::OPAQUE, 1),
+            )?;
+            if theirs[1] != mine[1] {
+                let message = format!(
+                    "mismatched collectives: ranks {} and {} gave {} different members",
+                    twin.members()[source],
+                    self.place().0,
+                    self.call.name
+                );
+                return Err(self.give_up(Error::new(ErrorKind::CollectiveMismatch, message)));
+            }
+            mine[0] = mine[0].max(theirs[0]);
+        }
+        let members = ranks.iter().map(|&rank| twin.members()[rank]);
+        self.open_among(members, proposal, mine[0]).map(Some)
     }
 }
 

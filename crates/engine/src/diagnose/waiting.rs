@@ -38,6 +38,14 @@ impl Need<'_> {
         }
     }
 
+    fn context(&self) -> Option<u64> {
+        match self {
+            Self::Send(send) => Some(send.message.envelope.context()),
+            Self::Receive { pattern, .. } => Some(pattern.context),
+            Self::Window(_) => None,
+        }
+    }
+
     /// The collective call that it is a step of.
     fn collective(&self) -> Option<&Envelope> {
         let envelope = match self {
@@ -87,6 +95,7 @@ impl Core {
             .extend((needs.len() >= MAX_EXAMINED).then_some(ANY_RANK));
         if let Some(need) = needs.first() {
             self.describe_need(call, need, &mut waiting);
+            self.describe_communicator(need, &mut waiting);
         }
         waiting.hints.extend(self.windows.holders());
         waiting.hints.extend(self.read_hint());
@@ -204,6 +213,19 @@ impl Core {
                     .map_or(", any tag".into(), |tag| format!(", tag {tag}"));
                 waiting.hints.extend(self.near_miss_hint(&pattern));
             }
+        }
+    }
+
+    /// Names the communicator and the program's number for the peer, unless those are the world's.
+    fn describe_communicator(&self, need: &Need, waiting: &mut Waiting) {
+        let Some(live) = need.context().and_then(|it| self.p2p.contexts.find(it)) else {
+            return;
+        };
+        let members: Vec<usize> = live.group.members.iter().map(|&it| it as usize).collect();
+        if !members.iter().copied().eq(0..self.router.topology().size()) {
+            waiting.communicator = text::ranks(&members);
+            let peer = waiting.peer.filter(|_| !live.has_second_group);
+            waiting.peer_in_communicator = members.iter().position(|&it| Some(it) == peer);
         }
     }
 

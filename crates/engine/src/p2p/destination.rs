@@ -35,29 +35,43 @@ pub struct Combination {
 
 /// An empty vector that a receive may fill.
 #[derive(Clone, Copy)]
-pub struct LentVec(NonNull<Vec<u8>>);
+pub struct LentVec {
+    vector: NonNull<()>,
+    pub(crate) element_bytes: usize,
+    /// Makes the vector so many bytes long, and gives those.
+    grow: unsafe fn(NonNull<()>, usize) -> Option<RawSpanMut>,
+}
 
 impl LentVec {
     /// # Safety
     /// The vector must stay where it is, and be left alone, until its receive has ended or the job has.
-    pub unsafe fn new(vector: &mut Vec<u8>) -> Self {
-        Self(vector.into())
+    pub unsafe fn new<T: bytemuck::Pod>(vector: &mut Vec<T>) -> Self {
+        Self {
+            vector: NonNull::from(vector).cast(),
+            element_bytes: size_of::<T>(),
+            grow: |vector, bytes| {
+                let len = bytes.checked_div(size_of::<T>()).unwrap_or(0);
+                // SAFETY: the vector's lender has vouched for it, and so for its contents.
+                unsafe {
+                    let vector = vector.cast::<Vec<T>>().as_mut();
+                    *vector = bytemuck::try_zeroed_vec(len).ok()?;
+                    Some(RawSpanMut::of(vector))
+                }
+            },
+        }
     }
 }
 
 impl Destination {
-    /// Makes `vector` as long as a message that suits, and uses it as the buffer. Without the memory, the message is too
+    /// Makes a vector as long as a message that suits, and uses it as the buffer. Without the memory, the message is too
     /// long.
     #[cold]
-    pub(super) fn allocate(&mut self, LentVec(mut vector): LentVec, message: &Envelope) {
+    pub(super) fn allocate(&mut self, lent: LentVec, message: &Envelope) {
         if self.suits(message)
-            && let Ok(bytes) = bytemuck::try_zeroed_vec(message.bytes())
+            // SAFETY: the function was made for this vector.
+            && let Some(buffer) = unsafe { (lent.grow)(lent.vector, message.bytes()) }
         {
-            // SAFETY: the vector's lender has vouched for it, and so for its contents.
-            self.buffer = unsafe {
-                *vector.as_mut() = bytes;
-                RawSpanMut::of(vector.as_mut()).into()
-            };
+            self.buffer = buffer.into();
         }
     }
 

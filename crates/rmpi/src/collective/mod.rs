@@ -3,6 +3,7 @@
 pub mod calls;
 mod owned;
 mod scoped;
+mod vectors;
 
 use rmpi_engine::{Blocking, Element, RawSpan, RawSpanMut};
 

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ptr::NonNull;
+use std::time::Duration;
 use std::{fmt, panic};
 
 use rmpi_engine::{Communicator, Request as Handle};
@@ -88,5 +89,12 @@ impl<T, A: Access> HasHandle for Request<'_, T, A> {
     fn wait_any(&self, handles: &[Handle]) -> Result<usize> {
         self.comm
             .call("wait_any", |engine, _| engine.wait_any(handles))
+    }
+
+    #[track_caller]
+    fn wait_any_for(&self, handles: &[Handle], time: Duration) -> Result<Option<usize>> {
+        self.comm.call("wait_any_for", |engine, _| {
+            engine.wait_any_for(handles, time)
+        })
     }
 }

@@ -15,6 +15,7 @@ use std::{fmt, mem};
 use rmpi_engine::{Communicator, Engine, Rank, Request as Handle, Watch};
 
 pub use self::owned::{Owned, OwnedMut};
+use crate::access::ForThreads;
 use crate::op::Kept;
 use crate::pending::{HasHandle, Pending};
 use crate::{Access, AnyThread, Comm, Error, ErrorKind, OneThread, Result, Status};
@@ -51,9 +52,9 @@ pub struct Transfer<T: 'static, A: Access = OneThread> {
 pub type SharedTransfer<T> = Transfer<T, AnyThread>;
 
 // SAFETY: the contents are what `T` gives back, or bytes, and a reduction that is `Send` and has no other owner.
-unsafe impl<T: Send> Send for SharedTransfer<T> {}
+unsafe impl<T: Send, A: Access + ForThreads> Send for Transfer<T, A> {}
 // SAFETY: no method that takes `&self` touches the contents.
-unsafe impl<T> Sync for SharedTransfer<T> {}
+unsafe impl<T, A: Access + ForThreads> Sync for Transfer<T, A> {}
 impl<T, A: Access> Unpin for Transfer<T, A> {}
 
 trait Contents<T> {
@@ -216,14 +217,14 @@ impl<T, A: Access> Transfer<T, A> {
     /// Waits for at most `time`, and then says what [`is_done`](Self::is_done) would.
     #[track_caller]
     pub fn wait_for(&self, time: Duration) -> bool {
-        let waited = self
-            .comm
-            .call("wait_for", |engine, _| engine.wait_for(self.handle, time));
-        waited.unwrap_or(true)
+        let waited = self.comm.call("wait_for", |engine, _| {
+            engine.wait_any_for(&[self.handle], time)
+        });
+        !matches!(waited, Ok(None))
     }
 }
 
-impl<T> Future for SharedTransfer<T> {
+impl<T, A: Access + ForThreads> Future for Transfer<T, A> {
     type Output = Result<T>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context) -> Poll<Result<T>> {
@@ -270,6 +271,13 @@ impl<T, A: Access> HasHandle for Transfer<T, A> {
     fn wait_any(&self, handles: &[Handle]) -> Result<usize> {
         self.comm
             .call("wait_any", |engine, _| engine.wait_any(handles))
+    }
+
+    #[track_caller]
+    fn wait_any_for(&self, handles: &[Handle], time: Duration) -> Result<Option<usize>> {
+        self.comm.call("wait_any_for", |engine, _| {
+            engine.wait_any_for(handles, time)
+        })
     }
 }
 

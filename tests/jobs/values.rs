@@ -242,3 +242,21 @@ fn a_subgroup_needs_only_its_members_and_is_named_in_a_deadlock() {
         "different members",
     );
 }
+
+#[test]
+fn a_member_of_a_later_subgroup_may_be_early() {
+    let sizes = local(3, |world| {
+        // Rank 0 has rank 2's request for the second before it makes the first.
+        if world.rank() == 0 {
+            world.recv(2, Tag(0), &mut [0u8])?;
+            world
+                .start_recv(0, Tag(1), vec![0u8])?
+                .wait_for(std::time::Duration::from_millis(100));
+        } else if world.rank() == 2 {
+            world.send(0, Tag(0), &[0u8])?;
+        }
+        let groups = [world.subgroup(&[0, 1])?, world.subgroup(&[0, 2])?];
+        Ok(groups.iter().flatten().count())
+    });
+    assert_eq!(sizes.unwrap(), [2, 1, 1]);
+}

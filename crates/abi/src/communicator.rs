@@ -21,7 +21,6 @@ pub struct Comm {
     pub topology: Option<Rc<Topology>>,
     /// Made at the first use, and shared by every handle that `MPI_Comm_group` gives out.
     group: OnceCell<Rc<Group>>,
-    twin: OnceCell<Arc<Communicator>>,
 }
 
 /// What only an intercommunicator has. All its parts share one context, or that one's twin.
@@ -80,7 +79,6 @@ impl Comm {
             identity,
             topology,
             group: OnceCell::new(),
-            twin: OnceCell::new(),
         })
     }
 
@@ -105,7 +103,7 @@ impl Comm {
         [local, remote]: [&[u32]; 2],
     ) -> Rc<Self> {
         let inner = engine.with_group(&all, remote.iter().copied());
-        let remote_twin = inner.twin();
+        let remote_twin = inner.twin().clone();
         let local = engine.with_group(&remote_twin, local.iter().copied());
         let identity = Identity::new(local.rank(), local.size(), self.identity.chosen_handler());
         Self::new(
@@ -178,7 +176,7 @@ impl Comm {
     pub fn twin(&self) -> &Arc<Communicator> {
         match &self.inter {
             Some(inter) => &inter.remote_twin,
-            None => self.twin.get_or_init(|| self.inner.twin()),
+            None => self.inner.twin(),
         }
     }
 

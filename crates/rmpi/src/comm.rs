@@ -135,7 +135,7 @@ impl<A: Access> Comm<A> {
                     Err(engine.invalid(format_args!("rank {rank} is named twice")))
                 }
                 Some(rank) => Err(engine.invalid(format_args!("there is no rank {rank}"))),
-                None => engine.subgroup(&comm.twin(), 0, members),
+                None => engine.subgroup(comm.twin(), 0, members),
             }
         })?;
         Ok(made.map(|inner| self.with(inner)))

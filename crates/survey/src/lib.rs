@@ -105,7 +105,7 @@ pub fn run(world: &Comm, depth: Depth, mut progress: impl FnMut(String)) -> Resu
                     route.device.unwrap_or_default()
                 ),
                 rated_gbit_per_s: route.gbit_per_s,
-                ..meeting::meet(&comm.0, ranks[partner], depth)
+                ..meeting::meet(&comm.0, ranks[partner], depth)?
             };
             mine = Some(((me, partner), link));
         }
@@ -131,7 +131,8 @@ fn plan_and_measure(
     mut meet: impl FnMut(&[Pair]) -> Result<Vec<(Pair, Link)>>,
 ) -> Result<Vec<Link>> {
     let mut links = BTreeMap::<Pair, Link>::new();
-    let mut plan = rounds::first(nodes, depth);
+    let mut all_rounds = rounds::first(nodes, depth);
+    let mut plan = all_rounds.clone();
     for retry in 1..=SLOW_RETRIES + 1 {
         for (index, pairs) in plan.iter().enumerate() {
             let what = if retry == 1 {
@@ -153,13 +154,30 @@ fn plan_and_measure(
             }
         }
         verdict::mark(&mut links.values_mut().collect::<Vec<_>>());
-        let is_suspect =
-            |link: &Link| link.is_slow && (link.error.is_none() || retry <= DEAD_RETRIES);
-        let suspects = links.iter().filter(|(_, link)| is_suspect(link));
-        let suspects: BTreeSet<Pair> = suspects.map(|(&(a, b), _)| (a.min(b), a.max(b))).collect();
-        plan = rounds::again(nodes, depth, &suspects);
+        let is_suspect = |pair: Pair| {
+            links
+                .get(&pair)
+                .is_none_or(|link| link.is_slow && (link.error.is_none() || retry <= DEAD_RETRIES))
+        };
+        if retry == 1 {
+            let opinions = rounds::second_opinions(nodes, &doubtful(nodes, &links));
+            all_rounds.extend(rounds::only(&opinions, |pair| !links.contains_key(&pair)));
+        }
+        plan = rounds::only(&all_rounds, |(a, b)| {
+            is_suspect((a, b)) || is_suspect((b, a))
+        });
     }
     Ok(links.into_values().collect())
+}
+
+/// The nodes that lack a good link in one direction.
+fn doubtful(nodes: usize, links: &BTreeMap<Pair, Link>) -> BTreeSet<usize> {
+    let good = links.iter().filter(|(_, link)| !link.is_slow);
+    let (senders, receivers): (BTreeSet<usize>, BTreeSet<usize>) =
+        good.map(|(&pair, _)| pair).unzip();
+    (0..nodes)
+        .filter(|node| !senders.contains(node) || !receivers.contains(node))
+        .collect()
 }
 
 impl Link {
@@ -237,6 +255,23 @@ mod tests {
                 with(|(from, to)| from + to == 2 && from != 1, 0.0),
                 ["0 to 2 Unreachable", "2 to 0 Unreachable"]
             );
+        }
+    }
+
+    #[test]
+    fn the_partners_of_a_faulty_rack_are_not_named() {
+        for (nodes, rack) in [(100, 20..40), (5, 1..3)] {
+            for (speed, fault) in [(0.0, "Unreachable"), (40.0, "SlowBothWays")] {
+                let is_faulty = |(from, to): Pair| rack.contains(&from) || rack.contains(&to);
+                let (findings, _) =
+                    survey(nodes, |pair, _| if is_faulty(pair) { speed } else { 90.0 });
+                assert_eq!(
+                    findings,
+                    rack.clone()
+                        .map(|node| format!("{node} {fault}"))
+                        .collect::<Vec<_>>()
+                );
+            }
         }
     }
 

@@ -31,21 +31,29 @@ const ANSWER: Tag = Tag(2);
 const END: usize = usize::MAX;
 const FILLING: u8 = 0x5a;
 
-/// The figures of the link to `peer`, or why it is dead.
-pub fn meet(comm: &Comm, peer: usize, depth: Depth) -> Link {
-    let both_turns = || match comm.rank() < peer {
-        true => lead(comm, peer, depth).and_then(|link| follow(comm, peer).map(|()| link)),
-        false => follow(comm, peer).and_then(|()| lead(comm, peer, depth)),
-    };
+/// The figures of the link to `peer`, or why it is dead. Wrong data is an error, since no later meeting may excuse it.
+pub fn meet(comm: &Comm, peer: usize, depth: Depth) -> Result<Link> {
+    let mut is_right = true;
+    let mut follow = || follow(comm, peer, &mut is_right);
     let (start, queued_before) = (Instant::now(), time_queued());
-    let link = both_turns().unwrap_or_else(|error| Link {
+    let both_turns = match comm.rank() < peer {
+        true => lead(comm, peer, depth).and_then(|link| follow().map(|()| link)),
+        false => follow().and_then(|()| lead(comm, peer, depth)),
+    };
+    if !is_right {
+        return Err(Error::other(format!(
+            "wrong data has arrived from {}",
+            comm.route(peer)?.host
+        )));
+    }
+    let link = both_turns.unwrap_or_else(|error| Link {
         error: error.to_string().lines().next().map(Into::into),
         ..Link::default()
     });
-    Link {
+    Ok(Link {
         was_busy: time_queued().saturating_sub(queued_before) > start.elapsed().mul_f64(BUSY_SHARE),
         ..link
-    }
+    })
 }
 
 /// How long this thread has been ready to run, and has had no CPU.
@@ -123,17 +131,14 @@ fn sample(comm: &Comm, peer: usize, message: &Arc<[u8]>) -> Result<Duration> {
     wait(request).map(|_| time)
 }
 
-fn follow(comm: &Comm, peer: usize) -> Result<()> {
+/// Only the last sample's data is checked, since that takes time.
+fn follow(comm: &Comm, peer: usize, is_right: &mut bool) -> Result<()> {
     let mut buffers = vec![Vec::new(); WINDOW];
     loop {
         let bytes = wait(comm.start_recv(peer, REQUEST, vec![0])?)?.0[0];
         if bytes == END {
-            let is_right = buffers.iter().flatten().all(|&byte| byte == FILLING);
-            return if is_right {
-                Ok(())
-            } else {
-                Err(Error::other("wrong data has arrived"))
-            };
+            *is_right = buffers.iter().flatten().all(|&byte| byte == FILLING);
+            return Ok(());
         }
         if bytes > 0 {
             let receive = |mut buffer: Vec<u8>| {

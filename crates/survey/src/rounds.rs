@@ -26,14 +26,33 @@ pub fn first(nodes: usize, depth: Depth) -> Vec<Vec<Pair>> {
     (0..rounds.min(most)).map(pairs).collect()
 }
 
-/// The same with only the `suspects`, whose lower node is first.
-pub fn again(nodes: usize, depth: Depth, suspects: &BTreeSet<Pair>) -> Vec<Vec<Pair>> {
-    let mut rounds = first(nodes, depth);
-    rounds.retain_mut(|pairs| {
-        pairs.retain(|pair| suspects.contains(pair));
-        !pairs.is_empty()
+/// Rounds in which each of the `doubtful` nodes meets one of the others. Its first partners may all have been faulty.
+pub fn second_opinions(nodes: usize, doubtful: &BTreeSet<usize>) -> Vec<Vec<Pair>> {
+    let (doubtful, sound): (Vec<usize>, Vec<usize>) =
+        (0..nodes).partition(|node| doubtful.contains(node));
+    if sound.is_empty() {
+        return Vec::new();
+    }
+    let pairs = |nodes: &[usize]| {
+        nodes
+            .iter()
+            .zip(&sound)
+            .map(|(&a, &b)| (a.min(b), a.max(b)))
+            .collect()
+    };
+    doubtful.chunks(sound.len()).take(2).map(pairs).collect()
+}
+
+/// `rounds` with only the pairs that `is_wanted`.
+pub fn only(rounds: &[Vec<Pair>], is_wanted: impl Fn(Pair) -> bool) -> Vec<Vec<Pair>> {
+    let kept = rounds.iter().map(|pairs| {
+        pairs
+            .iter()
+            .copied()
+            .filter(|&pair| is_wanted(pair))
+            .collect()
     });
-    rounds
+    kept.filter(|pairs: &Vec<Pair>| !pairs.is_empty()).collect()
 }
 
 /// With an odd number of nodes, the one that sits out gets one that does not exist.

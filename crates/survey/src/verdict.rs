@@ -11,7 +11,7 @@ const SPEED_FACTOR: f64 = 1.5;
 /// Or if its latency is this many times above it. A few more switches on the way can double that.
 const LATENCY_FACTOR: f64 = 3.0;
 /// Both factors are this many times larger if other work has disturbed the link's figures.
-const BUSY_FACTOR: f64 = 6.0;
+const BUSY_FACTOR: f64 = 8.0;
 
 /// What is wrong.
 #[derive(Serialize, Deserialize, Clone, Copy, PartialEq, Debug)]
@@ -54,12 +54,12 @@ struct Norm {
 }
 
 impl Norm {
-    /// The median, or among few links the better quartile, since one node may then spoil most of them.
+    /// The median, or among few nodes the better quartile, since two of them may then spoil most links.
     fn of<'a>(links: impl Iterator<Item = &'a Link> + Clone) -> Self {
         let typical = |cost: fn(&Link) -> Option<f64>| {
             let mut costs: Vec<f64> = links.clone().filter_map(cost).collect();
             costs.sort_by(f64::total_cmp);
-            let index = costs.len() / if costs.len() <= 12 { 4 } else { 2 };
+            let index = costs.len() / if costs.len() <= 8 * 7 { 4 } else { 2 };
             costs.get(index).copied().unwrap_or(0.0)
         };
         Self {

@@ -85,8 +85,6 @@ pub fn intercomm_create(
     };
     if bridge.leader == local.inner.rank() {
         let peers = mpi.comm(peers)?;
-        // It must exist before the state's lock is given up.
-        peers.twin();
         bridge.peer = Some((
             peers.clone(),
             peers.checked_rank(remote_leader)?,

@@ -43,6 +43,7 @@ pub struct Communicator {
     standing: AtomicI32,
     /// See [`Self::lifetime`].
     lifetime: OnceLock<Arc<()>>,
+    twin: OnceLock<Arc<Self>>,
     /// Dropping needs no engine, which may be busy: it only leaves the context here.
     dropped: Arc<Mutex<Vec<u64>>>,
 }
@@ -65,6 +66,7 @@ impl Communicator {
             calls: AtomicU32::new(0),
             standing: AtomicI32::new(AREA_CALLS as i32),
             lifetime: OnceLock::new(),
+            twin: OnceLock::new(),
             dropped,
         }
     }
@@ -89,12 +91,16 @@ impl Communicator {
 
     /// The same ranks, for a face's own messages, which then meet none of the program's. It needs no agreement, and
     /// works only while this one lives.
-    pub fn twin(&self) -> Arc<Self> {
-        Arc::new(Self::new(
-            self.context + 2,
-            self.group.clone(),
-            self.dropped.clone(),
-        ))
+    pub fn twin(&self) -> &Arc<Self> {
+        // It is kept, since dropping it would discard the messages that have come early for its next use.
+        let make = || {
+            Arc::new(Self::new(
+                self.context + 2,
+                self.group.clone(),
+                self.dropped.clone(),
+            ))
+        };
+        self.twin.get_or_init(make)
     }
 
     pub(super) fn with_group(&self, group: Arc<Group>) -> Arc<Self> {

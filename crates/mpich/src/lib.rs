@@ -1,6 +1,6 @@
 //! `libmpi.so.12`: MPICH's binary interface, as a translation onto `libmpi_abi.so.1`.
 //!
-//! An exported function translates its arguments, calls its namesake in [`abi`], and translates the results. All but those
+//! An exported function translates its arguments, calls its namesake in `abi.rs`, and translates the results. All but those
 //! of `own.txt` are generated. The modules that `own.txt` names return the standard ABI's error codes.
 
 mod abi;

@@ -146,7 +146,7 @@ impl<A: Access> Comm<A> {
         })
     }
 
-    /// Receives a message into the start of `buffer`. A longer one is [`ErrorKind::Truncated`].
+    /// Receives a message into the start of `buffer`. A longer one is [`Truncated`](crate::ErrorKind::Truncated).
     ///
     /// ```
     /// use rmpi::{Any, Tag};

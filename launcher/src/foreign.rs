@@ -194,6 +194,7 @@ impl Translator {
             "hwloc_base_binding_policy" | "hwloc_default_binding_policy" => {
                 return bind_to(&typed, value);
             }
+            "rmaps_base_oversubscribe" if value == "0" => return Ok(Vec::new()),
             "rmaps_base_oversubscribe" => return Ok(vec!["--oversubscribe".into()]),
             "plm_rsh_args" | "plm_ssh_args" => {
                 self.shell_arguments = Some(value.into());
@@ -209,7 +210,7 @@ impl Translator {
                 return Ok(Vec::new());
             }
         };
-        if value.contains(',') && parameter.ends_with("_include") {
+        if value.contains(',') && parameter.ends_with("tcp_if_include") {
             return Err(refusal(&typed, &format!("Name one with {ours}.")));
         }
         Ok(vec![format!("{ours}={value}")])

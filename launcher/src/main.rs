@@ -77,10 +77,10 @@ fn launch(arguments: Vec<OsString>) -> io::Result<u8> {
     if args.status {
         return status::run(args.json);
     }
-    foreign::apply_variables(&mut args).map_err(usage_error)?;
     if args.check_messages {
-        check::turn_into_job(&mut args)?;
+        check::turn_into_job(&mut args);
     }
+    foreign::apply_variables(&mut args).map_err(usage_error)?;
     let plan = Plan::resolve(&args).map_err(usage_error)?;
     if args.dry_run {
         plan.write_placement(io::stdout().lock())?;

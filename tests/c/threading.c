@@ -237,7 +237,7 @@ static void joins_blocked_thread(int tag) {
 }
 
 static void *crash_later(void *address) {
-    usleep(200000);
+    usleep(700000);
     return *(void *volatile *)address;
 }
 

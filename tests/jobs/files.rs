@@ -381,3 +381,17 @@ fn only_a_commit_touches_the_path_and_it_keeps_links_and_permissions() {
     );
     assert!(link.is_symlink() && fs::read_dir(folder.path()).unwrap().count() == 2);
 }
+
+#[test]
+fn a_link_to_a_file_that_is_not_there_yet_is_followed() {
+    let folder = tempfile::tempdir().unwrap();
+    let [real, link] = ["real", "link"].map(|name| folder.path().join(name));
+    std::os::unix::fs::symlink("real", &link).unwrap();
+    local(2, |world| {
+        let mut file = File::create(world, &link)?;
+        file.write_ordered(b"new")?;
+        file.commit()
+    })
+    .unwrap();
+    assert!(link.is_symlink() && fs::read(&real).unwrap() == b"newnew");
+}

@@ -7,7 +7,7 @@ use rmpi_engine::{Engine, Request};
 
 use crate::call::Mpi;
 use crate::constants::REQUEST_NULL;
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 use crate::pointer::Pointer;
 use crate::request::{FINISHED_SEND, Kind, Pending, Role};
 use crate::status::Status;
@@ -89,6 +89,13 @@ fn complete_slowly(
         (pending.kind(), finish, pending.comm.clone())
     })?;
     let finished = finish.map_or(Ok(()), |finish| finish());
+    if let (Mode::Inspect, Err(Failure(details))) = (mode, &finished) {
+        // The call that completes the request must fail too.
+        let again = Failure::new(details.code, &details.message);
+        mpi.pending(handle, |pending| {
+            pending.extra().finish = Some(Box::new(|| Err(again)));
+        })?;
+    }
     let reported = match &kind {
         Kind::Generalized(generalized) => generalized.query(mpi, status),
         _ => mpi.pending(handle, |pending| {

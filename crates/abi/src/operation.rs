@@ -49,6 +49,7 @@ impl From<Operator<i64>> for UserFunction {
     }
 }
 
+// SAFETY: it is so in `native.c`, and takes any two numbers.
 unsafe extern "C" {
     /// The function in `native.c` for a predefined operation on a type that Rust lacks.
     #[link_name = "rmpi_native_reduction"]

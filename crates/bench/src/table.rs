@@ -101,7 +101,9 @@ impl Table {
     /// Starts a benchmark, with the hosts and the transports that it really uses.
     pub fn begin(&mut self, world: &Comm, benchmark: Benchmark) -> Result<()> {
         let ends = [0, world.size() - 1];
-        let ranks: Vec<usize> = if matches!(benchmark, Benchmark::Pingpong | Benchmark::Bandwidth) {
+        let is_between_ends = matches!(benchmark, Benchmark::Pingpong | Benchmark::Bandwidth)
+            || benchmark.is_one_sided();
+        let ranks: Vec<usize> = if is_between_ends {
             ends.into()
         } else {
             (0..world.size()).collect()

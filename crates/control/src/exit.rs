@@ -16,6 +16,7 @@ const FLUSH_LIMIT: Duration = Duration::from_secs(5);
 /// Far longer than another thread's `printf` holds a stream, unless that thread is blocked.
 const LOCK_LIMIT: Duration = Duration::from_millis(200);
 
+// SAFETY: these are glibc's signatures.
 unsafe extern "C" {
     static stdout: *mut FILE;
     fn __fpending(stream: *mut FILE) -> usize;

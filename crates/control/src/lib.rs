@@ -1,5 +1,4 @@
-//! The control plane that ranks and the launcher share. Internal to rmpi: nothing here is a stable interface, except
-//! the bytes of [`message`].
+//! The control plane that ranks and the launcher share. Internal to rmpi: nothing here is a stable interface.
 
 // This code runs inside the user's process, which may trap floating-point exceptions or read their flags.
 #![cfg_attr(not(test), deny(clippy::float_arithmetic, clippy::cast_precision_loss))]

@@ -18,6 +18,12 @@ use nix::unistd::Pid;
 
 use crate::text;
 
+/// Gives `command` to membarrier(2), and says whether the kernel has obeyed.
+pub fn membarrier(command: c_int) -> bool {
+    // SAFETY: the call takes no pointers.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
+
 /// The name that this node gives itself.
 pub fn hostname() -> String {
     nix::unistd::gethostname().map_or_else(

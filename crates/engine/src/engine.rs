@@ -141,9 +141,14 @@ impl<'a> Engine<'a> {
         let_go: impl FnOnce(&mut Guard<'a, State>) -> R,
     ) -> Result<R> {
         self.shared.set_unusual(true);
+        let was_paused = self.state.core.call_note.hand_over();
         let result = let_go(&mut self.state);
         self.shared.set_unusual(true);
-        self.state.core.call_note.enter(self.call.name);
+        let note = &mut self.state.core.call_note;
+        note.enter(self.call.name);
+        if was_paused {
+            note.pause();
+        }
         self.check_alive().map(|()| result)
     }
 

@@ -57,9 +57,8 @@ pub const SPARE_SHARE: usize = 8;
 pub const COPIED_SENDS: u32 = 16;
 /// Idle rounds of progress before a prompt message without a receive is fetched: about the time that its copy would take.
 pub const FETCH_ROUNDS: usize = 256;
-/// Parts of messages that are exposed to one peer at a time: one is on the wire, one is being registered by the receiver,
-/// and one by the sender.
-pub const EXPOSED_PARTS: usize = 3;
+/// Parts of messages that are exposed to one peer at a time.
+pub const EXPOSED_PARTS: usize = rmpi_transport::CHUNKS_UNDER_WAY;
 /// The longest write. Frames wait behind it, though no longer than behind a socket's full buffers.
 pub const WRITE_BYTES: usize = 2 << 20;
 /// What a rank may send to a peer without polling, and so without noticing that it is throttled.
@@ -101,7 +100,7 @@ pub const EXCHANGE_PEERS: usize = 16;
 /// fault for each rank. A call counts once more for each [`SMALL_BYTES`].
 pub const AREA_CALLS: usize = 16;
 /// If a rank has had none free, it takes this many times as much until the next try.
-pub const AREA_RETRY_CALLS: usize = 64;
+pub const AREA_RETRY_FACTOR: usize = 64;
 /// Up to this length, the last rank to reach a group reduces all of the group's data. Beyond it, sharing that work is worth
 /// a second meeting. If ranks share cores, a meeting costs each a context switch.
 pub fn area_combining_bytes(is_oversubscribed: bool) -> usize {

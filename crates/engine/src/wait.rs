@@ -78,7 +78,7 @@ impl Engine<'_> {
 
     /// Makes a receive leave its message, if it has one, for the next receive. It must still be waited for, and then fails
     /// only if the message did not suit it. Any other request is left alone.
-    pub fn give_back(&mut self, request: Request) {
+    pub(crate) fn give_back(&mut self, request: Request) {
         self.core.give_back(request);
     }
 

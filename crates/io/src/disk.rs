@@ -6,8 +6,8 @@ use std::io::{self, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
-use std::path::Path;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use nix::errno::Errno;
@@ -69,7 +69,7 @@ pub struct Disk {
     /// What the file system likes to be written at a time. On Lustre it is the stripe.
     pub block_bytes: usize,
     is_nfs: bool,
-    /// Whether this rank has written since its last sync. Relaxed is enough, since the engine's lock orders the calls.
+    /// Whether this rank has changed the file since its last sync began.
     is_dirty: AtomicBool,
     /// A lock on the file keeps out other ranks, but not the other threads of this one.
     atomic_turn: Mutex<()>,
@@ -149,8 +149,19 @@ impl Disk {
         Ok(done)
     }
 
-    pub fn write(&self, mut offset: u64, mut data: Span, used: &mut FileUse) -> Outcome {
-        self.is_dirty.store(true, Relaxed);
+    /// The mark follows the change, since another thread's sync could clear an earlier one too soon.
+    fn changing(&self, change: impl FnOnce() -> Outcome) -> Outcome {
+        let outcome = change();
+        // Release pairs with the Acquire in `sync`.
+        self.is_dirty.store(true, Ordering::Release);
+        outcome
+    }
+
+    pub fn write(&self, offset: u64, data: Span, used: &mut FileUse) -> Outcome {
+        self.changing(|| self.write_all(offset, data, used))
+    }
+
+    fn write_all(&self, mut offset: u64, mut data: Span, used: &mut FileUse) -> Outcome {
         while !data.is_empty() {
             let write = || {
                 // SAFETY: the span's bytes are readable.
@@ -213,10 +224,11 @@ impl Disk {
     }
 
     pub fn resize(&self, size: u64) -> Outcome {
-        self.is_dirty.store(true, Relaxed);
-        self.file
-            .set_len(size)
-            .map_err(|it| Step::Resize.failed(it))
+        self.changing(|| {
+            self.file
+                .set_len(size)
+                .map_err(|it| Step::Resize.failed(it))
+        })
     }
 
     /// Nobody may write meanwhile.
@@ -235,7 +247,7 @@ impl Disk {
                         )
                     })
             }
-            result => result.map_err(|it| Step::Resize.failed(it)),
+            result => self.changing(|| result.map_err(|it| Step::Resize.failed(it))),
         }
     }
 
@@ -244,7 +256,8 @@ impl Disk {
     }
 
     pub fn sync(&self) -> Outcome {
-        if self.is_dirty.swap(false, Relaxed) {
+        // Acquire pairs with the Release in `changing`.
+        if self.is_dirty.swap(false, Ordering::Acquire) {
             sync(&self.file)?;
         }
         Ok(())
@@ -271,4 +284,13 @@ pub fn sync(file: &fs::File) -> Outcome {
 /// Opens the folder that `path` is in. That also makes an NFS client forget which names it has not found there.
 pub fn open_folder(path: &Path) -> io::Result<fs::File> {
     fs::File::open(Path::new(".").join(path.parent().unwrap_or(path)))
+}
+
+/// What `path` leads to if it is a link, even where no file is there yet.
+pub fn follow_links(path: &Path) -> PathBuf {
+    /// Linux's own limit. Opening what is left of a circle gives its error.
+    const MAX_LINKS: usize = 40;
+    let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
+    let chain = std::iter::successors(Some(path.into()), follow);
+    chain.take(MAX_LINKS).last().unwrap_or_default()
 }

@@ -41,6 +41,11 @@ pub fn open(
     hints: Hints,
 ) -> Result<Opened> {
     group.check_same(engine, ("open", mode, env!("RMPI_SOURCE_HASH")), 0)?;
+    // The file is made with O_EXCL, which follows no link.
+    let path = &match mode.create && !mode.exclusive {
+        true => disk::follow_links(path),
+        false => path.into(),
+    };
     let mut is_new = false;
     let opened = open_in_turn(engine, group, path, mode, hints, &mut is_new);
     if is_new && opened.is_err() {

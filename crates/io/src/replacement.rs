@@ -56,7 +56,7 @@ impl Replacement {
     }
 
     fn of(path: &Path) -> io::Result<Self> {
-        let target = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+        let target = std::path::absolute(disk::follow_links(path))?;
         let old = match fs::metadata(&target) {
             Ok(old) if old.is_file() => access(&target, AccessFlags::W_OK).map(|()| Some(old))?,
             Ok(old) if old.is_dir() => return Err(Errno::EISDIR.into()),

@@ -60,8 +60,7 @@ where
     let own = identifier(below, env!("RMPI_SOURCE_HASH")).to_le_bytes();
     let class = [&own[..], &codec::encode(class)?].concat();
     let (digest, directory) = bootstrap.exchange(class, codec::encode(record)?)?;
-    let decode_class =
-        |bytes: &Vec<u8>| decode(bytes.strip_prefix(&own).ok_or_else(mixed_releases)?);
+    let decode_class = |bytes: &Vec<u8>| decode(bytes.strip_prefix(&own).ok_or_else(mixed_builds)?);
     let distinct = digest.classes.distinct.iter().map(decode_class);
     Ok(Exchanged {
         node_of: digest.node_of,
@@ -74,10 +73,10 @@ where
 }
 
 fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Fault> {
-    codec::decode(bytes).map_err(|_| mixed_releases())
+    codec::decode(bytes).map_err(|_| mixed_builds())
 }
 
-pub fn mixed_releases() -> Fault {
+pub fn mixed_builds() -> Fault {
     MIXED_BUILDS.to_owned().into()
 }
 

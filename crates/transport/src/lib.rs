@@ -37,6 +37,7 @@ pub use router::Router;
 pub use shm::{Area, Board, Mapping};
 pub use span::{RawSpan, RawSpanMut, Span, SpanMut};
 pub use topology::{Route, Topology};
+pub use tuning::CHUNKS_UNDER_WAY;
 #[cfg(feature = "simulator")]
 pub use verbs::simulator::fuzz::inject_datagrams;
 

@@ -209,11 +209,6 @@ impl Router {
         self.shm.as_ref().is_some_and(|shm| shm.timeout().is_some())
     }
 
-    /// See [`Transport::holds_frames`].
-    pub fn holds_frames(&self) -> bool {
-        self.network.as_ref().is_some_and(|it| it.holds_frames())
-    }
-
     /// [`Transport::arm`] for the network alone. The ranks of this node then pay nothing to wake this one.
     pub fn arm_network(&mut self, backlogged: &[usize]) -> Result<(), Fault> {
         self.each(false).try_for_each(|it| it.arm(backlogged))
@@ -249,6 +244,10 @@ impl Router {
 }
 
 impl Transport for Router {
+    fn holds_frames(&self) -> bool {
+        self.network.as_ref().is_some_and(|it| it.holds_frames())
+    }
+
     #[inline]
     fn capabilities(&self, peer: usize, message: Payload) -> Capabilities {
         match &self.shm {

@@ -135,7 +135,7 @@ pub const BOUNCE_BUFFERS: usize = 8;
 pub const BOUNCE_BYTES: usize = 32 << 10;
 /// The chunks in which a message may be registered for one use, so that registering overlaps the wire.
 pub const CHUNK_BYTES: [usize; 6] = [128 << 10, 256 << 10, 512 << 10, 1 << 20, 2 << 20, 4 << 20];
-/// One is on the wire, one is being registered by the receiver, and one by the sender.
+/// Of a message's chunks, one is on the wire, one is being registered by the receiver, and one by the sender.
 pub const CHUNKS_UNDER_WAY: usize = 3;
 /// What is registered and copied at start-up to measure their costs: enough to show the cost of each byte.
 pub const COST_SAMPLE_BYTES: usize = 1 << 20;

@@ -34,14 +34,16 @@ struct Stillness {
 }
 
 impl Stillness {
-    /// Says whether the rank has just become stalled. `waiting` is its answer, if it only waits or polls.
+    /// Says whether to report the rank as stalled. `waiting` is its answer, if it only waits or polls.
+    ///
+    /// The report is repeated, since the launcher forgets it if the rank is late for one of its own queries.
     fn note_answer(&mut self, waiting: Option<&Waiting>) -> bool {
         self.stalled_looks = match waiting.map(|it| it.activity) {
             None => 0,
             Some(now) if std::mem::replace(&mut self.activity, now) != now => 1,
             Some(_) => self.stalled_looks.saturating_add(1),
         };
-        self.stalled_looks == PeerTimeout::STALL_LOOKS
+        waiting.is_some() && self.stalled_looks.is_multiple_of(PeerTimeout::STALL_LOOKS)
     }
 
     /// `time` is absent unless the rank is in the job and outside rmpi.

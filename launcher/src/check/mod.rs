@@ -56,12 +56,13 @@ pub fn run(plan: &Plan, args: &Args) -> io::Result<u8> {
             }
         }
     }
+    let hosts: Vec<_> = agents.nodes.iter().map(|node| node.host).collect();
     // The job needs their ports, and under a scheduler their slots.
     drop(agents);
 
     let nodes = text::distinct(hellos.iter().map(|(_, hello)| &hello.identity)).count();
     let sent = match problems.is_empty() && nodes > 1 {
-        true => messages::send()?,
+        true => messages::send(&hosts)?,
         false => Ok(Survey::default()),
     };
     let first_link = sent.as_ref().ok().and_then(|survey| survey.links.first());

@@ -95,9 +95,12 @@ impl Job<'_> {
 
     pub(super) fn on_stalled(&mut self, states: Vec<(usize, Waiting)>) {
         for (rank, waiting) in states {
-            self.ranks[rank].stalled = Some(waiting.into());
+            let activity = waiting.activity;
+            let known = self.ranks[rank].stalled.replace(waiting.into());
+            if known.is_none_or(|it| it.activity != activity) {
+                self.plan_examination();
+            }
         }
-        self.plan_examination();
     }
 
     pub(super) fn on_dormant(&mut self, rank: usize, is_dormant: bool) {

@@ -23,6 +23,7 @@ const MAX_PROCESSOR_NAME: usize = 256;
 /// Any thread may ask. It is accessed as relaxed, since no other memory is published with it.
 static IS_FINALIZED: AtomicBool = AtomicBool::new(false);
 
+// SAFETY: it is so in `native.c`, and has no precondition.
 unsafe extern "C" {
     safe fn rmpi_buffer_lines();
 }

@@ -414,7 +414,7 @@ fn claim_process() -> io::Result<()> {
         .map_err(|error| io::Error::other(format!("cannot open /proc/self: {error}")))?;
     if let Err(std::fs::TryLockError::WouldBlock) = process.try_lock() {
         return Err(io::Error::other(
-            "using both rmpi's Rust API and MPI_Init in one process is not supported\n  Use one of the two.",
+            "using both rmpi's Rust API and MPI_Init in one process is not supported\n  Use one of the two. To hand a communicator to a C library, call mpi_abi::lend.",
         ));
     }
     std::mem::forget(process);

@@ -73,7 +73,7 @@ impl Mode for NonBlocking {
 impl Engine<'_> {
     /// Fails unless `root` is a rank of `comm`.
     #[inline]
-    pub fn check_root(&self, comm: &Communicator, root: usize) -> Result<()> {
+    fn check_root(&self, comm: &Communicator, root: usize) -> Result<()> {
         if root < comm.size() {
             return Ok(());
         }

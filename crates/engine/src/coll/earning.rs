@@ -3,7 +3,7 @@
 use super::{Parts, Steps, bruck};
 use crate::comm::Standing;
 use crate::error::Result;
-use crate::tuning::{AREA_CALLS, AREA_RETRY_CALLS};
+use crate::tuning::{AREA_CALLS, AREA_RETRY_FACTOR};
 
 /// The id of the communicator's areas, if it has any or earns them with a call that counts as `merit` short ones. Asking for
 /// them makes every rank wait for all, so it is left to a call that `may_ask`.
@@ -37,7 +37,7 @@ fn ask(steps: &mut Steps) -> Result<Option<usize>> {
     let core = steps.core_mut();
     let set = core.areas.add(&core.router, comm, &claims);
     comm.set_standing(set.map_or(
-        Standing::Needs(AREA_RETRY_CALLS * AREA_CALLS),
+        Standing::Needs(AREA_RETRY_FACTOR * AREA_CALLS),
         Standing::Has,
     ));
     Ok(set)

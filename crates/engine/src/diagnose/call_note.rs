@@ -40,6 +40,11 @@ impl CallNote {
         self.paused |= self.slot.take();
     }
 
+    /// Comes before another thread may take the lock, whose news must not resume this call. Says whether it was paused.
+    pub fn hand_over(&mut self) -> bool {
+        std::mem::take(&mut self.paused) != 0
+    }
+
     /// Follows any news, and costs little if the note is not paused.
     #[inline(always)]
     pub fn resume(&mut self) {

@@ -7,6 +7,7 @@ pub use std::sync::{Condvar, Mutex, MutexGuard};
 pub use std::thread::{sleep, yield_now};
 
 use nix::libc;
+use rmpi_control::system::membarrier;
 
 /// Calls in a row that the owner of a lock makes before the lock is biased to it again. Taking the bias away costs as much
 /// as some hundreds of them.
@@ -68,9 +69,4 @@ pub fn heavy_fence() {
     while !membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED) {
         yield_now();
     }
-}
-
-fn membarrier(command: libc::c_int) -> bool {
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
 }

@@ -126,9 +126,8 @@ impl Segment {
         let file_bytes = file.metadata()?.len();
         let bytes =
             NonZeroUsize::new(sizes.total_bytes()).filter(|bytes| bytes.get() as u64 <= file_bytes);
-        let bytes = bytes.ok_or_else(|| {
-            io::Error::other("the ranks were built with different releases of rmpi")
-        })?;
+        let bytes =
+            bytes.ok_or_else(|| io::Error::other("the ranks have different builds of rmpi"))?;
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel picks the address, so no existing memory is affected.
         let start = unsafe { mmap(None, bytes, access, MapFlags::MAP_SHARED, &file, 0)? };

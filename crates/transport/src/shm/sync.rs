@@ -4,6 +4,7 @@ use std::sync::atomic::compiler_fence;
 pub use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering, fence};
 
 use nix::libc;
+use rmpi_control::system::membarrier;
 
 pub use crate::tuning::SHM_SLOTS as SLOTS;
 
@@ -59,11 +60,6 @@ impl Fences {
             std::thread::yield_now();
         }
     }
-}
-
-fn membarrier(command: libc::c_int) -> bool {
-    // SAFETY: the call takes no pointers.
-    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
 }
 
 /// Comes before a load from a shared cache line, which a simulated core pays for.

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use super::credit::{COUNT_MASK, Credits, Receives};
 use super::datagram::Datagrams;
-use super::device::{Action, Completion, Device, Doorbell, QueuePair, Service};
+use super::device::{Action, Completion, Device, QueuePair, Service};
 use super::message::{Connect, Kind, broken, require};
 use super::pool::Slot;
 use super::port::OpenPort;
@@ -250,7 +250,7 @@ impl Connections {
         let payload = payload.first(port.endpoint.room_bytes(queue, head.len()));
         let action = connection.action(Kind::Frame);
         let endpoint = &mut port.endpoint;
-        if !endpoint.try_send(queue, action, head, payload, Doorbell::Now)? {
+        if !endpoint.try_send(queue, action, head, payload)? {
             return Ok(None);
         }
         connection.on_sent();

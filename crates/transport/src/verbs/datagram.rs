@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use rmpi_verbs::Address;
 use rustc_hash::FxHashMap;
 
-use super::device::{Action, Device, Doorbell, Path};
+use super::device::{Action, Device, Path};
 use super::message::Kind;
 use super::pool::{GRH_BYTES, Slot};
 use super::port::{Job, OpenPort};
@@ -206,8 +206,7 @@ impl Datagrams {
                 ack,
             };
             let head = bytemuck::bytes_of(&header);
-            port.endpoint
-                .try_send(queue, action, head, body.into(), Doorbell::Now)
+            port.endpoint.try_send(queue, action, head, body.into())
         };
         let mut has_ack_gone = false;
         peer.sender.transmit(now, |number, kept, is_urgent| {

@@ -244,7 +244,6 @@ impl<D: Device> Endpoint<D> {
         action: Action,
         head: &[u8],
         tail: Payload,
-        doorbell: Doorbell,
     ) -> io::Result<bool> {
         let bytes = head.len() + tail.len();
         if !self.has_room(queue) {
@@ -255,7 +254,7 @@ impl<D: Device> Endpoint<D> {
             message[..head.len()].copy_from_slice(head);
             tail.write_to_slice(&mut message[head.len()..]);
             let data = Data::Inline(message[..bytes].into());
-            self.post(queue, action, data, None, doorbell)?;
+            self.post(queue, action, data, None, Doorbell::Now)?;
             return Ok(true);
         }
         let Some(slot) = self.free_slots[usize::from(queue == self.ud.handle)].pop() else {
@@ -268,7 +267,6 @@ impl<D: Device> Endpoint<D> {
             memory: message.span(),
             local_key: self.pool_key,
         };
-        // The wire should not wait while the next slot is filled.
         self.post(queue, action, data, Some(Held::Slot(slot)), Doorbell::Now)?;
         Ok(true)
     }

@@ -21,8 +21,6 @@ use crate::span::Span;
 const COMPLETIONS_PER_POLL: usize = 16;
 /// RoCE asks for the peer's hardware address once a try, and that packet can be lost like any other.
 const RESOLVE_TRIES: usize = 5;
-/// The longest inline message that can wait for a doorbell.
-const WAITING_INLINE_BYTES: usize = 64;
 
 /// An open port. It owns every object made on it, and a null pointer is one not made yet.
 pub struct Adapter {
@@ -49,7 +47,6 @@ pub struct Adapter {
 struct Waiting {
     request: ibv_send_wr,
     entry: ibv_sge,
-    inline: [u8; WAITING_INLINE_BYTES],
 }
 
 // SAFETY: libibverbs objects belong to no thread.
@@ -454,11 +451,8 @@ impl Device for Adapter {
         doorbell: Doorbell,
     ) -> io::Result<()> {
         let (mut request, mut entry) = self.request(work);
-        let inline_bytes = match work.data {
-            Data::Inline(bytes) => bytes,
-            Data::Registered { .. } => Span::EMPTY,
-        };
-        let may_wait = doorbell == Doorbell::Later && inline_bytes.len() <= WAITING_INLINE_BYTES;
+        // Inline data lives only as long as this call.
+        let may_wait = doorbell == Doorbell::Later && matches!(work.data, Data::Registered { .. });
         if !may_wait || queue_pair != self.waiting_queue_pair {
             self.ring()?;
         }
@@ -467,13 +461,7 @@ impl Device for Adapter {
             // SAFETY: the request and its entry are alive, and so is the span of any inline data.
             return unsafe { self.post(queue_pair, &mut request) };
         }
-        let mut inline = [0; WAITING_INLINE_BYTES];
-        inline_bytes.copy_into(&mut inline);
-        self.waiting.push(Waiting {
-            request,
-            entry,
-            inline,
-        });
+        self.waiting.push(Waiting { request, entry });
         self.waiting_queue_pair = queue_pair;
         Ok(())
     }
@@ -484,19 +472,11 @@ impl Device for Adapter {
             return Ok(());
         }
         let mut first = null_mut();
-        for Waiting {
-            request,
-            entry,
-            inline,
-        } in self.waiting.iter_mut().rev()
-        {
-            if request.send_flags & IBV_SEND_INLINE != 0 {
-                entry.addr = inline.as_ptr().expose_provenance() as u64;
-            }
+        for Waiting { request, entry } in self.waiting.iter_mut().rev() {
             request.sg_list = entry;
             request.next = std::mem::replace(&mut first, request);
         }
-        // SAFETY: the list lies in `waiting`, with its entries and its inline data.
+        // SAFETY: the list lies in `waiting`, with its entries.
         let posted = unsafe { self.post(self.waiting_queue_pair, first) };
         self.waiting.clear();
         posted
@@ -585,6 +565,9 @@ impl Device for Adapter {
 impl Drop for Adapter {
     fn drop(&mut self) {
         /// Destroys the objects that were made.
+        ///
+        /// # Safety
+        /// Each is null, or alive and not used again.
         unsafe fn destroy<T>(
             objects: impl IntoIterator<Item = *mut T>,
             verb: unsafe extern "C" fn(*mut T) -> c_int,

@@ -20,7 +20,7 @@ use super::ibverbs::Adapter;
 use super::path::Local;
 use super::port::Job;
 use super::transport::Verbs;
-use crate::exchange::{Exchanged, Records, exchange, mixed_releases};
+use crate::exchange::{Exchanged, Records, exchange, mixed_builds};
 use crate::fault::Fault;
 use crate::router::Opened;
 use crate::topology::{Route, Topology};
@@ -213,7 +213,7 @@ impl<'a> Opening<'a> {
             let records = all.records.clone();
             verbs.datagrams.look_up_with(Box::new(move |rank| {
                 let record = records.try_look_up(rank)?;
-                record.map(|it| it.ok_or_else(mixed_releases)).transpose()
+                record.map(|it| it.ok_or_else(mixed_builds)).transpose()
             }));
             if !all
                 .classes
@@ -359,7 +359,7 @@ impl<'a> Opening<'a> {
 
 /// Once no rank lacks a port, each has an address.
 fn address_of(records: &Records<Option<Address>>, rank: usize) -> Result<Address, Fault> {
-    records.look_up(rank)?.ok_or_else(mixed_releases)
+    records.look_up(rank)?.ok_or_else(mixed_builds)
 }
 
 /// Orders `ports` for one rank. Of the fastest, those near its `cpus` come first, starting with a

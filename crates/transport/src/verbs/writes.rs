@@ -55,7 +55,7 @@ impl Writes {
         let endpoint = &mut port.endpoint;
         let start = if data.len() <= RC_FRAME_BYTES {
             let payload = crate::Payload::Contiguous(data);
-            match endpoint.try_send(queue, action, &[], payload, Doorbell::Now)? {
+            match endpoint.try_send(queue, action, &[], payload)? {
                 true => Start::Done,
                 false => Start::Full,
             }

@@ -68,7 +68,7 @@ impl Process {
     }
 }
 
-/// The kernel cuts one call short at 2 GiB.
+/// Copies in parts of [`MAX_READ_BYTES`], since the kernel cuts one call short at 2 GiB.
 fn in_parts(own: u64, theirs: u64, bytes: usize, call: impl Fn(&iovec, &iovec) -> isize) -> bool {
     (0..bytes).step_by(MAX_READ_BYTES).all(|offset| {
         let iov_len = MAX_READ_BYTES.min(bytes - offset);

@@ -211,7 +211,7 @@ impl Object<'_> {
                 .map_err(|errno| format!("cannot be made writable ({})", errno.desc()))
         };
         protect(mapping.rights | ProtFlags::PROT_WRITE)?;
-        // SAFETY: the word is aligned and writable. Release puts what the new function needs before its first call.
+        // SAFETY: the word is aligned and writable. Release pairs with the load by which a caller finds the new function.
         unsafe { AtomicUsize::from_ptr(word) }.store(value, Release);
         protect(mapping.rights)
     }

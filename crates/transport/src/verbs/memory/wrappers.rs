@@ -121,6 +121,8 @@ pub fn leaving_fork_alone<R>(call: impl FnOnce() -> R) -> R {
     result
 }
 
+/// # Safety
+/// The arguments are good for the function that this wraps.
 unsafe extern "C-unwind" fn wrapper<const FUNCTION: usize, const DEFINITION: usize>(
     a: Word,
     b: Word,

@@ -194,14 +194,11 @@ static void fails(int class) {
     MPI_Request request;
     int code = MPI_File_open(WORLD, getenv("FILE") ?: "data", MPI_MODE_CREATE | MPI_MODE_RDWR, MPI_INFO_NULL, &file);
     if (!code) interleave(MPI_INT, 10, "native"), code = MPI_File_write_all(file, data, COUNT, MPI_INT, &status);
-    if (code == MPI_ERR_NO_SPACE) {
-        /* A look at a failed request leaves its error for the wait. */
-        OK(MPI_File_iwrite_all(file, data, COUNT, MPI_INT, &request));
-        for (int is_done = 0; !is_done && !MPI_Request_get_status(request, &is_done, &status);) {}
-        code = MPI_Wait(&request, &status);
-    }
     if (!code) code = MPI_File_read_at_all(file, 0, data, COUNT, MPI_INT, &status);
-    if (!code) code = MPI_File_iwrite_all(file, data, 1000, MPI_INT, &request) ?: MPI_Wait(&request, &status);
+    if (!code) code = MPI_File_iwrite_all(file, data, 1000, MPI_INT, &request);
+    /* A look at a failed request leaves its error for the wait. */
+    for (int is_done = code; !is_done && !MPI_Request_get_status(request, &is_done, &status);) {}
+    if (!code) code = MPI_Wait(&request, &status);
     if (!code) code = MPI_File_sync(file);
     if (!code) code = MPI_File_close(&file);
     expect_class(code, class);

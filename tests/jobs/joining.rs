@@ -100,7 +100,7 @@ fn another_mpi_that_splits_no_job_is_left_alone() {
     let job = |line| with_other_mpi("$M", "mpi", line);
     job("rmpirun -n 1 ./size").printed(&["size 1"]);
     job("rmpirun -n 2 ls ./size").printed(&["./size"; 2]);
-    job("LD_PRELOAD=$O/lib/libmpi.so rmpirun -n 2 echo loaded").printed(&["loaded"; 2]);
+    job("rmpirun -x LD_PRELOAD=$O/lib/libmpi.so -n 2 echo loaded").printed(&["loaded"; 2]);
     job("rmpirun -n 2 sh -c 'unset PMI_FD; ./size'").printed(&["size 1"; 2]);
 }
 

@@ -87,7 +87,7 @@ fn a_default_build_uses_verbs_and_starts_without_the_library() {
     let rig = Rig::guests();
     let job = |options: &str| {
         rig.run(&format!(
-            "rmpirun -H node1:2,node2 {options} $BIN/default-build/conformance 7 300000"
+            "$BIN/default-build/rmpirun -H node1:2,node2 {options} $BIN/default-build/conformance 7 300000"
         ))
     };
     job("").printed(&["3 ranks conform over verbs with seed 7"]);
@@ -99,7 +99,10 @@ fn a_default_build_uses_verbs_and_starts_without_the_library() {
     job("--transport shm,tcp").printed(&["3 ranks conform over tcp with seed 7"]);
     let remedy = ["cannot load libibverbs", "Install libibverbs1"];
     job("").failed(1, &remedy);
-    let check = rig.run("rmpirun -H node1,node2 --check").exited(1, &[]).out;
+    let check = rig
+        .run("$BIN/default-build/rmpirun -H node1,node2 --check")
+        .exited(1, &[])
+        .out;
     assert!(remedy.iter().all(|words| check.contains(words)), "{check}");
 }
 

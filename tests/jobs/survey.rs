@@ -123,8 +123,13 @@ fn check_sends_messages_over_the_data_network() {
         &["No problems", "both ways on 9 links, over tcp on ib0"],
     );
     let turn = crowd();
-    run(r#"printf 'c1\nc2\n' | rmpirun -f /dev/stdin --rsh "$ROOT/tests/rig/crowd on" --control-net eth0 --check"#)
-        .printed(&["No problems", "both ways on 1 link"]);
+    let piped = run(
+        r#"printf 'c1\nc2\n' | rmpirun -f /dev/stdin --rsh "$ROOT/tests/rig/crowd on" --control-net eth0 --check"#,
+    );
+    assert_has(
+        &piped.succeeded().out,
+        &["No problems", "both ways on 1 link"],
+    );
     drop(turn);
     let dead = with_dead_link(6, "--check --json").exited(1, &[]).out;
     let dead: Value = serde_json::from_str(&dead).unwrap();

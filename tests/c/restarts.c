@@ -1,9 +1,28 @@
-/* A persistent collective reads its buffers at each start, and outlives the handles that it was made from. */
+/* A persistent collective reads its buffers at each start, and outlives the handles and the arrays that it was made from. */
 #include "check.h"
 
 static void add(void *in, void *inout, int *count, MPI_Datatype *type) {
     (void)type;
     for (int i = 0; i < 2 * *count; i++) ((int *)inout)[i] += ((int *)in)[i];
+}
+
+static void without_its_arrays(void) {
+    int counts[size], offsets[size], all[size], gathered[size], part;
+    MPI_Request requests[3];
+    MPI_Status statuses[3];
+    for (int i = 0; i < size; i++) counts[i] = 1, offsets[i] = size - 1 - i;
+    MPI_Allgatherv_init(&rank, 1, MPI_INT, all, counts, offsets, MPI_INT, WORLD, MPI_INFO_NULL, &requests[0]);
+    MPI_Gatherv_init(&rank, 1, MPI_INT, gathered, rank ? NULL : counts, rank ? NULL : offsets, MPI_INT, 0, WORLD,
+                     MPI_INFO_NULL, &requests[1]);
+    MPI_Reduce_scatter_init(all, &part, counts, MPI_INT, MPI_SUM, WORLD, MPI_INFO_NULL, &requests[2]);
+    for (int i = 0; i < size; i++) counts[i] = offsets[i] = -1;
+    MPI_Startall(2, requests);
+    MPI_Waitall(2, requests, statuses);
+    MPI_Start(&requests[2]);
+    MPI_Wait(&requests[2], statuses);
+    EXPECT(rank ? all[0] : gathered[0], size - 1);
+    EXPECT(part, size * (size - 1 - rank));
+    for (int i = 0; i < 3; i++) MPI_Request_free(&requests[i]);
 }
 
 int main(void) {
@@ -32,5 +51,6 @@ int main(void) {
     }
     MPI_Request_free(&requests[0]);
     MPI_Request_free(&requests[1]);
+    without_its_arrays();
     return end();
 }

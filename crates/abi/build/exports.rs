@@ -79,13 +79,27 @@ fn body(area: &Area, function: &Function, parameters: &[Parameter]) -> String {
 
 /// What makes a request that will make `call` at each start.
 fn persistent(function: &Function, call: &str) -> String {
-    let keep = |parameter: table::Parameter| match (parameter.c_type, parameter.name) {
-        (_, "sendtypes") => "let sendtypes = collective.keep_all(sendbuf, sendtypes, 0)?;".into(),
-        (_, "recvtypes") => "let recvtypes = collective.keep_all(recvbuf, recvtypes, 1)?;".into(),
-        ("MPI_Datatype" | "MPI_Op", name) => format!("collective.keep({name});"),
-        _ => String::new(),
+    let keep = |parameter: table::Parameter| {
+        let name = parameter.name;
+        let (buffer, side) = match name {
+            _ if function.name.starts_with("Reduce_scatter") => ("recvbuf", "Scattered"),
+            _ if function.name.starts_with("Scatterv") => ("sendbuf", "Sent"),
+            "sendcounts" | "sdispls" | "sendtypes" => ("sendbuf", "Sent"),
+            _ => ("recvbuf", "Received"),
+        };
+        let copy = |how| format!("let {name} = collective.{how}({buffer}, {name}, Side::{side})?;");
+        match (parameter.c_type, parameter.text.contains("[]")) {
+            ("MPI_Datatype", true) => copy("copy_types"),
+            (_, true) => copy("copy"),
+            ("MPI_Datatype" | "MPI_Op", false) => format!("collective.keep({name});"),
+            _ => String::new(),
+        }
     };
-    let kept: String = function.each_parameter().map(keep).collect();
+    let root = function.each_parameter().filter(|it| it.name == "root");
+    let kept: String = root
+        .map(|_| "collective.set_root(root);".into())
+        .chain(function.each_parameter().map(keep))
+        .collect();
     format!(
         "Collective::new(mpi, comm, info).and_then(|mut collective| {{ \
          {kept} collective.issue(request, move |mpi, comm, later| {call}) }})"

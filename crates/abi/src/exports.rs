@@ -11,7 +11,7 @@
 use std::ffi::{c_char, c_int};
 
 use crate::api;
-use crate::api::persistent::Collective;
+use crate::api::persistent::{Collective, Side};
 use crate::buffer::Address;
 use crate::call::Mpi;
 use crate::callback::{

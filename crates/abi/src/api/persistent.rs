@@ -12,7 +12,7 @@ use super::{buffered, communicator, info, neighbor};
 use crate::buffer::{Address, Elements};
 use crate::call::Mpi;
 use crate::communicator::Comm;
-use crate::constants::REQUEST_NULL;
+use crate::constants::{REQUEST_NULL, ROOT};
 use crate::count;
 use crate::ending::Later;
 use crate::failure::{Class, Outcome};
@@ -81,7 +81,17 @@ pub fn init(
 pub struct Collective {
     mpi: Mpi,
     comm: Rc<Comm>,
+    has_arrays: bool,
     kept: Vec<Rc<dyn Any>>,
+}
+
+/// Which parts an array describes.
+#[derive(Clone, Copy)]
+pub enum Side {
+    Sent,
+    Received,
+    /// Those of a reduce-scatter's result.
+    Scattered,
 }
 
 impl Collective {
@@ -90,6 +100,7 @@ impl Collective {
         Ok(Self {
             mpi,
             comm: mpi.comm(comm)?,
+            has_arrays: true,
             kept: Vec::new(),
         })
     }
@@ -101,22 +112,49 @@ impl Collective {
         self.kept.extend(borrower.map(|it| it as Rc<dyn Any>));
     }
 
-    /// Takes the datatypes of an alltoallw's `buffer`, and gives a copy of their array. `side` is 0 to send and 1 to receive.
-    pub fn keep_all(
+    /// Only the root's arrays count in a call that has one. The others' may be anything.
+    pub fn set_root(&mut self, root: c_int) {
+        self.has_arrays = match self.comm.inter {
+            Some(_) => root == ROOT,
+            None => usize::try_from(root) == Ok(self.comm.inner.rank()),
+        };
+    }
+
+    /// Copies an array that describes the parts of `buffer`, since mpi4py frees its own before the first start.
+    pub fn copy<T: Copy + 'static>(
+        &mut self,
+        buffer: Address,
+        array: Pointer<T>,
+        side: Side,
+    ) -> Outcome<Pointer<T>> {
+        let values = Rc::new(array.get_all(self.parts(buffer, side)?)?);
+        self.kept.push(values.clone());
+        // SAFETY: the request keeps the vector, and a collective reads no more of it than there are parts.
+        Ok(unsafe { Pointer::of(&values) })
+    }
+
+    /// The same for an alltoallw's datatypes, which it also [keeps](Self::keep).
+    pub fn copy_types(
         &mut self,
         buffer: Address,
         types: Pointer<usize>,
-        side: usize,
+        side: Side,
     ) -> Outcome<Pointer<usize>> {
-        if buffer.is_in_place() {
-            return Ok(types);
+        for datatype in types.get_all(self.parts(buffer, side)?)? {
+            self.keep(datatype);
         }
+        self.copy(buffer, types, side)
+    }
+
+    fn parts(&self, buffer: Address, side: Side) -> Outcome<usize> {
         let is_among_neighbors = self.mpi.function.starts_with("MPI_Neighbor");
-        let types = Rc::new(types.get_all(neighbor::parts(&self.comm, is_among_neighbors)?[side])?);
-        types.iter().for_each(|&it| self.keep(it));
-        self.kept.push(types.clone());
-        // SAFETY: the request keeps the vector, and a collective only reads its datatypes.
-        Ok(unsafe { Pointer::of(&types) })
+        let [sent, received] = neighbor::parts(&self.comm, is_among_neighbors)?;
+        Ok(match (side, &self.comm.inter) {
+            _ if buffer.is_in_place() || !self.has_arrays => 0,
+            (Side::Sent, _) => sent,
+            (Side::Scattered, Some(inter)) => inter.local.size(),
+            (Side::Received | Side::Scattered, _) => received,
+        })
     }
 
     /// The ranks may start their persistent collectives in any order, so each has a communicator of its own.

@@ -17,7 +17,8 @@ use crate::constants::{DATATYPE_NULL, PREDEFINED_HANDLES};
 /// Their handles are this many, from `MPI_DATATYPE_NULL` on.
 pub const PREDEFINED_TYPES: usize = 0x100;
 
-/// The one type that is not the standard's.
+/// The types that are MPICH's, and not the standard's.
+const FLOAT16: &str = "C_FLOAT16";
 const BFLOAT16: &str = "BFLOAT16";
 
 const ALL: &[Operation] = &[Sum, Prod, Min, Max, BitAnd, BitOr, BitXor, And, Or, Xor];
@@ -118,6 +119,7 @@ pub fn predefined() -> Vec<Option<Rc<Type>>> {
         (0xe2, "REAL16", opaque(Word::Plain(16), 1)),
         (0xe3, "COMPLEX16", complex(8)),
         (0xeb, "COMPLEX32", complex(16)),
+        (0xfd, FLOAT16, number::<f16>(ARITHMETIC)),
         (0xfe, BFLOAT16, number::<bf16>(ARITHMETIC)),
     ];
     let mut table = vec![None; PREDEFINED_TYPES];
@@ -144,7 +146,11 @@ impl Type {
     /// "MPI_INT", if this is a named type and not a duplicate of one.
     pub fn predefined_name(&self) -> Option<String> {
         let (handle, name) = self.basis?;
-        let prefix = if name == BFLOAT16 { "MPIX" } else { "MPI" };
+        let prefix = if matches!(name, FLOAT16 | BFLOAT16) {
+            "MPIX"
+        } else {
+            "MPI"
+        };
         (self.handle.get() == Some(handle)).then(|| format!("{prefix}_{name}"))
     }
 }

@@ -60,6 +60,7 @@ impl Core {
                 (Some(target), Some(source))
                     if whole_bytes >= self.router.topology().cache.non_temporal_bytes() =>
                 {
+                    note_use([source, target.span()]);
                     target.copy_non_temporal(source);
                 }
                 (Some(target), Some(source)) => {

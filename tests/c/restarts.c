@@ -25,6 +25,15 @@ static void without_its_arrays(void) {
     for (int i = 0; i < 3; i++) MPI_Request_free(&requests[i]);
 }
 
+static void with_a_misplaced_in_place(void) {
+    int one = 1, zero = 0;
+    MPI_Request request = MPI_REQUEST_NULL;
+    MPI_Comm_set_errhandler(MPI_COMM_SELF, MPI_ERRORS_RETURN);
+    int code = MPI_Allgatherv_init(&rank, 1, MPI_INT, MPI_IN_PLACE, &one, &zero, MPI_INT, MPI_COMM_SELF, MPI_INFO_NULL, &request);
+    EXPECT(code || MPI_Start(&request), 1);
+    if (request != MPI_REQUEST_NULL) MPI_Request_free(&request);
+}
+
 int main(void) {
     MPI_Init(NULL, NULL);
     begin();
@@ -52,5 +61,6 @@ int main(void) {
     MPI_Request_free(&requests[0]);
     MPI_Request_free(&requests[1]);
     without_its_arrays();
+    with_a_misplaced_in_place();
     return end();
 }

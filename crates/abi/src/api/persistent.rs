@@ -128,6 +128,10 @@ impl Collective {
         side: Side,
     ) -> Outcome<Pointer<T>> {
         let values = Rc::new(array.get_all(self.parts(buffer, side)?)?);
+        if values.is_empty() {
+            // A call with a misplaced MPI_IN_PLACE may still look at it, and must then get an error.
+            return Ok(Pointer::NULL);
+        }
         self.kept.push(values.clone());
         // SAFETY: the request keeps the vector, and a collective reads no more of it than there are parts.
         Ok(unsafe { Pointer::of(&values) })
